@@ -1,0 +1,1 @@
+"""Differentiable parallel kernels from plain Python."""

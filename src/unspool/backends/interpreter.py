@@ -1,0 +1,150 @@
+"""The reference meaning of the IR: a plain, serial interpreter on NumPy values."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from unspool.errors import HistoryOverflow
+from unspool.ir import nodes
+from unspool.ir.core import Apply, Block, Const, Function, Op, Value
+
+
+def interpret(function: Function, arguments: Sequence[Any], memory: int = sys.maxsize) -> list[Any]:
+    """Run `function` on arrays and numbers, and return what it yields."""
+    typed = [
+        argument if param.is_array else param.scalar.dtype.type(argument)
+        for param, argument in zip(function.body.params, arguments, strict=True)
+    ]
+    with np.errstate(all="ignore"):
+        return Interpreter(memory, function.checkpointed).block(function.body, typed)
+
+
+class Interpreter:
+    """One run. Tools that watch a run override `execute` or `iterations`."""
+
+    def __init__(self, memory: int = sys.maxsize, checkpointed: bool = False) -> None:
+        self.memory = memory
+        self.checkpointed = checkpointed
+        self.values: dict[Value, Any] = {}
+        self.tape: list[tuple[nodes.Slot, list[Any]]] = []
+        self.history = 0
+
+    def read(self, values: Sequence[Value]) -> list[Any]:
+        known = self.values
+        return [value.value if isinstance(value, Const) else known[value] for value in values]
+
+    def block(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
+        self.values.update(zip(block.params, arguments, strict=True))
+        for op in block.ops:
+            results = self.execute(op, self.read(op.operands))
+            self.values.update(zip(op.results, results, strict=True))
+        return self.read(block.yields)
+
+    def execute(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        match op:
+            case Apply():
+                return [op.primitive.evaluate(op.result.scalar, *operands)]
+            case nodes.Access():
+                return self.access(op, operands)
+            case nodes.Index():
+                position, length = operands
+                if not -length <= position < length:
+                    raise op.failure.exception(operands, op.location)
+                return [position % length]
+            case nodes.Check():
+                if not operands[0]:
+                    raise op.failure.exception(operands[1:], op.location)
+            case nodes.If():
+                return self.block(op.blocks[0 if operands[0] else 1], ())
+            case nodes.Loop():
+                return self.loop(op, int(operands[0]), operands[1:])
+            case nodes.Parallel():
+                return self.parallel(op, operands)
+            case nodes.Alloc():
+                return [self.alloc(op, operands)]
+            case nodes.Dim():
+                return [np.int64(operands[0].shape[op.axis])]
+            case nodes.Reshape():
+                return [operands[0].reshape(operands[1:])]
+            case nodes.Retype() | nodes.Lockstep():
+                return operands
+            case nodes.Custom():
+                outputs = operands[len(op.inputs) :]
+                return [v for v, out in zip(outputs, op.outputs, strict=True) if not out.is_array]
+            case nodes.Print():
+                print(op.template.format(*operands), end="")
+            case nodes.Push():
+                self.tape.append((op.slot, operands))
+                self.hold(_record_bytes(op.operands))
+            case nodes.Pop():
+                slot, record = self.tape.pop()
+                assert slot is op.slot, "a pop does not mirror its push"
+                self.hold(-_record_bytes(op.results))
+                return record
+            case nodes.HistoryUsed():
+                return [np.int64(self.history)]
+            case nodes.HistoryBudget():
+                return [np.int64(self.memory)]
+            case _:
+                raise NotImplementedError(f"{type(op).__name__} has no meaning at run time")
+        return ()
+
+    def access(self, op: nodes.Access, operands: list[Any]) -> Sequence[Any]:
+        array = operands[0]
+        element = tuple(operands[1 : 1 + array.ndim])
+        inside = all(0 <= i < n for i, n in zip(element, array.shape, strict=True))
+        assert inside, f"unchecked access to {element} of {array.shape} at {op.location}"
+        if isinstance(op, nodes.Load):
+            return [array[element]]
+        array[element] = (
+            operands[-1] + array[element] if isinstance(op, nodes.AddTo) else operands[-1]
+        )
+        return ()
+
+    def loop(self, op: nodes.Loop, limit: int, carried: list[Any]) -> list[Any]:
+        trips = 0
+        for k in reversed(range(limit)) if op.descending else range(limit):
+            stop, *carried = self.block(op.body, [np.int64(k), *carried])
+            trips += 1
+            if stop:
+                break
+        return [np.int64(trips), *carried]
+
+    def iterations(self, op: nodes.Parallel, extents: list[Any]) -> Iterator[tuple[Any, ...]]:
+        return itertools.product(*map(np.arange, extents))
+
+    def parallel(self, op: nodes.Parallel, operands: list[Any]) -> list[Any]:
+        rank = len(op.extents)
+        columns = [[init] for init in operands[rank:]]
+        for indices in self.iterations(op, operands[:rank]):
+            for column, term in zip(columns, self.block(op.body, indices), strict=True):
+                column.append(term)
+        return [
+            combiner.numpy.reduce(column, dtype=result.scalar.dtype)  # type: ignore[attr-defined]
+            for combiner, column, result in zip(op.reductions, columns, op.results, strict=True)
+        ]
+
+    def alloc(self, op: nodes.Alloc, lengths: list[Any]) -> np.ndarray:
+        element = op.result.array.element
+        # NaN shows up any pass that relies on what an unwritten array holds.
+        unwritten = np.nan if element.is_float and not op.zeroed else 0
+        array = np.full(lengths, unwritten, element.dtype)
+        if op.history:
+            weakref.finalize(array, self.hold, -array.nbytes)
+            self.hold(array.nbytes)
+        return array
+
+    def hold(self, size: int) -> None:
+        self.history += size
+        if size > 0 and self.history > self.memory and not self.checkpointed:
+            raise HistoryOverflow
+
+
+def _record_bytes(fields: Sequence[Value]) -> int:
+    return sum(8 if field.is_array else field.scalar.bytes for field in fields)

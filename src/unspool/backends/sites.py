@@ -1,0 +1,54 @@
+"""The checks and prints of a program, numbered so that compiled code can name them."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from unspool.errors import Location
+from unspool.ir import nodes
+from unspool.ir.core import Function
+from unspool.ir.traverse import walk
+
+Site = dict[str, Any]  # JSON, so that it can go into a manifest.
+
+
+def _name(kind: type[BaseException]) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def raisable(function: Function) -> dict[str, type[BaseException]]:
+    """The exception classes that `function` names. Manifests hold only their names."""
+    checks = (op for op in walk(function.body.ops) if isinstance(op, nodes.Check))
+    return {_name(op.failure.kind): op.failure.kind for op in checks}
+
+
+def site_of(op: nodes.Check | nodes.Index | nodes.Print) -> Site:
+    """`details` lists the dtypes of the values that the message shows."""
+    shown = op.operands[isinstance(op, nodes.Check) :]
+    details = [value.scalar.dtype.name for value in shown]
+    if isinstance(op, nodes.Print):
+        return {"message": op.template, "details": details}
+    return {
+        "kind": _name(op.failure.kind),
+        "message": op.failure.message,
+        "hint": op.failure.hint,
+        "details": details,
+        "location": op.location and asdict(op.location),
+    }
+
+
+def exception_at(
+    site: Site, details: Sequence[Any], raisable: Mapping[str, type[BaseException]]
+) -> BaseException:
+    kind = raisable.get(site["kind"]) or getattr(builtins, site["kind"].removeprefix("builtins."))
+    failure = nodes.Failure(kind, site["message"], site["hint"])
+    return failure.exception(details, _location(site["location"]))
+
+
+def _location(fields: dict[str, Any] | None) -> Location | None:
+    if fields is None:
+        return None
+    return Location(fields["file"], fields["line"], fields["function"], _location(fields["caller"]))

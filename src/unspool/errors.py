@@ -1,0 +1,72 @@
+"""Source locations and the errors that users see."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's program, and the call through which it was inlined."""
+
+    file: str
+    line: int
+    function: str
+    caller: Location | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def excerpt(self) -> str:
+        """The call chain down to this line, laid out as Python's tracebacks are."""
+        above = "" if self.caller is None else self.caller.excerpt() + "\n"
+        text = f"\n    {self.source}" if self.source else ""
+        return f'{above}  File "{self.file}", line {self.line}, in {self.function}{text}'
+
+
+def describe(
+    reason: str,
+    at: Location | None = None,
+    notes: Sequence[tuple[Location, str]] = (),
+    hint: str | None = None,
+) -> str:
+    """The text of every diagnostic: the reason, the place, related places and a way out."""
+    lines = [reason]
+    if at is not None:
+        lines.append(at.excerpt())
+    for place, note in notes:
+        lines += [f"note: {note}", place.excerpt()]
+    if hint is not None:
+        lines.append(f"hint: {hint}")
+    return "\n".join(lines)
+
+
+class CompileError(Exception):
+    """The function uses something that unspool does not compile."""
+
+    __module__ = "unspool"
+
+    def __init__(
+        self,
+        reason: str,
+        at: Location | None = None,
+        notes: Sequence[tuple[Location, str]] = (),
+        hint: str | None = None,
+    ) -> None:
+        super().__init__(describe(reason, at, notes, hint))
+
+
+class CheckError(Exception):
+    """`check_grad` or `check_races` found a fault in the function."""
+
+    __module__ = "unspool"
+
+
+class HistoryOverflow(Exception):
+    """A derivative that stores its whole history ran out of budget. Users never see this."""

@@ -1,0 +1,1 @@
+"""The intermediate representation: typed SSA with regions, immutable once built."""

@@ -1,0 +1,269 @@
+"""The operations other than scalar arithmetic: checks, memory, control flow and history.
+
+Indices, lengths and trip counts are i64. Code inside a `Parallel` is a *kernel*; the rest is *host*
+code. A kernel has no `Parallel`, and no array among the results of an `If`, a `Loop` or a `Pop`,
+so each array that it uses is either captured from the host or its own `Alloc`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, dataclass_transform
+
+from unspool.errors import Location, describe
+from unspool.ir.core import Block, Op, Primitive, Value
+
+ENDLESS = 2**63 - 1  # The limit of a loop that only its stop flag ends.
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
+class _Node(Op):
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, kw_only=True)(cls)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception to raise at run time. `message` is a format string over the check's details."""
+
+    kind: type[BaseException]
+    message: str
+    hint: str | None = None
+
+    def exception(self, details: Sequence[object], at: Location | None) -> BaseException:
+        return self.kind(describe(self.message.format(*details), at, hint=self.hint))
+
+
+class Check(_Node):
+    """Raise `failure` unless the condition holds. Operands: the condition, then scalar details."""
+
+    failure: Failure
+
+
+class Index(_Node):
+    """Operands (i, n): raise `failure` with those details unless -n <= i < n; give `wrap(i, n)`."""
+
+    failure: Failure
+
+
+class Print(_Node):
+    """Write `template.format(*operands)` to standard output. The operands are scalars."""
+
+    template: str
+
+
+class Alloc(_Node):
+    """A new array in C order. Operands: its lengths, none negative.
+
+    On the host it lives while a handle to it does. In a kernel it lives to the end of its block,
+    and its lengths are defined outside the kernel. `history` counts it against the budget.
+    """
+
+    zeroed: bool = False
+    history: bool = False
+
+
+class Dim(_Node):
+    """The length of one axis of the operand."""
+
+    axis: int
+    pure: ClassVar[bool] = True
+
+
+class Reshape(_Node):
+    """The same C-order memory under other lengths. Operands: the array, then the lengths."""
+
+    pure: ClassVar[bool] = True
+
+
+class Retype(_Node):
+    """The same array under a type that says less: lengths forgotten, or `strided` set."""
+
+    pure: ClassVar[bool] = True
+
+
+class Access(_Node):
+    """An operation on one element. Its indices lie in [0, length): `Index` comes before it."""
+
+    @property
+    def array(self) -> Value:
+        return self.operands[0]
+
+    @property
+    def indices(self) -> tuple[Value, ...]:
+        return self.operands[1 : 1 + self.array.array.rank]
+
+
+class Load(Access):
+    """Operands: the array, then its indices."""
+
+
+class Write(Access):
+    """Operands: the array, its indices, then a value."""
+
+    @property
+    def value(self) -> Value:
+        return self.operands[-1]
+
+
+class Store(Write):
+    """Overwrite the element. In a kernel, no other iteration touches it."""
+
+
+class AddTo(Write):
+    """Add to the element. In a kernel other iterations may add to it too, if none reads it."""
+
+
+class Accumulate(AddTo):
+    """An `AddTo` made by differentiation. It type-checks only on a gradient array."""
+
+
+class If(_Node):
+    """Run the first block if the operand is true, else the second; give what it yields."""
+
+    @property
+    def condition(self) -> Value:
+        return self.operands[0]
+
+
+class Repeat(_Node):
+    """What serial and parallel loops share."""
+
+    @property
+    def body(self) -> Block:
+        return self.blocks[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Carry:
+    """One variable of a loop, at its four places."""
+
+    init: Value
+    param: Value
+    next: Value
+    result: Value
+
+
+class Loop(Repeat):
+    """The only serial loop. It counts k from 0 while k < limit, until a trip yields a true stop.
+
+    Operands (limit, *inits); the body takes (k, *carried) and yields (stop, *carried); results
+    (trips, *carried), where trips counts the bodies entered. A `descending` loop never stops
+    early, and counts from limit - 1 down to 0; SIMD lanes run it aligned on k.
+    """
+
+    descending: bool = False
+
+    @property
+    def limit(self) -> Value:
+        return self.operands[0]
+
+    @property
+    def counter(self) -> Value:
+        return self.body.params[0]
+
+    @property
+    def stop(self) -> Value:
+        return self.body.yields[0]
+
+    @property
+    def trips(self) -> Value:
+        return self.results[0]
+
+    @property
+    def carries(self) -> list[Carry]:
+        places = (self.operands, self.body.params, self.body.yields, self.results)
+        return [Carry(*four) for four in zip(*places, strict=True)][1:]
+
+
+class Parallel(Repeat):
+    """Independent iterations over a grid, each index counting from 0. Extents may be negative.
+
+    Operands (*extents, *inits); the body takes the indices and yields a term for each of the
+    `reductions` (add, minimum or maximum); each result is its init combined with all its terms.
+    """
+
+    reductions: tuple[Primitive, ...] = ()
+
+    @property
+    def extents(self) -> tuple[Value, ...]:
+        return self.operands[: len(self.body.params)]
+
+    @property
+    def inits(self) -> tuple[Value, ...]:
+        return self.operands[len(self.body.params) :]
+
+
+class Custom(_Node):
+    """Give the outputs of a helper, whose own gradient is stopped, a derivative by the user's rule.
+
+    Operands (*inputs, *outputs) are float scalars and arrays; the array outputs are fresh and are
+    not inputs. Results: the scalar outputs, unchanged. The block does not run with the program:
+    it takes a cotangent for each output and yields a gradient for each input, in its shape. It may
+    read whatever is in scope, and writes only its own arrays.
+    """
+
+    @property
+    def rule(self) -> Block:
+        return self.blocks[0]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands[: len(self.rule.yields)]
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.operands[len(self.rule.yields) :]
+
+
+class Slot:
+    """Pairs the pushes and pops of one kind of record."""
+
+
+class Push(_Node):
+    """Put the operands on the tape as one record. The host has one tape, and so has an iteration.
+
+    Pops mirror pushes under the same conditions and trip counts, so SIMD lanes can share one
+    stack pointer. A record keeps its arrays alive.
+    """
+
+    slot: Slot
+
+
+class Pop(_Node):
+    """Take the newest record off the tape. A push of the same slot put it there."""
+
+    slot: Slot
+
+
+class HistoryUsed(_Node):
+    """Bytes of history now held: on the host, the tape and `history` arrays; else, own tape."""
+
+
+class HistoryBudget(_Node):
+    """Bytes that `HistoryUsed` should not exceed. Both agree across lanes that share a tape."""
+
+
+class Lockstep(_Node):
+    """The greatest operand among the running lanes that share a tape; alone, the operand."""
+
+
+class Reverse(_Node):
+    """Reverse-mode code, before storage is decided. Its results are what its block yields.
+
+    It reaches no forward value but through `Primal`, and loads only from gradient arrays, so it
+    cannot see a value that has gone stale. `Mirror` says which trip's value is meant.
+    """
+
+
+class Mirror(_Node):
+    """Marks the start of reverse code that runs once for each run of the block `forward`."""
+
+    forward: Block
+
+
+class Primal(_Node):
+    """The forward value `of`, as it was in the run of its block that is being mirrored."""
+
+    of: Value

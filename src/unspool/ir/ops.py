@@ -1,0 +1,116 @@
+"""The scalar primitives. Each means what its NumPy function computes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from unspool.ir import special
+from unspool.ir.core import Primitive
+
+_ANY, _NUMBER, _INTEGER, _BITS, _FLOAT = "biuf", "iuf", "iu", "biu", "f"
+
+
+def _fused(a: Any, b: Any, c: Any) -> Any:
+    rounded = float(a) * float(b) + float(c)
+    if a.itemsize == 4 or not all(map(math.isfinite, (a, b, c, rounded))):
+        return rounded
+    return float(Fraction(a) * Fraction(b) + Fraction(c)) or rounded * 0.0
+
+
+def _convert(x: Any, dtype: np.dtype[Any]) -> Any:
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return dtype.type(0 if x != x else min(max(float(x), limits.min), limits.max))
+    return x.astype(dtype)
+
+
+def _elementary(name: str, function: Callable[..., Any], cost: int, arity: int = 1) -> Primitive:
+    return Primitive(name, "T" * (arity + 1), _FLOAT, function, cost)
+
+
+# Integers wrap around on overflow. Their division rounds down, and gives 0 for a divisor of 0.
+add = Primitive("add", "TTT", _NUMBER, np.add)
+sub = Primitive("sub", "TTT", _NUMBER, np.subtract)
+mul = Primitive("mul", "TTT", _NUMBER, np.multiply)
+neg = Primitive("neg", "TT", _NUMBER, np.negative)
+div = Primitive("div", "TTT", _FLOAT, np.divide, 6)
+floordiv = Primitive("floordiv", "TTT", _INTEGER, np.floor_divide, 12)
+mod = Primitive("mod", "TTT", _INTEGER, np.mod, 12)
+absolute = Primitive("abs", "TT", _NUMBER, np.absolute)
+fma = Primitive("fma", "TTTT", _FLOAT, _fused)
+# A gradient times a slope, where a zero gradient wins over an infinite or NaN slope.
+mulz = Primitive("mulz", "TTT", _FLOAT, lambda g, slope: g * slope if g != 0 else 0.0, 2)
+# A NaN in either operand gives NaN.
+minimum = Primitive("minimum", "TTT", _NUMBER, np.minimum)
+maximum = Primitive("maximum", "TTT", _NUMBER, np.maximum)
+
+eq = Primitive("eq", "TTb", _ANY, np.equal)
+ne = Primitive("ne", "TTb", _ANY, np.not_equal)
+lt = Primitive("lt", "TTb", _NUMBER, np.less)
+le = Primitive("le", "TTb", _NUMBER, np.less_equal)
+isnan = Primitive("isnan", "Tb", _FLOAT, np.isnan)
+select = Primitive("select", "bTTT", _ANY, lambda choice, yes, no: yes if choice else no)
+
+and_ = Primitive("and", "TTT", _BITS, np.bitwise_and)
+or_ = Primitive("or", "TTT", _BITS, np.bitwise_or)
+xor = Primitive("xor", "TTT", _BITS, np.bitwise_xor)
+not_ = Primitive("not", "TT", _BITS, np.invert)
+# The count is taken modulo the width. A signed right shift keeps the sign.
+shl = Primitive("shl", "TTT", _INTEGER, lambda x, count: x << (count & (8 * x.itemsize - 1)))
+shr = Primitive("shr", "TTT", _INTEGER, lambda x, count: x >> (count & (8 * x.itemsize - 1)))
+
+# Floats become integers by truncation, saturating, with NaN as 0. Any non-zero becomes True.
+cast = Primitive("cast", "T*", _ANY, _convert)
+bitcast = Primitive("bitcast", "T*", _NUMBER, lambda x, dtype: x.view(dtype), 0)
+# A Python index into an axis of length n, already known to lie in [-n, n).
+wrap = Primitive("wrap", "TTT", "i", lambda i, n: i + n if i < 0 else i)
+stop_gradient = Primitive("stop_gradient", "TT", _FLOAT, lambda x: x, 0)
+
+sqrt = Primitive("sqrt", "TT", _FLOAT, np.sqrt, 8)
+floor = Primitive("floor", "TT", _FLOAT, np.floor)
+ceil = Primitive("ceil", "TT", _FLOAT, np.ceil)
+trunc = Primitive("trunc", "TT", _FLOAT, np.trunc)
+rint = Primitive("rint", "TT", _FLOAT, np.rint)
+copysign = Primitive("copysign", "TTT", _FLOAT, np.copysign)
+
+# No back end implements the rest: `unspool.maths` expands them into the primitives above.
+rsqrt = _elementary("rsqrt", lambda x: 1 / np.sqrt(x), 10)
+cbrt = _elementary("cbrt", np.cbrt, 30)
+exp = _elementary("exp", np.exp, 14)
+exp2 = _elementary("exp2", np.exp2, 14)
+expm1 = _elementary("expm1", np.expm1, 18)
+log = _elementary("log", np.log, 22)
+log2 = _elementary("log2", np.log2, 22)
+log10 = _elementary("log10", np.log10, 22)
+log1p = _elementary("log1p", np.log1p, 28)
+sin = _elementary("sin", np.sin, 24)
+cos = _elementary("cos", np.cos, 24)
+tan = _elementary("tan", np.tan, 30)
+asin = _elementary("asin", np.arcsin, 28)
+acos = _elementary("acos", np.arccos, 28)
+atan = _elementary("atan", np.arctan, 28)
+sinh = _elementary("sinh", np.sinh, 30)
+cosh = _elementary("cosh", np.cosh, 24)
+tanh = _elementary("tanh", np.tanh, 26)
+asinh = _elementary("asinh", np.arcsinh, 45)
+acosh = _elementary("acosh", np.arccosh, 45)
+atanh = _elementary("atanh", np.arctanh, 38)
+erf = _elementary("erf", math.erf, 40)
+erfc = _elementary("erfc", math.erfc, 50)
+gamma = _elementary("gamma", special.gamma, 100)
+lgamma = _elementary("lgamma", special.lgamma, 100)
+digamma = _elementary("digamma", special.digamma, 80)
+trigamma = _elementary("trigamma", special.trigamma, 80)
+pow_ = _elementary("pow", np.power, 70, arity=2)
+atan2 = _elementary("atan2", np.arctan2, 36, arity=2)
+hypot = _elementary("hypot", np.hypot, 20, arity=2)
+fmod = _elementary("fmod", np.fmod, 30, arity=2)
+remainder = _elementary("remainder", special.remainder, 36, arity=2)
+ldexp = Primitive("ldexp", "TiT", _FLOAT, lambda x, e: np.ldexp(x, min(max(e, -5000), 5000)), 8)
+# The exponent that `frexp` gives.
+exponent = Primitive("exponent", "Ti", _FLOAT, lambda x: math.frexp(x)[1], 8)

@@ -1,0 +1,90 @@
+"""Reading IR, and rebuilding it with changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from unspool.ir import build
+from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, emit
+
+
+def walk(ops: Iterable[Op]) -> Iterator[Op]:
+    """Every operation in program order, each before those inside it."""
+    for op in ops:
+        yield op
+        for block in op.blocks:
+            yield from walk(block.ops)
+
+
+def definitions(ops: Iterable[Op]) -> dict[Value, Op]:
+    """The operation behind each result and each block parameter."""
+    found: dict[Value, Op] = {}
+    for op in walk(ops):
+        found.update(dict.fromkeys(op.results, op))
+        for block in op.blocks:
+            found.update(dict.fromkeys(block.params, op))
+    return found
+
+
+def uses(op: Op) -> Iterator[Value]:
+    """The operands and yields of `op` and of everything inside it."""
+    for inner in walk([op]):
+        yield from inner.operands
+        for block in inner.blocks:
+            yield from block.yields
+
+
+def captures(ops: Sequence[Op]) -> list[Value]:
+    """What `ops` use and do not define, literals aside, in order of first use."""
+    inside = definitions(ops)
+    used = dict.fromkeys(value for op in ops for value in uses(op))
+    return [value for value in used if value not in inside and not isinstance(value, Const)]
+
+
+class Rewriter:
+    """Copies IR under fresh values. A pass overrides `rewrite` for the operations it changes.
+
+    `self[value]` is the copy of an old value; values from outside the copied code stay as they are.
+    """
+
+    def __init__(self, mapping: Mapping[Value, Value] | None = None) -> None:
+        self.mapping = dict(mapping or {})
+
+    def __getitem__(self, value: Value) -> Value:
+        return self.mapping.get(value, value)
+
+    def map(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple([self.mapping.get(value, value) for value in values])
+
+    def bind(self, old: Sequence[Value], new: Sequence[Value]) -> None:
+        self.mapping.update(zip(old, new, strict=True))
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        """Emit what stands for `op`, and return what stands for its results."""
+        return self.copy(op)
+
+    def copy(self, op: Op) -> Sequence[Value]:
+        operands = self.map(op.operands)
+        if isinstance(op, Apply) and all(isinstance(value, Const) for value in operands):
+            return [op.primitive(*operands, to=op.result.scalar)]
+        blocks = tuple(self.block(block) for block in op.blocks)
+        results = build.fresh(op.results)
+        return emit(replace(op, operands=operands, blocks=blocks, results=results)).results
+
+    def run(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            with at(op.location):
+                self.bind(op.results, self.rewrite(op))
+
+    def inline(self, block: Block, arguments: Sequence[Value] = ()) -> tuple[Value, ...]:
+        """Emit the operations of `block` here, and return its yields."""
+        self.bind(block.params, arguments)
+        self.run(block.ops)
+        return self.map(block.yields)
+
+    def block(self, block: Block) -> Block:
+        return build.block(build.fresh(block.params), lambda *params: self.inline(block, params))
+
+    def function(self, function: Function) -> Function:
+        return replace(function, body=self.block(function.body))

@@ -1,0 +1,77 @@
+"""The types of IR values: scalars and arrays. Structs and views end in the front end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    """A machine number. Each has one instance, so compare with `is`."""
+
+    kind: str  # As in NumPy: "b", "i", "u" or "f".
+    bits: int
+
+    def __repr__(self) -> str:
+        return "bool" if self.kind == "b" else f"{self.kind}{self.bits}"
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"{self.kind}{self.bytes}")
+
+    @property
+    def bytes(self) -> int:
+        return self.bits // 8
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in "iu"
+
+
+BOOL = Scalar("b", 8)
+I8, I16, I32, I64 = (Scalar("i", bits) for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (Scalar("u", bits) for bits in (8, 16, 32, 64))
+F32, F64 = Scalar("f", 32), Scalar("f", 64)
+SCALARS = {t.dtype: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64)}
+
+
+def scalar_of(dtype: DTypeLike) -> Scalar:
+    return SCALARS[np.dtype(dtype)]
+
+
+@dataclass(frozen=True)
+class Array:
+    """A handle to mutable memory with any number of axes, none included.
+
+    An array is in C order unless `strided`, which means any strides, each a whole number of
+    elements. Only arguments start out strided.
+    """
+
+    element: Scalar
+    shape: tuple[int | None, ...]  # None for a length known only at run time.
+    strided: bool = False
+    gradient: bool = False
+
+    def __repr__(self) -> str:
+        axes = ",".join("?" if length is None else str(length) for length in self.shape)
+        return f"{'gradient ' * self.gradient}{'strided ' * self.strided}{self.element}[{axes}]"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+Type = Scalar | Array
+
+
+def holds_floats(type: Type) -> bool:
+    return (type.element if isinstance(type, Array) else type).is_float

@@ -1,0 +1,207 @@
+"""The rules of well-formed IR: scope, types, and what kernels and reverse code may contain."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from unspool.ir import nodes, ops
+from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Value
+from unspool.ir.types import BOOL, I64, Array, Scalar, Type, holds_floats
+
+
+class InvalidIR(Exception):
+    """A pass broke a rule of the IR. This is a fault of the compiler, never of the user."""
+
+
+def verify(function: Function) -> None:
+    _Verifier().block(function.body, _Place())
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where an operation stands."""
+
+    kernel: int | None = None  # The depth of the enclosing kernel's body.
+    reverse: int | None = None  # The depth of the enclosing `Reverse` block.
+    mirrored: frozenset[Block] = frozenset()
+    depth: int = 0
+
+
+def _require(condition: bool, rule: str) -> None:
+    if not condition:
+        raise InvalidIR(rule)
+
+
+def _expect(values: Sequence[Value], types: Sequence[Type], what: str) -> None:
+    found = _types(values)
+    _require(found == list(types), f"{what} have types {found}, not {list(types)}")
+
+
+def _types(values: Sequence[Value]) -> list[Type]:
+    return [value.type for value in values]
+
+
+def _array(value: Value) -> Array:
+    _require(value.is_array, f"{value} is not an array")
+    return value.array
+
+
+def _scalars(values: Sequence[Value], what: str) -> None:
+    _require(not any(value.is_array for value in values), f"{what} must be scalars")
+
+
+class _Verifier:
+    def __init__(self) -> None:
+        self.depths: dict[Value, int] = {}  # Of the values in scope.
+        self.homes: dict[Value, Block] = {}  # Of every value defined so far.
+        self.records: dict[nodes.Slot, list[Type]] = {}
+
+    def define(self, values: Sequence[Value], block: Block, place: _Place) -> None:
+        for value in values:
+            _require(value not in self.homes, f"{value} is defined twice")
+            _require(not isinstance(value, Const), f"the literal {value} is defined")
+            self.depths[value], self.homes[value] = place.depth, block
+
+    def use(self, values: Sequence[Value], place: _Place) -> None:
+        for value in values:
+            if not isinstance(value, Const):
+                _require(value in self.depths, f"{value} is not in scope")
+                fresh = place.reverse is None or self.depths[value] >= place.reverse
+                _require(fresh, f"reverse code uses the forward value {value} without `primal`")
+
+    def block(self, block: Block, place: _Place) -> None:
+        self.define(block.params, block, place)
+        for op in block.ops:
+            if isinstance(op, nodes.Mirror):
+                place = replace(place, mirrored=place.mirrored | {op.forward})
+            try:
+                self.use(op.operands, place)
+                self.types(op)
+                self.placement(op, place)
+            except InvalidIR as error:
+                raise InvalidIR(f"{error} ({type(op).__name__} from {op.location})") from None
+            for inner in op.blocks:
+                self.block(inner, self.inside(op, place))
+            self.define(op.results, block, place)
+        self.use(block.yields, place)
+        for value in (*block.params, *(result for op in block.ops for result in op.results)):
+            del self.depths[value]
+
+    def inside(self, op: Op, place: _Place) -> _Place:
+        place = replace(place, depth=place.depth + 1)
+        if isinstance(op, nodes.Parallel):
+            return replace(place, kernel=place.depth)
+        return replace(place, reverse=place.depth) if isinstance(op, nodes.Reverse) else place
+
+    def placement(self, op: Op, place: _Place) -> None:
+        if place.kernel is not None:
+            _require(not isinstance(op, nodes.Parallel), "a kernel holds a parallel loop")
+            if isinstance(op, nodes.If | nodes.Loop | nodes.Pop):
+                _scalars(op.results, "in a kernel, results")
+            if isinstance(op, nodes.Alloc) and place.reverse is None:
+                shared = all(self.depths.get(n, 0) < place.kernel for n in op.operands)
+                _require(shared, "the lengths of a local array are defined inside the kernel")
+        if isinstance(op, nodes.Load) and place.reverse is not None:
+            _require(op.array.array.gradient, "reverse code loads from memory that may be stale")
+        if isinstance(op, nodes.Primal):
+            _require(place.reverse is not None, "`primal` stands outside reverse code")
+            known = op.of in self.depths or self.homes.get(op.of) in place.mirrored
+            _require(known, f"`primal` of {op.of} stands outside the mirror of its block")
+
+    def types(self, op: Op) -> None:
+        match op:
+            case Apply():
+                self.apply(op)
+            case nodes.Access():
+                self.access(op)
+            case nodes.Alloc() | nodes.Dim() | nodes.Reshape() | nodes.Retype():
+                self.handle(op)
+            case nodes.If() | nodes.Repeat() | nodes.Custom() | nodes.Reverse():
+                self.control(op)
+            case nodes.Check():
+                _expect(op.operands[:1], [BOOL], "conditions")
+                _scalars(op.operands, "details")
+            case nodes.Print():
+                _scalars(op.operands, "printed values")
+            case nodes.Index():
+                _expect(op.operands + op.results, [I64] * 3, "operands and results")
+            case nodes.Lockstep():
+                _expect(op.operands + op.results, [I64] * 2, "operands and results")
+            case nodes.HistoryUsed() | nodes.HistoryBudget():
+                _expect(op.results, [I64], "results")
+            case nodes.Push() | nodes.Pop():
+                record = op.operands + op.results
+                _expect(record, self.records.setdefault(op.slot, _types(record)), "a slot's fields")
+            case nodes.Primal():
+                _expect(op.results, [op.of.type], "results")
+
+    def apply(self, op: Apply) -> None:
+        primitive = op.primitive
+        _require(len(op.operands) == primitive.arity, f"{primitive} has the wrong arity")
+        _scalars(op.operands + op.results, f"the values of {primitive}")
+        shared = op.operands[primitive.signature.index("T")].scalar
+        _require(shared.kind in primitive.kinds, f"{primitive} is not defined on {shared}")
+        wanted = primitive.types(shared, op.result.scalar)
+        _expect(op.operands + op.results, wanted, f"the values of {primitive}")
+        if primitive is ops.bitcast:
+            _require(shared.bits == op.result.scalar.bits, "a bitcast changes the width")
+
+    def access(self, op: nodes.Access) -> None:
+        array = _array(op.array)
+        wanted: list[Scalar] = [*[I64] * array.rank, array.element]
+        _expect(op.operands[1:] + op.results, wanted, "the indices and the element")
+        _require(len(op.results) == isinstance(op, nodes.Load), "only a load has a result")
+        if isinstance(op, nodes.AddTo):
+            _require(array.element is not BOOL, "bools cannot be added")
+        if isinstance(op, nodes.Accumulate):
+            _require(array.gradient, f"a gradient is accumulated into {op.array}")
+
+    def handle(self, op: Op) -> None:
+        if isinstance(op, nodes.Dim):
+            _require(0 <= op.axis < _array(op.operands[0]).rank, "no such axis")
+            _expect(op.results, [I64], "results")
+            return
+        made = _array(op.result)
+        if not isinstance(op, nodes.Alloc):
+            source = _array(op.operands[0])
+            same = (source.element, source.gradient) == (made.element, made.gradient)
+            _require(same, "an alias changes the element type")
+            _require(made.strided or not source.strided, "a strided array is taken as dense")
+        if isinstance(op, nodes.Retype):
+            lengths = zip(source.shape, made.shape, strict=False)
+            vaguer = source.rank == made.rank and all(new in (old, None) for old, new in lengths)
+            _require(vaguer, "a retype claims a length")
+        else:
+            _require(not made.strided, "a new shape is strided")
+            _expect(op.operands[isinstance(op, nodes.Reshape) :], [I64] * made.rank, "lengths")
+
+    def control(self, op: Op) -> None:
+        results = _types(op.results)
+        match op:
+            case nodes.If():
+                _expect(op.operands, [BOOL], "conditions")
+                _require(len(op.blocks) == 2, "an if has two arms")
+                for arm in op.blocks:
+                    _expect(arm.params, [], "an arm's parameters")
+                    _expect(arm.yields, results, "an arm's yields")
+            case nodes.Loop():
+                state = [I64, *results[1:]]
+                for values in (op.operands, op.body.params, op.results):
+                    _expect(values, state, "the counter and carried values")
+                _expect(op.body.yields, [BOOL, *results[1:]], "a loop's yields")
+                _require(op.stop is FALSE or not op.descending, "a descending loop stops early")
+            case nodes.Parallel():
+                _require(bool(op.body.params), "a parallel loop has no index")
+                _expect(op.extents + op.body.params, [I64] * 2 * len(op.body.params), "indices")
+                _expect(op.inits, results, "the inits of reductions")
+                _expect(op.body.yields, results, "the terms of reductions")
+                _scalars(op.results, "reductions")
+                legal = set(op.reductions) <= {ops.add, ops.minimum, ops.maximum}
+                _require(legal and len(op.reductions) == len(results), "reductions do not match")
+            case nodes.Custom():
+                _require(all(map(holds_floats, _types(op.operands))), "operands must be floats")
+                _require(len(op.rule.params) == len(op.outputs), "an output lacks its cotangent")
+                _expect([v for v in op.outputs if not v.is_array], results, "scalar outputs")
+            case nodes.Reverse():
+                _expect(op.blocks[0].yields, results, "the yields of reverse code")
