@@ -1,0 +1,41 @@
+"""Removing what only differentiation, or only the first run, has a use for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from unspool.ir import nodes, ops
+from unspool.ir.core import Apply, Function, Op, Value
+from unspool.ir.traverse import Rewriter, walk
+
+
+def strip_derivative_marks(function: Function) -> Function:
+    """Drop the operations that change a derivative and no value.
+
+    y = stop_gradient(x); z = custom(x, y) {...}; yield z   ->   yield x
+    """
+    marked = any(map(_is_mark, walk(function.body.ops)))
+    return _WithoutMarks().function(function) if marked else function
+
+
+def strip_prints(function: Function) -> Function:
+    """Drop every `print`, for a program that repeats a run which the user has already seen."""
+    printing = any(isinstance(op, nodes.Print) for op in walk(function.body.ops))
+    return _WithoutPrints().function(function) if printing else function
+
+
+def _is_mark(op: Op) -> bool:
+    stopped = isinstance(op, Apply) and op.primitive is ops.stop_gradient
+    return stopped or isinstance(op, nodes.Custom)
+
+
+class _WithoutMarks(Rewriter):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, nodes.Custom):
+            return self.map(output for output in op.outputs if not output.is_array)
+        return self.map(op.operands) if _is_mark(op) else self.copy(op)
+
+
+class _WithoutPrints(Rewriter):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        return () if isinstance(op, nodes.Print) else self.copy(op)
