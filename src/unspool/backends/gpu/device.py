@@ -1,0 +1,73 @@
+"""What the shared host driver asks of a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from unspool.backends.gpu.kernel import Features, Kernel, Signature
+
+Memory = Any  # A device's own handle to an allocation.
+Entry = Any  # A device's own handle to a loaded kernel.
+
+
+class DeviceError(RuntimeError):
+    """A GPU or its driver is missing, lacks a feature, or has failed."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    buffer_bytes: int  # The most that a kernel can see of one allocation.
+    threads: int  # Enough to keep the whole device busy.
+
+
+class Device(Protocol):
+    """Commands take effect in the order given, and only `download` need wait for them.
+
+    All commands but `free` come inside a `session`. Sizes and offsets are in bytes, and are
+    positive multiples of 4 (an offset may be 0).
+    """
+
+    name: str  # As users write it in `device=`.
+    features: Features
+    limits: Limits
+
+    def identity(self) -> str:
+        """Everything but the kernels that `compile` depends on."""
+
+    def compile(self, kernels: Sequence[Kernel]) -> bytes:
+        """Code for `load`, to be cached on disk."""
+
+    def session(self, stream: int | None = None) -> AbstractContextManager[None]:
+        """Give this thread sole use of the device. Sessions nest.
+
+        `stream` is the queue of the library that lent the arguments, where there is one.
+        """
+
+    def load(self, code: bytes, signatures: Mapping[str, Signature]) -> Mapping[str, Entry]:
+        """The kernels by name. Each may be made ready only when it is first launched."""
+
+    def allocate(self, size: int) -> Memory:
+        """Memory with any contents, no larger than the limit. Raises `MemoryError`."""
+
+    def free(self, memory: Memory) -> None:
+        """Release memory once the commands given so far are done. Called from finalisers."""
+
+    def upload(self, memory: Memory, data: np.ndarray) -> None:
+        """Write contiguous bytes at the start. The caller may change `data` afterwards."""
+
+    def download(self, memory: Memory, offset: int, size: int) -> np.ndarray:
+        """Wait for all commands, and give bytes that belong to the caller."""
+
+    def zero(self, memory: Memory, size: int) -> None:
+        """Clear the first `size` bytes."""
+
+    def copy(self, target: Memory, source: Memory, size: int) -> None:
+        """Copy the first `size` bytes."""
+
+    def launch(self, entry: Entry, groups: int, buffers: Sequence[Memory], scalars: bytes) -> None:
+        """Run 1 to 65,535 groups. `scalars` is laid out as the signature says, and may be empty."""

@@ -1,0 +1,110 @@
+"""The form in which kernels reach a GPU target: IR over flat buffers, with nothing left to decide.
+
+Besides the operations defined here, a kernel holds only `Apply` of basic primitives, `If`,
+ascending `Loop`, and `Load` and `Store` with one index, which is always in range.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from unspool.errors import Location
+from unspool.ir import nodes
+from unspool.ir.core import Block, Op, Primitive, Value
+from unspool.ir.types import Scalar
+
+GROUP_SIZE = 128
+SCALAR_BYTES = 8  # Each scalar parameter starts at a multiple of this.
+
+Signature = dict[str, Any]  # JSON: see `Kernel.signature`.
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a target does natively. The lowering builds the rest from u32 and u64 operations."""
+
+    narrow_buffers: bool  # Buffers of bools and of 8- and 16-bit integers.
+    atomic_adds: frozenset[Scalar]  # Always includes u32.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ThreadIndex(Op):
+    """This thread's number in the whole launch, as an i64."""
+
+    pure: ClassVar[bool] = True
+
+
+class AtomicAdd(nodes.Write):
+    """Add to the element atomically. With a result, give the element as it was.
+
+    `together` says that the threads of a subgroup are likely to name the same element. A target
+    then tests whether they do, and if so adds their values up and issues one atomic.
+    """
+
+    together: bool = False
+
+
+class CompareExchange(nodes.Write):
+    """Operands (buffer, index, expected, desired), of u32 or u64; results (found, exchanged).
+
+    It may fail even though it finds what it expected.
+    """
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Abort(Op):
+    """Run the kernel's `on_abort` with the operands, if there are any, and leave its body."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Device memory, seen as an array of one axis."""
+
+    value: Value
+    written: bool  # Also set on a buffer that may be the same memory as a written one.
+    atomic: bool  # Whether an atomic operation names it. Loads and stores may do so too.
+    aliased: bool  # Whether it may be the same memory as another buffer, with either written.
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An entry point. Its three blocks all see `buffers` and `scalars`.
+
+    Every thread runs `body`, which yields one term for each of `combiners`; a thread that aborts
+    yields anything. If there are combiners, each group then combines its threads' terms, in a
+    fixed order, and its first thread runs `finish` on the totals.
+
+    Scalars and terms are numbers of 32 or 64 bits.
+    """
+
+    name: str
+    location: Location | None
+    group_size: int  # GROUP_SIZE, or 1 for serial work.
+    buffers: tuple[Buffer, ...]
+    scalars: tuple[Value, ...]
+    privates: tuple[Value, ...]  # Each thread's uninitialised arrays: one axis, literal length.
+    body: Block
+    combiners: tuple[Primitive, ...]
+    finish: Block
+    on_abort: Block
+
+    def signature(self) -> Signature:
+        """What a host needs in order to launch this. Names are the user's, and may repeat."""
+        return {
+            "group_size": self.group_size,
+            "source": self.location and str(self.location),
+            "buffers": [
+                {
+                    "binding": binding,
+                    "name": buffer.value.name,
+                    "type": buffer.value.array.element.dtype.name,
+                    "written": buffer.written,
+                }
+                for binding, buffer in enumerate(self.buffers)
+            ],
+            "scalars": [
+                {"offset": SCALAR_BYTES * k, "name": value.name, "type": value.scalar.dtype.name}
+                for k, value in enumerate(self.scalars)
+            ],
+        }
