@@ -1,0 +1,115 @@
+"""The table of elementary functions, and the pass that applies it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from unspool.ir import ops
+from unspool.ir.core import Apply, Block, Const, Function, Op, Primitive, Value, collect
+from unspool.ir.traverse import Rewriter
+from unspool.maths import (
+    algebraic,
+    circular,
+    exponential,
+    floats,
+    hyperbolic,
+    logarithm,
+    special,
+)
+
+Expansion = Callable[..., Value]
+
+
+@dataclass(frozen=True)
+class _OneOf:
+    """One result of a computation that gives several: a function and its slope share the work."""
+
+    together: Callable[[Value], Sequence[Value]]
+    place: int
+
+    def __call__(self, x: Value) -> Value:
+        return self.together(x)[self.place]
+
+
+# An expansion may use other primitives of the table.
+EXPANSIONS: Mapping[Primitive, Expansion] = {
+    floats.scale: floats.scale_in_two_steps,
+    ops.rsqrt: algebraic.rsqrt,
+    ops.cbrt: algebraic.cbrt,
+    ops.hypot: algebraic.hypot,
+    ops.fmod: algebraic.fmod,
+    ops.remainder: algebraic.remainder,
+    ops.ldexp: algebraic.ldexp,
+    ops.exponent: algebraic.exponent,
+    ops.exp: exponential.exp,
+    ops.exp2: exponential.exp2,
+    ops.expm1: exponential.expm1,
+    ops.log: logarithm.log,
+    ops.log2: logarithm.log2,
+    ops.log10: logarithm.log10,
+    ops.log1p: logarithm.log1p,
+    ops.pow_: logarithm.power,
+    ops.sin: _OneOf(circular.sin_cos, 0),
+    ops.cos: _OneOf(circular.sin_cos, 1),
+    ops.tan: circular.tan,
+    ops.asin: circular.asin,
+    ops.acos: circular.acos,
+    ops.atan: circular.atan,
+    ops.atan2: circular.atan2,
+    ops.sinh: _OneOf(hyperbolic.sinh_cosh, 0),
+    ops.cosh: _OneOf(hyperbolic.sinh_cosh, 1),
+    ops.tanh: hyperbolic.tanh,
+    ops.asinh: hyperbolic.asinh,
+    ops.acosh: hyperbolic.acosh,
+    ops.atanh: hyperbolic.atanh,
+    ops.erf: special.erf,
+    ops.erfc: special.erfc,
+    ops.gamma: special.gamma,
+    ops.lgamma: special.lgamma,
+    ops.digamma: special.digamma,
+    ops.trigamma: special.trigamma,
+}
+
+
+def expand(function: Function, keep: Collection[Primitive] = ()) -> Function:
+    """Replace each elementary primitive by basic ones, but for those that a back end will `keep`.
+
+    rsqrt(x)   ->   1 / sqrt(x)
+    """
+    return _Expander({p: rule for p, rule in EXPANSIONS.items() if p not in keep}).function(
+        function
+    )
+
+
+class _Expander(Rewriter):
+    def __init__(self, table: Mapping[Primitive, Expansion]) -> None:
+        super().__init__()
+        self.table = table
+        self.in_scope: dict[tuple[object, ...], Sequence[Value]] = {}
+
+    def block(self, block: Block) -> Block:
+        outer, self.in_scope = self.in_scope, dict(self.in_scope)
+        copied = super().block(block)
+        self.in_scope = outer
+        return copied
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if not isinstance(op, Apply) or op.primitive not in self.table:
+            return self.copy(op)
+        rule, operands = self.table[op.primitive], self.map(op.operands)
+        if all(isinstance(operand, Const) for operand in operands):
+            return self.copy(op)
+        if not isinstance(rule, _OneOf):
+            return self.expanded(lambda: [rule(*operands)])
+        key = (rule.together, *operands)
+        if key not in self.in_scope:
+            self.in_scope[key] = self.expanded(lambda: rule.together(*operands))
+        return [self.in_scope[key][rule.place]]
+
+    def expanded(self, write: Callable[[], Sequence[Value]]) -> Sequence[Value]:
+        """Emit what `write` does, expanding in turn the primitives that it uses."""
+        with collect() as draft:
+            results = write()
+        self.run(draft)
+        return self.map(results)
