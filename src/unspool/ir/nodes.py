@@ -250,7 +250,7 @@ class Lockstep(_Node):
 
 
 class Reverse(_Node):
-    """Reverse-mode code, before storage is decided. Its results are what its block yields.
+    """Reverse-mode code, before storage is decided. Its block takes its operands, the seeds.
 
     It reaches no forward value but through `Primal`, and loads only from gradient arrays, so it
     cannot see a value that has gone stale. `Mirror` says which trip's value is meant.
@@ -258,7 +258,7 @@ class Reverse(_Node):
 
 
 class Mirror(_Node):
-    """Marks the start of reverse code that runs once for each run of the block `forward`."""
+    """Starts reverse code that runs once for each run of `forward`. Operand: a loop's counter."""
 
     forward: Block
 
@@ -267,3 +267,7 @@ class Primal(_Node):
     """The forward value `of`, as it was in the run of its block that is being mirrored."""
 
     of: Value
+
+
+class Replay(_Node):
+    """Forward code run again inside reverse code, on arrays that were preserved for it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.ir import build
@@ -40,6 +40,28 @@ def captures(ops: Sequence[Op]) -> list[Value]:
     inside = definitions(ops)
     used = dict.fromkeys(value for op in ops for value in uses(op))
     return [value for value in used if value not in inside and not isinstance(value, Const)]
+
+
+def block_captures(block: Block) -> list[Value]:
+    """What `block` takes from around it."""
+    return captures([Op(blocks=(block,))])
+
+
+def edited(ops: Iterable[Op], change: Callable[[Op], Iterable[Op] | None]) -> tuple[Op, ...]:
+    """Replace each operation by what `change` gives for it, or for None look inside it.
+
+    Unlike a `Rewriter` this keeps the values, so what is known about them still holds.
+    """
+    result: list[Op] = []
+    for op in ops:
+        if (replacement := change(op)) is not None:
+            result += replacement
+        elif op.blocks:
+            blocks = tuple(replace(block, ops=edited(block.ops, change)) for block in op.blocks)
+            result.append(replace(op, blocks=blocks))
+        else:
+            result.append(op)
+    return tuple(result)
 
 
 class Rewriter:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -18,12 +19,18 @@ def verify(function: Function) -> None:
     _Verifier().block(function.body, _Place())
 
 
+def verifying() -> bool:
+    """Whether to verify after every pass, as the tests do."""
+    return bool(os.environ.get("UNSPOOL_VERIFY"))
+
+
 @dataclass(frozen=True)
 class _Place:
     """Where an operation stands."""
 
     kernel: int | None = None  # The depth of the enclosing kernel's body.
     reverse: int | None = None  # The depth of the enclosing `Reverse` block.
+    replay: bool = False
     mirrored: frozenset[Block] = frozenset()
     depth: int = 0
 
@@ -92,6 +99,8 @@ class _Verifier:
         place = replace(place, depth=place.depth + 1)
         if isinstance(op, nodes.Parallel):
             return replace(place, kernel=place.depth)
+        if isinstance(op, nodes.Replay):
+            return replace(place, replay=True)
         return replace(place, reverse=place.depth) if isinstance(op, nodes.Reverse) else place
 
     def placement(self, op: Op, place: _Place) -> None:
@@ -102,7 +111,7 @@ class _Verifier:
             if isinstance(op, nodes.Alloc) and place.reverse is None:
                 shared = all(self.depths.get(n, 0) < place.kernel for n in op.operands)
                 _require(shared, "the lengths of a local array are defined inside the kernel")
-        if isinstance(op, nodes.Load) and place.reverse is not None:
+        if isinstance(op, nodes.Load) and place.reverse is not None and not place.replay:
             _require(op.array.array.gradient, "reverse code loads from memory that may be stale")
         if isinstance(op, nodes.Primal):
             _require(place.reverse is not None, "`primal` stands outside reverse code")
@@ -117,7 +126,7 @@ class _Verifier:
                 self.access(op)
             case nodes.Alloc() | nodes.Dim() | nodes.Reshape() | nodes.Retype():
                 self.handle(op)
-            case nodes.If() | nodes.Repeat() | nodes.Custom() | nodes.Reverse():
+            case nodes.If() | nodes.Repeat() | nodes.Custom() | nodes.Reverse() | nodes.Replay():
                 self.control(op)
             case nodes.Check():
                 _expect(op.operands[:1], [BOOL], "conditions")
@@ -203,5 +212,6 @@ class _Verifier:
                 _require(all(map(holds_floats, _types(op.operands))), "operands must be floats")
                 _require(len(op.rule.params) == len(op.outputs), "an output lacks its cotangent")
                 _expect([v for v in op.outputs if not v.is_array], results, "scalar outputs")
-            case nodes.Reverse():
+            case nodes.Reverse() | nodes.Replay():
+                _expect(op.blocks[0].params, _types(op.operands), "the seeds of reverse code")
                 _expect(op.blocks[0].yields, results, "the yields of reverse code")

@@ -1,0 +1,61 @@
+"""Whether what an array holds at some point is still there when a block ends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import compress
+
+from unspool.analysis.aliases import Aliases
+from unspool.analysis.effects import touched
+from unspool.ir import nodes
+from unspool.ir.core import Op, Value
+
+_Handles = frozenset[Value]
+
+
+class Overwrites:
+    """A backward analysis, like liveness: which handles in scope lead to a later write.
+
+    A write to an array that is allocated later harms nothing that exists now, so in a loop of
+    `u = u + dt * f(u)` no array is ever overwritten.
+    """
+
+    def __init__(self, ops: Sequence[Op], aliases: Aliases) -> None:
+        self._aliases = aliases
+        self._pending: dict[Op, _Handles] = {}
+        self._block(ops, frozenset())
+
+    def since(self, op: Op, array: Value) -> bool:
+        """Whether `op`, or anything that runs after it, can change `array`."""
+        return any(self._aliases.may_alias(array, handle) for handle in self._pending[op])
+
+    def _block(self, ops: Sequence[Op], pending: _Handles) -> _Handles:
+        for op in reversed(ops):
+            pending = self._pending[op] = self._before(op, pending)
+        return pending
+
+    def _before(self, op: Op, pending: _Handles) -> _Handles:
+        if isinstance(op, nodes.Write):
+            return pending | {op.array}
+        if isinstance(op, nodes.Parallel):
+            return pending.union(touched([op], nodes.Write))
+        hit = [result in pending for result in op.results]
+        outer = pending.difference(op.results) if any(hit) else pending
+        if isinstance(op, nodes.Loop):
+            return self._loop(op, outer, {c.param for c in op.carries if c.result in pending})
+        if isinstance(op, nodes.If):
+            ends = [(arm, outer.union(compress(arm.yields, hit))) for arm in op.blocks]
+            return outer.union(*(self._block(arm.ops, end) for arm, end in ends))
+        if isinstance(op, nodes.Reshape | nodes.Retype) and any(hit):
+            return outer | {op.operands[0]}
+        return outer
+
+    def _loop(self, op: nodes.Loop, outer: _Handles, params: set[Value]) -> _Handles:
+        outer = outer.union(touched(op.body.ops, nodes.Write)).difference(op.body.params)
+        while True:
+            carries = [carry for carry in op.carries if carry.param in params]
+            start = self._block(op.body.ops, outer.union(carry.next for carry in carries))
+            if start <= outer | params:
+                return outer.union(carry.init for carry in carries)
+            params |= start.intersection(op.body.params)
+            outer |= start.difference(op.body.params)
