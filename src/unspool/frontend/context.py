@@ -1,0 +1,231 @@
+"""The services that statements and library functions share while one function is traced."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from unspool.errors import CompileError, Location
+from unspool.frontend.assumptions import Assumptions, Restart, Site
+from unspool.frontend.values import (
+    ArrayValue,
+    Number,
+    Object,
+    known_length,
+    positions,
+    small_shape,
+)
+from unspool.frontend.views import Place, Track, View
+from unspool.ir import build, nodes
+from unspool.ir.build import Values
+from unspool.ir.core import Apply, Const, Op, Value, collect, const, emit_all
+from unspool.ir.traverse import Rewriter
+from unspool.ir.types import BOOL, I64, U64, Scalar
+
+SHORT = 4  # The greatest length that is compiled in merely because that is faster.
+
+
+@dataclass
+class Kernel:
+    """The outermost parallel loop in progress, and the operations that must precede it."""
+
+    before: list[Op] = field(default_factory=list)
+    hoisted: dict[Value, Value | None] = field(default_factory=dict)
+
+
+class Context(ABC):
+    def __init__(self, precision: Scalar, assumptions: Assumptions, location: Location) -> None:
+        self.precision = precision
+        self.assumptions = assumptions
+        self.location = location
+        self.site: Site = ()
+        self.definitions: dict[Value, Op] = {}
+        self.on_host: set[Value] = set()
+        self.argument_axes: dict[Value, tuple[Any, int, int]] = {}  # (leaf, axis, example length)
+        self.arguments: dict[Value, Any] = {}  # The leaf behind each array parameter.
+        self.first_values: dict[Value, Values] = {}  # What a merged length or handle comes from.
+        self.upper_bounds: dict[Value, Value] = {}  # Of lengths.
+        self.assumed_apart: list[tuple[Site, Value, Value]] = []
+        self._kernel: Kernel | None = None
+
+    @abstractmethod
+    def call(self, function: Object, /, *args: Object, **kwargs: Object) -> Object:
+        """Call anything that a program can call. Plain Python functions are inlined."""
+
+    def error(self, reason: str, hint: str | None = None) -> CompileError:
+        return CompileError(reason, self.location, hint=hint)
+
+    def literal(self, number: bool | int | float) -> Number:
+        """A Python number. An int from 2**63 up is held as a weak uint64."""
+        if isinstance(number, float):
+            return Number(const(self.precision, number), weak=True)
+        if not -(2**63) <= number < 2**64:
+            raise self.error(f"the integer {number} does not fit in 64 bits", "write it as a float")
+        type = BOOL if isinstance(number, bool) else I64 if number < 2**63 else U64
+        return Number(const(type, number), weak=True)
+
+    @property
+    def in_kernel(self) -> bool:
+        return self._kernel is not None
+
+    @contextmanager
+    def kernel(self) -> Iterator[None]:
+        """Surrounds the building of a `Parallel` whose body allocates or calls."""
+        if self._kernel is not None:
+            yield
+            return
+        self._kernel = kernel = Kernel()
+        try:
+            with collect() as emitted:
+                yield
+        finally:
+            self._kernel = None
+        emit_all(kernel.before + emitted)
+
+    def each(self, shape: Sequence[Value], body: Callable[[Values], object]) -> None:
+        """Run `body(indices)` on a grid: unrolled if small, else in parallel if on the host."""
+        small = small_shape(shape)
+        if small is not None:
+            for indices in positions(small):
+                body(indices)
+            return
+
+        def trip(*indices: Value) -> None:
+            body(indices)
+
+        nested = self.in_kernel
+        with self.kernel():
+            build.each(shape, trip, nested)
+
+    def allocate(self, element: Scalar, shape: Sequence[Value], zeroed: bool = False) -> View:
+        """A new array. The lengths are already known not to be negative."""
+        if not self.in_kernel:
+            return View.of(build.alloc(element, shape, zeroed=zeroed), shape)
+        capacity = [self._capacity(length) for length in shape]
+        whole = View.of(build.alloc(element, capacity, zeroed=zeroed), shape)
+        exact = all(self.hoist(length) is not None for length in shape)
+        return whole if exact else View(whole.shape, whole.places)
+
+    def force(self, thing: Object) -> Object:
+        """Give an array expression memory of its own. Anything else is returned as it is."""
+        if isinstance(thing, ArrayValue) and not isinstance(thing, View):
+            return self.copy(thing)
+        return thing
+
+    def copy(self, array: ArrayValue) -> View:
+        made = self.allocate(array.element, array.shape)
+        self.each(array.shape, lambda indices: made.store(indices, array.at(indices)))
+        return made
+
+    def _capacity(self, length: Value) -> Value:
+        shared = self.hoist(length)
+        if shared is not None:
+            return shared
+        if length in self.upper_bounds:
+            return self._capacity(self.upper_bounds[length])
+        raise self.error(
+            "the size of this array can differ between iterations of the parallel loop",
+            "make it with a size that is known before the loop, and use a slice of it",
+        )
+
+    def hoist(self, value: Value) -> Value | None:
+        """The same value computed before the kernel, if it is the same in all iterations."""
+        assert self._kernel is not None
+        if isinstance(value, Const) or value in self.on_host:
+            return value
+        hoisted = self._kernel.hoisted
+        if value not in hoisted:
+            op = self.definitions.get(value)
+            hoisted[value] = None
+            if isinstance(op, Apply | nodes.Dim):
+                outer = [v for v in map(self.hoist, op.operands) if v is not None]
+                if len(outer) == len(op.operands):
+                    with collect(self._kernel.before):
+                        (moved,) = Rewriter(dict(zip(op.operands, outer, strict=True))).copy(op)
+                    hoisted[value] = moved
+                    self.on_host.add(moved)
+        return hoisted[value]
+
+    def origins(self, value: Value) -> list[Value]:
+        """The values from which `value` is computed by pure operations and merges."""
+        found, ends = [value], []
+        for current in found:
+            op = self.definitions.get(current)
+            sources = self.first_values.get(current, op.operands if op and op.pure else ())
+            if current in self.argument_axes or not sources:
+                ends.append(current)
+            else:
+                found += [v for v in sources if v not in found and not isinstance(v, Const)]
+        return ends
+
+    def specialise(self, lengths: Sequence[Value], limit: int = SHORT) -> None:
+        """Compile in those of the lengths that come from an argument and are short in this call.
+
+        If there are any, tracing starts again, and next time they arrive here as literals.
+        """
+        wanted = {}
+        for length in lengths:
+            if known_length(length) is None:
+                axes = [self.argument_axes.get(value) for value in self.origins(length)]
+                if all(axis is not None and 0 < axis[2] <= limit for axis in axes):
+                    wanted.update({axis[:2]: axis[2] for axis in axes if axis is not None})
+        if wanted:
+            self.assumptions.lengths.update(wanted)
+            raise Restart
+
+    def overlaps(self, a: View, b: View) -> bool:
+        """Whether two views may be of one array. A guess of no is checked when tracing is over."""
+        pairs = [(p.base, q.base) for p in a.places for q in b.places]
+        if self.site in self.assumptions.overlapping:
+            return True
+        if any(self._underlying(p) is self._underlying(q) for p, q in pairs):
+            return True
+        self.assumed_apart += [(self.site, p, q) for p, q in pairs]
+        return False
+
+    def _underlying(self, base: Value) -> Value:
+        op = self.definitions.get(base)
+        is_alias = isinstance(op, nodes.Reshape | nodes.Retype)
+        return self._underlying(op.operands[0]) if op and is_alias else base
+
+    def dense(self, base: Value) -> bool:
+        """Whether `base` is in C order. If an argument stands in the way, it is asked for so."""
+        if base.array.strided:
+            leaves = {self.arguments[v] for v in self.origins(base) if v in self.arguments}
+            if not leaves <= self.assumptions.dense:
+                self.assumptions.dense |= leaves
+                raise Restart
+        return not base.array.strided
+
+    def reshape(self, view: View, shape: Sequence[Value]) -> View | None:
+        """The view's memory under a shape of equal size; None unless it is evidently in C order."""
+        if len(view.places) > 1:
+            return None
+        (place,) = view.places
+        fixed = len(place.tracks) - view.rank
+        if fixed < 0 or place.tracks[fixed:] != tuple(Track(axis=a) for a in range(view.rank)):
+            return None
+        full = view.whole or all(
+            self._is_length(length, place.base, axis)
+            for axis, length in enumerate(view.shape, fixed)
+        )
+        if not full or not self.dense(place.base):
+            return None
+        leading = [build.dim(place.base, axis) for axis in range(fixed)]
+        reshaped = View.of(build.reshape(place.base, [*leading, *shape]), [*leading, *shape])
+        if not fixed:
+            return reshaped
+        tracks = (*place.tracks[:fixed], *(Track(axis=a) for a in range(len(shape))))
+        return View(tuple(shape), (Place(reshaped.places[0].base, tracks),))
+
+    def _is_length(self, length: Value, base: Value, axis: int) -> bool:
+        if isinstance(length, Const):
+            return known_length(length) == base.array.shape[axis]
+        measured, made = self.definitions.get(length), self.definitions.get(base)
+        if isinstance(measured, nodes.Dim) and measured.operands[0] is base:
+            return measured.axis == axis
+        is_made = isinstance(made, nodes.Alloc | nodes.Reshape)
+        return made is not None and is_made and made.operands[axis - base.array.rank] is length

@@ -1,0 +1,50 @@
+"""The functions that programs call, with the meaning that they have uncompiled."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsIndex, TypeVar, overload
+
+_T = TypeVar("_T")
+_Helper = TypeVar("_Helper", bound=Callable[..., Any])
+
+RULE_ATTRIBUTE = "__unspool_rule__"
+
+
+@overload
+def parallel(shape: tuple[SupportsIndex, ...], /) -> Iterable[tuple[int, ...]]: ...
+@overload
+def parallel(stop: SupportsIndex, /) -> range: ...
+@overload
+def parallel(start: SupportsIndex, stop: SupportsIndex, step: SupportsIndex = 1, /) -> range: ...
+def parallel(*bounds: Any) -> Iterable[Any]:
+    """`range(*bounds)`, or every index of a grid of the given shape, in independent iterations.
+
+    Iterations may add to shared array elements with `+=` and `-=`, and combine into outer scalars
+    with `+=`, `-=`, `max` and `min`. Any other write must go where no other iteration looks.
+    """
+    if len(bounds) == 1 and isinstance(bounds[0], tuple):
+        return itertools.product(*map(range, bounds[0]))
+    return range(*bounds)
+
+
+def stop_gradient(value: _T) -> _T:
+    """`value`, which derivatives treat as a constant. Its arrays are for reading only."""
+    return value
+
+
+def custom_gradient(rule: Callable[..., Any]) -> Callable[[_Helper], _Helper]:
+    """Decorate a helper, so that `rule` is its derivative in place of that of its code.
+
+    `rule(*arguments, result, cotangent)` is compiled like any helper. It returns a tuple with a
+    gradient for each argument, or the bare gradient if there is one argument. `None` is zero.
+    """
+    if not callable(rule):
+        raise TypeError("custom_gradient takes the rule, as in `@custom_gradient(rule)`")
+
+    def attach(helper: _Helper) -> _Helper:
+        setattr(helper, RULE_ATTRIBUTE, rule)
+        return helper
+
+    return attach
