@@ -16,10 +16,15 @@ _ANY, _NUMBER, _INTEGER, _BITS, _FLOAT = "biuf", "iuf", "iu", "biu", "f"
 
 
 def _fused(a: Any, b: Any, c: Any) -> Any:
-    rounded = float(a) * float(b) + float(c)
-    if a.itemsize == 4 or not all(map(math.isfinite, (a, b, c, rounded))):
-        return rounded
-    return float(Fraction(a) * Fraction(b) + Fraction(c)) or rounded * 0.0
+    if a.itemsize == 4 or not (math.isfinite(a) and math.isfinite(b)):
+        return float(a) * float(b) + float(c)
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact) if exact else a * b + c
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
 
 
 def _convert(x: Any, dtype: np.dtype[Any]) -> Any:

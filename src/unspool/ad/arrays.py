@@ -1,0 +1,70 @@
+"""Whole-array operations, for code that may stand on the host or in a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Op, Value, emit
+from unspool.ir.types import Array
+
+
+def given_lengths(array: Value, definitions: dict[Value, Op]) -> tuple[Value, ...] | None:
+    """The lengths that `array` was made with. A kernel may allocate with these, not with `dim`."""
+    match definitions.get(array):
+        case nodes.Alloc(operands=lengths):
+            return lengths
+        case nodes.Reshape(operands=operands):
+            return operands[1:]
+        case nodes.Retype(operands=operands):
+            return given_lengths(operands[0], definitions)
+    return None
+
+
+def allocate(type: Array, lengths: Sequence[Value], zeroed: bool = False, name: str = "") -> Value:
+    """A new array that can stand wherever one of `type` does."""
+    array = Value(replace(type, strided=False), name)
+    emit(nodes.Alloc(operands=tuple(lengths), results=(array,), zeroed=zeroed))
+    return build.retype(array, type)
+
+
+def copy_of(array: Value, lengths: Sequence[Value], in_kernel: bool = False) -> Value:
+    copy = allocate(array.array, lengths, name=array.name)
+    build.copy_into(copy, array, in_kernel)
+    return copy
+
+
+def add_into(target: Value, source: Value, in_kernel: bool = False) -> None:
+    def add(*at: Value) -> None:
+        build.add_to(target, at, build.cast(build.load(source, at), target.array.element))
+
+    build.each(build.shape(target), add, in_kernel)
+
+
+def total(
+    lengths: Sequence[Value], start: Value, term: Callable[..., Value], in_kernel: bool
+) -> Value:
+    """`start` plus the sum of `term(*indices)` over a grid."""
+    if not lengths:
+        return start + term()
+    if not in_kernel:
+        return build.parallel(lengths, lambda *at: [term(*at)], [(ops.add, start)])[0]
+
+    def row(i: Value, so_far: Value) -> list[Value]:
+        return [total(lengths[1:], so_far, lambda *rest: term(i, *rest), in_kernel)]
+
+    return build.for_(lengths[0], [start], row)[0]
+
+
+def push_elements(slot: nodes.Slot, array: Value) -> None:
+    """A local array dies with its block, so a kernel tapes what it holds."""
+    build.each(build.shape(array), lambda *at: build.push(slot, [build.load(array, at)]), True)
+
+
+def pop_elements(slot: nodes.Slot, array: Value, at: tuple[Value, ...] = ()) -> None:
+    if len(at) == array.array.rank:
+        build.store(array, at, build.pop(slot, [Value(array.array.element)])[0])
+    else:
+        length = build.dim(array, len(at))
+        build.for_(length, (), lambda i: pop_elements(slot, array, (*at, i)), descending=True)

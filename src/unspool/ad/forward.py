@@ -1,0 +1,170 @@
+"""Forward mode: each active value gets a tangent, and each active array a tangent array.
+
+Pushes, pops and accumulations are linear, so it passes through reverse code too, which gives `hvp`.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+from unspool.ad import arrays
+from unspool.ad.activity import active_values
+from unspool.ad.companions import Accompanied
+from unspool.ad.extremes import select_extremes
+from unspool.ad.partials import scaled, slopes
+from unspool.analysis.effects import written_parameters
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Apply, Function, Op, Value, const, emit
+from unspool.ir.traverse import Rewriter, definitions, walk
+from unspool.ir.types import holds_floats
+from unspool.passes.dead_code import remove_dead_code
+
+
+def forward(function: Function, wrt: Sequence[int]) -> Function:
+    """Takes a tangent for each of `wrt` as well, and yields one for each float result as well."""
+
+    def activity(function: Function) -> set[Value]:
+        body = function.body
+        return active_values(function, [body.params[place] for place in wrt], body.yields)
+
+    function = select_extremes(function, activity(function))
+    source = function.body
+    tangents = _Tangents(function, activity(function))
+    written = written_parameters(function)
+
+    def body(*params: Value) -> list[Value]:
+        given = dict(zip(wrt, params[len(source.params) :], strict=True))
+        for place, param in enumerate(source.params):
+            if param in tangents.chosen:
+                tangents.enter(param, params[place], given.get(place), place in written)
+        results = tangents.inline(source, params[: len(source.params)])
+        return [*results, *(tangents.leave(v) for v in source.yields if holds_floats(v.type))]
+
+    seeds = [tangents.fresh_companion(source.params[place]) for place in wrt]
+    params = [*build.fresh(source.params), *seeds]
+    return remove_dead_code(replace(function, body=build.block(params, body)))
+
+
+class _Tangents(Accompanied):
+    def __init__(self, function: Function, active: set[Value]) -> None:
+        super().__init__(active)
+        self.definitions = definitions(function.body.ops)
+        self.in_kernel = False
+        self.records: dict[nodes.Slot, list[bool]] = {}
+        for op in walk(function.body.ops):
+            if isinstance(op, nodes.Pop):
+                known = self.records.get(op.slot, [False] * len(op.results))
+                self.records[op.slot] = list(map(operator.or_, known, self.marks(op.results)))
+
+    def zeros_like(self, array: Value) -> Value:
+        return arrays.allocate(self.array_type(array.array), build.shape(array), zeroed=True)
+
+    def enter(self, param: Value, primal: Value, given: Value | None, is_written: bool) -> None:
+        if given is None:
+            given = self.zeros_like(primal) if param.is_array else build.zero(param.scalar)
+        elif is_written:
+            given = arrays.copy_of(given, build.shape(given))
+        self.companions[param] = given
+
+    def leave(self, result: Value) -> Value:
+        if not result.is_array:
+            return self.companion(result)
+        if result not in self.chosen:
+            return self.zeros_like(self[result])
+        tangent = self.companion(result)
+        is_own = isinstance(self.definitions.get(result), nodes.Alloc)
+        return tangent if is_own else arrays.copy_of(tangent, build.shape(tangent))
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        match op:
+            case Apply() if op.result in self.chosen:
+                return [self.apply(op)]
+            case nodes.Load() if op.result in self.chosen:
+                tangent = build.load(self.companion(op.array), self.map(op.indices))
+                self.companions[op.result] = tangent
+            case nodes.Write() if op.array in self.chosen:
+                if isinstance(op, nodes.Store) or op.value in self.chosen:
+                    array, value = self.companion(op.array), self.companion(op.value)
+                    emit(replace(op, operands=(array, *self.map(op.indices), value)))
+            case nodes.Push():
+                build.push(op.slot, self.use_with(op.operands, self.records[op.slot]))
+                return ()
+            case nodes.Pop():
+                emit(replace(op, results=self.define_with(op.results, self.records[op.slot])))
+                return self.map(op.results)
+            case nodes.Parallel():
+                return self.parallel(op)
+            case nodes.Custom():
+                return self.custom(op)
+        return super().rewrite(op)
+
+    def apply(self, op: Apply) -> Value:
+        (result,) = self.copy(op)
+        pairs = zip(op.operands, slopes(op, self.map(op.operands), result), strict=True)
+        terms = [
+            scaled(self.companions[operand], slope, result.scalar)
+            for operand, slope in pairs
+            if slope is not None and operand in self.companions
+        ]
+        if terms:
+            self.companions[op.result] = reduce(operator.add, terms)
+        return result
+
+    def parallel(self, op: nodes.Parallel) -> Sequence[Value]:
+        marks = self.marks(op.results)
+        self.in_kernel = True
+        body = self.block_with(op.body, self.define_with(op.body.params, ()), marks)
+        self.in_kernel = False
+        operands = self.map(op.extents) + self.use_with(op.inits, marks)
+        reductions = op.reductions + (ops.add,) * sum(marks)
+        results = self.define_with(op.results, marks)
+        emit(replace(op, operands=operands, blocks=(body,), results=results, reductions=reductions))
+        return self.map(op.results)
+
+    def custom(self, op: nodes.Custom) -> Sequence[Value]:
+        """The rule gives one row of the Jacobian at a time, so it runs once for each output."""
+        results = Rewriter(self.mapping).copy(op)
+        scalar_results = iter(op.results)
+        for output, cotangent in zip(op.outputs, op.rule.params, strict=True):
+            if not output.is_array:
+                result = next(scalar_results)
+                if result in self.chosen:
+                    self.companions[result] = self.row_times_tangents(op, cotangent, ())
+            elif output in self.chosen:
+                self.fill_tangent(op, output, cotangent)
+        return results
+
+    def fill_tangent(self, op: nodes.Custom, output: Value, cotangent: Value) -> None:
+        def element(*at: Value) -> None:
+            build.store(self.companion(output), at, self.row_times_tangents(op, cotangent, at))
+
+        build.each(build.shape(self[output]), element, in_kernel=True)
+
+    def row_times_tangents(self, op: nodes.Custom, chosen: Value, at: Sequence[Value]) -> Value:
+        def basis(output: Value, cotangent: Value) -> Value:
+            if not output.is_array:
+                return const(cotangent.scalar, cotangent is chosen)
+            made = arrays.given_lengths(output, self.definitions)
+            lengths = build.shape(self[output]) if made is None else self.map(made)
+            array = arrays.allocate(cotangent.array, lengths, zeroed=True)
+            if cotangent is chosen:
+                build.store(array, at, 1)
+            return array
+
+        row = Rewriter(self.mapping).inline(op.rule, list(map(basis, op.outputs, op.rule.params)))
+        product = build.zero(chosen.array.element if chosen.is_array else chosen.scalar)
+        for input, gradient in zip(op.inputs, row, strict=True):
+            if input in self.companions:
+                product = self.add_dot(product, self.companions[input], gradient)
+        return product
+
+    def add_dot(self, start: Value, tangent: Value, gradient: Value) -> Value:
+        def term(*at: Value) -> Value:
+            t, g = (build.load(v, at) if v.is_array else v for v in (tangent, gradient))
+            return scaled(t, build.cast(g, start.scalar), start.scalar)
+
+        lengths = build.shape(tangent) if tangent.is_array else ()
+        return arrays.total(lengths, start, term, self.in_kernel)

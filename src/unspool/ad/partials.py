@@ -1,0 +1,133 @@
+"""The partial derivatives of the primitives. A rule is only mathematics.
+
+A rule takes the operands and then the result, and gives a slope for each operand. What reverse mode
+must store follows from the values that the slopes use.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from unspool.errors import CompileError
+from unspool.ir import build, ops
+from unspool.ir.core import Apply, Primitive, Value, const
+from unspool.ir.types import BOOL, Scalar
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A slope that is itself a gradient, so that its zero wins."""
+
+    gradient: Value
+
+
+# A bool lets the derivative through where it is true. None is no dependence at all.
+Slope = Value | Weight | float | None
+
+
+def _one(x: Value) -> Value:
+    return const(x.scalar, 1)
+
+
+def _sign(x: Value) -> Value:
+    return ops.select(ops.eq(x, 0), 0, ops.copysign(1, x))
+
+
+def _either(first: Value) -> tuple[Slope, Slope]:
+    return first, ~first
+
+
+def _quotient(x: Value, y: Value, out: Value) -> tuple[Slope, Slope]:
+    reciprocal = 1 / y
+    return reciprocal, -out * reciprocal
+
+
+def _angle(y: Value, x: Value, out: Value) -> tuple[Slope, Slope]:
+    reciprocal = 1 / ops.hypot(x, y)
+    return x * reciprocal * reciprocal, -y * reciprocal * reciprocal
+
+
+def _residue(x: Value, y: Value, out: Value) -> tuple[Slope, Slope]:
+    return 1, ops.rint((out - x) / y)
+
+
+def _bell(x: Value) -> Value:
+    return 2 / math.sqrt(math.pi) * ops.exp(-x * x)
+
+
+# These are constant wherever they are continuous, or are told to be.
+FLAT = frozenset({ops.floor, ops.ceil, ops.trunc, ops.rint, ops.bitcast, ops.stop_gradient})
+
+PARTIALS: dict[Primitive, Callable[..., Sequence[Slope]]] = {
+    ops.add: lambda x, y, out: (1, 1),
+    ops.sub: lambda x, y, out: (1, -1),
+    ops.neg: lambda x, out: (-1,),
+    ops.cast: lambda x, out: (1,),
+    ops.mul: lambda x, y, out: (y, x),
+    ops.mulz: lambda g, slope, out: (slope, Weight(g)),
+    ops.fma: lambda x, y, z, out: (y, x, 1),
+    ops.div: _quotient,
+    ops.fmod: _residue,
+    ops.remainder: _residue,
+    ops.select: lambda choice, yes, no, out: (None, *_either(choice)),
+    ops.minimum: lambda x, y, out: _either(x <= y),
+    ops.maximum: lambda x, y, out: _either(x >= y),
+    ops.absolute: lambda x, out: (_sign(x),),
+    ops.copysign: lambda x, y, out: (_sign(x) * ops.copysign(1, y), None),
+    ops.ldexp: lambda x, power, out: (ops.ldexp(_one(x), power), None),
+    ops.sqrt: lambda x, out: (0.5 / out,),
+    ops.rsqrt: lambda x, out: (-0.5 * out * out * out,),
+    ops.cbrt: lambda x, out: (1 / (3 * out * out),),
+    ops.hypot: lambda x, y, out: (x / out, y / out),
+    ops.pow_: lambda x, y, out: (ops.mulz(y, ops.pow_(x, y - 1)), ops.mulz(out, ops.log(x))),
+    ops.exp: lambda x, out: (out,),
+    ops.exp2: lambda x, out: (math.log(2) * out,),
+    ops.expm1: lambda x, out: (ops.exp(x),),
+    ops.log: lambda x, out: (1 / x,),
+    ops.log2: lambda x, out: (1 / math.log(2) / x,),
+    ops.log10: lambda x, out: (1 / math.log(10) / x,),
+    ops.log1p: lambda x, out: (1 / (1 + x),),
+    ops.sin: lambda x, out: (ops.cos(x),),
+    ops.cos: lambda x, out: (-ops.sin(x),),
+    ops.tan: lambda x, out: (1 + out * out,),
+    ops.asin: lambda x, out: (ops.rsqrt((1 - x) * (1 + x)),),
+    ops.acos: lambda x, out: (-ops.rsqrt((1 - x) * (1 + x)),),
+    ops.atan: lambda x, out: (1 / (1 + x * x),),
+    ops.atan2: _angle,
+    ops.sinh: lambda x, out: (ops.cosh(x),),
+    ops.cosh: lambda x, out: (ops.sinh(x),),
+    ops.tanh: lambda x, out: (1 - out * out,),
+    ops.asinh: lambda x, out: (1 / ops.hypot(x, 1),),
+    ops.acosh: lambda x, out: (ops.rsqrt(x - 1) * ops.rsqrt(x + 1),),
+    ops.atanh: lambda x, out: (1 / ((1 - x) * (1 + x)),),
+    ops.erf: lambda x, out: (_bell(x),),
+    ops.erfc: lambda x, out: (-_bell(x),),
+    ops.gamma: lambda x, out: (out * ops.digamma(x),),
+    ops.lgamma: lambda x, out: (ops.digamma(x),),
+    ops.digamma: lambda x, out: (ops.trigamma(x),),
+}
+
+
+def slopes(op: Apply, operands: Sequence[Value], result: Value) -> Sequence[Slope]:
+    """Emit the slopes of `op` at the given values."""
+    if op.primitive not in PARTIALS:
+        raise CompileError(
+            f"this derivative needs that of `{op.primitive}`, which unspool does not have",
+            at=op.location,
+            hint="take a derivative of lower order, or give the helper a `custom_gradient`",
+        )
+    return PARTIALS[op.primitive](*operands, result)
+
+
+def scaled(derivative: Value, slope: Value | Weight | float, type: Scalar) -> Value:
+    """A tangent or an adjoint times a slope, as a `type`."""
+    derivative = build.cast(derivative, type)
+    if isinstance(slope, Weight):
+        return ops.mulz(slope.gradient, derivative)
+    if not isinstance(slope, Value):
+        return derivative if slope == 1 else -derivative if slope == -1 else derivative * slope
+    if slope.type is BOOL:
+        return ops.select(slope, derivative, 0)
+    return ops.mulz(derivative, slope)

@@ -1,0 +1,224 @@
+"""The adjoint of a serial loop whose history may not fit: rerun it in stretches from checkpoints.
+
+    while trips are left:
+        while they are more than a stretch: push the state; run on without a tape
+        run the last stretch with a tape, and reverse it
+        pop the state
+
+The state is the carried values and what the loop's arrays hold, which is restored in place. SIMD
+lanes follow the schedule of the longest among them, so that they can share one tape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from unspool.ad import arrays
+from unspool.ad.reverse import schedule
+from unspool.ad.reverse.storage import unchecked
+from unspool.ad.reverse.sweep import Reversal, Sweep
+from unspool.analysis.effects import touched
+from unspool.analysis.overwrites import Overwrites
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import FALSE, Apply, Block, Op, Value, collect
+from unspool.ir.traverse import Rewriter, edited, walk
+from unspool.ir.types import I64
+
+_MOST_LANES = 64  # That share a tape. Sizes that are not measured allow for them.
+
+
+def can_checkpoint(sweep: Sweep, loop: nodes.Loop) -> bool:
+    """An iteration cannot wind back an array that it shares with others."""
+    stale = sweep.stale_arrays(loop, [loop])
+    return not sweep.setting.in_kernel or all(map(sweep.program.is_local, stale))
+
+
+def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:
+    stale = sweep.stale_arrays(loop, [loop])
+    with collect() as forward:
+        entry = {array: sweep.snapshot(array) for array in stale}
+    rerun = _Rerun(sweep, loop)
+
+    def body(*adjoints: Value) -> Sequence[Value]:
+        for array, snapshot in entry.items():
+            build.copy_into(array, snapshot, sweep.setting.in_kernel)
+        return rerun.reverse(adjoints)
+
+    ends = [sweep.adjoint(v) for v in (*rerun.captured, *(c.result for c in rerun.active))]
+    adjoints = sweep.replay(build.block(build.fresh(ends), body), ends)
+    sweep.adjoints.update(zip(rerun.captured, adjoints, strict=False))
+    for carry, adjoint in zip(rerun.active, adjoints[len(rerun.captured) :], strict=True):
+        sweep.accumulate(carry.init, adjoint)
+    return [*forward, loop]
+
+
+class _Rerun:
+    """Emits the schedule, in the values of the forward code."""
+
+    def __init__(self, sweep: Sweep, loop: nodes.Loop) -> None:
+        program, aliases = sweep.program, sweep.program.aliases
+        self.loop, self.program, self.in_kernel = loop, program, sweep.setting.in_kernel
+        self.captured, self.active = sweep.captured(loop), sweep.active_carries(loop)
+        self.trips = loop.limit if loop.stop is FALSE else loop.trips
+
+        # A stretch is the loop from trip `first` on, for `count` trips, starting at `starts`.
+        self.first, self.count, k = Value(I64), Value(I64), Value(I64)
+        self.starts = build.fresh(loop.results[1:])
+        shift = Apply(primitive=ops.add, operands=(self.first, k), results=(loop.counter,))
+        body = Block(
+            (k, *loop.body.params[1:]), (shift, *loop.body.ops), (FALSE, *loop.body.yields[1:])
+        )
+        self.stretch = replace(loop, operands=(self.count, *self.starts), blocks=(body,))
+
+        inner = list(walk(loop.body.ops))
+        read = {
+            root for op in inner if isinstance(op, nodes.Load) for root in aliases.roots(op.array)
+        }
+        writes = [op for op in inner if isinstance(op, nodes.Write)]
+        self.unread_writes = {op for op in writes if read.isdisjoint(aliases.roots(op.array))}
+        overwrites = Overwrites([self.stretch], aliases)
+        handles = [*(carry.param for carry in loop.carries), *touched(loop.body.ops, nodes.Load)]
+        self.changing = [
+            handle
+            for handle in dict.fromkeys(handles)
+            if handle.is_array
+            and not read.isdisjoint(aliases.roots(handle))
+            and overwrites.since(shift, handle)
+        ]
+        made = {
+            op.result for op in inner if isinstance(op, nodes.Alloc) and op.result.array.gradient
+        }
+        # A rerun makes new shadows, and what the old ones have gathered must move over.
+        self.remade = [
+            place
+            for place, carry in enumerate(loop.carries)
+            if carry.param.is_array and not made.isdisjoint(aliases.roots(carry.param))
+        ]
+        self.slot = nodes.Slot()
+        self.array_slots = [nodes.Slot() for _ in self.changing]
+
+        self.seeds = build.fresh([*self.captured, *(carry.result for carry in self.active)])
+        self.reversal = self.reverse_stretch(sweep)
+
+    def reverse_stretch(self, sweep: Sweep) -> Reversal:
+        pairs = zip(self.loop.carries, self.starts, strict=True)
+        starts = [start for carry, start in pairs if sweep.active_scalars([carry.param])]
+        results = [carry.result for carry in self.active]
+        self.program.active.update(starts, results)
+        setting = replace(sweep.setting, first_run=False, taped=self.stretch)
+        return Sweep(self.program, Block((), (self.stretch,), ()), setting).reverse(
+            zip([*self.captured, *results], self.seeds, strict=True), [*self.captured, *starts]
+        )
+
+    def again(self, forward: Sequence[Op]) -> tuple[Op, ...]:
+        return edited(unchecked(forward), lambda op: [] if op in self.unread_writes else None)
+
+    def copier(self, first: Value, end: Value, carried: Sequence[Value]) -> Rewriter:
+        """Copies a stretch for the trips from `first` up to `end`, or up to this lane's last."""
+        copier = Rewriter({self.first: first, self.count: ops.minimum(end, self.trips) - first})
+        copier.bind(self.starts, carried)
+        return copier
+
+    def run_stretch(
+        self, first: Value, end: Value, carried: Sequence[Value], pending: Sequence[Value]
+    ) -> tuple[Value, list[Value]]:
+        """Gives the bytes taped, and what is pending at `first`: adjoints, then remade shadows."""
+        copier = self.copier(first, end, carried)
+        copier.bind(self.seeds, pending[: len(self.seeds)])
+        before = schedule.history_used()
+        copier.run(self.again(self.reversal.forward))
+        taped = schedule.history_used() - before
+        for place, old in zip(self.remade, pending[len(self.seeds) :], strict=True):
+            _move(old, copier[self.loop.carries[place].result])
+        copier.run(self.reversal.backward)
+        return taped, [
+            *copier.map(self.reversal.adjoints),
+            *(carried[place] for place in self.remade),
+        ]
+
+    def state_arrays(self, carried: Sequence[Value]) -> tuple[Value, ...]:
+        return Rewriter(dict(zip(self.loop.body.params[1:], carried, strict=True))).map(
+            self.changing
+        )
+
+    def push_state(self, first: Value, carried: Sequence[Value]) -> None:
+        for array, slot in zip(self.state_arrays(carried), self.array_slots, strict=True):
+            if self.in_kernel:
+                arrays.push_elements(slot, array)
+            else:
+                build.push(slot, [arrays.copy_of(array, build.shape(array))])
+        build.push(self.slot, [first, *carried])
+
+    def pop_state(self) -> Sequence[Value]:
+        state = build.pop(self.slot, [self.first, *self.starts])
+        pairs = zip(self.state_arrays(state[1:]), self.array_slots, strict=True)
+        for array, slot in reversed(list(pairs)):
+            if self.in_kernel:
+                arrays.pop_elements(slot, array)
+            else:
+                build.copy_into(array, build.pop(slot, [array])[0])
+        return state
+
+    def state_bytes(self, carried: Sequence[Value]) -> Value:
+        size = build.i64(8 * (1 + len(carried)))
+        for array in self.state_arrays(carried):
+            size += build.product(build.shape(array)) * array.array.element.bytes
+        return size * (_MOST_LANES if self.in_kernel else 1)
+
+    def first_stretch(self, room: Value) -> Value:
+        """A stretch that surely fits. Only a tape of scalars has a size known beforehand."""
+        pushes = [op for op in walk(self.reversal.forward) if isinstance(op, nodes.Push)]
+        inner = [op for op in walk(self.reversal.forward[-1].blocks[0].ops) if op.blocks]
+        if any(v.is_array for op in pushes for v in op.operands) or any(
+            isinstance(op, nodes.Loop) and not set(pushes).isdisjoint(walk([op])) for op in inner
+        ):
+            return build.i64(1)
+        size = sum(8 * len(op.operands) for op in pushes) * (_MOST_LANES if self.in_kernel else 1)
+        return schedule.stretch_that_fits(room, build.i64(size))
+
+    def reverse(self, adjoints: Sequence[Value]) -> Sequence[Value]:
+        inits = self.loop.operands[1:]
+        pending = [*adjoints, *(self.loop.carries[place].result for place in self.remade)]
+        zero = build.i64(0)
+        if not any(isinstance(op, nodes.Push) for op in walk(self.reversal.forward)):
+            return self.run_stretch(zero, self.trips, inits, pending)[1][: len(adjoints)]
+        self.program.note(self.loop, "reverses this loop from checkpoints")
+
+        trips = schedule.lockstep(self.trips)
+        nested = any(isinstance(op, nodes.HistoryBudget) for op in walk(self.reversal.backward))
+        room = schedule.half_of_free_budget(nested)
+        checkpoints = schedule.checkpoint_count(trips, room, self.state_bytes(inits))
+
+        def round_(end: Value, stretch: Value, densest: Value, *rest: Value) -> list[Value]:
+            def advance(free: Value, first: Value, *carried: Value) -> list[Value]:
+                self.push_state(first, carried)
+                further = first + schedule.trips_to_advance(end - first, stretch, free)
+                copier = self.copier(first, further, carried)
+                copier.run(self.again([self.stretch]))
+                return [free - 1, further, *copier.map(self.stretch.results[1:])]
+
+            state, pending = rest[: 2 + len(inits)], rest[2 + len(inits) :]
+            free, first, *carried = build.while_(
+                lambda _, first, *carried: end - first > stretch, state, advance
+            )
+            taped, earlier = self.run_stretch(first, end, carried, pending)
+            densest = ops.maximum(densest, taped // (end - first))
+            state = build.if_(first > 0, self.pop_state, lambda: [first, *carried])
+            stretch = schedule.next_stretch(stretch, room, densest)
+            return [first, stretch, densest, free + 1, *state, *earlier]
+
+        start = [trips, self.first_stretch(room), zero, checkpoints, zero, *inits, *pending]
+        finish = build.while_(lambda end, *_: end > 0, start, round_)
+        return finish[-len(pending) :][: len(adjoints)] if pending else ()
+
+
+def _move(old: Value, new: Value) -> None:
+    """The two may be one array."""
+
+    def element(*at: Value) -> None:
+        gathered = build.load(old, at)
+        build.store(old, at, 0)
+        build.add_to(new, at, gathered)
+
+    build.each(build.shape(old), element, in_kernel=False)

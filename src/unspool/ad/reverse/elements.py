@@ -1,0 +1,48 @@
+"""The adjoints of scalar arithmetic and of element accesses."""
+
+from __future__ import annotations
+
+from unspool.ad.partials import scaled, slopes
+from unspool.ad.reverse.sweep import Sweep
+from unspool.ir import build, nodes
+from unspool.ir.core import Apply, Op, Value, collect, emit_all
+
+
+@Sweep.rule(Apply)
+def _apply(sweep: Sweep, op: Apply) -> None:
+    adjoint = sweep.adjoints.pop(op.result)
+    with collect() as emitted:
+        found = slopes(op, [sweep.primal(v) for v in op.operands], sweep.primal(op.result))
+        terms = [
+            (operand, scaled(adjoint, slope, operand.scalar))
+            for operand, slope in zip(op.operands, found, strict=True)
+            if slope is not None and operand in sweep.program.active
+        ]
+    emit_all(_needed_for({term for _, term in terms}, emitted))
+    for operand, term in terms:
+        sweep.accumulate(operand, term)
+
+
+def _needed_for(values: set[Value], straight_line: list[Op]) -> list[Op]:
+    """A rule gives every slope, but only those that are used may ask for forward values."""
+    needed = []
+    for op in reversed(straight_line):
+        if op.result in values:
+            needed.append(op)
+            values.update(op.operands)
+    return needed[::-1]
+
+
+@Sweep.rule(nodes.Load)
+def _load(sweep: Sweep, op: nodes.Load) -> None:
+    indices = [sweep.primal(index) for index in op.indices]
+    build.add_to(sweep.shadow(op.array), indices, sweep.adjoints.pop(op.result))
+
+
+@Sweep.rule(nodes.Store, nodes.AddTo)
+def _write(sweep: Sweep, op: nodes.Write) -> None:
+    shadow, indices = sweep.shadow(op.array), [sweep.primal(index) for index in op.indices]
+    if op.value in sweep.program.active:
+        sweep.accumulate(op.value, build.load(shadow, indices))
+    if isinstance(op, nodes.Store) and not sweep.program.initialises(op):
+        build.store(shadow, indices, 0)

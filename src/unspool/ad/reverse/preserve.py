@@ -1,0 +1,193 @@
+"""Keep what the replay of a parallel loop reads from arrays that are overwritten meanwhile.
+
+The reader saves, so nothing is ever undone. A value that an iteration computes once can go to a
+history array with one element per iteration: of a five-point stencil, only the sum is kept. For
+loads in inner loops, the region that they read is copied before the loop. If an iteration reads
+its own writes in an inner loop, the copy is put back and the writes are made again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from unspool.ad.reverse.mincut import Price, cheapest
+from unspool.ad.reverse.program import Program
+from unspool.ad.reverse.regions import Region
+from unspool.ad.reverse.storage import describe
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Apply, Block, Const, Op, Value, collect, emit
+from unspool.ir.traverse import definitions, edited, walk
+from unspool.passes.dead_code import prune
+
+_BYTE = 25  # Writing one to memory and reading it back, in additions.
+_SNAPSHOT = 6  # In values per iteration. Sizes are unknown, and a few reads may face a huge array.
+
+
+def preserve_reads(
+    program: Program, loop: nodes.Parallel, replay: Block, stale: Sequence[Value]
+) -> tuple[list[Op], list[Op], Block]:
+    """Gives the forward code, the code to run before the replay, and the replay's body."""
+    reads = _Reads(program, loop, replay, stale)
+    taped, snapshotted = reads.choose()
+    restored = list(dict.fromkeys(map(reads.region, reads.reruns)))
+    with collect() as forward:
+        extents = [ops.maximum(extent, 0) for extent in loop.extents] if taped else []
+        tapes = {value: build.alloc(value.scalar, extents, name=value.name) for value in taped}
+        snapshots = {region: region.save() for region in [*snapshotted, *restored]}
+
+        def tape(op: Op) -> list[Op] | None:
+            if tapes.keys().isdisjoint(op.results):
+                return None
+            with collect([op]) as emitted:
+                build.store(tapes[op.result], loop.body.params, op.result)
+            return emitted
+
+        emit(replace(loop, blocks=(replace(loop.body, ops=edited(loop.body.ops, tape)),)))
+
+    def redirect(op: Op) -> list[Op] | None:
+        if not tapes.keys().isdisjoint(op.results):
+            source = (tapes[op.result], *loop.body.params)
+        elif isinstance(op, nodes.Load) and op in reads.saved and reads.region(op) in snapshotted:
+            source = (snapshots[reads.region(op)], *reads.region(op).free(op.indices))
+        else:
+            return None
+        return [nodes.Load(operands=source, results=op.results, location=op.location)]
+
+    for value in taped:
+        op = reads.inside[value]
+        program.note(op, f"stores {describe(value, op)} for each iteration")
+    for region in snapshots:
+        part = "" if region == Region.whole(region.array) else "a slice of "
+        program.note(loop, f"copies {part}`{region.array.name}`, which is overwritten later")
+    with collect() as restoring:
+        for region in restored:
+            region.restore(snapshots[region])
+    return (
+        [*reads.hoisted, *forward],
+        restoring,
+        replace(reads.body, ops=edited(reads.body.ops, redirect)),
+    )
+
+
+class _Reads:
+    """The loads of stale arrays that a replay needs."""
+
+    def __init__(
+        self, program: Program, loop: nodes.Parallel, replay: Block, stale: Sequence[Value]
+    ) -> None:
+        self.aliases = program.aliases
+        self.inside = definitions([Op(blocks=(replay,))])
+        self.hoisted: list[Op] = []
+        self.shared_indices: dict[tuple[Value, ...], Value] = {}
+        forward = definitions(loop.body.ops)
+        self.once = {v for op in _outside_loops(replay.ops) for v in op.results if v in forward}
+        self.after_write = set(self._after_write(replay.ops, []))
+
+        self.reruns: list[nodes.Load] = []  # Loads that need the iteration's own writes again.
+        while True:
+            self.body = prune(replace(replay, ops=edited(replay.ops, self._drop_unread_write)))
+            loads = [op for op in walk(self.body.ops) if isinstance(op, nodes.Load)]
+            loads = [load for load in loads if self.captured(load.array) in stale]
+            needy = [op for op in loads if op.result not in self.once and not self.is_copyable(op)]
+            arrays = {self.captured(load.array) for load in needy}
+            reruns = [load for load in loads if self.captured(load.array) in arrays]
+            if reruns == self.reruns:
+                break
+            self.reruns = reruns
+        self.saved = {load: None for load in loads if load not in self.reruns}
+
+    def captured(self, array: Value) -> Value:
+        """The handle that `array` is inside the loop for."""
+        op = self.inside.get(array)
+        return self.captured(op.operands[0]) if op is not None and op.pure else array
+
+    def is_copyable(self, load: nodes.Load) -> bool:
+        """Whether the load can read a copy made before the loop, at the same indices."""
+        return load not in self.after_write and load.array not in self.inside
+
+    def _shared_array(self, op: Op) -> Value | None:
+        if not isinstance(op, nodes.Access) or op.array.array.gradient:
+            return None
+        array = self.captured(op.array)
+        return None if array in self.inside else array
+
+    def _after_write(self, block_ops: Sequence[Op], written: list[Value]) -> Iterator[Op]:
+        for op in block_ops:
+            for write in walk([op]) if isinstance(op, nodes.Loop) else [op]:
+                array = self._shared_array(write)
+                if isinstance(write, nodes.Write) and array is not None and array not in written:
+                    written.append(array)
+            array = self._shared_array(op)
+            if array is not None and any(self.aliases.may_alias(array, w) for w in written):
+                yield op
+            for block in op.blocks:
+                yield from self._after_write(block.ops, written)
+
+    def _drop_unread_write(self, op: Op) -> list[Op] | None:
+        array = self._shared_array(op)
+        if array is None or not isinstance(op, nodes.Write):
+            return None
+        read = (self.captured(load.array) for load in self.reruns)
+        return [op] if any(self.aliases.may_alias(array, other) for other in read) else []
+
+    def _shared_index(self, index: Value) -> Value | None:
+        """`index` as a value outside the loop, if all iterations share it."""
+        op = self.inside.get(index)
+        if op is None:
+            return None if isinstance(index, Const) else index
+        is_wrap = isinstance(op, nodes.Index) or (
+            isinstance(op, Apply) and op.primitive is ops.wrap
+        )
+        if not is_wrap or not self.inside.keys().isdisjoint(op.operands):
+            return None
+        if op.operands not in self.shared_indices:
+            with collect(self.hoisted):
+                self.shared_indices[op.operands] = ops.wrap(*op.operands)
+        return self.shared_indices[op.operands]
+
+    def region(self, load: nodes.Load) -> Region:
+        if load.array in self.inside:
+            return Region.whole(self.captured(load.array))
+        return Region(load.array, tuple(map(self._shared_index, load.indices)))
+
+    def choose(self) -> tuple[list[Value], list[Region]]:
+        """The values to store for each iteration, and the regions to copy."""
+        derived: dict[Value, Op] = {}
+        required: list[Value | Region] = list(self.body.yields)
+        for op in walk(self.body.ops):
+            inherits = isinstance(op, Apply) and not derived.keys().isdisjoint(op.operands)
+            if (op in self.saved or inherits) and op.result in self.once:
+                derived[op.result] = op
+                continue
+            required += [*op.operands, *(v for block in op.blocks for v in block.yields)]
+            if isinstance(op, nodes.Load) and op in self.saved:
+                required.append(self.region(op))
+
+        def price(item: Value | Region) -> Price[Value | Region]:
+            if isinstance(item, Region):
+                return Price(_SNAPSHOT * _BYTE * item.array.array.element.bytes)
+            op = derived[item]
+            inputs: list[Value | Region] = [v for v in op.operands if v in derived]
+            to_store = _BYTE * item.scalar.bytes
+            if isinstance(op, Apply):
+                return Price(to_store, op.primitive.cost, inputs)
+            assert isinstance(op, nodes.Load)
+            if not self.is_copyable(op):
+                return Price(to_store)
+            return Price(to_store, 1, [*inputs, self.region(op)])
+
+        needed = [item for item in required if isinstance(item, Region) or item in derived]
+        stored, _ = cheapest(needed, price)
+        return (
+            [item for item in stored if isinstance(item, Value)],
+            [item for item in stored if isinstance(item, Region)],
+        )
+
+
+def _outside_loops(block_ops: Sequence[Op]) -> Iterator[Op]:
+    for op in block_ops:
+        yield op
+        if isinstance(op, nodes.If):
+            for arm in op.blocks:
+                yield from _outside_loops(arm.ops)

@@ -1,0 +1,91 @@
+"""The function to be reversed, with a gradient array beside each active array."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from unspool.ad import arrays
+from unspool.ad.activity import active_values
+from unspool.ad.companions import Accompanied
+from unspool.ad.extremes import select_extremes
+from unspool.analysis.aliases import Aliases, handle_flows
+from unspool.ir import build, nodes
+from unspool.ir.core import Function, Note, Op, Value
+from unspool.ir.traverse import definitions, walk
+from unspool.ir.types import Array
+
+
+class _Shadows(Accompanied):
+    def array_type(self, primal: Array) -> Array:
+        return replace(primal, strided=False, gradient=True)
+
+    def companion_handle(self, op: Op, companion: Value) -> Op:
+        handle = super().companion_handle(op, companion)
+        return replace(handle, zeroed=True) if isinstance(handle, nodes.Alloc) else handle
+
+
+class Program:
+    """What every sweep over the function knows. A *shadow* is the gradient array of an array."""
+
+    def __init__(
+        self, function: Function, wrt: Sequence[int], of: Sequence[int], checkpointed: bool
+    ) -> None:
+        def activity(function: Function) -> set[Value]:
+            inputs = [function.body.params[place] for place in wrt]
+            return active_values(function, inputs, [function.body.yields[place] for place in of])
+
+        function = select_extremes(function, activity(function))
+        source, active = function.body, activity(function)
+        paired = {v for v in active.union(source.params[place] for place in wrt) if v.is_array}
+        shadows = _Shadows(paired)
+
+        def body(*params: Value) -> Sequence[Value]:
+            for old, new in zip(source.params, params, strict=True):
+                if old in paired:
+                    type, name = shadows.array_type(old.array), f"d{old.name}"
+                    shadows.companions[old] = arrays.allocate(type, build.shape(new), True, name)
+            return shadows.inline(source, params)
+
+        self.function = replace(function, body=build.block(build.fresh(source.params), body))
+        self.active = {shadows[value] for value in active}
+        self.shadows = {shadows[old]: shadow for old, shadow in shadows.companions.items()}
+        self.checkpointed = checkpointed
+        self.aliases = Aliases(self.function)
+        self.definitions = definitions(self.function.body.ops)
+        self.notes: list[Note] = []
+
+        everything = list(walk(self.function.body.ops))
+        kernels = [op for op in everything if isinstance(op, nodes.Parallel)]
+        self.prints = any(isinstance(op, nodes.Print) for op in everything)
+        self.local = {op.result for op in walk(kernels) if isinstance(op, nodes.Alloc)}
+        merged = [handle for op in everything if op.blocks for handle, _ in handle_flows(op)]
+        # The arrays that outlive their block, or that a loop carries.
+        self.escaping = {root for handle in merged for root in self.aliases.roots(handle)}
+        writes = [op for op in everything if isinstance(op, nodes.Write)]
+        self._writes = Counter(root for op in writes for root in self.aliases.roots(op.array))
+        self._first_writes = set(self._initialisers(self.function.body.ops, set()))
+
+    def _initialisers(self, ops: Sequence[Op], unwritten: set[Value]) -> list[Op]:
+        found: list[Op] = []
+        for op in ops:
+            if isinstance(op, nodes.Alloc):
+                unwritten.add(op.result)
+            elif isinstance(op, nodes.Store) and op.array in unwritten:
+                found += [op] * (self._writes[op.array] == 1)
+            for block in op.blocks:
+                found += self._initialisers(
+                    block.ops, set() if isinstance(op, nodes.Loop) else unwritten
+                )
+        return found
+
+    def initialises(self, store: nodes.Store) -> bool:
+        """Whether nothing can have been written to the element before, so no gradient is cut."""
+        return store in self._first_writes
+
+    def is_local(self, array: Value) -> bool:
+        return self.aliases.underlying(array) in self.local
+
+    def note(self, op: Op, text: str) -> None:
+        self.notes.append(Note(op.location, text))
