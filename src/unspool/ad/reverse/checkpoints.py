@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from unspool.ad import arrays
-from unspool.ad.reverse import schedule
+from unspool.ad.reverse import footprint, schedule
 from unspool.ad.reverse.storage import unchecked
 from unspool.ad.reverse.sweep import Reversal, Sweep
 from unspool.analysis.effects import touched
@@ -160,22 +160,24 @@ class _Rerun:
                 build.copy_into(array, build.pop(slot, [array])[0])
         return state
 
-    def state_bytes(self, carried: Sequence[Value]) -> Value:
-        size = build.i64(8 * (1 + len(carried)))
-        for array in self.state_arrays(carried):
-            size += build.product(build.shape(array)) * array.array.element.bytes
-        return size * (_MOST_LANES if self.in_kernel else 1)
+    def plan(self, trips: Value) -> tuple[Value, Value, Value]:
+        """The bytes for a stretch's tape, the trips of the first stretch, and the checkpoints."""
+        inits, lanes = self.loop.operands[1:], _MOST_LANES if self.in_kernel else 1
+        nested = any(isinstance(op, nodes.HistoryBudget) for op in walk(self.reversal.backward))
+        room = schedule.half_of_free_budget(nested)
+        sizes = (footprint.array_bytes(v, build.shape(v)) for v in self.state_arrays(inits))
+        contents = sum(sizes, build.i64(0))
+        state = (contents + footprint.record_bytes([trips, *inits])) * lanes
+        checkpoints = schedule.checkpoint_count(trips, room, state)
 
-    def first_stretch(self, room: Value) -> Value:
-        """A stretch that surely fits. Only a tape of scalars has a size known beforehand."""
-        pushes = [op for op in walk(self.reversal.forward) if isinstance(op, nodes.Push)]
-        inner = [op for op in walk(self.reversal.forward[-1].blocks[0].ops) if op.blocks]
-        if any(v.is_array for op in pushes for v in op.operands) or any(
-            isinstance(op, nodes.Loop) and not set(pushes).isdisjoint(walk([op])) for op in inner
-        ):
-            return build.i64(1)
-        size = sum(8 * len(op.operands) for op in pushes) * (_MOST_LANES if self.in_kernel else 1)
-        return schedule.stretch_that_fits(room, build.i64(size))
+        # A tape smaller than one checkpoint saves nothing, however small the budget.
+        room = ops.maximum(room, contents)
+        (taping,) = self.reversal.forward
+        assert isinstance(taping, nodes.Loop)
+        per_trip = footprint.bytes_per_trip(taping, inits)
+        if per_trip is None:
+            return room, build.i64(1), checkpoints
+        return room, schedule.stretch_that_fits(room, per_trip * lanes), checkpoints
 
     def reverse(self, adjoints: Sequence[Value]) -> Sequence[Value]:
         inits = self.loop.operands[1:]
@@ -186,9 +188,7 @@ class _Rerun:
         self.program.note(self.loop, "reverses this loop from checkpoints")
 
         trips = schedule.lockstep(self.trips)
-        nested = any(isinstance(op, nodes.HistoryBudget) for op in walk(self.reversal.backward))
-        room = schedule.half_of_free_budget(nested)
-        checkpoints = schedule.checkpoint_count(trips, room, self.state_bytes(inits))
+        room, first_stretch, checkpoints = self.plan(trips)
 
         def round_(end: Value, stretch: Value, densest: Value, *rest: Value) -> list[Value]:
             def advance(free: Value, first: Value, *carried: Value) -> list[Value]:
@@ -208,7 +208,7 @@ class _Rerun:
             stretch = schedule.next_stretch(stretch, room, densest)
             return [first, stretch, densest, free + 1, *state, *earlier]
 
-        start = [trips, self.first_stretch(room), zero, checkpoints, zero, *inits, *pending]
+        start = [trips, first_stretch, zero, checkpoints, zero, *inits, *pending]
         finish = build.while_(lambda end, *_: end > 0, start, round_)
         return finish[-len(pending) :][: len(adjoints)] if pending else ()
 

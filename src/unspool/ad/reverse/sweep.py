@@ -18,7 +18,7 @@ from unspool.analysis.effects import touched
 from unspool.analysis.overwrites import Overwrites
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, collect, emit, emit_all
-from unspool.ir.traverse import Rewriter, block_captures, captures, uses, walk
+from unspool.ir.traverse import Rewriter, block_captures, captures, definitions, uses, walk
 from unspool.ir.verifier import verify, verifying
 from unspool.passes.dead_code import prune
 
@@ -88,10 +88,7 @@ class Sweep:
         late = [new for op in self.scope.ops for new in self._postponed.get(op, ())]
         forward = [op for op in forward if op not in self._postponed]
         if verifying():
-            op = nodes.Reverse(
-                operands=given, blocks=(reverse,), results=build.fresh(reverse.yields)
-            )
-            verify(Function("scope", Block(tuple(captures([*forward, op])), (*forward, op), ())))
+            _verify_scope(forward, reverse, given)
         storage = Storage(self.program, forward, reverse, self._can_reload)
         with collect() as backward:
             results = storage.inline(reverse, given)
@@ -232,3 +229,11 @@ class Sweep:
 
 def _targets(op: Op) -> Sequence[Value]:
     return op.outputs if isinstance(op, nodes.Custom) else op.operands[:1]
+
+
+def _verify_scope(forward: Sequence[Op], reverse: Block, seeds: Sequence[Value]) -> None:
+    results = build.fresh(reverse.yields)
+    both = (*forward, nodes.Reverse(operands=tuple(seeds), blocks=(reverse,), results=results))
+    asked = {op.of for op in walk(reverse.ops) if isinstance(op, nodes.Primal)}
+    outer = asked.difference(definitions(forward)).union(captures(both))
+    verify(Function("scope", Block(tuple(outer), both, ())))

@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. `make test PYTHON=python3.13` picks the interpreter.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-exhaustive lint fuzz clean
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/python examples/seismic.py
+
+test: $(VENV)/test.stamp
+	$(BIN)/python -m pytest -n auto -m "not exhaustive"
+
+# Whole-corpus sweeps on the GPU back ends, and the wheel in a clean environment.
+test-exhaustive: $(VENV)/test.stamp
+	$(BIN)/python -m pytest -n auto -m exhaustive
+
+lint: $(VENV)/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+PROGRAMS ?= 10000
+fuzz: $(VENV)/test.stamp
+	$(BIN)/python tests/fuzz/run.py --programs $(PROGRAMS)
+
+clean:
+	rm -rf $(VENV) out dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[examples]"
+	@touch $@
+
+$(VENV)/test.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[examples,dev]"
+	@touch $@
