@@ -70,3 +70,7 @@ class CheckError(Exception):
 
 class HistoryOverflow(Exception):
     """A derivative that stores its whole history ran out of budget. Users never see this."""
+
+
+class WrongAssumption(Exception):
+    """Code compiled with fewer bounds checks does not fit its arguments. Users never see this."""

@@ -1,0 +1,164 @@
+"""The object that `jit` and the derivatives return."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from unspool.runtime import devices
+from unspool.runtime.binding import signature_of
+from unspool.runtime.dispatch import Dispatcher
+from unspool.runtime.recipes import Pullback, Recipe, Step, Tangent, Wrt
+from unspool.runtime.tracebacks import hide_frames, without_frames
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R", covariant=True)
+
+
+class Compiled(Generic[P, R]):
+    """A function that compiles itself for the types of its arguments when it is called."""
+
+    __module__ = "unspool"
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, dispatcher: Dispatcher, bound: tuple[Any, ...] = ()) -> None:
+        """`bound` holds the instance, if this is a method that was looked up on one."""
+        self._dispatcher = dispatcher
+        self._bound = bound
+        functools.update_wrapper(self, dispatcher.recipe.function, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return self._dispatcher.call(self._bound + args, kwargs)  # type: ignore[no-any-return]
+        except BaseException as error:
+            hide_frames(error)
+            raise
+
+    @without_frames
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """What the compiler makes of a call with these arguments, by source line.
+
+        The arguments stay as they are, and `tangents=` may be left out.
+        """
+        from unspool.api.explain import explain
+
+        return explain(self._dispatcher, self._bound + args, kwargs)
+
+    @without_frames
+    def export(self, /, *args: Any, target: str, **kwargs: Any) -> dict[str, str | bytes]:
+        """The code for arguments of these types, as a dict from file name to contents.
+
+        `target` is "llvm", "ptx", "wgsl", "spirv", "hlsl" or "metal". No GPU is needed.
+        """
+        from unspool.api.export import export
+
+        return export(self._dispatcher, self._bound + args, kwargs, target)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Compiled[Concatenate[Any, Q], R], instance: object, owner: type | None = None
+    ) -> Compiled[Q, R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None or self._bound else Compiled(self._dispatcher, (instance,))
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        signature = self._dispatcher.signature
+        parameters = list(signature.parameters.values())[len(self._bound) :]
+        if self._dispatcher.takes_tangents:
+            parameters.append(inspect.Parameter("tangents", inspect.Parameter.KEYWORD_ONLY))
+        return signature.replace(parameters=sorted(parameters, key=lambda p: p.kind))
+
+    @property
+    def __unspool_inline__(self) -> Callable[..., Any] | None:
+        """What a call from compiled code stands for. A derivative cannot be called there."""
+        recipe = self._dispatcher.recipe
+        if recipe.steps:
+            return None
+        return recipe.function.__get__(*self._bound) if self._bound else recipe.function
+
+    def __repr__(self) -> str:
+        kind = "derivative" if self._dispatcher.recipe.steps else "function"
+        return f"<compiled {kind} {self._dispatcher.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from unspool.api import pickling
+
+        recipe = self._dispatcher.recipe
+        owner = pickling.named_like(recipe.function)
+        if isinstance(owner, Compiled) and owner._dispatcher.recipe.function is recipe.function:
+            recipe = replace(recipe, function=owner._undecorated)
+        return _rebuild, (recipe, self._bound, pickling.sources(recipe.function))
+
+    @functools.cached_property
+    def _undecorated(self) -> Callable[..., Any]:
+        """The function under a name that pickle can find, as this object has taken its own."""
+        from unspool.api import pickling
+
+        function = self._dispatcher.recipe.function
+        return pickling.renamed(function, f"{function.__qualname__}._undecorated")
+
+
+def _rebuild(
+    recipe: Recipe, bound: tuple[Any, ...], sources: dict[str, list[str]]
+) -> Compiled[..., Any]:
+    from unspool.api import pickling
+
+    pickling.provide(sources)
+    return Compiled(Dispatcher(recipe), bound)
+
+
+@without_frames
+def derive(
+    f: Callable[..., Any],
+    steps: Callable[[Wrt], tuple[Step, ...]],
+    wrt: Wrt | None = None,
+    device: str | None = None,
+    memory: int | None = None,
+) -> Compiled[..., Any]:
+    """`f` with further steps. Options that are not given are those of `f`, if it is compiled."""
+    if not callable(f):
+        raise TypeError(f"expected a function, not {type(f).__name__}; options go by keyword")
+    recipe, bound = (f._dispatcher.recipe, f._bound) if isinstance(f, Compiled) else (Recipe(f), ())
+    if device is not None:
+        devices.check_name(device)
+        recipe = replace(recipe, device=device)
+    if memory is not None:
+        recipe = replace(recipe, memory=_bytes(memory))
+    added = steps(resolve_wrt(wrt, f))
+    if added and any(isinstance(step, Pullback) for step in recipe.steps):
+        raise TypeError("`vjp` returns a function, which has no derivative: apply `vjp` last")
+    takes_tangents = any(isinstance(step, Tangent) for step in added)
+    if takes_tangents and "tangents" in signature_of(f).parameters:
+        raise TypeError(
+            "the function already takes `tangents`, so it cannot be given to `jvp` or `hvp`\n"
+            "hint: rename that parameter; for a second derivative use `hvp`"
+        )
+    return Compiled(Dispatcher(replace(recipe, steps=recipe.steps + added)), bound)
+
+
+def resolve_wrt(wrt: Wrt | None, f: Callable[..., Any]) -> Wrt:
+    """Whether the names are right shows at the call, when the arguments' types are known."""
+    if wrt is None:
+        return next(iter(signature_of(f).parameters), ())
+    return tuple(wrt) if isinstance(wrt, list) else wrt
+
+
+def _bytes(memory: Any) -> int:
+    whole = isinstance(memory, float) and memory.is_integer()
+    try:
+        count = int(memory) if whole else operator.index(memory)
+    except TypeError:
+        raise TypeError(f"`memory` must be a number of bytes, not {memory!r}") from None
+    if count < 0:
+        raise ValueError(f"`memory` cannot be negative, as {memory} is")
+    return min(count, sys.maxsize // 2)

@@ -1,0 +1,125 @@
+"""`jit` and the derivatives. Each works as a decorator, bare or with options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from unspool.api.compiled import Compiled, derive
+from unspool.runtime.recipes import DenseJacobian, Gradient, Pullback, Step, Tangent, Wrt
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Steps = Callable[[Wrt], tuple[Step, ...]]
+
+
+class Options(TypedDict, total=False):
+    """What every derivative takes."""
+
+    wrt: Wrt | None  # A parameter's name, or a tuple of names. By default the first parameter.
+    device: str | None  # By default, where the arguments live.
+    memory: int | None  # Bytes of saved history, beyond which it is recomputed instead.
+
+
+class _Keeps(Protocol):
+    def __call__(self, f: Callable[P, R], /) -> Compiled[P, R]: ...
+
+
+class _Derives(Protocol):
+    def __call__(self, f: Callable[P, Any], /) -> Compiled[P, Any]: ...
+
+
+class _Pairs(Protocol):
+    def __call__(self, f: Callable[P, R], /) -> Compiled[P, tuple[R, Any]]: ...
+
+
+class _PullsBack(Protocol):
+    def __call__(self, f: Callable[P, R], /) -> Compiled[P, tuple[R, Callable[[Any], Any]]]: ...
+
+
+class _TakesTangents(Protocol):
+    def __call__(self, f: Callable[..., Any], /) -> Compiled[..., Any]: ...
+
+
+def _transform(f: Any, steps: Steps, options: Options) -> Any:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unknown option `{min(unknown)}`: there are `wrt`, `device` and `memory`")
+
+    def decorate(f: Callable[..., Any]) -> Compiled[..., Any]:
+        return derive(f, steps, **options)
+
+    return decorate if f is None else decorate(f)
+
+
+@overload
+def jit(f: Callable[P, R], *, device: str | None = None) -> Compiled[P, R]: ...
+@overload
+def jit(*, device: str | None = None) -> _Keeps: ...
+def jit(f: Any = None, *, device: str | None = None) -> Any:
+    """Compile `f`. Calling the result gives what `f` gives."""
+    return _transform(f, lambda _: (), {"device": device})
+
+
+@overload
+def grad(f: Callable[P, Any], **options: Unpack[Options]) -> Compiled[P, Any]: ...
+@overload
+def grad(**options: Unpack[Options]) -> _Derives: ...
+def grad(f: Any = None, **options: Unpack[Options]) -> Any:
+    """The gradient of `f`'s float result with respect to the parameters `wrt`."""
+    return _transform(f, lambda wrt: (Gradient(wrt, with_value=False, has_aux=False),), options)
+
+
+@overload
+def value_and_grad(
+    f: Callable[P, R], *, has_aux: bool = False, **options: Unpack[Options]
+) -> Compiled[P, tuple[R, Any]]: ...
+@overload
+def value_and_grad(*, has_aux: bool = False, **options: Unpack[Options]) -> _Pairs: ...
+def value_and_grad(f: Any = None, *, has_aux: bool = False, **options: Unpack[Options]) -> Any:
+    """`(value, gradient)`. With `has_aux`, `f` returns `(loss, aux)` and that pair is the value."""
+    return _transform(f, lambda wrt: (Gradient(wrt, True, bool(has_aux)),), options)
+
+
+@overload
+def vjp(
+    f: Callable[P, R], **options: Unpack[Options]
+) -> Compiled[P, tuple[R, Callable[[Any], Any]]]: ...
+@overload
+def vjp(**options: Unpack[Options]) -> _PullsBack: ...
+def vjp(f: Any = None, **options: Unpack[Options]) -> Any:
+    """`(result, pullback)`, where `pullback(cotangent)` gives the gradient, any number of times.
+
+    The cotangent has the form of the result. The pullback keeps its own copy of the arguments.
+    """
+    return _transform(f, lambda wrt: (Pullback(wrt),), options)
+
+
+@overload
+def jvp(f: Callable[..., R], **options: Unpack[Options]) -> Compiled[..., tuple[R, Any]]: ...
+@overload
+def jvp(**options: Unpack[Options]) -> _TakesTangents: ...
+def jvp(f: Any = None, **options: Unpack[Options]) -> Any:
+    """`(result, tangent)`. The call also takes `tangents=`, in the form of `wrt`."""
+    return _transform(f, lambda wrt: (Tangent(wrt, with_value=True),), options)
+
+
+@overload
+def hvp(f: Callable[..., Any], **options: Unpack[Options]) -> Compiled[..., Any]: ...
+@overload
+def hvp(**options: Unpack[Options]) -> _TakesTangents: ...
+def hvp(f: Any = None, **options: Unpack[Options]) -> Any:
+    """The Hessian of `f`'s float result times the call's `tangents=`, both in the form of `wrt`."""
+
+    def steps(wrt: Wrt) -> tuple[Step, ...]:
+        return Gradient(wrt, with_value=False, has_aux=False), Tangent(wrt, with_value=False)
+
+    return _transform(f, steps, options)
+
+
+@overload
+def jacobian(f: Callable[P, Any], **options: Unpack[Options]) -> Compiled[P, Any]: ...
+@overload
+def jacobian(**options: Unpack[Options]) -> _Derives: ...
+def jacobian(f: Any = None, **options: Unpack[Options]) -> Any:
+    """The dense Jacobian, of shape `result.shape + argument.shape`, in the cheaper mode."""
+    return _transform(f, lambda wrt: (DenseJacobian(wrt),), options)

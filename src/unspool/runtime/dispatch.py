@@ -1,0 +1,74 @@
+"""Finding the specialization for a call. In the usual case that is one look-up in a dict."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from unspool import trees
+from unspool.runtime import devices
+from unspool.runtime.binding import Binder, signature_of
+from unspool.runtime.recipes import Recipe, Tangent
+from unspool.runtime.scanning import Scanner
+from unspool.runtime.specialization import Flattened, Specialization
+
+# A caller that passes a new lambda each time must not fill the memory with old ones.
+_MOST_KEYS = 128
+_MOST_TRACES_PER_KEY = 16
+
+
+class Dispatcher:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.name: str = getattr(recipe.function, "__name__", "function")
+        self.signature = signature_of(recipe.function)
+        self.takes_tangents = any(isinstance(step, Tangent) for step in recipe.steps)
+        self._bind = Binder(self.signature, self.name)
+        self._scan = Scanner().scan
+        # Entries are replaced and never changed, so calls from many threads need no lock.
+        self._known: dict[tuple[Hashable, ...], tuple[Specialization, ...]] = {}
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tangents = None
+        if self.takes_tangents:
+            if "tangents" not in kwargs:
+                raise TypeError(f"{self.name}(): missing the keyword argument 'tangents'")
+            tangents = kwargs.pop("tangents")
+        specialization, given = self.find(args, kwargs)
+        return specialization.run(given, tangents)
+
+    def find(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Specialization, list[Any]]:
+        """The specialization, and its arguments: the call's leaves, then the captured values."""
+        values = self._bind(args, kwargs)
+        parts: list[Hashable] = []
+        leaves: list[Any] = []
+        try:
+            self._scan(values, parts, leaves)
+        except (trees.Unsupported, OverflowError, RecursionError):
+            self._flattened(values)  # It fails too, and knows the user's names.
+            raise
+        key = tuple(parts)
+        for specialization in self._known.get(key, ()):
+            if (given := specialization.complete(leaves)) is not None:
+                return specialization, given
+        return self._specialize(key, values)
+
+    def flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flattened:
+        return self._flattened(self._bind(args, kwargs))
+
+    def _flattened(self, values: Sequence[Any]) -> Flattened:
+        arguments = dict(zip(self.signature.parameters, values, strict=True))
+        return Flattened(self.recipe.function, arguments)
+
+    def _specialize(
+        self, key: tuple[Hashable, ...], values: Sequence[Any]
+    ) -> tuple[Specialization, list[Any]]:
+        call = self._flattened(values)
+        device = devices.for_call(self.recipe.device, call.leaves, call.paths)
+        made = Specialization(self.recipe, call, device)
+        self._known[key] = (made, *self._known.pop(key, ()))[:_MOST_TRACES_PER_KEY]
+        for oldest in list(self._known)[:-_MOST_KEYS]:
+            self._known.pop(oldest, None)
+        return made, made.first_arguments(call)

@@ -1,0 +1,37 @@
+"""From what a program yields to what CPython would have returned."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from unspool import trees
+from unspool.ir.types import Array
+from unspool.structure import Leaf, Static, Structure
+
+Builder = Callable[[Sequence[Any]], Any]
+
+_PYTHON_NUMBERS = {"b": bool, "i": int, "u": int, "f": float}
+
+
+def builder(form: Structure) -> Builder:
+    """Like `trees.unflatten`, but it walks the structure only once, and gives numbers their type."""
+    return _builder(form, itertools.count())
+
+
+def _builder(form: Structure, places: Iterator[int]) -> Builder:
+    if isinstance(form, Static):
+        return lambda _: form.value
+    if isinstance(form, Leaf):
+        place = next(places)
+        if isinstance(form.type, Array):
+            return operator.itemgetter(place)
+        number = _PYTHON_NUMBERS[form.type.kind] if form.weak else form.type.dtype.type
+        return lambda results: number(results[place])
+    parts = [_builder(child, places) for child in form.children]
+    if form.cls is tuple and len(parts) == 2:
+        first, second = parts
+        return lambda results: (first(results), second(results))
+    return lambda results: trees.assemble(form, [part(results) for part in parts])

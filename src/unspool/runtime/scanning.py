@@ -1,0 +1,59 @@
+"""A quick form of `trees.flatten`, which every call runs: it gives a key instead of a structure."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from types import FunctionType, NoneType
+from typing import Any
+
+import numpy as np
+
+from unspool import trees
+from unspool.ir.types import SCALARS
+
+_NUMBERS = frozenset({float, bool, *(dtype.type for dtype in SCALARS)})
+_CONSTANTS = frozenset({NoneType, str, FunctionType, type})
+_INTS = range(-(2**63), 2**63)
+_ndarray = np.ndarray
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._fields: dict[tuple[Any, ...], tuple[str, ...]] = {}
+
+    def scan(self, values: Iterable[Any], key: list[Hashable], leaves: list[Any]) -> None:
+        """Extend `key` and `leaves`. Values with equal keys have equal structures and devices."""
+        for value in values:
+            cls = type(value)
+            if cls is _ndarray:
+                key += (value.dtype, value.ndim, value.flags.c_contiguous)
+                leaves.append(value)
+            elif cls in _NUMBERS or (cls is int and value in _INTS):
+                key.append(cls)
+                leaves.append(value)
+            elif cls in _CONSTANTS:
+                key.append((value,))
+            elif cls is tuple:
+                key += (cls, len(value))
+                self.scan(value, key, leaves)
+            else:
+                self._other(value, key, leaves)
+
+    def _other(self, value: Any, key: list[Hashable], leaves: list[Any]) -> None:
+        layout = (type(value), *getattr(value, "__dict__", ()))
+        if (fields := self._fields.get(layout)) is not None:
+            key.append(layout)
+            self.scan([getattr(value, name) for name in fields], key, leaves)
+        elif (container := trees.parts(value)) is None:
+            found, structure = trees.flatten(value)
+            key.append(structure)
+            key += (str(leaf.device) for leaf in found if trees.on_device(leaf))
+            leaves += found
+        else:
+            cls, names, children = container
+            if cls in (tuple, list, dict):
+                key += (cls, names)
+            else:
+                self._fields[layout] = names
+                key.append(layout)
+            self.scan(children, key, leaves)

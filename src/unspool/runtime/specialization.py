@@ -1,0 +1,139 @@
+"""A recipe for arguments of one structure: its trace, its program, and how a call runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from unspool import structure, trees
+from unspool.errors import describe
+from unspool.ir.types import F64, Scalar
+from unspool.runtime import places, results
+from unspool.runtime.arguments import Admission, parameters_of, snapshot
+from unspool.runtime.code import compiling
+from unspool.runtime.devices import Device
+from unspool.runtime.program import Program
+from unspool.runtime.recipes import Plan, Recipe, choose
+from unspool.runtime.seeds import seeds
+from unspool.runtime.stages import Source
+from unspool.runtime.tracebacks import without_frames
+from unspool.structure import Structure
+
+
+class Flattened:
+    """The arguments of one call, taken apart."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        try:
+            self._flatten(arguments, F64)
+            precision = trees.working_precision(self.leaves, self.types)
+            if precision is not F64:
+                self._flatten(arguments, precision)
+        except trees.Unsupported as refusal:
+            at = places.first_use(function, refusal.path)
+            raise TypeError(describe(refusal.reason, at, hint=refusal.hint)) from None
+
+    def _flatten(self, arguments: Mapping[str, Any], precision: Scalar) -> None:
+        self.precision = precision
+        self.leaves: list[Any] = []
+        self.structures: dict[str, Structure] = {}
+        for name, value in arguments.items():
+            found, self.structures[name] = trees.flatten(value, precision, name)
+            self.leaves += found
+        named = [pair for name, s in self.structures.items() for pair in structure.leaves(s, name)]
+        self.paths = [path for path, _ in named]
+        self.types = [leaf for _, leaf in named]
+
+
+class Traced:
+    """The part that needs no device."""
+
+    def __init__(self, recipe: Recipe, call: Flattened) -> None:
+        from unspool.frontend.trace import trace
+
+        self.recipe = recipe
+        choices = [choose(step.wrt, call.structures) for step in recipe.steps]
+        shapes = [tuple(np.shape(leaf)) for leaf in call.leaves]
+        with compiling(TypeError, ValueError, IndexError, ArithmeticError, NameError):
+            self.trace = trace(recipe.function, call.structures, shapes, call.precision)
+        self.names = [*call.paths, *(name for name, _ in self.trace.captures)]
+        self.parameters = parameters_of(self.trace.function, self.names)
+        self.admission = Admission(self.parameters)
+        returns = places.last_return(recipe.function)
+        self.plan = Plan(Source(self.trace.function), self.trace.result, returns)
+        for step, choice in zip(recipe.steps, choices, strict=True):
+            self.plan = step.apply(self.plan, choice)
+        self._captured, self._lengths = self.trace.captured, self.trace.lengths
+
+    def complete(self, leaves: list[Any]) -> list[Any] | None:
+        """`leaves` and then the captured values, or None if the trace does not hold for them."""
+        captured = self._captured()
+        if captured is None:
+            return None
+        given = [*leaves, *captured] if captured else leaves
+        for leaf, axis, length in self._lengths:
+            array = given[leaf]
+            if (array.shape if type(array) is np.ndarray else np.shape(array))[axis] != length:
+                return None
+        return given
+
+    def first_arguments(self, call: Flattened) -> list[Any]:
+        """What `complete` gives for the call that was traced."""
+        given = self.complete(call.leaves)
+        if given is None:
+            raise RuntimeError("something that the function uses changed while it was compiled")
+        return given
+
+    def tangents(self, tangents: Any, given: Sequence[Any]) -> list[Any]:
+        choice = self.plan.tangents
+        assert choice is not None
+        shapes = [_shape(given[place]) for place in choice.places]
+        return seeds(tangents, choice.structure, shapes, "tangents")
+
+
+class Specialization(Traced):
+    def __init__(self, recipe: Recipe, call: Flattened, device: Device) -> None:
+        super().__init__(recipe, call)
+        self.device = device
+        self.program = Program(self.plan.stage, device, recipe.memory)
+        self._result = results.builder(self.plan.result)
+
+    def run(self, given: list[Any], tangents: Any) -> Any:
+        if self.plan.tangents is not None:
+            given = given + self.tangents(tangents, given)
+        if self.plan.pullback is not None:
+            return self._run_and_save(given)
+        return self._result(self.admission.call(self.program, given))
+
+    def _run_and_save(self, given: list[Any]) -> tuple[Any, Callable[[Any], Any]]:
+        saved: list[Any] = []
+
+        def run(arguments: list[Any]) -> list[Any]:
+            saved.extend(map(snapshot, arguments))
+            return self.program(arguments)
+
+        yielded = self.admission.call(run, given)
+        shapes = [_shape(yielded[place]) for place in self.plan.float_results]
+        written = {parameter.place for parameter in self.parameters if parameter.written}
+
+        def pullback(cotangent: Any) -> Any:
+            """The gradient for this cotangent, at the arguments as they were passed in."""
+            program, gradient = self._pullback
+            cotangents = seeds(cotangent, self.plan.result, shapes, "cotangent")
+            arguments = [v.copy() if place in written else v for place, v in enumerate(saved)]
+            return gradient(program(arguments + cotangents))
+
+        return self._result(yielded), without_frames(pullback)
+
+    @cached_property
+    def _pullback(self) -> tuple[Program, results.Builder]:
+        plan = self.plan.pullback
+        assert plan is not None
+        return Program(plan.stage, self.device, self.recipe.memory), results.builder(plan.result)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return value.shape if type(value) is np.ndarray else tuple(np.shape(value))

@@ -1,0 +1,226 @@
+"""Taking Python values apart into leaves and a `Structure`, and putting them together again.
+
+Leaves are the user's own objects, unconverted: numbers, and whatever stands for an array.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from unspool.ir.types import BOOL, F32, F64, I64, SCALARS, Array, Scalar
+from unspool.structure import Leaf, Node, Static, Structure
+
+_NUMBERS = (bool, int, float, np.bool_, np.number)
+_CONSTANTS = (type(None), str, bytes, type, np.dtype, np.ufunc, enum.Enum, os.PathLike, range)
+_DLPACK_HOST = 1
+
+
+class Unsupported(TypeError):
+    """A value that compiled code cannot take. Callers add the line that uses it."""
+
+    def __init__(self, path: str, what: str, hint: str) -> None:
+        self.path, self.hint = path, hint
+        self.reason = f"`{path}` is {what}, which compiled code cannot take"
+        super().__init__(f"{self.reason}\nhint: {hint}")
+
+
+def flatten(value: Any, precision: Scalar = F64, path: str = "") -> tuple[list[Any], Structure]:
+    """Python floats get the type `precision`. Errors call the value `path`."""
+    found: list[Any] = []
+    return found, _flatten(value, precision, path, found, ())
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """Takes as many leaves as it needs. Structs are built without running their `__init__`."""
+    remaining = iter(leaves)
+
+    def rebuild(part: Structure) -> Any:
+        if isinstance(part, Node):
+            return assemble(part, [rebuild(child) for child in part.children])
+        return part.value if isinstance(part, Static) else next(remaining)
+
+    return rebuild(structure)
+
+
+def assemble(node: Node, children: Sequence[Any]) -> Any:
+    if issubclass(node.cls, tuple):
+        return tuple.__new__(node.cls, children)
+    if node.cls is list:
+        return list(children)
+    if node.cls is dict:
+        return dict(zip(node.keys, children, strict=True))
+    struct: object = object.__new__(node.cls)
+    for key, child in zip(node.keys, children, strict=True):
+        object.__setattr__(struct, key, child)
+    return struct
+
+
+def parts(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
+    """The class, keys and children of a container or struct; None for anything else."""
+    if isinstance(value, tuple):
+        if hasattr(value, "_fields"):
+            return type(value), value._fields, value
+        return tuple, tuple(range(len(value))), value
+    if isinstance(value, list):
+        return None if _holds_numbers(value) else (list, tuple(range(len(value))), value)
+    if isinstance(value, dict):
+        return dict, tuple(value), list(value.values())
+    if isinstance(value, _NUMBERS) or is_array(value) or _is_constant(value):
+        return None
+    keys = field_names(value)
+    return None if keys is None else (type(value), keys, [getattr(value, key) for key in keys])
+
+
+def field_names(struct: Any) -> tuple[str, ...] | None:
+    """Declared fields first, then any other attribute, such as one set in `__post_init__`."""
+    cls = type(struct)
+    if cls.__new__ is not object.__new__:
+        return None  # It has state that attributes do not show.
+    if dataclasses.is_dataclass(cls):
+        declared = [field.name for field in dataclasses.fields(cls)]
+    else:
+        members = inspect.getmembers(cls, inspect.ismemberdescriptor)
+        declared = [name for name, _ in members]
+    names = dict.fromkeys([*declared, *getattr(struct, "__dict__", ())])
+    return tuple(name for name in names if hasattr(struct, name))
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is a NumPy array or offers itself as one."""
+    cls = type(value)
+    offers = hasattr(cls, "__array__") or hasattr(cls, "__dlpack_device__")
+    return offers and not isinstance(value, np.generic)
+
+
+def on_device(array: Any) -> bool:
+    """Whether an array lives outside the host's memory."""
+    locate = getattr(array, "__dlpack_device__", None)
+    return locate is not None and locate()[0] != _DLPACK_HOST
+
+
+def addressable(array: np.ndarray) -> bool:
+    """Whether the IR can index `array` where it lies."""
+    whole = all(stride % array.itemsize == 0 for stride in array.strides)
+    return array.dtype.isnative and array.flags.aligned and (whole or array.flags.c_contiguous)
+
+
+def working_precision(leaves: Sequence[Any], types: Iterable[Leaf]) -> Scalar:
+    """float32 if there are float arrays and all are float32. Lists take the precision given."""
+    elements = {
+        leaf.type.element
+        for value, leaf in zip(leaves, types, strict=True)
+        if isinstance(leaf.type, Array) and not isinstance(value, list)
+    }
+    return F32 if F32 in elements and F64 not in elements else F64
+
+
+def _flatten(
+    value: Any, precision: Scalar, path: str, found: list[Any], within: tuple[int, ...]
+) -> Structure:
+    container = parts(value)
+    if container is None:
+        if _is_constant(value):
+            return Static(value)
+        found.append(value)
+        return _leaf(value, precision, path)
+    if id(value) in within:
+        raise Unsupported(path, "an object that contains itself", "pass the arrays that it holds")
+    cls, keys, children = container
+    subscripted = cls in (tuple, list, dict)
+    paths = (f"{path}[{key!r}]" if subscripted else f"{path}.{key}" for key in keys)
+    structures = tuple(
+        _flatten(child, precision, inner, found, (*within, id(value)))
+        for child, inner in zip(children, paths, strict=True)
+    )
+    return Node(cls, keys, structures)
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, _NUMBERS):
+        return False
+    function = inspect.isroutine(value) or isinstance(value, functools.partial)
+    wrapper = callable(value) and hasattr(value, "__wrapped__")
+    return isinstance(value, _CONSTANTS) or inspect.ismodule(value) or function or wrapper
+
+
+def _holds_numbers(items: list[Any]) -> bool:
+    """Whether a list stands for one array, as opposed to holding arrays or structs."""
+    return all(isinstance(item, _NUMBERS) for item in _innermost(items, 0))
+
+
+def _innermost(items: Sequence[Any], depth: int) -> Iterator[Any]:
+    for item in items:
+        # The bound on the depth, which is NumPy's on the rank, stops at lists that hold themselves.
+        if type(item) in (list, tuple) and depth < 64:
+            yield from _innermost(item, depth + 1)
+        else:
+            yield item
+
+
+def _leaf(value: Any, precision: Scalar, path: str) -> Leaf:
+    if isinstance(value, np.generic):
+        return Leaf(_element(value.dtype, path, "a number"))
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise OverflowError(f"`{path}` does not fit in 64 bits, as ints must in compiled code")
+    if isinstance(value, bool | int | float):
+        kind = BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else precision
+        return Leaf(kind, weak=True)
+    if isinstance(value, list):
+        return Leaf(_list_type(value, precision, path))
+    if is_array(value):
+        return Leaf(_array_type(value, path))
+    hint = "pass numbers, arrays, or tuples, lists, dicts and dataclasses of them"
+    raise Unsupported(path, f"a {type(value).__name__}", hint)
+
+
+def _list_type(items: list[Any], precision: Scalar, path: str) -> Array:
+    try:
+        array = np.array(items)
+    except ValueError:
+        hint = "pad the rows to one length, or pass one flat array and the rows' offsets"
+        raise Unsupported(path, "a ragged list", hint) from None
+    element = _element(array.dtype, path, "a list")
+    return Array(precision if element is F64 else element, (None,) * array.ndim)
+
+
+def _array_type(value: Any, path: str) -> Array:
+    if hasattr(value, "_mask") and isinstance(value, np.ma.MaskedArray):
+        hint = "pass `.filled(...)`, and the mask as an array of its own"
+        raise Unsupported(path, "a masked array", hint)
+    if on_device(value):
+        element = _element(str(value.dtype).removeprefix("torch."), path, "an array")
+        return Array(element, (None,) * len(value.shape), not _dense_on_device(value))
+    try:
+        array = np.asarray(value)
+    except (TypeError, RuntimeError) as refusal:
+        hint = f"for PyTorch or JAX use `unspool.torch` or `unspool.jax`; NumPy said: {refusal}"
+        raise Unsupported(path, f"a {type(value).__name__} with no data to share", hint) from None
+    strided = addressable(array) and not array.flags.c_contiguous
+    return Array(_element(array.dtype, path, "an array"), (None,) * array.ndim, strided)
+
+
+def _dense_on_device(array: Any) -> bool:
+    if hasattr(array, "is_contiguous"):
+        return bool(array.is_contiguous())
+    if hasattr(array, "dense"):
+        return bool(array.dense)
+    return getattr(array, "__cuda_array_interface__", {}).get("strides") is None
+
+
+_BY_NAME = {dtype.name: scalar for dtype, scalar in SCALARS.items()}
+
+
+def _element(dtype: np.dtype[Any] | str, path: str, what: str) -> Scalar:
+    name = dtype if isinstance(dtype, str) else dtype.name
+    if name not in _BY_NAME:
+        hint = "convert it to bool, an integer type, float32 or float64"
+        raise Unsupported(path, f"{what} of dtype {name}", hint)
+    return _BY_NAME[name]
