@@ -11,7 +11,7 @@ from unspool.ir.types import F32, F64, I32, I64
 from unspool.maths import coefficients, exact
 from unspool.maths.circular import sin_cos_of_half_turns
 from unspool.maths.exponential import exp_of_pair
-from unspool.maths.floats import at_most, choose, format_of, polynomial, scale
+from unspool.maths.floats import at_least, at_most, choose, format_of, polynomial, scale
 
 _ERF_FLAT = {F32: 4, F64: 6}  # From here on, erf rounds to 1.
 _ERFC_FLAT = 28  # From here on, erfc rounds to 0.
@@ -124,11 +124,12 @@ def _digamma_from_zero(x: Value) -> Value:
 def trigamma(x: Value) -> Value:
     reflect = x < 0
     w = select(reflect, 1 - x, x)
-    inverse = 1 / (w + _ASYMPTOTIC)
+    steps = at_least(_ASYMPTOTIC - floor(w), 0)
+    inverse = 1 / (w + steps)
     series = polynomial(inverse * inverse, coefficients.TRIGAMMA_TAIL[x.scalar])
     direct = fma(inverse * inverse, fma(inverse, series, 0.5), inverse)
     for k in reversed(range(_ASYMPTOTIC)):
-        inverse = 1 / (w + k)
+        inverse = select(steps > k, 1 / (w + k), 0)
         direct = fma(inverse, inverse, direct)
 
     def mirrored() -> list[Value]:
