@@ -1,22 +1,28 @@
-"""Runs hand-made kernels in every shading language."""
+"""Runs hand-made kernels, and whole programs, in every shading language."""
 
 import copy
 import functools
-import importlib.util
+import io
+import json
 import shutil
+import zipfile
 from dataclasses import replace
 
 import numpy as np
 from engines import ENGINES
 
 from tools import require
+from unspool.backends import shader
+from unspool.backends.gpu.backend import GpuBackend
 from unspool.backends.gpu.device import DeviceError
 from unspool.backends.gpu.kernel import GROUP_SIZE, Buffer, Kernel, ThreadIndex
+from unspool.backends.protocol import Artifact
 from unspool.backends.shader.machine import Abilities
 from unspool.backends.shader.targets import export_kernel
 from unspool.ir import build
 from unspool.ir.core import Block, Value, emit
 from unspool.ir.types import I64, Array, scalar_of
+from unspool.runtime import devices
 
 # "bare" is WGSL for a device with nothing optional, and "modest" adds only float64.
 PLATFORMS = ["wgsl", "bare", "modest", *ENGINES]
@@ -28,13 +34,10 @@ _NOTHING = Block((), (), ())
 
 @functools.cache
 def vulkan():
-    require(importlib.util.find_spec("wgpu"), "wgpu")
-    from unspool.backends.shader.adapters import open_device
-
     try:
-        return open_device("vulkan")
+        return shader.backend("vulkan").device
     except DeviceError as error:
-        require(False, f"a sound Vulkan driver: {error}")
+        require(False, f"Vulkan: {error}")
 
 
 def wgpu_device(platform="wgsl", **changes):
@@ -82,3 +85,43 @@ def launch(platform, kernel, arrays, groups=1, **changes):
         device.launch(entry, groups, [memories[id(array)] for array in arrays], b"")
         results = [device.download(memories[id(array)], 0, array.nbytes) for array in arrays]
     return [np.frombuffer(got, array.dtype) for got, array in zip(results, arrays, strict=True)]
+
+
+def embed(files, raisable=None):
+    """A callable program from nothing but the files of an export."""
+    manifest = json.loads(files["manifest.json"])
+    backend = GpuBackend(ENGINES[manifest["target"]](files))
+    return backend.load(Artifact(b"", manifest), raisable or {})
+
+
+class Exporting:
+    """A back end that exports each function, and runs the files."""
+
+    def __init__(self, target):
+        self.target = target
+
+    def identity(self):
+        return f"exported to {self.target}"
+
+    def compile(self, function):
+        code = io.BytesIO()
+        with zipfile.ZipFile(code, "w") as archive:
+            for name, content in shader.export(function, self.target).items():
+                archive.writestr(name, content)
+        return Artifact(code.getvalue(), {})
+
+    def load(self, artifact, raisable):
+        with zipfile.ZipFile(io.BytesIO(artifact.code)) as archive:
+            files = {name: archive.read(name) for name in archive.namelist()}
+        files = {name: x if name.endswith(".spv") else x.decode() for name, x in files.items()}
+        return embed(files, raisable)
+
+
+def stand_in(monkeypatch, platform, **changes):
+    """Make `device="vulkan"` mean `platform`."""
+    if platform == "spirv":
+        require_glslang()
+    exported = platform in ENGINES
+    backend = Exporting(platform) if exported else GpuBackend(wgpu_device(platform, **changes))
+    named, device = devices.named, devices.Device(backend, is_host=False)
+    monkeypatch.setattr(devices, "named", lambda name: device if name == "vulkan" else named(name))

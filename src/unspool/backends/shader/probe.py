@@ -15,7 +15,7 @@ from unspool.ir import build, ops
 from unspool.ir.core import FALSE, Block, Value
 from unspool.ir.types import F32, F64, I64, U32, Array, Scalar
 
-_TRIPS = 70_000  # Mesa's software driver before version 26 stops at 65,535.
+_TRIPS = 70_000  # Mesa 22's software driver stops at 65,535.
 _SAMPLES = 64
 _NOTHING = Block((), (), ())
 
