@@ -1,5 +1,7 @@
 """Differentiable parallel kernels from plain Python."""
 
+from unspool.api.checking import check_grad, check_races
+from unspool.api.transfer import to_device
 from unspool.api.transforms import grad, hvp, jacobian, jit, jvp, value_and_grad, vjp
 from unspool.errors import CheckError, CompileError
 from unspool.language import custom_gradient, parallel, stop_gradient
@@ -7,6 +9,8 @@ from unspool.language import custom_gradient, parallel, stop_gradient
 __all__ = [
     "CheckError",
     "CompileError",
+    "check_grad",
+    "check_races",
     "custom_gradient",
     "grad",
     "hvp",
@@ -15,6 +19,7 @@ __all__ = [
     "jvp",
     "parallel",
     "stop_gradient",
+    "to_device",
     "value_and_grad",
     "vjp",
 ]

@@ -81,7 +81,7 @@ def parts(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
 
 def field_names(struct: Any) -> tuple[str, ...] | None:
     """Declared fields first, then any other attribute, such as one set in `__post_init__`."""
-    cls = type(struct)
+    cls: Any = type(struct)
     if cls.__new__ is not object.__new__:
         return None  # It has state that attributes do not show.
     if dataclasses.is_dataclass(cls):

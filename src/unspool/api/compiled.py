@@ -86,6 +86,9 @@ class Compiled(Generic[P, R]):
             return None
         return recipe.function.__get__(*self._bound) if self._bound else recipe.function
 
+    def _with(self, **changes: Any) -> Compiled[P, R]:
+        return Compiled(Dispatcher(replace(self._dispatcher.recipe, **changes)), self._bound)
+
     def __repr__(self) -> str:
         kind = "derivative" if self._dispatcher.recipe.steps else "function"
         return f"<compiled {kind} {self._dispatcher.name}>"

@@ -21,7 +21,7 @@ class Options(TypedDict, total=False):
     memory: int | None  # Bytes of saved history, beyond which it is recomputed instead.
 
 
-class _Keeps(Protocol):
+class Keeps(Protocol):
     def __call__(self, f: Callable[P, R], /) -> Compiled[P, R]: ...
 
 
@@ -54,7 +54,7 @@ def _transform(f: Any, steps: Steps, options: Options) -> Any:
 @overload
 def jit(f: Callable[P, R], *, device: str | None = None) -> Compiled[P, R]: ...
 @overload
-def jit(*, device: str | None = None) -> _Keeps: ...
+def jit(*, device: str | None = None) -> Keeps: ...
 def jit(f: Any = None, *, device: str | None = None) -> Any:
     """Compile `f`. Calling the result gives what `f` gives."""
     return _transform(f, lambda _: (), {"device": device})

@@ -71,7 +71,8 @@ class Admission:
 
     def admit(self, given: list[Any]) -> tuple[list[Any], list[Parameter]]:
         """The arguments for the program, and the parameters for which they are other objects."""
-        arguments, replaced = given, []
+        arguments = given
+        replaced: list[Parameter] = []
         for place, dtype, flags, parameter in self.wanted:
             array = given[place]
             if (

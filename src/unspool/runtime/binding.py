@@ -21,7 +21,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 class Binder:
-    """`Signature.bind` takes longer than a whole call may, so it runs once for each form of call."""
+    """`Signature.bind` is too slow for every call, so it runs once for each form of call."""
 
     def __init__(self, signature: inspect.Signature, name: str) -> None:
         self.signature = signature

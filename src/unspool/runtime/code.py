@@ -22,6 +22,8 @@ from unspool.ir.traverse import walk
 from unspool.runtime import cache
 from unspool.runtime.stages import Stage, Variant
 
+_REFUSALS = (CompileError, MemoryError, RuntimeError)
+
 _compiler = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child must not inherit a compilation that no thread of its own will finish.
@@ -34,13 +36,15 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def compiling(*refusals: type[Exception]) -> Iterator[None]:
-    """Run the compiler, one thread at a time. It raises `refusals` on purpose; the rest are bugs."""
+    """Run the compiler, one thread at a time. It may raise `refusals` on purpose."""
     with _compiler:
         try:
             yield
-        except (CompileError, MemoryError, RuntimeError, *refusals):
-            raise
         except Exception as fault:
+            if isinstance(fault, (*_REFUSALS, *refusals)) and not isinstance(
+                fault, NotImplementedError
+            ):
+                raise
             # Users' tracebacks are cut short, but that of a cause stays whole.
             raise RuntimeError(f"a fault in unspool, not in your program: {fault!r}") from fault
 

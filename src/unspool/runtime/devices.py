@@ -34,6 +34,15 @@ class Device:
         return code.load(stage, variant, self.backend)
 
     @property
+    def host(self) -> Device:
+        """Where checks that run serially run for this device."""
+        return self if self.is_host else named("cpu")
+
+    def describe(self) -> str:
+        backend: Any = self.backend
+        return str(backend.identity() if self.is_host else backend.describe())
+
+    @property
     def default_memory(self) -> int:
         if self.is_host:
             return _host_memory() // _SHARE_FOR_HISTORY

@@ -42,7 +42,7 @@ class Dispatcher:
     ) -> tuple[Specialization, list[Any]]:
         """The specialization, and its arguments: the call's leaves, then the captured values."""
         values = self._bind(args, kwargs)
-        parts: list[Hashable] = []
+        parts: list[Any] = []
         leaves: list[Any] = []
         try:
             self._scan(values, parts, leaves)

@@ -18,7 +18,7 @@ _COLUMNS_PER_ROW = 2
 
 @dataclass(frozen=True)
 class Jacobian(Derived):
-    """Gives a block for each of the results `of` and each of `wrt`, with the latter varying fastest.
+    """Gives a block for each of the results `of` and, within that, for each of `wrt`.
 
     If `by_rows` is allowed, the program chooses its mode from the sizes when it runs.
     """

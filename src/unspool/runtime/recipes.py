@@ -73,7 +73,7 @@ class Plan:
         found = tuple(place for place, is_float in enumerate(self.stage.floats) if is_float)
         if not found:
             reason = f"the function returns {in_words(self.result)}, which has no derivative"
-            hint = "return a float or a float array; if the function fills `out`, end it with `return out`"
+            hint = "return floats; if the function fills an array `out`, end it with `return out`"
             raise TypeError(describe(reason, self.returns, hint=hint))
         return found
 
@@ -96,6 +96,8 @@ class Recipe:
     steps: tuple[Step, ...] = ()
     device: str | None = None
     memory: int | None = None
+    # Given a specialization, makes a check that each call's arguments pass through first.
+    watch: Callable[[Any], Callable[[list[Any]], None]] | None = None
 
 
 @dataclass(frozen=True)

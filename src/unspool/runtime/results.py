@@ -17,7 +17,7 @@ _PYTHON_NUMBERS = {"b": bool, "i": int, "u": int, "f": float}
 
 
 def builder(form: Structure) -> Builder:
-    """Like `trees.unflatten`, but it walks the structure only once, and gives numbers their type."""
+    """Like `trees.unflatten`, but quick to call, and it gives each number its type."""
     return _builder(form, itertools.count())
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from types import FunctionType, NoneType
 from typing import Any
 
@@ -21,7 +21,7 @@ class Scanner:
     def __init__(self) -> None:
         self._fields: dict[tuple[Any, ...], tuple[str, ...]] = {}
 
-    def scan(self, values: Iterable[Any], key: list[Hashable], leaves: list[Any]) -> None:
+    def scan(self, values: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
         """Extend `key` and `leaves`. Values with equal keys have equal structures and devices."""
         for value in values:
             cls = type(value)
@@ -39,7 +39,7 @@ class Scanner:
             else:
                 self._other(value, key, leaves)
 
-    def _other(self, value: Any, key: list[Hashable], leaves: list[Any]) -> None:
+    def _other(self, value: Any, key: list[Any], leaves: list[Any]) -> None:
         layout = (type(value), *getattr(value, "__dict__", ()))
         if (fields := self._fields.get(layout)) is not None:
             key.append(layout)

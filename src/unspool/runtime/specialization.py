@@ -87,6 +87,14 @@ class Traced:
             raise RuntimeError("something that the function uses changed while it was compiled")
         return given
 
+    def spare(self, arguments: Sequence[Any]) -> list[Any]:
+        """Arguments for one more run, which leaves these as they are."""
+        spare = list(arguments)
+        for parameter in self.parameters:
+            if parameter.written:
+                spare[parameter.place] = spare[parameter.place].copy()
+        return spare
+
     def tangents(self, tangents: Any, given: Sequence[Any]) -> list[Any]:
         choice = self.plan.tangents
         assert choice is not None
@@ -100,8 +108,13 @@ class Specialization(Traced):
         self.device = device
         self.program = Program(self.plan.stage, device, recipe.memory)
         self._result = results.builder(self.plan.result)
+        if self.plan.pullback is not None:
+            self._gradient = results.builder(self.plan.pullback.result)
+        self._watch = recipe.watch and recipe.watch(self)
 
     def run(self, given: list[Any], tangents: Any) -> Any:
+        if self._watch is not None:
+            self._watch(self.admission.admit(given)[0])
         if self.plan.tangents is not None:
             given = given + self.tangents(tangents, given)
         if self.plan.pullback is not None:
@@ -117,22 +130,18 @@ class Specialization(Traced):
 
         yielded = self.admission.call(run, given)
         shapes = [_shape(yielded[place]) for place in self.plan.float_results]
-        written = {parameter.place for parameter in self.parameters if parameter.written}
 
         def pullback(cotangent: Any) -> Any:
             """The gradient for this cotangent, at the arguments as they were passed in."""
-            program, gradient = self._pullback
             cotangents = seeds(cotangent, self.plan.result, shapes, "cotangent")
-            arguments = [v.copy() if place in written else v for place, v in enumerate(saved)]
-            return gradient(program(arguments + cotangents))
+            return self._gradient(self.pullback_program(self.spare(saved) + cotangents))
 
         return self._result(yielded), without_frames(pullback)
 
     @cached_property
-    def _pullback(self) -> tuple[Program, results.Builder]:
-        plan = self.plan.pullback
-        assert plan is not None
-        return Program(plan.stage, self.device, self.recipe.memory), results.builder(plan.result)
+    def pullback_program(self) -> Program:
+        assert self.plan.pullback is not None
+        return Program(self.plan.pullback.stage, self.device, self.recipe.memory)
 
 
 def _shape(value: Any) -> tuple[int, ...]:

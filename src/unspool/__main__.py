@@ -1,0 +1,45 @@
+"""`python -m unspool`: the version, the devices and the cache."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from importlib.metadata import PackageNotFoundError, version
+
+from unspool.runtime import cache, devices
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m unspool", description="Show unspool's version, devices and cache."
+    )
+    parser.add_argument("--clear-cache", action="store_true", help="delete all compiled code")
+    if parser.parse_args().clear_cache:
+        cache.clear()
+    else:
+        libraries = f"NumPy {_version('numpy')}, llvmlite {_version('llvmlite')}"
+        print(f"unspool {_version('unspool')} (Python {platform.python_version()}, {libraries})")
+        for name in devices.NAMES:
+            if name != "gpu":  # It only chooses among the others.
+                print(f"{name}: {_status(name)}")
+    sizes = [status.st_size for _, status in cache.entries()]
+    used = f"{sum(sizes) / 2**20:.1f} of {cache.LIMIT // 2**20} MiB"
+    print(f"cache: {cache.directory()} ({len(sizes)} entries, {used})")
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "(not installed as a package)"
+
+
+def _status(name: str) -> str:
+    try:
+        return devices.named(name).describe()
+    except RuntimeError as missing:
+        return "missing: " + str(missing).replace("\n", "\n    ")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`check_grad` and `check_races`, and the instrumented programs behind them."""

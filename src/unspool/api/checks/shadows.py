@@ -1,0 +1,75 @@
+"""What instrumented programs share: they run serially, and keep a record beside each element."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from unspool.ad.companions import Accompanied
+from unspool.ir import build, nodes
+from unspool.ir.core import Function, Op, Value
+from unspool.ir.traverse import Rewriter, walk
+from unspool.ir.types import Array, Scalar
+
+
+class Serial(Rewriter):
+    """Makes each parallel loop a nest of serial ones, and drops prints and derivative rules."""
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        match op:
+            case nodes.Parallel():
+                return self.nest(op, (), self.map(op.inits))
+            case nodes.Custom():
+                return self.map(output for output in op.outputs if not output.is_array)
+            case nodes.Print():
+                return ()
+        return self.copy(op)
+
+    def nest(
+        self, op: nodes.Parallel, indices: Sequence[Value], totals: Sequence[Value]
+    ) -> Sequence[Value]:
+        if len(indices) < len(op.extents):
+            extent = self[op.extents[len(indices)]]
+            return build.for_(extent, totals, lambda i, *sums: self.nest(op, (*indices, i), sums))
+        triples = zip(op.reductions, totals, self.inline(op.body, indices), strict=True)
+        return [combine(total, term) for combine, total, term in triples]
+
+
+class Shadowed(Accompanied):
+    """Each chosen array has a shadow, zero at first, with `width` integers for each element."""
+
+    element: Scalar
+    width: int
+
+    def array_type(self, primal: Array) -> Array:
+        return Array(self.element, (*primal.shape, self.width))
+
+    def companion(self, value: Value) -> Value:
+        return self.companions.get(value, build.zero(self.element))
+
+    def fresh_companion(self, value: Value) -> Value:
+        return Value(self.array_type(value.array) if value.is_array else self.element)
+
+    def companion_handle(self, op: Op, companion: Value) -> Op:
+        made = super().companion_handle(op, companion)
+        if isinstance(made, nodes.Retype):
+            return made
+        made = replace(made, operands=(*made.operands, build.i64(self.width)))
+        return replace(made, zeroed=True, history=False) if isinstance(made, nodes.Alloc) else made
+
+    def enter(self, function: Function, params: Sequence[Value]) -> None:
+        for old, new in zip(function.body.params, params, strict=True):
+            if old.is_array and old in self.chosen:
+                lengths = (*build.shape(new), self.width)
+                self.companions[old] = build.alloc(self.element, lengths, zeroed=True)
+
+    def record(self, op: nodes.Access, field: int) -> tuple[Value, tuple[Value, ...]]:
+        """The array and the indices at which the accessed element's record has this field."""
+        return self.companion(op.array), (*self.map(op.indices), build.i64(field))
+
+
+def all_values(function: Function) -> list[Value]:
+    found = list(function.body.params)
+    for op in walk(function.body.ops):
+        found += (*op.results, *(param for block in op.blocks for param in block.params))
+    return found

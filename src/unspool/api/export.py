@@ -1,0 +1,42 @@
+"""A compiled function's code as files, for other programs to embed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from unspool.ir.core import Function
+from unspool.runtime.code import compiling
+from unspool.runtime.dispatch import Dispatcher
+from unspool.runtime.specialization import Traced
+from unspool.runtime.stages import Variant
+
+TARGETS = ("llvm", "ptx", "wgsl", "spirv", "hlsl", "metal")
+
+
+def export(
+    dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any], target: str
+) -> dict[str, str | bytes]:
+    if target not in TARGETS:
+        raise ValueError(f"`target` must be one of {', '.join(map(repr, TARGETS))}, not {target!r}")
+    if dispatcher.takes_tangents:
+        kwargs.pop("tangents", None)
+    plan = Traced(dispatcher.recipe, dispatcher.flattened(args, kwargs)).plan
+    # Nothing retries exported code, so a budget is kept by checkpointing from the start.
+    variant = Variant(checkpointed=dispatcher.recipe.memory is not None)
+    with compiling():
+        files = dict(_files(plan.stage.finished(variant), target))
+        if plan.pullback is not None:
+            backward = _files(plan.pullback.stage.finished(variant), target)
+            files |= {f"pullback_{name}": content for name, content in backward.items()}
+    return files
+
+
+def _files(function: Function, target: str) -> Mapping[str, str | bytes]:
+    from unspool.backends import cpu, cuda, shader
+
+    if target == "llvm":
+        return cpu.export(function)
+    if target == "ptx":
+        return cuda.export(function)
+    return shader.export(function, target)
