@@ -33,6 +33,7 @@ class Device(Protocol):
     """
 
     name: str  # As users write it in `device=`.
+    description: str
     features: Features
     limits: Limits
 

@@ -1,6 +1,6 @@
 """The form in which kernels reach a GPU target: IR over flat buffers, with nothing left to decide.
 
-Besides the operations defined here, a kernel holds only `Apply` of basic primitives, `If`,
+Besides the operations defined here, a kernel holds only `Apply` of any primitive, `If`,
 ascending `Loop`, and `Load` and `Store` with one index, which is always in range.
 """
 
@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 from unspool.errors import Location
 from unspool.ir import nodes
 from unspool.ir.core import Block, Op, Primitive, Value
-from unspool.ir.types import Scalar
 
 GROUP_SIZE = 128
 SCALAR_BYTES = 8  # Each scalar parameter starts at a multiple of this.
@@ -22,10 +21,9 @@ Signature = dict[str, Any]  # JSON: see `Kernel.signature`.
 
 @dataclass(frozen=True)
 class Features:
-    """What a target does natively. The lowering builds the rest from u32 and u64 operations."""
+    """What a target does natively. The lowering builds the rest from operations on u32."""
 
     narrow_buffers: bool  # Buffers of bools and of 8- and 16-bit integers.
-    atomic_adds: frozenset[Scalar]  # Always includes u32.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,7 +34,7 @@ class ThreadIndex(Op):
 
 
 class AtomicAdd(nodes.Write):
-    """Add to the element atomically. With a result, give the element as it was.
+    """Add to the element atomically. On u32 it may have a result: the element as it was.
 
     `together` says that the threads of a subgroup are likely to name the same element. A target
     then tests whether they do, and if so adds their values up and issues one atomic.
@@ -46,9 +44,10 @@ class AtomicAdd(nodes.Write):
 
 
 class CompareExchange(nodes.Write):
-    """Operands (buffer, index, expected, desired), of u32 or u64; results (found, exchanged).
+    """Operands (buffer, index, expected, desired), of u32; results (found, exchanged).
 
-    It may fail even though it finds what it expected.
+    It may fail even though it finds what it expected. Only a target without `narrow_buffers`
+    meets it.
     """
 
 

@@ -1,0 +1,104 @@
+"""What threads do together on an NVIDIA GPU: atomics, and reductions over a warp or a block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from unspool.backends.gpu.kernel import GROUP_SIZE
+from unspool.backends.llvm import flow, primitives
+from unspool.backends.llvm.code import current
+from unspool.backends.llvm.instructions import Symbol, bitcast, convert, load, store
+from unspool.backends.llvm.values import TRUE, Pointer, Reg, effect, offset
+from unspool.ir import ops
+from unspool.ir.core import Primitive
+from unspool.ir.types import I32, I64, U32, U64
+
+GLOBAL, _SHARED = Pointer("p", 64, 1), Pointer("p", 64, 3)
+
+_WARP_SIZE = 32
+_WHOLE_WARP = 2**_WARP_SIZE - 1
+_ORDERING = 'syncscope("device") monotonic'
+_CONVERGENT = "convergent nounwind"
+
+_thread_in_block = Symbol("llvm.nvvm.read.ptx.sreg.tid.x", U32, ())
+_block_in_grid = Symbol("llvm.nvvm.read.ptx.sreg.ctaid.x", U32, ())
+_active_lanes = Symbol("llvm.nvvm.activemask", U32, (), _CONVERGENT)
+_lanes_matching = Symbol("llvm.nvvm.match.any.sync.i64", U32, (U32, I64), _CONVERGENT)
+_butterfly = Symbol("llvm.nvvm.shfl.sync.bfly.i32", U32, (U32, U32, I32, I32), _CONVERGENT)
+_barrier = Symbol("llvm.nvvm.barrier.cta.sync.aligned.all", None, (I32,), _CONVERGENT)
+
+
+def thread_index() -> Reg:
+    return convert(_block_in_grid() * GROUP_SIZE + _thread_in_block(), I64)
+
+
+def is_first_of_block() -> Reg:
+    return _thread_in_block().eq(0)
+
+
+def _is_first_of_warp() -> Reg:
+    return (_thread_in_block() & (_WARP_SIZE - 1)).eq(0)
+
+
+def add_atomically(address: Reg, value: Reg) -> Reg:
+    operation = "fadd" if value.scalar.is_float else "add"
+    return effect(value.scalar, 1, f"atomicrmw {operation} {address}, {value} {_ORDERING}")
+
+
+def add_together(address: Reg, index: Reg, value: Reg) -> None:
+    """One atomic for the warp if all its lanes are here with the same index, else one each."""
+    term, adds = flow.if_(
+        _lanes_matching(_active_lanes(), index).eq(_WHOLE_WARP),
+        lambda: [_over_warp(ops.add, value), _is_first_of_warp()],
+        lambda: [value, TRUE],
+    )
+    with flow.when(adds):
+        add_atomically(address, term)
+
+
+def _from_partner(value: Reg, distance: int) -> Reg:
+    """The value in the lane whose number differs from this one's by the bit `distance`."""
+
+    def exchanged(word: Reg) -> Reg:
+        return _butterfly(_WHOLE_WARP, word, distance, _WARP_SIZE - 1)
+
+    scalar = value.scalar
+    if scalar.bits == 64:
+        bits = bitcast(value, U64)
+        low, high = (convert(exchanged(convert(half, U32)), U64) for half in (bits, bits >> 32))
+        return bitcast(low | (high << 32), scalar)
+    if scalar.is_float:
+        return bitcast(exchanged(bitcast(value, U32)), scalar)
+    return convert(exchanged(convert(value, U32)), scalar)
+
+
+def _over_warp(combiner: Primitive, value: Reg) -> Reg:
+    for distance in (16, 8, 4, 2, 1):
+        value = primitives.apply(combiner, [value, _from_partner(value, distance)], value.scalar)
+    return value
+
+
+def gather_warps(name: str, combiners: Sequence[Primitive], terms: Sequence[Reg]) -> Reg:
+    """Leave each warp's totals in shared memory, and wait until the whole block has."""
+    size = len(terms) * GROUP_SIZE // _WARP_SIZE
+    current().module.entities[name] = f"@{name} = internal addrspace(3) global [{size} x i64] undef"
+    shared = Reg(_SHARED, 1, f"@{name}")
+    totals = [_over_warp(combiner, term) for combiner, term in zip(combiners, terms, strict=True)]
+    with flow.when(_is_first_of_warp()):
+        first = convert(_thread_in_block() >> 5, I64) * len(terms)
+        for k, total in enumerate(totals):
+            store(offset(shared, I64, first + k), total)
+    _barrier(0)
+    return shared
+
+
+def block_totals(shared: Reg, combiners: Sequence[Primitive], terms: Sequence[Reg]) -> list[Reg]:
+    """Combine what `gather_warps` left."""
+    totals = []
+    for k, (combiner, term) in enumerate(zip(combiners, terms, strict=True)):
+        places = range(k, len(terms) * GROUP_SIZE // _WARP_SIZE, len(terms))
+        total, *others = (load(term.scalar, offset(shared, I64, place)) for place in places)
+        for other in others:
+            total = primitives.apply(combiner, [total, other], term.scalar)
+        totals.append(total)
+    return totals

@@ -1,0 +1,151 @@
+"""Which operations outside parallel loops the host runs, and which go into serial kernels.
+
+The host keeps control flow round parallel loops, array handles, and integer work on values that
+it already has. Array elements, float arithmetic and whatever depends on them stay on the device.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from unspool.ir import nodes
+from unspool.ir.core import Apply, Function, Op, Value
+from unspool.ir.traverse import captures, definitions, uses, walk
+
+_HOST_ONLY = (nodes.Parallel, nodes.Alloc, nodes.Dim, nodes.Reshape, nodes.Retype, nodes.Print)
+
+
+def _moves_handles(op: Op) -> bool:
+    """Whether `op` decides at run time which array a handle is."""
+    moved = op.operands if isinstance(op, nodes.Push) else op.results
+    chooses = isinstance(op, nodes.If | nodes.Loop | nodes.Push | nodes.Pop)
+    return chooses and any(value.is_array for value in moved)
+
+
+def _needs_host(op: Op) -> bool:
+    """Whether no thread could run `op`."""
+    if isinstance(op, _HOST_ONLY):
+        return True
+    inside = definitions([op])
+    return any(
+        isinstance(inner, nodes.Parallel)
+        or _moves_handles(inner)
+        or (
+            isinstance(inner, nodes.Alloc)
+            and (inner.history or any(length in inside for length in inner.operands))
+        )
+        for inner in walk([op])
+    )
+
+
+def _is_integer_work(op: Op) -> bool:
+    for inner in walk([op]):
+        if isinstance(inner, nodes.Access | nodes.Alloc):
+            return False
+        values = inner.operands + inner.results
+        if isinstance(inner, Apply) and any(value.scalar.is_float for value in values):
+            return False
+    return True
+
+
+def _steering(op: Op) -> Sequence[Value]:
+    """The values that the host must know in order to run `op`."""
+    match op:
+        case nodes.Parallel():
+            return op.extents
+        case nodes.Loop():
+            return op.limit, op.stop
+        case nodes.If() | nodes.Alloc() | nodes.Reshape():
+            return op.operands
+    return ()
+
+
+class Placement:
+    """Everything starts on the host, and moves to the device until nothing more has to."""
+
+    def __init__(self, function: Function) -> None:
+        everything = list(walk(function.body.ops))
+        self._pushes: dict[nodes.Slot, list[Op]] = defaultdict(list)
+        for op in everything:
+            if isinstance(op, nodes.Push):
+                self._pushes[op.slot].append(op)
+        self._pinned = set(self._host_only(function.body.ops))
+        self._steers = self._steering_values(function)
+        self.serial: set[Op] = set()  # The outermost operations that serial kernels run.
+        self.computed: set[Value] = set()  # Scalars that are always in a cell of the device.
+        self.either: set[Value] = set()  # Scalars that are in a cell on some paths.
+        self.device_slots: set[nodes.Slot] = set()  # Their records go on the serial kernels' tape.
+        settled = None
+        while settled != (settled := (len(self.serial), len(self.computed), len(self.either))):
+            self._place(function.body.ops)
+
+    def on_device(self, value: Value) -> bool:
+        return value in self.computed or value in self.either
+
+    def _host_only(self, ops: Sequence[Op]) -> Iterator[Op]:
+        for op in filter(_needs_host, ops):
+            yield op
+            if not isinstance(op, nodes.Parallel):
+                for block in op.blocks:
+                    yield from self._host_only(block.ops)
+
+    def _merges(self, op: Op) -> Iterator[tuple[Value, Sequence[Value]]]:
+        """Each value that `op` only passes on, and the values that it can be."""
+        if isinstance(op, nodes.If):
+            for result, *yielded in zip(op.results, *(b.yields for b in op.blocks), strict=True):
+                yield result, yielded
+        elif isinstance(op, nodes.Loop):
+            for carry in op.carries:
+                yield carry.param, (carry.init, carry.next)
+                yield carry.result, (carry.init, carry.next)
+        elif isinstance(op, nodes.Pop):
+            for field, result in enumerate(op.results):
+                yield result, [push.operands[field] for push in self._pushes[op.slot]]
+
+    def _steering_values(self, function: Function) -> set[Value]:
+        """The values from which the host's decisions follow by integer work."""
+        sources: dict[Value, Sequence[Value]] = {}
+        for op in walk(function.body.ops):
+            if op in self._pinned or isinstance(op, nodes.Pop):
+                sources.update(self._merges(op))
+            elif _is_integer_work(op):
+                sources.update(dict.fromkeys(op.results, tuple(uses(op))))
+        pending = [value for op in self._pinned for value in _steering(op)]
+        found = set(pending)
+        while pending:
+            new = set(sources.get(pending.pop(), ())) - found
+            found |= new
+            pending += new
+        return found
+
+    def _suits_host(self, op: Op) -> bool:
+        if isinstance(op, nodes.Push | nodes.Pop):
+            return op.slot not in self.device_slots
+        if not _is_integer_work(op) or any(map(self.on_device, captures([op]))):
+            return False
+        inside = list(walk([op]))
+        if any(
+            isinstance(i, nodes.Push | nodes.Pop) and i.slot in self.device_slots for i in inside
+        ):
+            return False
+        # A loop may be long, so it is worth the host's time only if the host waits for its results.
+        loops = any(isinstance(inner, nodes.Loop) for inner in inside)
+        return not loops or not self._steers.isdisjoint(op.results)
+
+    def _place(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            if op in self.serial:
+                continue
+            if isinstance(op, nodes.Parallel):
+                self.computed.update(op.results)
+            elif op in self._pinned or self._suits_host(op):
+                for block in op.blocks:
+                    self._place(block.ops)
+                merges = self._merges(op)
+                self.either.update(v for v, sources in merges if any(map(self.on_device, sources)))
+            else:
+                self.serial.add(op)
+                self.computed.update(op.results)
+                taped = (i for i in walk([op]) if isinstance(i, nodes.Push | nodes.Pop))
+                self.device_slots.update(inner.slot for inner in taped)
