@@ -1,6 +1,8 @@
 """The optimiser. Each pass is a function from IR to IR that keeps parameters and yields.
 
-`UNSPOOL_VERIFY=1` verifies the IR after each pass, and `UNSPOOL_DUMP_IR=1` prints it.
+No pass changes a result, beyond the order of a reduction and what `rounding` does, nor which error
+a serial program raises. `UNSPOOL_VERIFY=1` verifies the IR after each pass that changed it, and
+`UNSPOOL_DUMP_IR=1` prints it.
 """
 
 from __future__ import annotations
@@ -11,22 +13,59 @@ from collections.abc import Callable
 
 from unspool.ir.core import Function
 from unspool.ir.printer import show
-from unspool.ir.verifier import InvalidIR, verify
+from unspool.ir.verifier import InvalidIR, verify, verifying
+from unspool.passes.assumptions import assume_indices_in_range
+from unspool.passes.branches import flatten_branches
+from unspool.passes.dead_code import remove_dead_code
+from unspool.passes.fixed_addresses import carry_fixed_addresses
+from unspool.passes.fusion import fuse_parallel_loops
+from unspool.passes.hoist import hoist_invariants
+from unspool.passes.local_arrays import dissolve_small_arrays
+from unspool.passes.memory import merge_writes, reuse_loads
+from unspool.passes.parallelize import collapse_nests, parallelize_host_loops
+from unspool.passes.rounding import fuse_multiply_adds, multiply_by_inverse_roots
+from unspool.passes.simplify import simplify
+from unspool.passes.stencils import gather_stencils
 from unspool.passes.strip import strip_derivative_marks, strip_prints
+from unspool.passes.unroll import unroll_short_loops
 
 __all__ = ["finish", "optimize", "strip_prints"]
 
 Pass = Callable[[Function], Function]
 
 
-def optimize(function: Function) -> Function:
-    """Improve a program and keep its derivatives as they are: this comes before differentiation."""
-    return _run(function)
+def optimize(function: Function, optimistic: bool = False) -> Function:
+    """Improve a program and keep its derivatives as they are: this comes before differentiation.
+
+    An `optimistic` result has fewer checks, but raises `WrongAssumption`, before it has done
+    anything, for arguments with which an index might be negative or out of range.
+    """
+    function = _run(function, flatten_branches, simplify)
+    function = _stage(function, unroll_short_loops, dissolve_small_arrays)
+    if optimistic:
+        function = _stage(function, assume_indices_in_range)
+    function = _run(function, remove_dead_code)
+    function = _stage(function, dissolve_small_arrays, flatten_branches, parallelize_host_loops)
+    function = _stage(function, collapse_nests, fuse_parallel_loops)
+    function = _stage(function, reuse_loads, hoist_invariants)
+    function = _stage(function, merge_writes, carry_fixed_addresses, multiply_by_inverse_roots)
+    return _run(function, remove_dead_code)
 
 
 def finish(function: Function) -> Function:
     """Make a program ready for a back end. The result can no longer be differentiated."""
-    return _run(function, strip_derivative_marks)
+    function = _run(function, strip_derivative_marks, flatten_branches, simplify, remove_dead_code)
+    function = _stage(function, dissolve_small_arrays, fuse_parallel_loops)
+    function = _stage(function, reuse_loads, hoist_invariants)
+    function = _stage(function, gather_stencils, merge_writes, carry_fixed_addresses)
+    function = _stage(function, dissolve_small_arrays, hoist_invariants)
+    return _run(function, fuse_multiply_adds, remove_dead_code)
+
+
+def _stage(function: Function, *passes: Pass) -> Function:
+    """Run some passes, and simplify if they found anything to do."""
+    changed = _run(function, *passes)
+    return function if changed is function else _run(changed, simplify)
 
 
 def _run(function: Function, *passes: Pass) -> Function:
@@ -40,7 +79,7 @@ def _run(function: Function, *passes: Pass) -> Function:
 def _inspect(function: Function, step: str) -> None:
     if os.environ.get("UNSPOOL_DUMP_IR"):
         print(f"# after {step}\n{show(function)}", file=sys.stderr)
-    if os.environ.get("UNSPOOL_VERIFY"):
+    if verifying():
         try:
             verify(function)
         except InvalidIR as error:

@@ -1,0 +1,102 @@
+"""Whether two accesses can meet at one element, and whether the trips of a loop can."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+
+from unspool.analysis.affine import Affines
+from unspool.analysis.aliases import Aliases
+from unspool.ir import nodes
+from unspool.ir.core import Op, Value
+from unspool.ir.traverse import walk
+
+
+def apart(first: Sequence[Value], second: Sequence[Value], forms: Affines) -> bool:
+    """Whether two tuples of indices into one array certainly differ."""
+    pairs = ((forms[a], forms[b]) for a, b in zip(first, second, strict=True) if a is not b)
+    return any(a.offset != b.offset and a.terms == b.terms for a, b in pairs)
+
+
+def separates(
+    counters: Sequence[Value],
+    accesses: Sequence[nodes.Access],
+    varying: Container[Value],
+    forms: Affines,
+) -> bool:
+    """Whether these accesses to one array touch different elements for different counters.
+
+    `varying` holds the values that can change from trip to trip, the counters among them. Each
+    counter needs an axis that all accesses index with the same multiple of it, plus the same fixed
+    part, plus literals that lie closer together than that multiple: `a[2 * i]` and `a[2 * i + 1]`.
+    """
+    told_apart = set()
+    for column in zip(*(access.indices for access in accesses), strict=True):
+        indices = [forms[index] for index in column]
+        terms = indices[0].terms
+        moving = [atom for atom in terms if atom in varying]
+        if len(moving) == 1 and all(index.terms == terms for index in indices):
+            offsets = [index.offset for index in indices]
+            if max(offsets) - min(offsets) < abs(terms[moving[0]]):
+                told_apart.add(moving[0])
+    return told_apart.issuperset(counters)
+
+
+def only_adds(accesses: Iterable[Op]) -> bool:
+    return all(isinstance(access, nodes.AddTo) for access in accesses)
+
+
+class Footprint:
+    """What one operation with blocks does to memory.
+
+    A `Custom` changes what the gradient of its arrays means, so it counts as writing them.
+    """
+
+    def __init__(self, region: Op, aliases: Aliases) -> None:
+        self._aliases = aliases
+        self.inside: set[Value] = set()
+        self.accesses: dict[Value, list[nodes.Access]] = defaultdict(list)
+        self.written: dict[Value, None] = {}
+        self._customised: list[Value] = []
+        for op in walk([region]):
+            self.inside.update(op.results)
+            for block in op.blocks:
+                self.inside.update(block.params)
+            if isinstance(op, nodes.Access):
+                self.accesses[op.array].append(op)
+                if isinstance(op, nodes.Write):
+                    self.written[op.array] = None
+            elif isinstance(op, nodes.Custom):
+                self._customised += [value for value in op.operands if value.is_array]
+        self.written.update(dict.fromkeys(self._customised))
+
+    def reaches(self, handle: Value, array: Value) -> bool:
+        """Whether a handle used in the region can be `array`, which is from outside it."""
+        if handle in self.inside:
+            return not self._aliases.roots(handle).isdisjoint(self._aliases.roots(array))
+        return self._aliases.may_alias(handle, array)
+
+    def may_write(self, array: Value) -> bool:
+        return any(self.reaches(handle, array) for handle in self.written)
+
+    def may_touch(self, array: Value) -> bool:
+        return any(self.reaches(handle, array) for handle in (*self.accesses, *self._customised))
+
+    def is_only_route_to(self, array: Value) -> bool:
+        """Whether `accesses[array]` is everything that the region does with that memory."""
+        others = [handle for handle in self.accesses if handle is not array]
+        return not any(self.reaches(handle, array) for handle in others + self._customised)
+
+    def owns(self, array: Value, counters: Sequence[Value], forms: Affines) -> bool:
+        """Whether no two trips of the region, which is a loop, touch one element of `array`."""
+        return (
+            array not in self.inside
+            and separates(counters, self.accesses[array], self.inside, forms)
+            and self.is_only_route_to(array)
+        )
+
+
+def owned_arrays(loop: nodes.Parallel, forms: Affines, aliases: Aliases) -> set[Value]:
+    """The captured arrays of which no two iterations touch the same element."""
+    footprint = Footprint(loop, aliases)
+    return {array for array in footprint.accesses if footprint.owns(array, loop.body.params, forms)}

@@ -1,0 +1,90 @@
+"""Where the length of an array comes from, through swaps, choices and the tape."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from unspool.analysis.aliases import handle_flows
+from unspool.ir import nodes
+from unspool.ir.core import Const, Function, Value, const
+from unspool.ir.traverse import walk
+from unspool.ir.types import I64
+
+
+class Axis(NamedTuple):
+    array: Value
+    number: int
+
+
+Origin = Value | Axis
+
+
+class Lengths:
+    def __init__(self, function: Function) -> None:
+        self._parameters = set(function.body.params)
+        self._computed_once = {result for op in function.body.ops for result in op.results}
+        self._made_with: dict[Value, tuple[Value, ...]] = {}
+        self._measured: dict[Value, Axis] = {}
+        self._sources: dict[Value, tuple[Value, ...]] = {}
+        self._popped: set[Value] = set()
+        self._origins: dict[Axis, list[Origin]] = {}
+        records = defaultdict(list)
+        pops = []
+        for op in walk(function.body.ops):
+            if isinstance(op, nodes.Alloc | nodes.Reshape):
+                self._made_with[op.result] = op.operands[isinstance(op, nodes.Reshape) :]
+            elif isinstance(op, nodes.Dim):
+                self._measured[op.result] = Axis(op.operands[0], op.axis)
+            elif isinstance(op, nodes.Push):
+                records[op.slot].append(op.operands)
+            elif isinstance(op, nodes.Pop):
+                pops.append(op)
+            elif op.blocks or isinstance(op, nodes.Retype):
+                self._sources.update(handle_flows(op))
+        for pop in pops:
+            self._popped.update(pop.results)
+            self._sources.update(
+                zip(pop.results, zip(*records[pop.slot], strict=True), strict=False)
+            )
+
+    def origins(self, axis: Axis) -> list[Origin]:
+        """The i64 values and axes of parameters that the length can be; none if that is unknown.
+
+        If they are all one value, it is in scope wherever the array is, and is the length.
+        """
+        if axis not in self._origins:
+            self._origins[axis] = self._search(axis)
+        return self._origins[axis]
+
+    def _search(self, axis: Axis) -> list[Origin]:
+        found: list[Origin] = []
+        reached: dict[Origin, None] = {axis: None}
+        pending: list[Origin] = [axis]
+        while pending:
+            steps = self._steps_back(place := pending.pop())
+            if steps is None:
+                found.append(place)
+            elif not steps:
+                return []
+            for step in steps or ():
+                if step not in reached:
+                    reached[step] = None
+                    pending.append(step)
+        # A record outlives the trip that pushed it, and so the values of that trip.
+        taped = any(isinstance(place, Axis) and place.array in self._popped for place in reached)
+        lasting = all(isinstance(o, Axis | Const) or o in self._computed_once for o in found)
+        return found if lasting or not taped else []
+
+    def _steps_back(self, place: Origin) -> list[Origin] | None:
+        """None at an origin, and no steps where the trail is lost."""
+        if isinstance(place, Value):
+            return [self._measured[place]] if place in self._measured else None
+        array, number = place
+        if (static := array.array.shape[number]) is not None:
+            return [const(I64, static)]
+        if array in self._parameters:
+            return None
+        if array in self._made_with:
+            return [self._made_with[array][number]]
+        return [Axis(source, number) for source in self._sources.get(array, ())]

@@ -1,0 +1,72 @@
+"""Ways to change a few operations cheaply. Each gives back the same function if nothing changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from unspool.errors import Location
+from unspool.ir import build
+from unspool.ir.core import TRUE, Block, Function, Note, Op, Value, at, collect
+
+
+def edit(function: Function, change: Callable[[Op], Sequence[Value] | None]) -> Function:
+    """Offer each operation to `change`, inner ones first, keeping all values that stay.
+
+    `change` gives None to keep the operation, or emits a replacement and gives its results.
+    """
+    renamed: dict[Value, Value] = {}
+
+    def visit(block: Block) -> Block:
+        with collect() as kept:
+            for op in block.ops:
+                if op.blocks and (blocks := tuple(map(visit, op.blocks))) != op.blocks:
+                    op = replace(op, blocks=blocks)
+                with at(op.location):
+                    results = change(op)
+                if results is None:
+                    kept.append(op)
+                else:
+                    renamed.update(zip(op.results, results, strict=True))
+        return block if tuple(kept) == block.ops else replace(block, ops=tuple(kept))
+
+    body = visit(function.body)
+    return function if body is function.body else rename(replace(function, body=body), renamed)
+
+
+def rename(function: Function, renamed: Mapping[Value, Value]) -> Function:
+    """Point each use of a key at its value, which may be a key in turn."""
+
+    def current(value: Value) -> Value:
+        while renamed.get(value, value) is not value:
+            value = renamed[value]
+        return value
+
+    def visit(block: Block) -> Block:
+        changed = []
+        for op in block.ops:
+            if op.blocks or not renamed.keys().isdisjoint(op.operands):
+                operands, blocks = tuple(map(current, op.operands)), tuple(map(visit, op.blocks))
+                op = replace(op, operands=operands, blocks=blocks)
+            changed.append(op)
+        return Block(block.params, tuple(changed), tuple(map(current, block.yields)))
+
+    return replace(function, body=visit(function.body)) if renamed else function
+
+
+def noted(function: Function, notes: Sequence[tuple[Location | None, str]]) -> Function:
+    new = dict.fromkeys((*function.notes, *(Note(*note) for note in notes)))
+    return replace(function, notes=tuple(new)) if notes else function
+
+
+def in_bounds(array: Value, indices: Sequence[Value], axes: Sequence[int] | None = None) -> Value:
+    """Emit the test that makes an access safe wherever it stands. `simplify` often proves it."""
+    inside: Value = TRUE
+    for axis in range(len(indices)) if axes is None else axes:
+        inside = inside & (indices[axis] >= 0) & (indices[axis] < build.dim(array, axis))
+    return inside
+
+
+def load_or_zero(condition: Value, array: Value, indices: Sequence[Value]) -> Value:
+    nothing = build.zero(array.array.element)
+    return build.if_(condition, lambda: [build.load(array, indices)], lambda: [nothing])[0]

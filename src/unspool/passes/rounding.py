@@ -1,0 +1,69 @@
+"""The two rewrites that change the last bit of a result. Neither touches a decisive value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from unspool.analysis.decisions import decisive_values
+from unspool.ir import ops
+from unspool.ir.core import Apply, Function, Op, Primitive, Value
+from unspool.ir.traverse import walk
+from unspool.passes.editing import edit
+
+
+def multiply_by_inverse_roots(function: Function) -> Function:
+    """x / sqrt(y)   ->   x * rsqrt(y), whose derivative needs no further division."""
+    roots = _results_of(function, ops.sqrt)
+    quotients = {op for op in _results_of(function, ops.div).values() if op.operands[1] in roots}
+    if not quotients:
+        return function
+    decisive = decisive_values(function)
+
+    def change(op: Op) -> Sequence[Value] | None:
+        if op not in quotients or op.result in decisive:
+            return None
+        return [op.operands[0] * ops.rsqrt(*roots[op.operands[1]].operands)]
+
+    return edit(function, change)
+
+
+def fuse_multiply_adds(function: Function) -> Function:
+    """a * b + c   ->   fma(a, b, c)
+
+    Whether a product has other uses plays no part, so a replay that records more than the first
+    run still rounds alike. A difference of two products stays: it must be 0 if they are equal.
+    """
+    products = _results_of(function, ops.mul, ops.mulz)
+    if not products:
+        return function
+    decisive = decisive_values(function)
+
+    def change(op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, Apply) or op.primitive not in (ops.add, ops.sub):
+            return None
+        left, right = op.operands
+        if op.result in decisive or (left not in products and right not in products):
+            return None
+        if op.primitive is ops.add:
+            product, other = (right, left) if right in products else (left, right)
+            return [ops.fma(*_factors(products[product]), other)]
+        if left in products and right in products:
+            return None
+        if left in products:
+            return [ops.fma(*_factors(products[left]), -right)]
+        a, b = _factors(products[right])
+        return [ops.fma(a, -b, left)]
+
+    return edit(function, change)
+
+
+def _factors(product: Apply) -> tuple[Value, Value]:
+    a, b = product.operands
+    return a, ops.select(ops.ne(a, 0), b, 0) if product.primitive is ops.mulz else b
+
+
+def _results_of(function: Function, *primitives: Primitive) -> dict[Value, Apply]:
+    applies = (op for op in walk(function.body.ops) if isinstance(op, Apply))
+    return {
+        op.result: op for op in applies if op.primitive in primitives and op.result.scalar.is_float
+    }
