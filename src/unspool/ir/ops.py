@@ -75,6 +75,8 @@ bitcast = Primitive("bitcast", "T*", _NUMBER, lambda x, dtype: x.view(dtype), 0)
 # A Python index into an axis of length n, already known to lie in [-n, n).
 wrap = Primitive("wrap", "TTT", "i", lambda i, n: i + n if i < 0 else i)
 stop_gradient = Primitive("stop_gradient", "TT", _FLOAT, lambda x: x, 0)
+# In forward mode, the tangent of the operand as a plain value. Elsewhere it is zero.
+tangent = Primitive("tangent", "TT", _FLOAT, lambda x: 0, 0)
 
 sqrt = Primitive("sqrt", "TT", _FLOAT, np.sqrt, 8)
 floor = Primitive("floor", "TT", _FLOAT, np.floor)

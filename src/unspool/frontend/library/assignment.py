@@ -1,0 +1,115 @@
+"""`view[...] = value` and `view op= value`, with NumPy's meaning where the two overlap."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from unspool.frontend.context import Context
+from unspool.frontend.library.arithmetic import OPERATORS
+from unspool.frontend.library.broadcasting import (
+    Operand,
+    alike,
+    as_array,
+    as_operand,
+    broadcast_to,
+    converted,
+    elementwise,
+    sample,
+)
+from unspool.frontend.library.promotion import common_type, convert
+from unspool.frontend.library.registry import FUNCTIONS
+from unspool.frontend.values import ArrayValue, Number, Object, positions, small_shape
+from unspool.frontend.views import View
+from unspool.ir.build import Values
+from unspool.ir.core import Const, Value
+from unspool.ir.types import BOOL, Scalar
+
+Binary = Callable[[Any, Any], Any]
+
+
+def assign(cx: Context, target: View, value: Object) -> None:
+    _write(cx, target, storable(cx, as_operand(cx, value), target.element), target.store)
+
+
+def update(cx: Context, target: View, python: Binary, value: Object) -> None:
+    operand = as_operand(cx, value)
+    if is_accumulation(python, target.element):
+        _write(cx, target, increment(cx, operand, python, target.element), target.add_to)
+    elif python not in OPERATORS:
+        assign(cx, target, FUNCTIONS[python](cx, target, operand))
+    else:
+        if isinstance(operand, ArrayValue):
+            operand = broadcast_to(cx, as_array(cx, operand), target.shape)
+        assign(cx, target, elementwise(cx, OPERATORS[python], target, operand))
+
+
+def is_accumulation(python: Binary | None, element: Scalar) -> bool:
+    """Whether an update needs no read, so that parallel iterations can share its target."""
+    return python in (operator.add, operator.sub) and element is not BOOL
+
+
+def increment(cx: Context, operand: Operand, python: Binary, element: Scalar) -> ArrayValue:
+    """What to add to an array of `element` for `+= operand` or `-= operand`."""
+    _refuse_truncation(cx, common_type(cx, (Number(Value(element)), sample(operand))), element)
+
+    def signed(cx: Context, number: Number) -> Number:
+        value = convert(number, element)
+        return Number(value if python is operator.add else -value)
+
+    return as_array(cx, elementwise(cx, signed, operand))
+
+
+def storable(cx: Context, operand: Operand, element: Scalar) -> ArrayValue:
+    number = sample(operand)
+    if number.known is None or not float(number.known).is_integer():
+        _refuse_truncation(cx, number.type, element)
+    return converted(cx, operand, element)
+
+
+def _refuse_truncation(cx: Context, source: Scalar, element: Scalar) -> None:
+    if source.is_float and not element.is_float:
+        raise cx.error(
+            f"storing a float into an array of {element.dtype.name} truncates it "
+            "and cuts its gradient",
+            "give the array a float dtype, or convert with an explicit `int(...)` or `.astype`",
+        )
+
+
+def _write(
+    cx: Context, target: View, source: ArrayValue, put: Callable[[Values, Value], None]
+) -> None:
+    shape = as_array(cx, target).shape
+    wide = broadcast_to(cx, source, shape)
+    small = small_shape(shape)
+    if small is not None:
+        for indices, value in [(at, wide.at(at)) for at in positions(small)]:
+            put(indices, value)
+        return
+    if any(_hazard(cx, target, read) for read in source.reads):
+        wide = broadcast_to(cx, cx.copy(source), shape)
+    cx.each(shape, lambda indices: put(indices, wide.at(indices)))
+
+
+def _hazard(cx: Context, target: View, read: View) -> bool:
+    """Whether writing one element of `target` can change what another one reads."""
+    if len(target.places) == len(read.places) == 1:
+        ours, theirs = target.places[0], read.places[0]
+        if ours.base is theirs.base:
+            tracks = list(zip(ours.tracks, theirs.tracks, strict=True))
+            fixed = [(a.offset, b.offset) for a, b in tracks if a.axis is None and b.axis is None]
+            if any(isinstance(a, Const) and isinstance(b, Const) and a is not b for a, b in fixed):
+                return False
+            if target.rank == read.rank and all(a.axis == b.axis for a, b in tracks):
+                pairs = [
+                    pair for a, b in tracks for pair in ((a.offset, b.offset), (a.step, b.step))
+                ]
+                pairs += zip(target.shape, read.shape, strict=True)
+                return not all(alike(cx, a, b) for a, b in pairs)
+    return cx.overlaps(target, read)
+
+
+def detached(cx: Context, array: ArrayValue, target: View) -> ArrayValue:
+    """`array`, or a copy of it if writes to any elements of `target` could change it."""
+    return cx.copy(array) if any(cx.overlaps(target, read) for read in array.reads) else array

@@ -1,0 +1,244 @@
+"""Array expressions as functions of an index, and NumPy's rules for pairing their elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from unspool.frontend.context import Context
+from unspool.frontend.library.operands import require_shapes
+from unspool.frontend.library.promotion import common_type, convert
+from unspool.frontend.stretching import stretch
+from unspool.frontend.values import ArrayValue, Lazy, Number, Object, kind_of, known_length
+from unspool.frontend.views import ZERO, View
+from unspool.ir import build, ops
+from unspool.ir.build import Values
+from unspool.ir.core import FALSE, TRUE, Const, Value, collect, is_const
+from unspool.ir.core import at as attributed_to
+from unspool.ir.types import Scalar
+
+Operand = Number | ArrayValue
+
+_MISMATCH = "operands could not be broadcast together with shapes {} {}"
+_UNEVEN = "the items of an array must have one shape, but they have {} and {}"
+
+
+def as_operand(cx: Context, thing: Object) -> Operand:
+    """A number or an array. Nested tuples and lists become arrays, as they do in NumPy."""
+    if isinstance(thing, Number | ArrayValue):
+        return thing
+    if isinstance(thing, bool | int | float):  # The default of a parameter.
+        return cx.literal(thing)
+    if isinstance(thing, tuple | list):
+        return stacked(cx, thing)
+    hint = "pass a number, an array, or a tuple or list of them"
+    raise cx.error(f"expected a number or an array, but this is {kind_of(thing)}", hint)
+
+
+def as_array(cx: Context, thing: Object) -> ArrayValue:
+    """In a kernel an array is taken for a vector, so its short lengths are compiled in."""
+    operand = as_operand(cx, thing)
+    if isinstance(operand, Number):
+        return Lazy((), operand.type, lambda _: operand.value)
+    if cx.in_kernel:
+        cx.specialise(operand.shape)
+    return operand
+
+
+def sample(operand: Operand) -> Number:
+    """A stand-in for any element, from which to work out a type."""
+    return operand if isinstance(operand, Number) else Number(Value(operand.element))
+
+
+def stacked(cx: Context, items: Sequence[Object], element: Scalar | None = None) -> View:
+    """A new array with one of the items at each index of its first axis."""
+    operands = [
+        stacked(cx, item, element) if isinstance(item, tuple | list) else as_operand(cx, item)
+        for item in items
+    ]
+    if element is None:
+        # As in NumPy, a Python number counts here as one of the default type.
+        types = [Number(sample(operand).value) for operand in operands]
+        element = common_type(cx, types) if items else cx.precision
+    arrays = [converted(cx, operand, element) for operand in operands]
+    shape = same_shape(cx, arrays, _UNEVEN) if items else ()
+    made = cx.allocate(element, (build.i64(len(items)), *shape))
+    for position, array in enumerate(arrays):
+        fill(cx, made.item(build.i64(position)), array)
+    return made
+
+
+def fill(cx: Context, target: View, source: ArrayValue) -> None:
+    """Copy between arrays of one shape and type that do not overlap."""
+    cx.each(target.shape, lambda indices: target.store(indices, source.at(indices)))
+
+
+def converted(cx: Context, operand: Operand, element: Scalar) -> ArrayValue:
+    if isinstance(operand, Number):
+        return as_array(cx, Number(convert(operand, element)))
+    array = as_array(cx, operand)
+    if array.element is element:
+        return array
+    return Lazy(array.shape, element, lambda at: build.cast(array.at(at), element), array.reads)
+
+
+def same_shape(cx: Context, arrays: Sequence[ArrayValue], message: str) -> Values:
+    shape = arrays[0].shape
+    for array in arrays[1:]:
+        require_shapes(cx, equal_shapes(cx, shape, array.shape), message, shape, array.shape)
+        shape = tuple(map(better_known, shape, array.shape))
+    return shape
+
+
+def better_known(a: Value, b: Value) -> Value:
+    """Of two equal lengths, the one to build on."""
+    return b if isinstance(b, Const) else a
+
+
+def equal_shapes(cx: Context, first: Sequence[Value], second: Sequence[Value]) -> Value:
+    if len(first) != len(second):
+        return FALSE
+    return all_of([TRUE if alike(cx, a, b) else ops.eq(a, b) for a, b in zip(first, second)])  # noqa: B905
+
+
+def all_of(conditions: Sequence[Value]) -> Value:
+    joined: Value = TRUE
+    for condition in conditions:
+        if condition is FALSE or joined is TRUE:
+            joined = condition
+        elif condition is not TRUE and joined is not FALSE:
+            joined &= condition
+    return joined
+
+
+def alike(cx: Context, a: Value, b: Value, depth: int = 8) -> bool:
+    """Whether two values are evidently equal, because they are computed in the same way."""
+    if a is b:
+        return True
+    first, second = cx.definitions.get(a), cx.definitions.get(b)
+    if not (depth and first and second and first.pure and a.type == b.type):
+        return False
+    settings = [
+        (type(op), {k: v for k, v in vars(op).items() if k not in _NOT_SETTINGS})
+        for op in (first, second)
+    ]
+    pairs = zip(first.operands, second.operands, strict=True)
+    return settings[0] == settings[1] and all(alike(cx, x, y, depth - 1) for x, y in pairs)
+
+
+_NOT_SETTINGS = ("operands", "results", "location")
+
+
+def anywhere(*arrays: ArrayValue) -> tuple[View, ...]:
+    """The `reads` of an expression whose element does not come from the same index of `arrays`.
+
+    These views have no shape, so none is ever taken for the very target of an assignment.
+    """
+    return tuple(replace(view, shape=()) for array in arrays for view in array.reads)
+
+
+def broadcast_shape(cx: Context, *shapes: Values) -> Values:
+    joined = shapes[0]
+    for shape in shapes[1:]:
+        short, long = sorted((joined, shape), key=len)
+        extra = len(long) - len(short)
+        pairs = [_meet(cx, a, b) for a, b in zip(short, long[extra:], strict=True)]
+        require_shapes(cx, all_of([fits for _, fits in pairs]), _MISMATCH, joined, shape)
+        joined = (*long[:extra], *(length for length, _ in pairs))
+    return joined
+
+
+def _meet(cx: Context, a: Value, b: Value) -> tuple[Value, Value]:
+    """The length to which two lengths broadcast, and whether they do."""
+    if isinstance(a, Const) and not is_const(a, 1):
+        a, b = b, a
+    if is_const(b, 1) or alike(cx, a, b):
+        return a, TRUE
+    if isinstance(a, Const) or isinstance(b, Const):
+        return b, _stretches_to(cx, a, b)
+    single = ops.eq(a, 1)
+    length = ops.select(single, b, a)
+    if cx.in_kernel:
+        cx.upper_bounds[length] = ops.maximum(upper_bound(cx, a), upper_bound(cx, b))
+    return length, ops.eq(a, b) | single | ops.eq(b, 1)
+
+
+def upper_bound(cx: Context, length: Value) -> Value:
+    return upper_bound(cx, cx.upper_bounds[length]) if length in cx.upper_bounds else length
+
+
+def _stretches_to(cx: Context, length: Value, full: Value) -> Value:
+    if is_const(length, 1) or alike(cx, length, full):
+        return TRUE
+    return ops.eq(length, full) | ops.eq(length, 1)
+
+
+def broadcast_to(cx: Context, array: ArrayValue, shape: Values) -> ArrayValue:
+    """As the right side of an assignment is, which may have extra leading axes of length 1."""
+    extra = max(array.rank - len(shape), 0)
+    padded = (*[build.i64(1)] * extra, *shape)
+    fits = all_of([_stretches_to(cx, *pair) for pair in zip(array.shape[::-1], padded[::-1])])  # noqa: B905
+    message = "could not broadcast input array from shape {} into shape {}"
+    require_shapes(cx, fits, message, array.shape, shape)
+    wide = spread(cx, array, padded)
+    if not extra:
+        return wide
+    return Lazy(shape, array.element, lambda at: wide.at((ZERO,) * extra + at), anywhere(array))
+
+
+def spread(cx: Context, array: ArrayValue, shape: Values) -> ArrayValue:
+    """`array` under a shape to which it is known to broadcast."""
+    if array.shape == shape:
+        return array
+    extra = len(shape) - array.rank
+    stretched = [_stretched(cx, *pair) for pair in zip(array.shape, shape[extra:], strict=True)]
+
+    def at(indices: Values) -> Value:
+        pairs = zip(stretched, indices[extra:], strict=True)
+        return array.at([choose(flag, ZERO, index) for flag, index in pairs])
+
+    return Lazy(shape, array.element, at, array.reads)
+
+
+def _stretched(cx: Context, length: Value, full: Value) -> Value:
+    if known_length(length) is not None:
+        return ops.eq(length, 1)
+    return FALSE if alike(cx, length, full) else stretch(length, full)
+
+
+def choose(condition: Value, yes: Value, no: Value) -> Value:
+    if isinstance(condition, Const):
+        return yes if condition.value else no
+    return yes if yes is no else ops.select(condition, yes, no)
+
+
+def elementwise(cx: Context, rule: Callable[..., Number], *things: Object) -> Operand:
+    """Apply `rule(cx, *numbers)` to numbers, or lazily to the elements of arrays."""
+    operands = [_lowered(cx, thing) for thing in things]
+    arrays = [operand for operand in operands if isinstance(operand, ArrayValue)]
+    if not arrays:
+        return rule(cx, *operands)
+    with collect():
+        element = rule(cx, *map(sample, operands)).type
+    shape = broadcast_shape(cx, *(array.shape for array in arrays))
+    inputs = [spread(cx, x, shape) if isinstance(x, ArrayValue) else x for x in operands]
+    location = cx.location
+
+    def at(indices: Values) -> Value:
+        numbers = [x if isinstance(x, Number) else Number(x.at(indices)) for x in inputs]
+        with attributed_to(location):
+            return rule(cx, *numbers).value
+
+    return Lazy(shape, element, at, [view for array in arrays for view in array.reads])
+
+
+def _lowered(cx: Context, thing: Object) -> Operand:
+    """An array with no axes acts as a NumPy scalar."""
+    operand = as_operand(cx, thing)
+    if isinstance(operand, Number):
+        return operand
+    return as_array(cx, operand) if operand.rank else Number(operand.at(()))
+
+
+def unwrapped(array: ArrayValue) -> Operand:
+    return array if array.rank else Number(array.at(()))

@@ -1,0 +1,290 @@
+"""NumPy's advanced indexing: by arrays of integers, and by masks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from unspool.frontend.context import Context
+from unspool.frontend.indexing import _position, subscript
+from unspool.frontend.library.arithmetic import OPERATORS
+from unspool.frontend.library.assignment import (
+    Binary,
+    assign,
+    detached,
+    increment,
+    is_accumulation,
+    storable,
+    update,
+)
+from unspool.frontend.library.broadcasting import (
+    all_of,
+    anywhere,
+    as_array,
+    as_operand,
+    broadcast_shape,
+    broadcast_to,
+    converted,
+    elementwise,
+    equal_shapes,
+    spread,
+    upper_bound,
+)
+from unspool.frontend.library.folds import fold
+from unspool.frontend.library.operands import as_axis
+from unspool.frontend.library.promotion import nonzero, unify
+from unspool.frontend.library.registry import implements
+from unspool.frontend.library.shapes import ravel
+from unspool.frontend.library.ufuncs import RULES
+from unspool.frontend.values import ArrayValue, Lazy, Number, Object, positions, small_shape
+from unspool.frontend.views import ZERO, View
+from unspool.ir import build, ops
+from unspool.ir.build import Values
+from unspool.ir.core import FALSE, Value
+from unspool.ir.nodes import Failure
+from unspool.ir.types import BOOL, I64
+
+_EVERYTHING = slice(None)
+_MASK_MISMATCH = Failure(IndexError, "a boolean index does not have the shape of what it indexes")
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """Elements of `view`, chosen by arrays on some of its axes, and laid out as NumPy does."""
+
+    view: View
+    pickers: dict[int, Callable[[Values], Value]]  # By axis: the checked index at a place.
+    picked: Values  # The shape to which the index arrays broadcast.
+    first: int  # Where that shape stands in the result.
+    reads: tuple[View, ...]
+
+    @property
+    def shape(self) -> Values:
+        free = [n for axis, n in enumerate(self.view.shape) if axis not in self.pickers]
+        return (*free[: self.first], *self.picked, *free[self.first :])
+
+    def place(self, indices: Values) -> Values:
+        return indices[self.first : self.first + len(self.picked)]
+
+    def locate(self, indices: Values) -> Values:
+        free = iter(indices[: self.first] + indices[self.first + len(self.picked) :])
+        return tuple(
+            self.pickers[axis](self.place(indices)) if axis in self.pickers else next(free)
+            for axis in range(self.view.rank)
+        )
+
+    def lazy(self) -> Lazy:
+        reads = anywhere(self.view) + self.reads
+        return Lazy(self.shape, self.view.element, lambda at: self.view.at(self.locate(at)), reads)
+
+
+def _entries(cx: Context, indices: Sequence[Object]) -> list[Object]:
+    def entry(index: Object) -> Object:
+        if isinstance(index, tuple | list) and not index:
+            return Lazy((ZERO,), I64, lambda _: ZERO)
+        return as_array(cx, index) if isinstance(index, ArrayValue | tuple | list) else index
+
+    return list(map(entry, indices))
+
+
+def _is_mask(index: Object) -> bool:
+    return isinstance(index, ArrayValue) and index.element is BOOL
+
+
+def _select(
+    cx: Context, view: View, indices: Sequence[Object], name: str, writing: bool
+) -> _Selection:
+    entries = _entries(cx, indices)
+    advanced = [k for k, entry in enumerate(entries) if isinstance(entry, ArrayValue | Number)]
+    widths = [entry.rank if _is_mask(entry) else entry is not Ellipsis for entry in entries]
+    basic: list[Object] = []
+    for k, entry in enumerate(entries):
+        basic += [_EVERYTHING] * widths[k] if k in advanced else [entry]
+    whole = subscript(cx, view, basic, name)
+    widths = [
+        whole.rank - sum(widths) if e is Ellipsis else w
+        for e, w in zip(entries, widths, strict=True)
+    ]
+    arrays: dict[int, ArrayValue] = {}
+    for k in advanced:
+        axis, index = sum(widths[:k]), as_array(cx, entries[k])
+        if _is_mask(entries[k]):
+            _require_mask(cx, index, whole.shape[axis:])
+            arrays.update(enumerate(_nonzero(cx, index), axis))
+        else:
+            arrays[axis] = detached(cx, index, view) if writing else index
+    picked = broadcast_shape(cx, *(array.shape for array in arrays.values()))
+
+    def pick(axis: int, array: ArrayValue, place: Values) -> Value:
+        return _position(cx, Number(array.at(place)), whole.shape[axis], axis, name)
+
+    pickers = {a: partial(pick, a, spread(cx, array, picked)) for a, array in arrays.items()}
+    adjacent = advanced[-1] - advanced[0] < len(advanced)
+    first = min(arrays) if adjacent else 0
+    return _Selection(whole, dict(pickers), picked, first, anywhere(*arrays.values()))
+
+
+def _require_mask(cx: Context, mask: ArrayValue, lengths: Values) -> None:
+    build.check(equal_shapes(cx, mask.shape, lengths[: mask.rank]), _MASK_MISMATCH)
+
+
+def gather(
+    cx: Context, array: ArrayValue, indices: Sequence[Object], name: str = "array"
+) -> Object:
+    chosen = _select(cx, cx.force(array), indices, name, writing=False).lazy()
+    return chosen if chosen.rank else Number(chosen.at(()))
+
+
+def scatter(
+    cx: Context,
+    view: View,
+    indices: Sequence[Object],
+    value: Object,
+    python: Binary | None,
+    name: str = "array",
+) -> None:
+    """`view[indices] = value`, or `op=`. Of several writes to one element, only the last counts."""
+    operand = as_operand(cx, value)
+    if len(indices) == 1 and _is_mask(indices[0]) and isinstance(operand, Number):
+        return _write_masked(cx, view, as_array(cx, indices[0]), operand, python)
+    chosen = _select(cx, view, indices, name, writing=True)
+    if python is not None and cx.in_kernel and is_accumulation(python, view.element):
+        return _add_once(cx, chosen, increment(cx, operand, python, view.element))
+    if python is not None:
+        operand = elementwise(cx, _operator(cx, python), chosen.lazy(), operand)
+    source = _prepared(cx, chosen, storable(cx, operand, view.element))
+    _in_order(chosen.shape, lambda at: chosen.view.store(chosen.locate(at), source.at(at)))
+
+
+def _operator(cx: Context, python: Binary) -> Callable[..., Number]:
+    if python not in OPERATORS:
+        raise cx.error("`@=` cannot update chosen elements", "write `a[k] = a[k] @ b`")
+    return OPERATORS[python]
+
+
+def _prepared(cx: Context, chosen: _Selection, source: ArrayValue) -> ArrayValue:
+    return broadcast_to(cx, detached(cx, source, chosen.view), chosen.shape)
+
+
+def _in_order(shape: Sequence[Value], body: Callable[[Values], None]) -> None:
+    """Visit a grid serially, in C order."""
+    small = small_shape(shape)
+    if small is not None:
+        for indices in positions(small):
+            body(indices)
+    else:
+        build.each(shape, lambda *indices: body(indices), in_kernel=True)
+
+
+def _write_masked(
+    cx: Context, view: View, mask: ArrayValue, number: Number, python: Binary | None
+) -> None:
+    _require_mask(cx, mask, view.shape)
+    flags = mask if all(read == view for read in mask.reads) and mask.rank == view.rank else None
+    flags = flags or detached(cx, mask, view)
+
+    def write(indices: Values) -> None:
+        target = view.item(*indices)
+        put = partial(assign, cx, target) if python is None else partial(update, cx, target, python)
+        build.if_(flags.at(indices[: flags.rank]), lambda: put(number))
+
+    cx.each(as_array(cx, view).shape, write)
+
+
+def _add_once(cx: Context, chosen: _Selection, increments: ArrayValue) -> None:
+    """`+=` as NumPy means it, yet as an accumulation that other iterations can share."""
+    source = _prepared(cx, chosen, increments)
+
+    def add(indices: Values) -> None:
+        here = chosen.place(indices)
+
+        def supersedes(other: Values) -> Value:
+            later: Value = FALSE
+            for theirs, ours in zip(other[::-1], here[::-1], strict=True):
+                later = (theirs > ours) | (ops.eq(theirs, ours) & later)
+            if later is FALSE:
+                return ZERO
+            same = all_of([ops.eq(pick(other), pick(here)) for pick in chosen.pickers.values()])
+            return build.cast(later & same, I64)
+
+        rivals = fold(cx, ops.add, Lazy(chosen.picked, I64, supersedes), range(len(here))).at(())
+        element = chosen.locate(indices)
+        build.if_(ops.eq(rivals, 0), lambda: chosen.view.add_to(element, source.at(indices)))
+
+    cx.each(chosen.shape, add)
+
+
+def _unbuffered(ufunc: np.ufunc, cx: Context, a: Object, indices: Object, b: Object, /) -> None:
+    view = cx.force(as_array(cx, a))
+    entries = indices if isinstance(indices, tuple) else (indices,)
+    if not any(isinstance(entry, ArrayValue | Number | tuple | list) for entry in entries):
+        raise cx.error("`at` needs an array of indices", "use an operator such as `+=` on a slice")
+    chosen = _select(cx, view, entries, "a", writing=True)
+    python = next((entry.python for entry in OPERATORS.values() if entry.ufunc is ufunc), None)
+    if python is not None and is_accumulation(python, view.element):
+        terms = _prepared(cx, chosen, increment(cx, as_operand(cx, b), python, view.element))
+        cx.each(chosen.shape, lambda at: chosen.view.add_to(chosen.locate(at), terms.at(at)))
+        return
+    source = _prepared(cx, chosen, storable(cx, as_operand(cx, b), view.element))
+
+    def combine(indices: Values) -> None:
+        element = chosen.locate(indices)
+        pair = Number(chosen.view.at(element)), Number(source.at(indices))
+        chosen.view.store(element, RULES[ufunc](cx, *pair).value)
+
+    _in_order(chosen.shape, combine)
+
+
+for _ufunc in (np.add, np.subtract, np.multiply, np.minimum, np.maximum):
+    implements(_ufunc.at)(partial(_unbuffered, _ufunc))
+
+
+@implements(np.take, method="take")
+def _take(cx: Context, a: Object, indices: Object, axis: Object = None) -> Object:
+    array = ravel(cx, a) if axis is None else as_array(cx, a)
+    along = 0 if axis is None else as_axis(cx, axis, array.rank)
+    return gather(cx, array, [*[_EVERYTHING] * along, indices])
+
+
+@implements(np.nonzero, method="nonzero")
+def _nonzero(cx: Context, a: Object) -> tuple[View, ...]:
+    mask = converted(cx, cx.force(as_array(cx, a)), BOOL)
+    if not mask.rank:
+        raise cx.error("a mask needs at least one axis", "use an `if` for a single bool")
+    count = fold(cx, ops.add, converted(cx, mask, I64), range(mask.rank)).at(())
+    cx.upper_bounds[count] = build.product([upper_bound(cx, length) for length in mask.shape])
+    found = [cx.allocate(I64, [count]) for _ in mask.shape]
+
+    def visit(indices: Values, taken: Value) -> Value:
+        if len(indices) < mask.rank:
+            length = mask.shape[len(indices)]
+            return build.for_(length, [taken], lambda k, n: [visit((*indices, k), n)])[0]
+
+        def record() -> None:
+            for column, index in zip(found, indices, strict=True):
+                column.store([taken], index)
+
+        hit = mask.at(indices)
+        build.if_(hit, record)
+        return taken + build.cast(hit, I64)
+
+    visit((), ZERO)
+    return tuple(found)
+
+
+@implements(np.flatnonzero)
+def _flatnonzero(cx: Context, a: Object) -> View:
+    return _nonzero(cx, ravel(cx, a))[0]
+
+
+@implements(np.where)
+def _where(cx: Context, condition: Object, x: Object = None, y: Object = None, /) -> Object:
+    def rule(cx: Context, choice: Number, *options: Number) -> Number:
+        return Number(ops.select(nonzero(choice.value), *unify(cx, *options)))
+
+    if x is None and y is None:
+        return _nonzero(cx, condition)
+    return elementwise(cx, rule, condition, x, y)

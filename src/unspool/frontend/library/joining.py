@@ -1,0 +1,96 @@
+"""Functions that build one array out of several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from unspool.frontend.context import Context
+from unspool.frontend.library.broadcasting import (
+    as_array,
+    better_known,
+    converted,
+    equal_shapes,
+    fill,
+    same_shape,
+    sample,
+    upper_bound,
+)
+from unspool.frontend.library.operands import as_axis, require_shapes
+from unspool.frontend.library.promotion import common_type
+from unspool.frontend.library.registry import implements
+from unspool.frontend.library.shapes import ravel, window, with_new_axes
+from unspool.frontend.values import ArrayValue, Object, kind_of
+from unspool.frontend.views import ZERO, View, plus
+from unspool.ir.build import Values
+from unspool.ir.core import FALSE
+
+
+def _parts(cx: Context, arrays: Object) -> list[ArrayValue]:
+    if not isinstance(arrays, tuple | list) or not arrays:
+        hint = "pass a tuple or a list of at least one array"
+        raise cx.error(f"cannot join {kind_of(arrays)}", hint)
+    return [as_array(cx, array) for array in arrays]
+
+
+def _join(cx: Context, parts: Sequence[ArrayValue], axis: int) -> View:
+    def across(array: ArrayValue) -> Values:
+        return array.shape[:axis] + array.shape[axis + 1 :]
+
+    rest = across(parts[0])
+    for part in parts[1:]:
+        fits = equal_shapes(cx, rest, across(part)) if part.rank == parts[0].rank else FALSE
+        require_shapes(cx, fits, "cannot join shapes {} and {}", parts[0].shape, part.shape)
+        rest = tuple(map(better_known, rest, across(part)))
+    length = reduce(plus, [part.shape[axis] for part in parts])
+    bound = reduce(plus, [upper_bound(cx, part.shape[axis]) for part in parts])
+    if bound is not length:
+        cx.upper_bounds[length] = bound
+    element = common_type(cx, [sample(part) for part in parts])
+    made = cx.allocate(element, (*rest[:axis], length, *rest[axis:]))
+    start = ZERO
+    for part in parts:
+        fill(
+            cx, cx.force(window(made, axis, start, part.shape[axis])), converted(cx, part, element)
+        )
+        start = plus(start, part.shape[axis])
+    return made
+
+
+@implements(np.concatenate)
+def _concatenate(cx: Context, arrays: Object, /, axis: Object = 0) -> View:
+    parts = _parts(cx, arrays)
+    if axis is None:
+        return _join(cx, [ravel(cx, part) for part in parts], 0)
+    return _join(cx, parts, as_axis(cx, axis, parts[0].rank))
+
+
+@implements(np.append)
+def _append(cx: Context, arr: Object, values: Object, axis: Object = None) -> View:
+    return _concatenate(cx, (arr, values), axis)
+
+
+@implements(np.stack)
+def stack(cx: Context, arrays: Object, axis: Object = 0) -> View:
+    parts = _parts(cx, arrays)
+    same_shape(cx, parts, "all arrays to stack must have one shape, but they have {} and {}")
+    along = as_axis(cx, axis, parts[0].rank + 1)
+    return _join(cx, [with_new_axes(part, [along]) for part in parts], along)
+
+
+@implements(np.hstack)
+def _hstack(cx: Context, tup: Object) -> View:
+    parts = [with_new_axes(part, range(1 - part.rank)) for part in _parts(cx, tup)]
+    return _join(cx, parts, int(parts[0].rank > 1))
+
+
+@implements(np.vstack)
+def _vstack(cx: Context, tup: Object) -> View:
+    return _join(cx, [with_new_axes(part, range(2 - part.rank)) for part in _parts(cx, tup)], 0)
+
+
+@implements(np.column_stack)
+def _column_stack(cx: Context, tup: Object) -> View:
+    return _join(cx, [with_new_axes(part, range(part.rank, 2)) for part in _parts(cx, tup)], 1)

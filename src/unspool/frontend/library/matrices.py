@@ -1,0 +1,82 @@
+"""Linear algebra on small matrices held in registers, as straight-line code.
+
+A `Matrix` is a NumPy array of IR values, so NumPy's own operators emit the arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.ir import ops
+from unspool.ir.core import TRUE, Value, const
+from unspool.ir.types import Scalar
+
+Matrix = NDArray[Any]
+
+
+def tabulate(shape: Sequence[int], entry: Callable[..., Value]) -> Matrix:
+    table = np.empty(shape, object)
+    for place in np.ndindex(*shape):
+        table[place] = entry(*place)
+    return table
+
+
+def apply(function: Callable[[Value], Value], a: Matrix) -> Matrix:
+    return tabulate(a.shape, lambda *place: function(a[place]))
+
+
+def identity(element: Scalar, size: int) -> Matrix:
+    return tabulate((size, size), lambda i, j: const(element, i == j))
+
+
+def largest(a: Matrix) -> Value:
+    return reduce(ops.maximum, [ops.absolute(entry) for entry in a.flat])
+
+
+def swap_if(condition: Value, a: Matrix, i: int, j: int) -> None:
+    """Exchange two rows of a matrix, or two entries of a vector."""
+    for rest in np.ndindex(*a.shape[1:]):
+        first, second = a[i, *rest], a[j, *rest]
+        a[i, *rest] = ops.select(condition, second, first)
+        a[j, *rest] = ops.select(condition, first, second)
+
+
+def determinant(a: Matrix) -> Value:
+    """By cofactors: a polynomial, whose derivatives are right at a singular matrix too."""
+
+    @cache
+    def minor(columns: tuple[int, ...]) -> Value:
+        row = a[len(a) - len(columns)]
+        total: Value = row[columns[0]]
+        if len(columns) > 1:
+            total *= minor(columns[1:])
+        for k in range(1, len(columns)):
+            term = row[columns[k]] * minor(columns[:k] + columns[k + 1 :])
+            total = total - term if k % 2 else total + term
+        return total
+
+    return minor(tuple(range(len(a))))
+
+
+def solve(a: Matrix, b: Matrix) -> tuple[Matrix, Value]:
+    """The x of a @ x = b, by elimination with row pivoting, and whether `a` is regular."""
+    size = len(a)
+    rows = np.concatenate([a, b], axis=1)
+    regular: Value = TRUE
+    for k in range(size):
+        for i in range(k + 1, size):
+            swap_if(ops.absolute(rows[i, k]) > ops.absolute(rows[k, k]), rows[:, k:], k, i)
+        regular &= ops.ne(rows[k, k], 0.0)
+        for i in range(k + 1, size):
+            rows[i, k + 1 :] -= rows[k, k + 1 :] * (rows[i, k] / rows[k, k])
+    x = rows[:, size:]
+    for k in reversed(range(size)):
+        for j in range(k + 1, size):
+            x[k] -= x[j] * rows[k, j]
+        x[k] /= rows[k, k]
+    return x, regular

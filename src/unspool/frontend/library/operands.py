@@ -1,0 +1,104 @@
+"""Reading the arguments of library functions, with a clear error for one of the wrong kind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unspool.errors import CompileError
+from unspool.frontend.context import Context
+from unspool.frontend.library.promotion import convert
+from unspool.frontend.values import ArrayValue, Number, Object, kind_of, known_length
+from unspool.ir import build
+from unspool.ir.build import Values
+from unspool.ir.core import FALSE, Value
+from unspool.ir.nodes import Failure
+from unspool.ir.types import I64, SCALARS, Scalar
+
+
+class ShapeError(CompileError, ValueError):
+    """Shapes that cannot agree. Were their lengths not compiled in, it would be a ValueError."""
+
+
+def require_shapes(cx: Context, condition: Value, message: str, *shapes: Sequence[Value]) -> None:
+    """Raise now or at run time unless `condition` holds. `message` has a {} for each shape."""
+    lengths: list[Value] = []
+
+    def spell(length: Value) -> str:
+        if known_length(length) is not None:
+            return str(known_length(length))
+        lengths.append(length)
+        return "n" if condition is FALSE else f"{{{len(lengths) - 1}}}"
+
+    text = message.format(*(f"({', '.join(map(spell, s))}{',' * (len(s) == 1)})" for s in shapes))
+    if condition is FALSE:
+        raise ShapeError(text, cx.location, hint="slice or reshape the arrays so that they fit")
+    build.check(condition, Failure(ValueError, text), *lengths)
+
+
+def as_number(cx: Context, thing: Object, hint: str | None = None) -> Number:
+    if isinstance(thing, ArrayValue) and thing.rank == 0:
+        return Number(thing.at(()))
+    if isinstance(thing, bool | int | float):  # The default of a parameter.
+        return cx.literal(thing)
+    if not isinstance(thing, Number):
+        raise cx.error(f"expected a number, but this is {kind_of(thing)}", hint)
+    return thing
+
+
+def as_integer(cx: Context, thing: Object, what: str) -> Value:
+    number = as_number(cx, thing)
+    if number.type.is_float:
+        raise cx.error(f"{what} must be an integer, not a float", "use `//` or `int(...)`")
+    return convert(number, I64)
+
+
+def as_literal(cx: Context, thing: Object, what: str) -> int:
+    known = known_length(as_integer(cx, thing, what))
+    if known is None:
+        raise cx.error(f"{what} must be known while compiling", "write it as a literal")
+    return known
+
+
+def as_axis(cx: Context, thing: Object, rank: int) -> int:
+    axis = as_literal(cx, thing, "an axis")
+    if not -rank <= axis < rank:
+        hint = "axes count from 0, or back from -1"
+        raise cx.error(f"axis {axis} is out of bounds for an array of dimension {rank}", hint)
+    return axis % rank
+
+
+def as_axes(cx: Context, thing: Object, rank: int) -> list[int]:
+    """One axis, several, or None for all."""
+    if thing is None:
+        return list(range(rank))
+    axes = [as_axis(cx, axis, rank) for axis in as_tuple(thing)]
+    if len(set(axes)) < len(axes):
+        raise cx.error("an axis is named twice", "name each axis once")
+    return axes
+
+
+def as_tuple(thing: Object) -> tuple[Object, ...]:
+    return tuple(thing) if isinstance(thing, tuple | list) else (thing,)
+
+
+def as_shape(cx: Context, thing: Object) -> Values:
+    shape = tuple(as_integer(cx, length, "a length") for length in as_tuple(thing))
+    for length in shape:
+        failure = Failure(ValueError, "negative dimensions are not allowed, but one is {0}")
+        build.check(length >= 0, failure, length)
+    # A negative literal must not reach a type, though the check above keeps it from being used.
+    return tuple(build.i64(0) if (known_length(n) or 0) < 0 else n for n in shape)
+
+
+def as_element(cx: Context, dtype: Object, default: Scalar) -> Scalar:
+    if dtype is None:
+        return default
+    try:
+        return SCALARS[np.dtype(dtype)]
+    except (KeyError, TypeError):
+        name = getattr(dtype, "__name__", None) or kind_of(dtype)
+        name = dtype if isinstance(dtype, str | np.dtype) else name
+        hint = "use " + ", ".join(supported.name for supported in SCALARS)
+        raise cx.error(f"the dtype {name} is not supported", hint) from None

@@ -1,0 +1,204 @@
+"""Products of vectors and matrices of any size, and their norms."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from unspool.frontend.context import Context
+from unspool.frontend.library import arithmetic, reductions
+from unspool.frontend.library.broadcasting import (
+    Operand,
+    all_of,
+    as_array,
+    better_known,
+    broadcast_shape,
+    converted,
+    elementwise,
+    equal_shapes,
+    sample,
+    spread,
+    unwrapped,
+)
+from unspool.frontend.library.folds import fold
+from unspool.frontend.library.joining import stack
+from unspool.frontend.library.operands import as_axes, as_number, require_shapes
+from unspool.frontend.library.promotion import common_type
+from unspool.frontend.library.registry import FUNCTIONS, implements
+from unspool.frontend.library.shapes import diagonal, ravel, rearranged, with_new_axes
+from unspool.frontend.library.ufuncs import RULES, deliver
+from unspool.frontend.values import ArrayValue, Lazy, Number, Object, known_length
+from unspool.frontend.views import Track
+from unspool.ir import build, ops
+from unspool.ir.build import Values
+from unspool.ir.core import FALSE, Value
+from unspool.ir.types import BOOL, I32
+
+
+def _contract(
+    cx: Context,
+    operands: Sequence[ArrayValue],
+    labels: Sequence[Sequence[str]],
+    output: Sequence[str],
+) -> Operand:
+    """Multiply elements whose axes have equal labels, and sum over the labels not in `output`."""
+    lengths: dict[str, Value] = {}
+    agreements = []
+    for array, names in zip(operands, labels, strict=True):
+        for name, length in zip(names, array.shape, strict=True):
+            agreements.append(equal_shapes(cx, [lengths.get(name, length)], [length]))
+            lengths[name] = better_known(lengths.get(name, length), length)
+    shapes = " and ".join(["{}"] * len(operands))
+    message = f"shapes {shapes} are not aligned for this product"
+    require_shapes(cx, all_of(agreements), message, *(array.shape for array in operands))
+    order = [*output, *(name for name in lengths if name not in output)]
+    type = common_type(cx, [sample(array) for array in operands])
+    # An expression is computed beforehand if each of its elements is needed more than once.
+    factors = [
+        converted(
+            cx,
+            array if len(set(names)) == len(order) else cx.force(array),
+            I32 if type is BOOL else type,
+        )
+        for array, names in zip(operands, labels, strict=True)
+    ]
+
+    def term(indices: Values) -> Value:
+        index = dict(zip(order, indices, strict=True))
+        pairs = zip(factors, labels, strict=True)
+        return reduce(operator.mul, [array.at([index[n] for n in names]) for array, names in pairs])
+
+    terms = Lazy([lengths[name] for name in order], factors[0].element, term)
+    return unwrapped(converted(cx, fold(cx, ops.add, terms, range(len(output), len(order))), type))
+
+
+def _factor(cx: Context, thing: Object) -> ArrayValue:
+    array = as_array(cx, thing)
+    if array.rank > 1:
+        cx.specialise(array.shape[-1:])
+    return array
+
+
+def _names(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}{k}" for k in range(count)]
+
+
+@implements(operator.matmul, np.matmul, np.linalg.matmul)
+def matmul(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object:
+    a, b = _factor(cx, x1), _factor(cx, x2)
+    if not (a.rank and b.rank):
+        raise cx.error("`@` is not defined for a number", "use `*` to scale")
+    batch = broadcast_shape(cx, a.shape[:-2], b.shape[:-2])
+    outer = _names("batch", len(batch))
+    rows, columns = ["row"] * (a.rank > 1), ["column"] * (b.rank > 1)
+    if batch:
+        a, b = (spread(cx, cx.force(x), batch + x.shape[-2:]) for x in (a, b))
+    labels = [*outer, *rows, "k"], [*outer, "k", *columns]
+    return deliver(cx, _contract(cx, (a, b), labels, outer + rows + columns), out)
+
+
+@implements(np.dot, method="dot")
+def _dot(cx: Context, a: Object, b: Object) -> Object:
+    x, y = _factor(cx, a), _factor(cx, b)
+    if not (x.rank and y.rank):
+        return FUNCTIONS[np.multiply](cx, x, y)
+    left, right = _names("a", x.rank - 1), _names("b", y.rank - 1)
+    return _contract(cx, (x, y), ([*left, "k"], [*right[:-1], "k", *right[-1:]]), left + right)
+
+
+@implements(np.inner)
+def _inner(cx: Context, a: Object, b: Object, /) -> Object:
+    x, y = _factor(cx, a), _factor(cx, b)
+    if not (x.rank and y.rank):
+        return FUNCTIONS[np.multiply](cx, x, y)
+    left, right = _names("a", x.rank - 1), _names("b", y.rank - 1)
+    return _contract(cx, (x, y), ([*left, "k"], [*right, "k"]), left + right)
+
+
+@implements(np.vdot)
+def _vdot(cx: Context, a: Object, b: Object, /) -> Object:
+    return _dot(cx, ravel(cx, a), ravel(cx, b))
+
+
+@implements(np.einsum)
+def _einsum(cx: Context, subscripts: Object, /, *operands: Object) -> Object:
+    arrays = [_factor(cx, operand) for operand in operands]
+    inputs, arrow, output = str(subscripts).replace(" ", "").partition("->")
+    labels = inputs.split(",")
+    letters = "".join(labels)
+    if not arrow:
+        output = "".join(sorted(letter for letter in letters if letters.count(letter) == 1))
+    well_formed = isinstance(subscripts, str) and all(map(str.isalpha, letters))
+    distinct = sorted(output) == sorted(set(output) & set(letters))
+    if not (well_formed and distinct and list(map(len, labels)) == [a.rank for a in arrays]):
+        hint = "give one letter for each axis of each operand, without `...`"
+        raise cx.error("these subscripts do not fit the operands of `np.einsum`", hint)
+    return _contract(cx, arrays, labels, output)
+
+
+@implements(np.outer)
+def _outer(cx: Context, a: Object, b: Object) -> Object:
+    column, row = (ravel(cx, cx.force(as_array(cx, x))) for x in (a, b))
+    return elementwise(cx, arithmetic.multiply, with_new_axes(column, [1]), row)
+
+
+@implements(np.trace, method="trace")
+def _trace(
+    cx: Context, a: Object, offset: Object = 0, axis1: Object = 0, axis2: Object = 1
+) -> Operand:
+    return reductions.total(ops.add, cx, diagonal(cx, a, offset, axis1, axis2), -1)
+
+
+def _components(cx: Context, thing: Object) -> list[Operand]:
+    array = cx.force(as_array(cx, thing))
+    cx.specialise(array.shape[-1:])
+    count = known_length(array.shape[-1]) if array.rank else 0
+    fits = ops.eq(array.shape[-1], 2 if count == 2 else 3) if array.rank else FALSE
+    require_shapes(cx, fits, "a cross product needs 2 or 3 components, not shape {}", array.shape)
+    leading = [Track(axis=axis) for axis in range(array.rank - 1)]
+    return [
+        unwrapped(rearranged(array, array.shape[:-1], [*leading, Track(build.i64(k))]))
+        for k in range(2 if count == 2 else 3)
+    ]
+
+
+@implements(np.cross, np.linalg.cross)
+def _cross(cx: Context, a: Object, b: Object) -> Object:
+    u, v = _components(cx, a), _components(cx, b)
+
+    def minor(cx: Context, ui: Number, vj: Number, uj: Number, vi: Number) -> Number:
+        products = arithmetic.multiply(cx, ui, vj), arithmetic.multiply(cx, uj, vi)
+        return arithmetic.subtract(cx, *products)
+
+    if len(u) == len(v) == 2:
+        return elementwise(cx, minor, u[0], v[1], u[1], v[0])
+    u, v = ([*w, Number(build.zero(sample(w[0]).type))][:3] for w in (u, v))
+    pairs = ((1, 2), (2, 0), (0, 1))
+    return stack(cx, [elementwise(cx, minor, u[i], v[j], u[j], v[i]) for i, j in pairs], -1)
+
+
+@implements(np.linalg.norm)
+def _norm(
+    cx: Context, x: Object, ord: Object = None, axis: Object = None, keepdims: Object = False
+) -> Object:
+    array = reductions.as_floats(cx, _factor(cx, x))
+    axes = as_axes(cx, axis, array.rank)
+    order = None if ord is None or ord == "fro" else as_number(cx, ord).known
+    if ord is None or (ord == "fro" and len(axes) == 2) or (order == 2 and len(axes) == 1):
+        squares = elementwise(cx, RULES[np.square], array)
+        total = reductions.total(ops.add, cx, squares, axis, keepdims=keepdims)
+        return elementwise(cx, RULES[np.sqrt], total)
+    if len(axes) != 1 or not order:
+        hint = "use a literal order other than 0 on vectors, and the default on matrices"
+        raise cx.error("this order of `np.linalg.norm` is not supported", hint)
+    sizes = elementwise(cx, arithmetic.absolute, array)
+    if math.isinf(order):
+        combiner = ops.maximum if order > 0 else ops.minimum
+        return reductions.extreme(combiner, cx, sizes, axis, keepdims=keepdims)
+    powers = elementwise(cx, arithmetic.power, sizes, order)
+    total = reductions.total(ops.add, cx, powers, axis, keepdims=keepdims)
+    return elementwise(cx, arithmetic.power, total, 1 / order)

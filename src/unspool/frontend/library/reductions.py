@@ -1,0 +1,298 @@
+"""Sums, extremes and statistics: NumPy's over axes, and Python's over sequences."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import partial, reduce
+
+import numpy as np
+
+from unspool.frontend.context import Context
+from unspool.frontend.library import arithmetic
+from unspool.frontend.library.broadcasting import (
+    Operand,
+    as_array,
+    converted,
+    elementwise,
+    unwrapped,
+)
+from unspool.frontend.library.folds import fold
+from unspool.frontend.library.operands import (
+    as_axes,
+    as_axis,
+    as_element,
+    as_literal,
+    as_number,
+)
+from unspool.frontend.library.promotion import choice_type
+from unspool.frontend.library.registry import FUNCTIONS, implements
+from unspool.frontend.library.scalars import truth
+from unspool.frontend.library.shapes import flatten, with_new_axes
+from unspool.frontend.library.ufuncs import RULES, isclose
+from unspool.frontend.values import ArrayValue, Lazy, Number, Object, kind_of
+from unspool.frontend.views import plus, times
+from unspool.ir import build, ops
+from unspool.ir.build import Values
+from unspool.ir.core import Primitive, Value, const
+from unspool.ir.nodes import Failure
+from unspool.ir.types import BOOL, I32, I64, U64, Scalar
+
+
+def _operand(cx: Context, a: Object, axis: Object) -> tuple[ArrayValue, list[int]]:
+    array = as_array(cx, a)
+    if array.rank > 1:
+        cx.specialise(array.shape[-1:])
+    return array, as_axes(cx, axis, array.rank)
+
+
+def _finish(cx: Context, result: Operand, axes: Sequence[int], keepdims: Object) -> Operand:
+    if as_literal(cx, keepdims, "`keepdims`"):
+        result = with_new_axes(as_array(cx, result), axes)
+    return unwrapped(result) if isinstance(result, ArrayValue) else result
+
+
+def _accumulator(cx: Context, dtype: Object, element: Scalar) -> Scalar:
+    default = {"b": I64, "i": I64, "u": U64}.get(element.kind, element)
+    type = as_element(cx, dtype, default)
+    if type is BOOL:
+        raise cx.error("bools cannot be added up as bools", "use `np.any` or `np.all`")
+    return type
+
+
+def total(
+    combiner: Primitive,
+    cx: Context,
+    a: Object,
+    axis: Object = None,
+    dtype: Object = None,
+    *,
+    keepdims: Object = False,
+) -> Operand:
+    array, axes = _operand(cx, a, axis)
+    terms = converted(cx, array, _accumulator(cx, dtype, array.element))
+    return _finish(cx, fold(cx, combiner, terms, axes), axes, keepdims)
+
+
+sum_ = implements(np.sum, method="sum")(partial(total, ops.add))
+implements(np.prod, method="prod")(partial(total, ops.mul))
+
+
+def _require_elements(array: ArrayValue, axes: Sequence[int]) -> None:
+    failure = Failure(ValueError, "an empty array has no least or greatest element")
+    for axis in axes:
+        build.check(array.shape[axis] > 0, failure)
+
+
+def _fold_extreme(
+    cx: Context, combiner: Primitive, array: ArrayValue, axes: Sequence[int]
+) -> ArrayValue:
+    if array.element is not BOOL:
+        return fold(cx, combiner, array, axes)
+    counts = fold(cx, combiner, converted(cx, array, I32), axes)
+    return Lazy(counts.shape, BOOL, lambda at: counts.at(at) > 0, counts.reads)
+
+
+def extreme(
+    combiner: Primitive, cx: Context, a: Object, axis: Object = None, *, keepdims: Object = False
+) -> Operand:
+    array, axes = _operand(cx, a, axis)
+    _require_elements(array, axes)
+    return _finish(cx, _fold_extreme(cx, combiner, array, axes), axes, keepdims)
+
+
+implements(np.min, np.amin, method="min")(partial(extreme, ops.minimum))
+implements(np.max, np.amax, method="max")(partial(extreme, ops.maximum))
+
+
+def _quantified(
+    combiner: Primitive, cx: Context, a: Object, axis: Object = None, *, keepdims: Object = False
+) -> Operand:
+    array, axes = _operand(cx, a, axis)
+    return _finish(
+        cx, _fold_extreme(cx, combiner, converted(cx, array, BOOL), axes), axes, keepdims
+    )
+
+
+_all = implements(np.all, method="all")(partial(_quantified, ops.minimum))
+implements(np.any, method="any")(partial(_quantified, ops.maximum))
+
+
+@implements(np.allclose)
+def _allclose(
+    cx: Context, a: Object, b: Object, rtol: Object = 1e-5, atol: Object = 1e-8
+) -> Object:
+    return Number(truth(cx, _all(cx, isclose(cx, a, b, rtol, atol))), weak=True)
+
+
+@implements(np.count_nonzero)
+def _count(cx: Context, a: Object, axis: Object = None, *, keepdims: Object = False) -> Operand:
+    return sum_(cx, converted(cx, as_array(cx, a), BOOL), axis, keepdims=keepdims)
+
+
+def _position_of(
+    combiner: Primitive, cx: Context, a: Object, axis: Object = None, *, keepdims: Object = False
+) -> Operand:
+    """The least position that holds the extreme, which is a NaN if there is one."""
+    array, axes = _operand(cx, cx.force(a), axis)
+    _require_elements(array, axes)
+    best = _fold_extreme(cx, combiner, array, axes)
+
+    def candidate(indices: Values) -> Value:
+        value = array.at(indices)
+        hit = ops.eq(value, best.at([i for axis, i in enumerate(indices) if axis not in axes]))
+        position = build.i64(0)
+        for axis in axes:
+            position = plus(times(position, array.shape[axis]), indices[axis])
+        hit = hit | ops.isnan(value) if array.element.is_float else hit
+        return ops.select(hit, position, np.iinfo(np.int64).max)
+
+    return _finish(
+        cx, fold(cx, ops.minimum, Lazy(array.shape, I64, candidate), axes), axes, keepdims
+    )
+
+
+implements(np.argmin, method="argmin")(partial(_position_of, ops.minimum))
+implements(np.argmax, method="argmax")(partial(_position_of, ops.maximum))
+
+
+def _average(cx: Context, array: ArrayValue, axes: Sequence[int], ddof: Object = 0) -> Operand:
+    count = Number(build.product([array.shape[axis] for axis in axes]), weak=True)
+    freedom = arithmetic.subtract(cx, count, as_number(cx, ddof)).value
+    divisor = Number(build.cast(ops.maximum(freedom, 0), array.element))
+    return elementwise(cx, arithmetic.divide, fold(cx, ops.add, array, axes), divisor)
+
+
+def as_floats(cx: Context, array: ArrayValue, dtype: Object = None) -> ArrayValue:
+    type = as_element(cx, dtype, array.element if array.element.is_float else cx.precision)
+    if not type.is_float:
+        raise cx.error(f"the result cannot be of type {type.dtype.name}", "give a float dtype")
+    return converted(cx, array, type)
+
+
+@implements(np.mean, method="mean")
+def _mean(
+    cx: Context, a: Object, axis: Object = None, dtype: Object = None, *, keepdims: Object = False
+) -> Operand:
+    array, axes = _operand(cx, a, axis)
+    return _finish(cx, _average(cx, as_floats(cx, array, dtype), axes), axes, keepdims)
+
+
+@implements(np.var, method="var")
+def _variance(
+    cx: Context, a: Object, axis: Object = None, *, ddof: Object = 0, keepdims: Object = False
+) -> Operand:
+    array, axes = _operand(cx, a, axis)
+    array = as_floats(cx, array)
+    mean = as_array(cx, _average(cx, array, axes))
+
+    def square(indices: Values) -> Value:
+        gap = array.at(indices) - mean.at([i for axis, i in enumerate(indices) if axis not in axes])
+        return gap * gap
+
+    squares = Lazy(array.shape, array.element, square)
+    return _finish(cx, _average(cx, squares, axes, ddof), axes, keepdims)
+
+
+@implements(np.std, method="std")
+def _deviation(
+    cx: Context, a: Object, axis: Object = None, *, ddof: Object = 0, keepdims: Object = False
+) -> Operand:
+    return elementwise(cx, RULES[np.sqrt], _variance(cx, a, axis, ddof=ddof, keepdims=keepdims))
+
+
+def _running(
+    combiner: Primitive, cx: Context, a: Object, axis: Object = None, dtype: Object = None
+) -> ArrayValue:
+    array = flatten(cx, a) if axis is None else as_array(cx, a)
+    along = 0 if axis is None else as_axis(cx, axis, array.rank)
+    terms = converted(cx, array, _accumulator(cx, dtype, array.element))
+    made = cx.allocate(terms.element, array.shape)
+
+    def scan(rest: Values) -> None:
+        def step(k: Value, before: Value) -> list[Value]:
+            indices = (*rest[:along], k, *rest[along:])
+            after = combiner(before, terms.at(indices))
+            made.store(indices, after)
+            return [after]
+
+        build.for_(array.shape[along], [const(terms.element, combiner is ops.mul)], step)
+
+    cx.each(array.shape[:along] + array.shape[along + 1 :], scan)
+    return made
+
+
+implements(np.cumsum, method="cumsum")(partial(_running, ops.add))
+implements(np.cumprod, method="cumprod")(partial(_running, ops.mul))
+
+
+def _items(cx: Context, sequence: Object) -> Sequence[Object]:
+    if not isinstance(sequence, tuple | list):
+        hint = "pass an array, a tuple or a comprehension"
+        raise cx.error(f"cannot iterate over {kind_of(sequence)}", hint)
+    return sequence
+
+
+def _vector(cx: Context, array: ArrayValue, name: str) -> ArrayValue:
+    if array.rank != 1:
+        raise cx.error(f"`{name}` needs an array with one axis", f"use `np.{name}`")
+    return array
+
+
+def _python_total(
+    combiner: Primitive, cx: Context, iterable: Object, /, start: Object = None
+) -> Object:
+    combine = FUNCTIONS[operator.add if combiner is ops.add else operator.mul]
+    first = cx.literal(int(combiner is ops.mul)) if start is None else start
+    if not isinstance(iterable, ArrayValue):
+        items = _items(cx, iterable)
+        if start is None and items and isinstance(items[0], Number) and items[0].type.is_float:
+            first, *items = items
+        return reduce(partial(combine, cx), items, first)
+    # Python adds element by element, so narrow integers stay narrow.
+    dtype = None if iterable.element is BOOL else iterable.element.dtype
+    result = total(combiner, cx, iterable, 0, dtype)
+    return result if start is None else combine(cx, start, result)
+
+
+implements(sum)(partial(_python_total, ops.add))
+implements(math.prod)(partial(_python_total, ops.mul))
+
+
+def _python_extreme(combiner: Primitive, cx: Context, first: Object, /, *rest: Object) -> Object:
+    if not rest and isinstance(first, ArrayValue):
+        return extreme(combiner, cx, _vector(cx, first, combiner.name[:3]))
+    hint = f"use `np.{combiner.name}` on arrays"
+    numbers = [as_number(cx, x, hint) for x in ((first, *rest) if rest else _items(cx, first))]
+    if not numbers:
+        raise cx.error("an empty sequence has no least or greatest item", "give it an item")
+    type, weak = choice_type(cx, numbers)
+
+    def pick(held: Value, challenger: Value) -> Value:
+        """Python keeps what it holds unless that is beaten, which decides ties and NaNs."""
+        if type is BOOL:
+            return held | challenger if combiner is ops.maximum else held & challenger
+        if type.is_integer:
+            return combiner(held, challenger)
+        beaten = challenger > held if combiner is ops.maximum else challenger < held
+        return ops.select(beaten, challenger, held)
+
+    return Number(reduce(pick, [build.cast(number.value, type) for number in numbers]), weak)
+
+
+implements(min)(partial(_python_extreme, ops.minimum))
+implements(max)(partial(_python_extreme, ops.maximum))
+
+
+def _python_quantified(every: bool, cx: Context, iterable: Object, /) -> Number:
+    if isinstance(iterable, ArrayValue):
+        vector = _vector(cx, iterable, "all" if every else "any")
+        iterable = [_quantified(ops.minimum if every else ops.maximum, cx, vector)]
+    truths = [truth(cx, item) for item in _items(cx, iterable)]
+    joined = reduce(ops.and_ if every else ops.or_, truths) if truths else const(BOOL, every)
+    return Number(joined, weak=True)
+
+
+implements(all)(partial(_python_quantified, True))
+implements(any)(partial(_python_quantified, False))

@@ -1,0 +1,87 @@
+"""The tables from Python's callables, methods and attributes to their implementations."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from unspool.frontend.context import Context
+from unspool.frontend.values import ArrayValue, Number, Object
+
+Implementation = Callable[..., Object]  # Takes the context, then the program's arguments.
+_Decorated = TypeVar("_Decorated", bound=Implementation)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An implementation, under the name that users write. Its signature says what is supported."""
+
+    name: str
+    implementation: Implementation
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        whole = inspect.signature(self.implementation)
+        shown = [p.replace(annotation=p.empty) for p in whole.parameters.values()][1:]
+        return inspect.Signature(shown)
+
+    def __call__(self, cx: Context, /, *args: Object, **kwargs: Object) -> Object:
+        try:
+            self.signature.bind(*args, **kwargs)
+        except TypeError as mismatch:
+            hint = f"compiled code supports {self.name}{self.signature}"
+            raise cx.error(f"cannot call `{self.name}` like this: {mismatch}", hint) from None
+        return self.implementation(cx, *args, **kwargs)
+
+
+FUNCTIONS: dict[object, Entry] = {}
+METHODS: dict[str, Entry] = {}
+ATTRIBUTES: dict[str, Entry] = {}
+
+_PREFIXES = {"builtins": "", "_operator": "operator."}
+
+
+def _spelling(function: Object) -> str:
+    if isinstance(function, np.ufunc):
+        return f"np.{function.__name__}"
+    if isinstance(getattr(function, "__self__", None), np.ufunc):
+        return f"{_spelling(function.__self__)}.{function.__name__}"
+    module = function.__module__
+    prefix = _PREFIXES.get(module, module.replace("numpy", "np") + ".")
+    return f"{prefix}{function.__name__}"
+
+
+def implements(
+    *functions: object, method: str | None = None, attribute: str | None = None
+) -> Callable[[_Decorated], _Decorated]:
+    """Register the decorated function, also as a method or an attribute of arrays and numbers."""
+
+    def register(implementation: _Decorated) -> _Decorated:
+        for function in functions:
+            FUNCTIONS[function] = Entry(_spelling(function), implementation)
+        for table, name in ((METHODS, method), (ATTRIBUTES, attribute)):
+            if name is not None:
+                table[name] = Entry(f".{name}", implementation)
+        return implementation
+
+    return register
+
+
+def lookup(function: Object) -> Entry | None:
+    try:
+        return FUNCTIONS.get(function)
+    except TypeError:  # It cannot be hashed, so it is not in the table.
+        return None
+
+
+def method(owner: Object, name: str) -> Entry | None:
+    return METHODS.get(name) if isinstance(owner, ArrayValue | Number) else None
+
+
+def attribute(owner: Object, name: str) -> Entry | None:
+    return ATTRIBUTES.get(name) if isinstance(owner, ArrayValue | Number) else None

@@ -1,0 +1,297 @@
+"""Operators and NumPy's elementwise functions, on numbers and on arrays."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from unspool.frontend.context import Context
+from unspool.frontend.library import arithmetic, formulas
+from unspool.frontend.library.arithmetic import OPERATORS, Rule
+from unspool.frontend.library.assignment import assign
+from unspool.frontend.library.broadcasting import elementwise
+from unspool.frontend.library.operands import as_literal, as_number
+from unspool.frontend.library.promotion import float_type, nonzero, unify
+from unspool.frontend.library.registry import FUNCTIONS, implements
+from unspool.frontend.values import ArrayValue, Number, Object, kind_of
+from unspool.frontend.views import View
+from unspool.ir import build, ops
+from unspool.ir.core import Primitive, Value
+from unspool.ir.types import BOOL, I32, I64
+
+RULES: dict[np.ufunc, Rule] = {}  # What each ufunc does to one element.
+
+
+def _as_numpy(rule: Rule) -> Rule:
+    """With no NumPy operand to adopt the type of, Python numbers take the default types."""
+
+    def strong(cx: Context, *numbers: Number) -> Number:
+        if all(number.weak for number in numbers):
+            numbers = tuple(Number(number.value) for number in numbers)
+        return Number(rule(cx, *numbers).value)
+
+    return strong
+
+
+def deliver(cx: Context, result: Object, out: Object) -> Object:
+    """The result, or the array that it was asked to go into."""
+    if out is None:
+        return result
+    if not isinstance(out, View):
+        raise cx.error(f"`out` must be an array, not {kind_of(out)}", "assign the result instead")
+    assign(cx, out, result)
+    return out
+
+
+def _register(ufunc: np.ufunc, rule: Rule) -> None:
+    RULES[ufunc] = strong = _as_numpy(rule)
+
+    def unary(cx: Context, x: Object, /, out: Object = None) -> Object:
+        return deliver(cx, elementwise(cx, strong, x), out)
+
+    def binary(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object:
+        return deliver(cx, elementwise(cx, strong, x1, x2), out)
+
+    implements(ufunc)(unary if ufunc.nin == 1 else binary)
+
+
+def _ufunc(ufunc: np.ufunc) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _register(ufunc, rule)
+        return rule
+
+    return register
+
+
+def _register_operator(entry: arithmetic.Operator) -> None:
+    def unary(cx: Context, a: Object, /) -> Object:
+        return elementwise(cx, entry, a)
+
+    def binary(cx: Context, a: Object, b: Object, /) -> Object:
+        numeric = [isinstance(x, Number | ArrayValue) for x in (a, b)]
+        if all(numeric) or isinstance(a, ArrayValue) or isinstance(b, ArrayValue):
+            return elementwise(cx, entry, a, b)
+        return _on_containers(cx, entry.python, a, b)
+
+    implements(entry.python)(unary if entry.ufunc.nin == 1 else binary)
+    _register(entry.ufunc, entry.rule)
+
+
+def _on_containers(cx: Context, python: Callable[..., Any], a: Object, b: Object) -> Object:
+    """Tuples and lists join, repeat and compare. Strings, dtypes and None only compare."""
+    if python is operator.add and type(a) is type(b) and isinstance(a, tuple | list | str):
+        return a + b
+    if python is operator.mul:
+        items, count = (b, a) if isinstance(a, Number) else (a, b)
+        if isinstance(items, tuple | list) and isinstance(count, Number):
+            return items * as_literal(cx, count, "the number of repeats")
+    if python in (operator.eq, operator.ne):
+        same = _equal(cx, a, b)
+        return Number(same if python is operator.eq else ~same, weak=True)
+    raise cx.error(
+        f"the operation `{python.__name__}` is not supported for {kind_of(a)} and {kind_of(b)}",
+        "arithmetic takes numbers and arrays: make a tuple or a list one with `np.array(...)`",
+    )
+
+
+def _equal(cx: Context, a: Object, b: Object) -> Value:
+    if isinstance(a, Number) and isinstance(b, Number):
+        return arithmetic.equal(cx, a, b).value
+    if isinstance(a, tuple | list) and type(a) is type(b) and len(a) == len(b):
+        return reduce(operator.and_, map(partial(_equal, cx), a, b), cx.literal(True).value)
+    plain = (Number, tuple, list, str, np.dtype, type, type(None))
+    if not (isinstance(a, plain) and isinstance(b, plain)):
+        hint = "compare their fields or elements"
+        raise cx.error(f"cannot compare {kind_of(a)} with {kind_of(b)}", hint)
+    return cx.literal(not any(isinstance(x, Number) for x in (a, b)) and bool(a == b)).value
+
+
+def _on_floats(formula: Callable[..., Value]) -> Rule:
+    def rule(cx: Context, *numbers: Number) -> Number:
+        return Number(formula(*unify(cx, *numbers, to=float_type(cx, numbers))))
+
+    return rule
+
+
+def _rounding(primitive: Primitive) -> Rule:
+    return lambda cx, x: Number(primitive(x.value)) if x.type.is_float else x
+
+
+def _logical(primitive: Primitive) -> Rule:
+    return lambda cx, *numbers: Number(primitive(*(nonzero(n.value) for n in numbers)))
+
+
+def _extreme(primitive: Primitive, on_bools: Primitive, skips_nan: bool) -> Rule:
+    def rule(cx: Context, a: Number, b: Number) -> Number:
+        x, y = unify(cx, a, b)
+        chosen = on_bools(x, y) if x.type is BOOL else primitive(x, y)
+        if skips_nan and x.scalar.is_float:
+            chosen = ops.select(ops.isnan(x), y, ops.select(ops.isnan(y), x, chosen))
+        return Number(chosen)
+
+    return rule
+
+
+for _entry in OPERATORS.values():
+    _register_operator(_entry)
+for _function in formulas.FORMULAS:
+    if _function.ufunc is not None:
+        _register(_function.ufunc, _on_floats(_function.formula))
+_register(np.floor, _rounding(ops.floor))
+_register(np.ceil, _rounding(ops.ceil))
+_register(np.trunc, _rounding(ops.trunc))
+_register(np.logical_and, _logical(ops.and_))
+_register(np.logical_or, _logical(ops.or_))
+_register(np.logical_xor, _logical(ops.xor))
+_register(np.logical_not, _logical(ops.not_))
+_register(np.minimum, _extreme(ops.minimum, ops.and_, skips_nan=False))
+_register(np.maximum, _extreme(ops.maximum, ops.or_, skips_nan=False))
+_register(np.fmin, _extreme(ops.minimum, ops.and_, skips_nan=True))
+_register(np.fmax, _extreme(ops.maximum, ops.or_, skips_nan=True))
+
+
+@_ufunc(np.square)
+def _square(cx: Context, x: Number) -> Number:
+    return arithmetic.power(cx, x, cx.literal(2))
+
+
+@_ufunc(np.reciprocal)
+def _reciprocal(cx: Context, x: Number) -> Number:
+    if not x.type.is_float:
+        raise cx.error("`np.reciprocal` of an integer truncates to 0", "write `1.0 / x`")
+    return Number(1.0 / x.value)
+
+
+@_ufunc(np.sign)
+def _sign(cx: Context, x: Number) -> Number:
+    value = arithmetic.positive(cx, x).value
+    sign = build.cast(value > 0, x.type) - build.cast(value < 0, x.type)
+    return Number(ops.select(ops.isnan(value), math.nan, sign) if x.type.is_float else sign)
+
+
+@_ufunc(np.fmod)
+def _truncated_modulo(cx: Context, a: Number, b: Number) -> Number:
+    if a.type.is_float or b.type.is_float:
+        return Number(ops.fmod(*unify(cx, a, b)))
+    rest = arithmetic.modulo(cx, a, b).value
+    x, y = unify(cx, a, b, to=rest.scalar)
+    return Number(ops.select(ops.ne(rest, 0) & ((x < 0) ^ (y < 0)), rest - y, rest))
+
+
+@_ufunc(np.ldexp)
+def ldexp(cx: Context, x: Number, exponent: Number) -> Number:
+    if exponent.type.is_float:
+        raise cx.error("the exponent of `ldexp` must be an integer", "convert with `int(...)`")
+    return Number(
+        ops.ldexp(build.cast(x.value, float_type(cx, [x])), build.cast(exponent.value, I64))
+    )
+
+
+@_ufunc(np.gcd)
+def gcd(cx: Context, a: Number, b: Number) -> Number:
+    x, y = (arithmetic.absolute(cx, Number(value)).value for value in unify(cx, a, b))
+    if not x.scalar.is_integer:
+        raise cx.error("`gcd` and `lcm` take integers", "convert with `int(...)`")
+    return Number(build.while_(lambda _, y: ops.ne(y, 0), (x, y), lambda x, y: (y, x % y))[0])
+
+
+@_ufunc(np.lcm)
+def lcm(cx: Context, a: Number, b: Number) -> Number:
+    divisor = gcd(cx, a, b).value
+    x, y = unify(cx, a, b)
+    return arithmetic.absolute(cx, Number(x // divisor * y))
+
+
+@implements(np.clip, method="clip")
+def _clip(
+    cx: Context,
+    a: Object,
+    a_min: Object = None,
+    a_max: Object = None,
+    out: Object = None,
+    *,
+    min: Object = None,
+    max: Object = None,
+) -> Object:
+    bounds = {
+        np.maximum: min if a_min is None else a_min,
+        np.minimum: max if a_max is None else a_max,
+    }
+    clipped = elementwise(cx, lambda cx, x: Number(x.value), a)
+    for ufunc, bound in bounds.items():
+        if bound is not None:
+            clipped = elementwise(cx, partial(_bounded, ufunc), clipped, bound)
+    return deliver(cx, clipped, out)
+
+
+def _bounded(ufunc: np.ufunc, cx: Context, x: Number, bound: Number) -> Number:
+    if bound.weak and bound.type is I64 and x.type.is_integer:
+        # NumPy ignores a Python int that no element could reach.
+        limits, widest = np.iinfo(x.type.dtype), np.iinfo(np.int64)
+        if ufunc is np.maximum:
+            bound = Number(ops.maximum(bound.value, limits.min), weak=True)
+        elif limits.max < widest.max:
+            bound = Number(ops.minimum(bound.value, limits.max), weak=True)
+    return RULES[ufunc](cx, x, bound)
+
+
+@implements(np.round, np.around, method="round")
+def _round(cx: Context, a: Object, decimals: Object = 0) -> Object:
+    places = as_number(cx, decimals)
+    return elementwise(cx, lambda cx, x: Number(formulas.rounded(cx, x.value, places)), a)
+
+
+@implements(np.isclose)
+def isclose(cx: Context, a: Object, b: Object, rtol: Object = 1e-5, atol: Object = 1e-8) -> Object:
+    def close(x: Value, y: Value, relative: Value, absolute: Value) -> Value:
+        near = ops.absolute(x - y) <= absolute + relative * ops.absolute(y)
+        return near & formulas.isfinite(y) | ops.eq(x, y)
+
+    return elementwise(cx, _on_floats(close), a, b, rtol, atol)
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(
+    cx: Context, x: Object, *, nan: Object = 0.0, posinf: Object = None, neginf: Object = None
+) -> Object:
+    def rule(cx: Context, number: Number) -> Number:
+        if not number.type.is_float:
+            return Number(number.value)
+        value, largest = number.value, float(np.finfo(number.type.dtype).max)
+
+        def given(thing: Object, default: float) -> Value | float:
+            return default if thing is None else build.cast(as_number(cx, thing).value, number.type)
+
+        finite = ops.select(ops.eq(value, math.inf), given(posinf, largest), value)
+        finite = ops.select(ops.eq(value, -math.inf), given(neginf, -largest), finite)
+        return Number(ops.select(ops.isnan(value), given(nan, 0.0), finite))
+
+    return elementwise(cx, rule, x)
+
+
+@implements(np.sinc)
+def _sinc(cx: Context, x: Object) -> Object:
+    return elementwise(cx, _on_floats(formulas.sinc), x)
+
+
+@implements(np.divmod, divmod)
+def _divmod(cx: Context, a: Object, b: Object, /) -> Object:
+    pair = (FUNCTIONS[python](cx, a, b) for python in (operator.floordiv, operator.mod))
+    return tuple(map(cx.force, pair))
+
+
+@implements(np.modf)
+def _modf(cx: Context, x: Object, /) -> Object:
+    rules = (_on_floats(formulas.fraction), _on_floats(ops.trunc))
+    return tuple(cx.force(elementwise(cx, rule, x)) for rule in rules)
+
+
+@implements(np.frexp)
+def _frexp(cx: Context, x: Object, /) -> Object:
+    parts = (formulas.mantissa, lambda value: build.cast(ops.exponent(value), I32))
+    return tuple(cx.force(elementwise(cx, _on_floats(part), x)) for part in parts)
