@@ -33,10 +33,9 @@ class Facts(ctypes.Structure):
 
 
 def missing():
-    """Why the stand-in cannot be built here, or None."""
-    if sys.platform != "linux":
-        return "the stand-in for CUDA's driver runs only on Linux"
-    return None if shutil.which("cc") else "the stand-in for CUDA's driver needs a C compiler"
+    """What the stand-in needs and this machine lacks, or None."""
+    ready = sys.platform == "linux" and shutil.which("cc")
+    return None if ready else "Linux and a C compiler, for the stand-in for CUDA's driver"
 
 
 @functools.cache

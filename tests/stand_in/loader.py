@@ -1,6 +1,7 @@
 """Compiles, for the host, the LLVM module from which a piece of PTX was made."""
 
 import ctypes
+import functools
 import re
 from ctypes import CFUNCTYPE, c_char_p, c_size_t, c_uint, c_void_p
 
@@ -30,7 +31,8 @@ def as_comments(text):
 
 
 def _guarded(kind, found):
-    return f"  call void @before_{kind}(ptr {found['address']}, i64 {_BYTES[found['type']]})\n{found[0]}"
+    size = _BYTES[found["type"]]
+    return f"  call void @before_{kind}(ptr {found['address']}, i64 {size})\n{found[0]}"
 
 
 def _thunk(name, params):
@@ -49,7 +51,7 @@ def _thunk(name, params):
 def _for_host(text):
     text += "".join(_thunk(*kernel) for kernel in _KERNEL.findall(text))
     for kind, pattern in _ACCESSES.items():
-        text = pattern.sub(lambda found, kind=kind: _guarded(kind, found), text)
+        text = pattern.sub(functools.partial(_guarded, kind), text)
         text += f"declare void @before_{kind}(ptr, i64)\n"
     text = _INTRINSIC.sub(lambda found: "@" + found[1].replace(".", "_"), text)
     return re.sub(r' ptx_kernel| addrspace\(\d\)| syncscope\("device"\)', "", text)

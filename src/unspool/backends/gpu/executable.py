@@ -119,10 +119,13 @@ class GpuExecutable:
             return np.dtype(param["type"]).type(argument)
         if resident is None:
             return self.backend.upload(np.asarray(argument, param["type"]), self.pool)
-        if param["written"] and not resident.writeable:
-            raise ValueError(f"`{param['name']}` is read-only, but the function writes to it")
-        assert resident.dtype == param["type"] and (resident.dense or param["strided"])
-        return resident
+        fits = resident.dense or param["strided"]
+        if param["written"] and not (resident.writeable and fits):
+            fault = "not contiguous" if resident.writeable else "read-only"
+            raise ValueError(
+                f"`{param['name']}` is {fault}, but the function writes to it\nhint: pass a copy"
+            )
+        return resident if fits else resident.copy()
 
     def _attempt(self, arguments: list[Any], memory: int, output: _Output) -> list[Any]:
         manifest = self.manifest

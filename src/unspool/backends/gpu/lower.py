@@ -22,7 +22,7 @@ MANIFEST_VERSION = 1
 @dataclass(frozen=True)
 class Program:
     kernels: tuple[Kernel, ...]
-    manifest: dict[str, Any]  # JSON. docs/gpu.md describes it.
+    manifest: dict[str, Any]  # JSON. docs/manifest.md describes it.
 
 
 def lower(function: Function, features: Features) -> Program:

@@ -1,0 +1,44 @@
+"""`device="cuda"` means the stand-in for the driver, or a real GPU with UNSPOOL_TEST_ON_CUDA=1."""
+
+import os
+
+import pytest
+import stand_in
+
+from tools import require
+from unspool.backends import shader
+from unspool.backends.gpu.device import DeviceError
+
+ON_HARDWARE = os.environ.get("UNSPOOL_TEST_ON_CUDA") == "1"
+
+
+@pytest.fixture
+def driver():
+    """The stand-in's counters and settings."""
+    if ON_HARDWARE:
+        pytest.skip("looks inside the stand-in for CUDA's driver")
+    require(not stand_in.missing(), stand_in.missing())
+    with stand_in.installed() as facts:
+        settings = facts.capacity, facts.capability
+        yield facts
+        facts.capacity, facts.capability = settings
+
+
+@pytest.fixture
+def cuda(request):
+    if not ON_HARDWARE:
+        request.getfixturevalue("driver")
+    return "cuda"
+
+
+@pytest.fixture
+def vulkan():
+    try:
+        return shader.backend("vulkan").name
+    except DeviceError as error:
+        require(False, f"Vulkan: {error}")
+
+
+@pytest.fixture(params=["cuda", "vulkan"])
+def device(request):
+    return request.getfixturevalue(request.param)

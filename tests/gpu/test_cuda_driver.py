@@ -1,0 +1,240 @@
+"""The calls into NVIDIA's driver, its errors, and arrays shared through DLPack."""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import re
+import shutil
+import sys
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import stand_in
+from numpy.testing import assert_allclose, assert_array_equal
+
+import unspool
+from tools import require
+from unspool import parallel
+from unspool.backends import cuda as cuda_backends
+from unspool.backends.cuda import dlpack
+from unspool.backends.cuda import driver as binding
+from unspool.backends.gpu.device import DeviceError
+from unspool.backends.protocol import Artifact
+from unspool.ir import build
+from unspool.ir.types import F64, Array
+
+
+def scale(m, factor):
+    for i, j in parallel(m.shape):
+        m[i, j] *= factor
+
+
+def energy(m):
+    return np.sum(m * m)
+
+
+@pytest.fixture(scope="module")
+def header():
+    ptxas = shutil.which("ptxas")
+    toolkits = [Path(ptxas).resolve().parents[1]] if ptxas else []
+    found = [
+        p for root in [*toolkits, Path("/usr/local/cuda")] for p in root.glob("include/cuda.h")
+    ]
+    require(found, "NVIDIA's cuda.h")
+    return re.sub(r"/\*.*?\*/", "", found[0].read_text(errors="replace"), flags=re.S)
+
+
+def machine_type(declaration):
+    """How C passes a parameter: as a pointer to something, or as a number of some width."""
+    words = re.findall(r"\w+|\*", declaration.replace("const", ""))[:-1]
+    name = " ".join(word for word in words if word != "*")
+    handles = ("CUcontext", "CUstream", "CUmodule", "CUfunction")
+    width = {"void": None, "char": 1, "unsigned char": 1, "size_t": 8, "CUdeviceptr": 8}
+    return words.count("*") + (name in handles), None if name in handles else width.get(name, 4)
+
+
+def ctypes_type(type):
+    if hasattr(type, "contents"):
+        depth, width = ctypes_type(type._type_)
+        return depth + 1, width
+    return {ctypes.c_void_p: (1, None), ctypes.c_char_p: (1, 1)}.get(type, (0, ctypes.sizeof(type)))
+
+
+@pytest.mark.parametrize("symbol", binding.PROTOTYPES)
+def test_each_prototype_is_the_one_in_nvidias_header(symbol, header):
+    name = symbol.removesuffix("_v2")
+    renamed = re.search(rf"#define {name}\s+(?:__CUDA_API_PT\w+\()?(\w+)", header)
+    assert symbol == (renamed[1] if renamed else name)
+    params = re.search(rf"CUresult CUDAAPI {name}\((.*?)\);", header, re.S)[1]
+    wanted = [machine_type(param) for param in params.split(",") if param != "void"]
+    ours = list(map(ctypes_type, binding.PROTOTYPES[symbol]))
+    assert len(ours) == len(wanted)
+    assert all(a == b or (a, b) == ((1, 1), (1, None)) for a, b in zip(ours, wanted, strict=True))
+
+
+def test_each_constant_is_the_one_in_nvidias_header(header):
+    for name, value in binding.CONSTANTS.items():
+        assert int(re.search(rf"\b{name}\s*=\s*(\w+)", header)[1], 0) == value, name
+    assert all(re.search(rf"\b{name}\s*=", header) for name in binding._HINTS)
+
+
+def test_a_missing_driver_is_named(driver, monkeypatch, tmp_path):
+    monkeypatch.setattr(binding, "_LIBRARY", str(tmp_path / "absent.so"))
+    with pytest.raises(RuntimeError, match=r"no NVIDIA driver(?s:.*)hint"):
+        unspool.jit(energy, device="cuda")(np.ones(3))
+
+
+def test_a_driver_without_a_gpu_is_named(driver):
+    driver.fail_next = 100
+    with pytest.raises(RuntimeError, match=r"cuInit.*CUDA_ERROR_NO_DEVICE(?s:.*)nvidia-smi"):
+        unspool.to_device(np.ones(3), "cuda")
+
+
+def test_a_gpu_that_is_too_old_is_refused(driver):
+    driver.capability = 61
+    with pytest.raises(RuntimeError, match=r"capability 6\.1, and unspool needs 7\.0"):
+        unspool.to_device(np.ones(3), "cuda")
+
+
+def test_a_full_device_is_a_memory_error_and_the_next_call_works(driver):
+    compiled = unspool.jit(energy, device="cuda")
+    assert compiled(np.ones(3)) == 3
+    driver.capacity = driver.bytes + 2**20
+    with pytest.raises(MemoryError, match="CUDA_ERROR_OUT_OF_MEMORY"):
+        compiled(np.ones(2**18))
+    assert compiled(np.ones(100_000)) == 100_000
+    assert compiled(np.ones(120_000)) == 120_000  # Only if the pool gives back what is idle.
+
+
+def unchecked_load():
+    return build.function("load", [Array(F64, (None,))], lambda x: [build.load(x, [1000])])
+
+
+def test_ptx_that_the_driver_rejects_comes_with_its_log(driver):
+    backend = cuda_backends.backend()
+    with pytest.raises(DeviceError, match=r"CUDA_ERROR_INVALID_PTX(?s:.*)cannot read this"):
+        backend.load(Artifact(b"nonsense", backend.compile(unchecked_load()).manifest), {})
+
+
+def test_a_kernel_that_faults_is_reported(driver):
+    backend = cuda_backends.backend()
+    run = backend.load(backend.compile(unchecked_load()), {})
+    try:
+        with pytest.raises(DeviceError, match=r"CUDA_ERROR_ILLEGAL_ADDRESS(?s:.*)restarted"):
+            run([np.ones(3)], 0)
+    finally:
+        stand_in.library().stand_in_recover()
+
+
+def test_a_forked_process_is_told_why_it_cannot_use_cuda(driver, monkeypatch):
+    x = unspool.to_device(np.ones(3), "cuda")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="'spawn'"):
+        patch.setattr(os, "getpid", lambda: -1)
+        np.asarray(x)
+
+
+class Foreign:
+    """Another library's array. The stand-in's memory is the host's, so NumPy can take views."""
+
+    def __init__(self, values, view=lambda whole: whole, ordinal=0):
+        self.owner, self.ordinal = cuda_backends.backend(ordinal).to_device(values), ordinal
+        memory = (ctypes.c_byte * values.nbytes).from_address(self.owner.allocation.memory)
+        self.view = view(np.frombuffer(memory, values.dtype).reshape(values.shape))
+        self.shape, self.dtype = self.view.shape, self.view.dtype
+
+    def is_contiguous(self):
+        return self.view.flags.c_contiguous
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA, self.ordinal
+
+    def __dlpack__(self, stream, max_version=None):
+        self.asked_for = stream
+        capsule = self.view.__dlpack__(max_version=max_version)
+        tensor, _ = dlpack.contents(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        return capsule
+
+
+@pytest.mark.parametrize(
+    "view", [lambda m: m, lambda m: m.T, lambda m: m[::-1, 1::2], lambda m: m[2:], lambda m: m[:0]]
+)
+def test_a_borrowed_array_is_used_where_it_lies(view, driver):
+    wanted = np.arange(20.0).reshape(4, 5)
+    array = Foreign(wanted, view)
+    before = driver.uploads
+    unspool.jit(scale)(array, 3.0)
+    _, pullback = unspool.vjp(energy)(cuda_backends.borrow(array))
+    assert driver.uploads == before
+    scale(view(wanted), 3.0)
+    assert_array_equal(np.asarray(array.owner), wanted)
+    assert_array_equal(np.asarray(cuda_backends.borrow(array)), view(wanted))
+    assert_allclose(np.asarray(pullback(1.0)), 2 * view(wanted))
+
+
+def test_a_borrowed_array_is_held_while_in_use_and_then_given_back(driver):
+    array = Foreign(np.ones((2, 2)))
+    borrowed, memory = cuda_backends.borrow(array), weakref.ref(array.view)
+    array.view = None
+    assert memory() is not None
+    del borrowed
+    assert memory() is None
+
+
+def test_a_read_only_array_is_not_written(driver):
+    array = Foreign(np.ones((2, 2)))
+    array.view.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        unspool.jit(scale)(array, 2.0)
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+@pytest.mark.parametrize("default", [False, True])
+def test_kernels_run_on_the_lenders_stream(library, default, driver, monkeypatch):
+    array = type("Tensor", (Foreign,), {"__module__": library})(np.ones((2, 2)))
+    with array.owner.backend.device.session():
+        stream = 0 if default else binding.driver().get("cuStreamCreate", 1)
+    current = SimpleNamespace(cuda_stream=stream, ptr=stream)
+    functions = {"device": contextlib.nullcontext, "current_stream": lambda: current}
+    if library == "cupy":
+        functions = {"Device": contextlib.nullcontext, "get_current_stream": lambda: current}
+    monkeypatch.setitem(sys.modules, library, SimpleNamespace(cuda=SimpleNamespace(**functions)))
+    assert unspool.jit(energy)(array) == 4
+    assert driver.last_stream == array.asked_for == (stream or 1)
+
+
+def test_a_call_runs_on_the_gpu_that_holds_its_arrays(driver):
+    first, second = (Foreign(np.ones((2, 2)), ordinal=ordinal) for ordinal in (0, 1))
+    assert unspool.grad(energy)(second).__dlpack_device__() == (dlpack.CUDA, 1)
+    with pytest.raises(ValueError, match="one device"):
+        unspool.jit(lambda a, b: a[0, 0] + b[0, 0])(first, second)
+
+
+@pytest.mark.parametrize("max_version", [None, (1, 0)])
+def test_a_lent_array_outlives_our_handle_and_is_freed_by_the_borrower(max_version, driver):
+    values, before = np.arange(6, dtype=np.float32).reshape(2, 3), driver.bytes
+    capsule = unspool.to_device(values, "cuda").__dlpack__(stream=1, max_version=max_version)
+    tensor, _ = dlpack.contents(capsule)
+    assert (tensor.device_type, tensor.device_id) == (dlpack.CUDA, 0)
+    tensor.device_type = 1  # So that NumPy will play the borrower.
+    borrowed = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+    assert_array_equal(borrowed, values)
+    assert driver.bytes > before
+    del borrowed
+    assert driver.bytes <= before
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_the_real_libraries_share_arrays_on_a_real_gpu(name):
+    if os.environ.get("UNSPOOL_TEST_ON_CUDA") != "1" or not importlib.util.find_spec(name):
+        pytest.skip(f"needs {name} and an NVIDIA GPU: see `make test-cuda`")
+    library = importlib.import_module(name)
+    stream = library.cuda.Stream()
+    with library.cuda.stream(stream) if name == "torch" else stream:
+        m = library.from_dlpack(unspool.to_device(np.ones((300, 200)), "cuda")).T + 1
+        unspool.jit(scale)(m, 3.0)
+        assert float(library.from_dlpack(unspool.grad(energy)(m)).sum()) == 12 * 300 * 200
