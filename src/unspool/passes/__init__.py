@@ -22,6 +22,7 @@ from unspool.passes.fusion import fuse_parallel_loops
 from unspool.passes.hoist import hoist_invariants
 from unspool.passes.local_arrays import dissolve_small_arrays
 from unspool.passes.memory import merge_writes, reuse_loads
+from unspool.passes.needless_writes import drop_unread_writes, skip_zero_fills
 from unspool.passes.parallelize import collapse_nests, parallelize_host_loops
 from unspool.passes.rounding import fuse_multiply_adds, multiply_by_inverse_roots
 from unspool.passes.simplify import simplify
@@ -54,12 +55,13 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
 
 def finish(function: Function) -> Function:
     """Make a program ready for a back end. The result can no longer be differentiated."""
-    function = _run(function, strip_derivative_marks, flatten_branches, simplify, remove_dead_code)
+    function = _run(function, strip_derivative_marks, flatten_branches, simplify)
+    function = _run(function, drop_unread_writes, remove_dead_code)
     function = _stage(function, dissolve_small_arrays, fuse_parallel_loops)
     function = _stage(function, reuse_loads, hoist_invariants)
     function = _stage(function, gather_stencils, merge_writes, carry_fixed_addresses)
     function = _stage(function, dissolve_small_arrays, hoist_invariants)
-    return _run(function, fuse_multiply_adds, remove_dead_code)
+    return _run(function, skip_zero_fills, fuse_multiply_adds, remove_dead_code)
 
 
 def _stage(function: Function, *passes: Pass) -> Function:

@@ -1,0 +1,76 @@
+"""Removing the first and the last writes of an array's life, where nothing sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from unspool.analysis.aliases import Aliases
+from unspool.ir import build, nodes
+from unspool.ir.core import Block, Function, Op, Value, emit
+from unspool.ir.traverse import uses, walk
+from unspool.passes.editing import edit
+
+
+def drop_unread_writes(function: Function) -> Function:
+    """t = alloc; t[i] = a; y = t[j]; t[i] = b; yield y   ->   t = alloc; t[i] = a; yield t[j]"""
+    aliases = Aliases(function)
+    read_later: set[Value] = set()
+    unread: set[Op] = set()
+
+    def mark(handles: Iterable[Value]) -> None:
+        read_later.update(*(aliases.roots(handle) for handle in handles if handle.is_array))
+
+    def scan(ops: Sequence[Op]) -> None:
+        for op in reversed(ops):
+            if isinstance(op, nodes.Write) and read_later.isdisjoint(aliases.roots(op.array)):
+                unread.add(op)
+            for inner in walk([op]):
+                if isinstance(inner, nodes.Load | nodes.Custom):
+                    mark(uses(inner))
+            for block in op.blocks:
+                scan(block.ops)
+
+    mark(function.body.params + function.body.yields)
+    scan(function.body.ops)
+    return edit(function, lambda op: () if op in unread else None) if unread else function
+
+
+def skip_zero_fills(function: Function) -> Function:
+    """g = zeros(n); parallel(n) i: g[i] += f(i)   ->   g = empty(n); parallel(n) i: g[i] = f(i)"""
+    fills = dict(_covered_fills(function.body))
+    first_writes = set(fills.values())
+
+    def change(op: Op) -> Sequence[Value] | None:
+        if isinstance(op, nodes.Alloc) and op in fills:
+            return emit(replace(op, zeroed=False)).results
+        if isinstance(op, nodes.AddTo) and op in first_writes:
+            build.store(op.array, op.indices, op.value + 0)  # -0.0 becomes 0.0, as it did.
+            return ()
+        return None
+
+    return edit(function, change) if fills else function
+
+
+def _covered_fills(block: Block) -> Iterable[tuple[Op, Op]]:
+    """Each zeroed array whose first use is to write all of it, with that write."""
+    unused: dict[Value, Op] = {}
+    for op in block.ops:
+        for array in unused.keys() & uses(op) if unused else ():
+            alloc = unused.pop(array)
+            if isinstance(op, nodes.Parallel) and (write := _covering_write(op, alloc)):
+                yield alloc, write
+        if isinstance(op, nodes.Alloc) and op.zeroed:
+            unused[op.result] = op
+        for inner in op.blocks:
+            yield from _covered_fills(inner)
+
+
+def _covering_write(kernel: nodes.Parallel, alloc: Op) -> Op | None:
+    users = [op for op in walk(kernel.body.ops) if alloc.result in op.operands]
+    own = all(isinstance(op, nodes.Access) and op.indices == kernel.body.params for op in users)
+    if kernel.extents == alloc.operands and users and own:
+        return (
+            users[0] if isinstance(users[0], nodes.Write) and users[0] in kernel.body.ops else None
+        )
+    return None
