@@ -10,7 +10,7 @@ import enum
 import functools
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,38 @@ class Unsupported(TypeError):
         super().__init__(f"{self.reason}\nhint: {hint}")
 
 
-def flatten(value: Any, precision: Scalar = F64, path: str = "") -> tuple[list[Any], Structure]:
+# Types a leaf that only a framework knows, given the working precision and the leaf's path.
+Classifier = Callable[[Any, Scalar, str], Leaf | None]
+
+
+def flatten(
+    value: Any, precision: Scalar = F64, path: str = "", classify: Classifier | None = None
+) -> tuple[list[Any], Structure]:
     """Python floats get the type `precision`. Errors call the value `path`."""
     found: list[Any] = []
-    return found, _flatten(value, precision, path, found, ())
+
+    def visit(value: Any, path: str, within: tuple[int, ...]) -> Structure:
+        if classify is not None and (leaf := classify(value, precision, path)) is not None:
+            found.append(value)
+            return leaf
+        container = parts(value)
+        if container is None:
+            if _is_constant(value):
+                return Static(value)
+            found.append(value)
+            return _leaf(value, precision, path)
+        if id(value) in within:
+            raise Unsupported(path, "an object that contains itself", "pass the arrays it holds")
+        cls, keys, children = container
+        inside = (*within, id(value))
+        pairs = zip(keys, children, strict=True)
+        return Node(cls, keys, tuple(visit(v, path_of(path, cls, k), inside) for k, v in pairs))
+
+    return found, visit(value, path, ())
+
+
+def path_of(path: str, cls: type, key: Any) -> str:
+    return f"{path}[{key!r}]" if cls in (tuple, list, dict) else f"{path}.{key}"
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -44,21 +72,21 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 
     def rebuild(part: Structure) -> Any:
         if isinstance(part, Node):
-            return assemble(part, [rebuild(child) for child in part.children])
+            return assemble(part.cls, part.keys, [rebuild(child) for child in part.children])
         return part.value if isinstance(part, Static) else next(remaining)
 
     return rebuild(structure)
 
 
-def assemble(node: Node, children: Sequence[Any]) -> Any:
-    if issubclass(node.cls, tuple):
-        return tuple.__new__(node.cls, children)
-    if node.cls is list:
-        return list(children)
-    if node.cls is dict:
-        return dict(zip(node.keys, children, strict=True))
-    struct: object = object.__new__(node.cls)
-    for key, child in zip(node.keys, children, strict=True):
+def assemble(cls: type, keys: Sequence[Any], children: Sequence[Any]) -> Any:
+    if cls in (tuple, list):
+        return cls(children)
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, children)
+    if cls is dict:
+        return dict(zip(keys, children, strict=True))
+    struct: object = object.__new__(cls)
+    for key, child in zip(keys, children, strict=True):
         object.__setattr__(struct, key, child)
     return struct
 
@@ -100,6 +128,14 @@ def is_array(value: Any) -> bool:
     return offers and not isinstance(value, np.generic)
 
 
+def shape_of(leaf: Any) -> tuple[Any, ...]:
+    if isinstance(leaf, list):
+        return np.shape(leaf)
+    if hasattr(leaf, "shape"):
+        return tuple(leaf.shape)
+    return np.shape(leaf) if is_array(leaf) else ()
+
+
 def on_device(array: Any) -> bool:
     """Whether an array lives outside the host's memory."""
     locate = getattr(array, "__dlpack_device__", None)
@@ -120,27 +156,6 @@ def working_precision(leaves: Sequence[Any], types: Iterable[Leaf]) -> Scalar:
         if isinstance(leaf.type, Array) and not isinstance(value, list)
     }
     return F32 if F32 in elements and F64 not in elements else F64
-
-
-def _flatten(
-    value: Any, precision: Scalar, path: str, found: list[Any], within: tuple[int, ...]
-) -> Structure:
-    container = parts(value)
-    if container is None:
-        if _is_constant(value):
-            return Static(value)
-        found.append(value)
-        return _leaf(value, precision, path)
-    if id(value) in within:
-        raise Unsupported(path, "an object that contains itself", "pass the arrays that it holds")
-    cls, keys, children = container
-    subscripted = cls in (tuple, list, dict)
-    paths = (f"{path}[{key!r}]" if subscripted else f"{path}.{key}" for key in keys)
-    structures = tuple(
-        _flatten(child, precision, inner, found, (*within, id(value)))
-        for child, inner in zip(children, paths, strict=True)
-    )
-    return Node(cls, keys, structures)
 
 
 def _is_constant(value: Any) -> bool:
@@ -167,7 +182,7 @@ def _innermost(items: Sequence[Any], depth: int) -> Iterator[Any]:
 
 def _leaf(value: Any, precision: Scalar, path: str) -> Leaf:
     if isinstance(value, np.generic):
-        return Leaf(_element(value.dtype, path, "a number"))
+        return Leaf(element_of(value.dtype, path, "a number"))
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise OverflowError(f"`{path}` does not fit in 64 bits, as ints must in compiled code")
     if isinstance(value, bool | int | float):
@@ -187,7 +202,7 @@ def _list_type(items: list[Any], precision: Scalar, path: str) -> Array:
     except ValueError:
         hint = "pad the rows to one length, or pass one flat array and the rows' offsets"
         raise Unsupported(path, "a ragged list", hint) from None
-    element = _element(array.dtype, path, "a list")
+    element = element_of(array.dtype, path, "a list")
     return Array(precision if element is F64 else element, (None,) * array.ndim)
 
 
@@ -196,7 +211,7 @@ def _array_type(value: Any, path: str) -> Array:
         hint = "pass `.filled(...)`, and the mask as an array of its own"
         raise Unsupported(path, "a masked array", hint)
     if on_device(value):
-        element = _element(str(value.dtype).removeprefix("torch."), path, "an array")
+        element = element_of(str(value.dtype).removeprefix("torch."), path, "an array")
         return Array(element, (None,) * len(value.shape), not _dense_on_device(value))
     try:
         array = np.asarray(value)
@@ -204,7 +219,7 @@ def _array_type(value: Any, path: str) -> Array:
         hint = f"for PyTorch or JAX use `unspool.torch` or `unspool.jax`; NumPy said: {refusal}"
         raise Unsupported(path, f"a {type(value).__name__} with no data to share", hint) from None
     strided = addressable(array) and not array.flags.c_contiguous
-    return Array(_element(array.dtype, path, "an array"), (None,) * array.ndim, strided)
+    return Array(element_of(array.dtype, path, "an array"), (None,) * array.ndim, strided)
 
 
 def _dense_on_device(array: Any) -> bool:
@@ -218,7 +233,7 @@ def _dense_on_device(array: Any) -> bool:
 _BY_NAME = {dtype.name: scalar for dtype, scalar in SCALARS.items()}
 
 
-def _element(dtype: np.dtype[Any] | str, path: str, what: str) -> Scalar:
+def element_of(dtype: np.dtype[Any] | str, path: str, what: str) -> Scalar:
     name = dtype if isinstance(dtype, str) else dtype.name
     if name not in _BY_NAME:
         hint = "convert it to bool, an integer type, float32 or float64"

@@ -33,6 +33,4 @@ def _moved(value: Any, type: Array, target: devices.Device, path: str) -> Any:
         value = devices.adopted(value, path)
         if value.backend is target.backend:
             return value
-    array = np.asarray(value, type.element.dtype)
-    backend: Any = target.backend
-    return array if target.is_host else backend.to_device(array)
+    return target.put(np.asarray(value, type.element.dtype))

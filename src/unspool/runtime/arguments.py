@@ -65,7 +65,7 @@ class Admission:
         finally:
             for parameter in replaced:
                 if parameter.written:
-                    _write_back(given[parameter.place], arguments[parameter.place])
+                    write_back(given[parameter.place], arguments[parameter.place])
         originals = {id(arguments[p.place]): given[p.place] for p in replaced}
         return [originals.get(id(result), result) for result in results]
 
@@ -129,11 +129,11 @@ def _cannot_write(parameter: Parameter, fault: str) -> ValueError:
     return ValueError(describe(reason, parameter.write, hint="pass a copy"))
 
 
-def _write_back(original: Any, array: np.ndarray) -> None:
+def write_back(original: Any, array: np.ndarray) -> None:
     if isinstance(original, list):
         for k, item in enumerate(array):
             if isinstance(original[k], list):
-                _write_back(original[k], item)
+                write_back(original[k], item)
             else:
                 original[k] = tuple(item.tolist()) if array.ndim > 1 else item.item()
     elif isinstance(array, np.ndarray) and not np.may_share_memory(original, array):

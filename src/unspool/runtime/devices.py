@@ -6,27 +6,32 @@ import contextlib
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from unspool import trees
 from unspool.backends.protocol import Backend
 from unspool.runtime import code
 from unspool.runtime.stages import Stage, Variant
 
+if TYPE_CHECKING:
+    from unspool.backends.cpu import Cpu
+    from unspool.backends.gpu.backend import GpuBackend
+
 NAMES = ("cpu", "cuda", "vulkan", "metal", "gpu")
 INTERPRETER = "interpreter"  # Slow, and there only for the project's own tests.
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SHARE_FOR_HISTORY = 8  # One part in so many of the machine's memory.
-_GPU_MEMORY = 2**28
 
 
-@dataclass(frozen=True, eq=False)
 class Device:
-    backend: Backend | None  # None for the interpreter.
-    is_host: bool
+    """Where code runs. Without a back end, that is the interpreter."""
+
+    backend: Backend | None = None
+    is_host = True
 
     def code(self, stage: Stage, variant: Variant) -> code.Code:
         if self.backend is None:
@@ -35,18 +40,57 @@ class Device:
 
     @property
     def host(self) -> Device:
-        """Where checks that run serially run for this device."""
-        return self if self.is_host else named("cpu")
+        """Where the checks for this device run, as they are serial."""
+        return self
 
-    def describe(self) -> str:
-        backend: Any = self.backend
-        return str(backend.identity() if self.is_host else backend.describe())
+    @property
+    def description(self) -> str:
+        return INTERPRETER
 
     @property
     def default_memory(self) -> int:
-        if self.is_host:
-            return _host_memory() // _SHARE_FOR_HISTORY
-        return getattr(self.backend, "default_memory", _GPU_MEMORY)
+        return _host_memory() // _SHARE_FOR_HISTORY
+
+    def put(self, array: np.ndarray) -> Any:
+        return array
+
+
+class _Cpu(Device):
+    backend: Cpu
+
+    def __init__(self) -> None:
+        from unspool.backends.cpu import Cpu
+
+        self.backend = Cpu()
+
+    @property
+    def description(self) -> str:
+        from unspool.backends.cpu.executable import thread_count
+
+        return f"{self.backend.target.cpu}, {thread_count()} threads"
+
+
+class _Gpu(Device):
+    backend: GpuBackend
+    is_host = False
+
+    def __init__(self, backend: GpuBackend) -> None:
+        self.backend = backend
+
+    @property
+    def host(self) -> Device:
+        return _cpu()
+
+    @property
+    def description(self) -> str:
+        return self.backend.description
+
+    @property
+    def default_memory(self) -> int:
+        return self.backend.default_memory
+
+    def put(self, array: np.ndarray) -> Any:
+        return self.backend.to_device(array)
 
 
 def check_name(name: object) -> None:
@@ -58,20 +102,18 @@ def named(name: str) -> Device:
     """Raises a RuntimeError that gives the cause if the device is missing."""
     check_name(name)
     if name == INTERPRETER:
-        return Device(None, is_host=True)
+        return Device()
     if name == "cpu":
-        return Device(_cpu(), is_host=True)
-    return Device(gpu_backend(name), is_host=False)
+        return _cpu()
+    return _Gpu(_gpu_backend(name))
 
 
 @functools.cache
-def _cpu() -> Backend:
-    from unspool.backends import cpu
-
-    return cpu.Cpu()
+def _cpu() -> Device:
+    return _Cpu()
 
 
-def gpu_backend(name: str) -> Any:
+def _gpu_backend(name: str) -> GpuBackend:
     from unspool.backends import cuda, shader
 
     if name == "cuda":
@@ -99,7 +141,7 @@ def for_call(name: str | None, leaves: Sequence[Any], paths: Sequence[str]) -> D
             f"`{path}` is on {array.device}, but the function was told to run on {name}\n"
             "hint: leave out `device=`, or move the array with `unspool.to_device`"
         )
-    return Device(array.backend, is_host=False)
+    return _Gpu(array.backend)
 
 
 def adopted(array: Any, path: str) -> Any:

@@ -55,12 +55,19 @@ class Dispatcher:
                 return specialization, given
         return self._specialize(key, values)
 
-    def flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flattened:
-        return self._flattened(self._bind(args, kwargs))
+    def flattened(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        classify: trees.Classifier | None = None,
+    ) -> Flattened:
+        return self._flattened(self._bind(args, kwargs), classify)
 
-    def _flattened(self, values: Sequence[Any]) -> Flattened:
+    def _flattened(
+        self, values: Sequence[Any], classify: trees.Classifier | None = None
+    ) -> Flattened:
         arguments = dict(zip(self.signature.parameters, values, strict=True))
-        return Flattened(self.recipe.function, arguments)
+        return Flattened(self.recipe.function, arguments, classify)
 
     def _specialize(
         self, key: tuple[Hashable, ...], values: Sequence[Any]

@@ -11,6 +11,7 @@ import numpy as np
 from unspool.backends.protocol import Executable
 from unspool.errors import HistoryOverflow, WrongAssumption
 from unspool.ir import nodes
+from unspool.runtime.code import Code
 from unspool.runtime.devices import Device
 from unspool.runtime.stages import Stage, Variant
 
@@ -39,12 +40,19 @@ class Program:
         while True:
             try:
                 return attempt.run(arguments, self.memory)
-            except WrongAssumption:
-                variant = replace(attempt.variant, optimistic=False)
-            except HistoryOverflow:
-                variant = replace(attempt.variant, checkpointed=True)
-                self.variant, self._first = replace(self.variant, checkpointed=True), None
+            except (HistoryOverflow, WrongAssumption) as failure:
+                variant = self.variant_after(failure, attempt.variant)
             attempt = self._attempt(variant)
+
+    def variant_after(self, failure: Exception, failed: Variant) -> Variant:
+        """An overflow is costly, so it is remembered. A wrong assumption shows at once."""
+        if isinstance(failure, WrongAssumption):
+            return replace(failed, optimistic=False)
+        self.variant, self._first = replace(self.variant, checkpointed=True), None
+        return replace(failed, checkpointed=True)
+
+    def code(self, variant: Variant) -> Code:
+        return self._attempt(variant).code
 
     def _prefer(self, variant: Variant) -> _Attempt:
         self._first = attempt = self._attempt(variant)

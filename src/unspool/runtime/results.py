@@ -34,4 +34,4 @@ def _builder(form: Structure, places: Iterator[int]) -> Builder:
     if form.cls is tuple and len(parts) == 2:
         first, second = parts
         return lambda results: (first(results), second(results))
-    return lambda results: trees.assemble(form, [part(results) for part in parts])
+    return lambda results: trees.assemble(form.cls, form.keys, [part(results) for part in parts])

@@ -25,10 +25,9 @@ def _matched(given: Any, form: Structure, path: str) -> Iterator[tuple[Any, Leaf
         if holds_floats(form.type):
             yield given, form, path
     elif isinstance(form, Node) and any(holds_floats(x.type) for _, x in structure.leaves(form)):
-        subscripted = form.cls in (tuple, list, dict)
         children = _children(given, form, path)
         for key, child, part in zip(form.keys, children, form.children, strict=True):
-            yield from _matched(child, part, f"{path}[{key!r}]" if subscripted else f"{path}.{key}")
+            yield from _matched(child, part, trees.path_of(path, form.cls, key))
 
 
 def _children(given: Any, form: Node, path: str) -> Sequence[Any]:

@@ -26,7 +26,13 @@ from unspool.structure import Structure
 class Flattened:
     """The arguments of one call, taken apart."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        classify: trees.Classifier | None = None,
+    ) -> None:
+        self._classify = classify
         try:
             self._flatten(arguments, F64)
             precision = trees.working_precision(self.leaves, self.types)
@@ -41,7 +47,7 @@ class Flattened:
         self.leaves: list[Any] = []
         self.structures: dict[str, Structure] = {}
         for name, value in arguments.items():
-            found, self.structures[name] = trees.flatten(value, precision, name)
+            found, self.structures[name] = trees.flatten(value, precision, name, self._classify)
             self.leaves += found
         named = [pair for name, s in self.structures.items() for pair in structure.leaves(s, name)]
         self.paths = [path for path, _ in named]
@@ -56,7 +62,7 @@ class Traced:
 
         self.recipe = recipe
         choices = [choose(step.wrt, call.structures) for step in recipe.steps]
-        shapes = [tuple(np.shape(leaf)) for leaf in call.leaves]
+        shapes = [tuple(map(_example, trees.shape_of(leaf))) for leaf in call.leaves]
         with compiling(TypeError, ValueError, IndexError, ArithmeticError, NameError):
             self.trace = trace(recipe.function, call.structures, shapes, call.precision)
         self.names = [*call.paths, *(name for name, _ in self.trace.captures)]
@@ -76,7 +82,9 @@ class Traced:
         given = [*leaves, *captured] if captured else leaves
         for leaf, axis, length in self._lengths:
             array = given[leaf]
-            if (array.shape if type(array) is np.ndarray else np.shape(array))[axis] != length:
+            if (array.shape if type(array) is np.ndarray else trees.shape_of(array))[
+                axis
+            ] != length:
                 return None
         return given
 
@@ -98,7 +106,7 @@ class Traced:
     def tangents(self, tangents: Any, given: Sequence[Any]) -> list[Any]:
         choice = self.plan.tangents
         assert choice is not None
-        shapes = [_shape(given[place]) for place in choice.places]
+        shapes = [trees.shape_of(given[place]) for place in choice.places]
         return seeds(tangents, choice.structure, shapes, "tangents")
 
 
@@ -129,7 +137,7 @@ class Specialization(Traced):
             return self.program(arguments)
 
         yielded = self.admission.call(run, given)
-        shapes = [_shape(yielded[place]) for place in self.plan.float_results]
+        shapes = [trees.shape_of(yielded[place]) for place in self.plan.float_results]
 
         def pullback(cotangent: Any) -> Any:
             """The gradient for this cotangent, at the arguments as they were passed in."""
@@ -144,5 +152,6 @@ class Specialization(Traced):
         return Program(self.plan.pullback.stage, self.device, self.recipe.memory)
 
 
-def _shape(value: Any) -> tuple[int, ...]:
-    return value.shape if type(value) is np.ndarray else tuple(np.shape(value))
+def _example(length: Any) -> int:
+    """`torch.compile` hands over symbols, which `int` would pin to their present value."""
+    return int(length.node.hint if hasattr(length, "node") else length)

@@ -1,4 +1,4 @@
-"""Slopes of a function of one variable at 0 by finite differences, with estimates of their error."""
+"""Slopes of a function of one variable at 0 by finite differences, with their likely errors."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Slope:
 
 
 class Section:
-    """The loss along a line through the point, NaN where it fails. `scale` is a typical distance."""
+    """The loss along a line, NaN where it fails. `scale` is a typical distance on that line."""
 
     def __init__(
         self, loss: Callable[[float], float], centre: float, scale: float, epsilon: float

@@ -60,7 +60,7 @@ class Shadowed(Accompanied):
     def enter(self, function: Function, params: Sequence[Value]) -> None:
         for old, new in zip(function.body.params, params, strict=True):
             if old.is_array and old in self.chosen:
-                lengths = (*build.shape(new), self.width)
+                lengths = (*build.shape(new), build.i64(self.width))
                 self.companions[old] = build.alloc(self.element, lengths, zeroed=True)
 
     def record(self, op: nodes.Access, field: int) -> tuple[Value, tuple[Value, ...]]:

@@ -1,0 +1,1 @@
+"""What `unspool.torch` and `unspool.jax` are built from."""

@@ -1,0 +1,135 @@
+"""The shapes of a function's results, worked out without running it.
+
+Only what a shape depends on is evaluated, and with Python's operators where they serve, so the
+lengths given may be a framework's symbols.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unspool.errors import CompileError
+from unspool.ir import nodes, ops
+from unspool.ir.core import FALSE, Apply, Const, Function, Primitive, Value
+from unspool.ir.traverse import definitions
+from unspool.ir.types import BOOL, I64
+
+Shape = tuple[Any, ...]
+
+_ON_INTS: dict[Primitive, Callable[..., Any]] = {
+    ops.add: operator.add,
+    ops.sub: operator.sub,
+    ops.mul: operator.mul,
+    ops.neg: operator.neg,
+    ops.floordiv: lambda a, b: a // b if b != 0 else 0,
+    ops.mod: lambda a, b: a % b if b != 0 else 0,
+    ops.minimum: min,
+    ops.maximum: max,
+    ops.lt: lambda a, b: bool(a < b),
+    ops.le: lambda a, b: bool(a <= b),
+    ops.eq: lambda a, b: bool(a == b),
+    ops.ne: lambda a, b: bool(a != b),
+    ops.select: lambda choice, yes, no: yes if choice else no,
+}
+
+
+class _Unknown(Exception):
+    pass
+
+
+def result_shapes(function: Function, known: Sequence[Any]) -> list[Shape]:
+    """`known` has a shape for each array parameter, and a number or None for each other."""
+    facts = _Facts(function, known)
+    shapes = []
+    for result in function.body.yields:
+        try:
+            rank = result.array.rank if result.is_array else 0
+            shapes.append(tuple(max(facts.of(result, axis), 0) for axis in range(rank)))
+            facts.confirm()
+        except _Unknown:
+            made = facts.definitions.get(result)
+            raise CompileError(
+                "the shape of this result depends on traced values, but must be known in advance",
+                None if made is None else made.location,
+                hint="make it depend only on shapes and Python ints, or pass in an array to fill",
+            ) from None
+    return shapes
+
+
+class _Facts:
+    def __init__(self, function: Function, known: Sequence[Any]) -> None:
+        self.definitions = definitions(function.body.ops)
+        self.params = dict(zip(function.body.params, known, strict=True))
+        self.found: dict[tuple[Value, int | None], Any] = {}
+        self.assumed: list[tuple[Value, int | None, Any]] = []
+
+    def of(self, value: Value, axis: int | None = None) -> Any:
+        """A scalar's value, or an array's length along `axis`."""
+        if isinstance(value, Const):
+            return value.value.item()
+        if (value, axis) not in self.found:
+            self.found[value, axis] = self.derive(value, axis)
+        return self.found[value, axis]
+
+    def confirm(self) -> None:
+        """What a loop carries was taken to stay as it starts. By induction, one trip proves it."""
+        while self.assumed:
+            value, axis, start = self.assumed.pop()
+            if self.of(value, axis) != start:
+                raise _Unknown
+
+    def derive(self, value: Value, axis: int | None) -> Any:
+        match op := self.definitions.get(value):
+            case None if self.params[value] is not None:
+                return self.params[value] if axis is None else self.params[value][axis]
+            case Apply():
+                return _evaluate(op, [self.of(operand) for operand in op.operands])
+            case nodes.Index():
+                position, length = map(self.of, op.operands)
+                return position + length if position < 0 else position
+            case nodes.Dim():
+                return self.of(op.operands[0], op.axis)
+            case nodes.Retype():
+                return self.of(op.operands[0], axis)
+            case nodes.Alloc() | nodes.Reshape() if axis is not None:
+                return self.of(op.operands[axis + isinstance(op, nodes.Reshape)])
+            case nodes.If():
+                return self.chosen(op, op.results.index(value), axis)
+            case nodes.Loop():
+                return self.carried(op, value, axis)
+        raise _Unknown
+
+    def chosen(self, op: nodes.If, place: int, axis: int | None) -> Any:
+        yes, no = (arm.yields[place] for arm in op.blocks)
+        try:
+            condition = self.of(op.condition)
+        except _Unknown:
+            if self.of(yes, axis) != self.of(no, axis):
+                raise
+            condition = True
+        return self.of(yes if condition else no, axis)
+
+    def carried(self, op: nodes.Loop, value: Value, axis: int | None) -> Any:
+        if value is op.trips and op.stop is FALSE:
+            return max(self.of(op.limit), 0)
+        for carry in op.carries:
+            if value in (carry.param, carry.result):
+                start = self.of(carry.init, axis)
+                self.assumed.append((carry.next, axis, start))
+                return start
+        raise _Unknown
+
+
+def _evaluate(op: Apply, operands: list[Any]) -> Any:
+    if op.primitive in _ON_INTS and all(value.type in (I64, BOOL) for value in op.operands):
+        return _ON_INTS[op.primitive](*operands)
+    numbers = (
+        value.scalar.dtype.type(float(number) if value.scalar.is_float else int(number))
+        for value, number in zip(op.operands, operands, strict=True)
+    )
+    with np.errstate(all="ignore"):
+        return op.primitive.evaluate(op.result.scalar, *numbers).item()

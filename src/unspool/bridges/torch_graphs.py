@@ -1,0 +1,106 @@
+"""Calls under `torch.compile`.
+
+Dynamo reads the bytecode of `call`, which only takes structs apart and puts them together. It
+cannot read the compiler, so all else stands in one opaque node, which PyTorch later runs on tensors
+without data and which then leaves custom operators in the graph.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+
+from unspool import trees
+from unspool.bridges import torch_calls
+from unspool.bridges.operations import Kernels
+from unspool.structure import Node, Static, Structure
+
+# A structure in nested tuples, which Dynamo treats as a constant: () for a leaf, (value,) for
+# something static, and (class, keys, children) for the rest.
+Outline = tuple[Any, ...]
+
+_functions: WeakValueDictionary[int, Kernels] = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def register(kernels: Kernels) -> int:
+    """A number by which graphs can name the function."""
+    number = next(_numbers)
+    _functions[number] = kernels
+    return number
+
+
+def call(number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    leaves: list[Any] = []
+    site = _new_site(number, _outline((args, kwargs), leaves))
+    results = _node(site, *leaves)
+    return _filled(_result_outline(site), iter(results))
+
+
+def _outline(value: Any, leaves: list[Any]) -> Outline:
+    if isinstance(value, torch.Tensor | np.ndarray | bool | int | float):
+        leaves.append(torch.as_tensor(value) if isinstance(value, np.ndarray) else value)
+        return ()
+    cls: type
+    if isinstance(value, dict):
+        cls, keys, children = dict, tuple(value), list(value.values())
+    elif isinstance(value, tuple | list):
+        cls, keys, children = type(value), tuple(range(len(value))), list(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        cls, keys = type(value), tuple(field.name for field in dataclasses.fields(value))
+        children = [getattr(value, key) for key in keys]
+    else:
+        return (value,)
+    return cls, keys, tuple(_outline(child, leaves) for child in children)
+
+
+def _filled(outline: Outline, leaves: Iterator[Any]) -> Any:
+    if len(outline) < 3:
+        return outline[0] if outline else next(leaves)
+    cls, keys, parts = outline
+    return trees.assemble(cls, keys, [_filled(part, leaves) for part in parts])
+
+
+def _outline_of(form: Structure) -> Outline:
+    if isinstance(form, Node):
+        return form.cls, form.keys, tuple(map(_outline_of, form.children))
+    return (form.value,) if isinstance(form, Static) else ()
+
+
+@dataclass
+class _Site:
+    """One call in a graph."""
+
+    kernels: Kernels
+    arguments: Outline
+    result: Outline = ()  # Dynamo runs the node before it asks for this.
+
+
+_sites: list[_Site] = []
+
+
+@torch.compiler.assume_constant_result
+def _new_site(number: int, arguments: Outline) -> int:
+    _sites.append(_Site(_functions[number], arguments))
+    return len(_sites) - 1
+
+
+@torch.compiler.assume_constant_result
+def _result_outline(site: int) -> Outline:
+    return _sites[site].result
+
+
+@torch.compiler.allow_in_graph
+def _node(number: int, *leaves: Any) -> tuple[torch.Tensor, ...]:
+    site = _sites[number]
+    args, kwargs = _filled(site.arguments, iter(leaves))
+    kernel, given = site.kernels.find(args, kwargs)
+    site.result = _outline_of(kernel.trace.result)
+    return tuple(torch_calls.leaves_of_result(kernel, given))

@@ -1,0 +1,246 @@
+"""Arrays as users really have them, and the calls that must be refused."""
+
+import traceback
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from unspool import grad, jit, parallel, value_and_grad
+
+CLEAN = np.arange(1.0, 13.0).reshape(3, 4)
+
+
+def weighted(m):
+    total = 0.0
+    for i, j in parallel(m.shape):
+        total += (i + 2 * j + 1) * m[i, j] ** 2
+    return total
+
+
+@jit
+def double(m):
+    for i, j in parallel(m.shape):
+        m[i, j] *= 2
+    return m
+
+
+@jit
+def shift(a, b):
+    for i in parallel(len(a)):
+        a[i] = b[i - 1]
+
+
+slopes = value_and_grad(weighted)
+
+
+def unaligned(m, _):
+    array = np.zeros(m.nbytes + 1, np.uint8)[1:].view(m.dtype).reshape(m.shape)
+    array[...] = m
+    return array
+
+
+def field_of_records(m, _):
+    records = np.zeros(m.shape, [("value", "f8"), ("flag", "i4")])
+    records["value"] = m
+    return records["value"]
+
+
+def mapped(m, folder):
+    array = np.memmap(folder / "array", m.dtype, "w+", shape=m.shape)
+    array[...] = m
+    return array
+
+
+LAYOUTS = {
+    "fortran": lambda m, _: np.asfortranarray(m),
+    "sliced": lambda m, _: np.repeat(m, 2, axis=1)[:, ::2],
+    "reversed": lambda m, _: m[::-1, ::-1].copy()[::-1, ::-1],
+    "other byte order": lambda m, _: m.astype(m.dtype.newbyteorder()),
+    "list": lambda m, _: m.tolist(),
+    "unaligned": unaligned,
+    "odd strides": field_of_records,
+    "memory-mapped": mapped,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_any_layout_gives_the_result_of_a_clean_array(layout, tmp_path):
+    array = layout(CLEAN, tmp_path)
+    value, gradient = slopes(array)
+    assert value == weighted(CLEAN)
+    assert_array_equal(gradient, slopes(CLEAN)[1])
+    assert double(array) is array
+    assert_array_equal(array, 2 * CLEAN)
+
+
+def test_each_element_of_a_broadcast_array_has_its_own_gradient():
+    array = np.broadcast_to(CLEAN[0], (3, 4))
+    assert_array_equal(slopes(array)[1], slopes(array.copy())[1])
+
+
+def test_an_empty_array_has_an_empty_gradient():
+    value, gradient = slopes(np.zeros((0, 4)))
+    assert (value, gradient.shape) == (0.0, (0, 4))
+
+
+def test_an_array_without_axes_has_such_a_gradient():
+    gradient = grad(lambda s: s * s)(np.array(3.0))
+    assert (gradient.shape, gradient) == ((), 6.0)
+
+
+def test_a_series_is_an_array():
+    pandas = pytest.importorskip("pandas")
+    series = pandas.Series([1.0, 2.0, 3.0])
+    assert_array_equal(grad(lambda x: x[0] * x[2])(series), [3, 0, 1])
+
+
+def test_indices_reach_beyond_32_bits():
+    def ends(flags):
+        return flags[len(flags) - 1] + 2 * flags[2**31], len(flags)
+
+    flags = np.zeros(2**31 + 5, np.int8)  # Its pages are never touched.
+    flags[-1], flags[2**31] = 1, 2
+    assert jit(ends)(flags) == (5, 2**31 + 5)
+
+
+def test_python_floats_take_the_working_precision():
+    third = jit(lambda x, y, s: s / 3)
+    narrow, wide = np.ones(1, np.float32), np.ones(1)
+    assert third(narrow, narrow, 1.0) == float(np.float32(1 / 3))
+    assert third(narrow, [0.5], 1.0) == float(np.float32(1 / 3))
+    assert third(narrow, wide, 1.0) == 1 / 3
+
+
+def test_mixed_precisions_each_get_their_own_gradient():
+    dx, dy = grad(lambda x, y: x[0] * y[0], wrt=("x", "y"))(np.float32([2]), np.float64([3]))
+    assert (dx.dtype, dx[0], dy.dtype, dy[0]) == (np.float32, 3, np.float64, 2)
+
+
+def test_containers_of_arrays_have_gradients_of_their_own_form():
+    def f(layers):
+        return layers["w"][0][0] * layers["w"][1][1] + layers["b"]
+
+    gradient = grad(f)({"w": [np.array([2.0]), np.array([0.0, 3.0])], "b": 1.0})
+    assert ([w.tolist() for w in gradient["w"]], gradient["b"]) == ([[3], [0, 2]], 1)
+
+
+@dataclass
+class Mesh:
+    area: object
+
+
+def first_area(mesh):
+    scale = 2.0
+    return scale * mesh.area[0]
+
+
+@pytest.mark.parametrize(
+    ("area", "words"),
+    [
+        (np.ma.masked_array([1.0, 2.0], [0, 1]), "masked array"),
+        (np.ones(2, complex), "complex128"),
+        (np.ones(2, np.float16), "float16"),
+        (np.array([None]), "object"),
+        ([[1.0], [2.0, 3.0]], "ragged list"),
+        ({1.0}, "set"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unsupported_arguments_are_refused_with_their_name_and_line(area, words):
+    with pytest.raises(TypeError, match=rf"(?s)`mesh.area` is .*{words}.*scale \* mesh.area\[0\]"):
+        jit(first_area)(Mesh(area))
+
+
+def test_an_object_that_contains_itself_is_refused():
+    mesh = Mesh(None)
+    mesh.area = mesh
+    with pytest.raises(TypeError, match="contains itself"):
+        jit(first_area)(mesh)
+
+
+def test_an_int_beyond_64_bits_is_refused():
+    successor = jit(lambda n: n + 1)
+    assert successor(1) == 2
+    with pytest.raises(OverflowError, match="`n`"):
+        successor(2**63)
+
+
+def test_overlap_with_a_written_argument_is_refused():
+    x, items = np.arange(8.0), [1.0, 2.0]
+    for a, b in [(x, x), (x[:5], x[3:]), (x[::2], x[2:6]), (items, items)]:
+        with pytest.raises(ValueError, match=r"(?s)`a` and `b` share memory.*a\[i\] = b"):
+            shift(a, b)
+    assert_array_equal(x, np.arange(8.0))
+
+
+def test_interleaved_views_and_overlap_that_is_only_read_are_legal():
+    x = np.arange(6.0)
+    shift(x[::2], x[1::2])
+    assert_array_equal(x, [5, 1, 1, 3, 3, 5])
+    assert_allclose(grad(lambda a, b: a[0] * b[1])(x, x), [1, 0, 0, 0, 0, 0])
+
+
+def test_overlap_with_a_captured_array_is_refused():
+    table = np.arange(3.0)
+
+    def reverse(out):
+        for i in parallel(3):
+            out[i] = table[2 - i]
+
+    with pytest.raises(ValueError, match="`out` and `table`"):
+        jit(reverse)(table)
+
+
+def test_writing_a_read_only_array_is_refused_before_anything_runs():
+    def both(a, b):
+        a[0] = 1.0
+        b[0] = 1.0
+
+    a = np.zeros(2)
+    with pytest.raises(ValueError, match=r"(?s)`b` is read-only.*b\[0\] = 1.0"):
+        jit(both)(a, np.broadcast_to(0.0, 2))
+    assert not a.any()
+
+
+def test_writing_an_array_that_overlaps_itself_is_refused():
+    windows = np.lib.stride_tricks.sliding_window_view(np.ones(5), 3, writeable=True)
+    with pytest.raises(ValueError, match="`m` has elements that share memory"):
+        double(windows)
+
+
+@pytest.mark.parametrize("wrt", ["n", "xx", ("x", "n"), 0])
+def test_a_wrong_wrt_lists_what_can_be_differentiated(wrt):
+    with pytest.raises(TypeError, match=r"can name `x`, `gain`$"):
+        grad(lambda x, n, gain: x[0] * n * gain, wrt=wrt)(np.ones(1), 2, 3.0)
+
+
+@pytest.mark.parametrize(
+    ("f", "words"),
+    [
+        (lambda x: x, "1-dimensional array of float64"),
+        (lambda x: len(x), "an integer"),
+        (lambda x: None, "None"),
+        (lambda x: (x[0], x[0]), "has_aux"),
+    ],
+)
+def test_a_loss_that_is_not_one_float_is_described(f, words):
+    with pytest.raises(TypeError, match=words):
+        grad(f)(np.ones(1))
+
+
+def past_the_end(x):
+    return x[len(x)]
+
+
+def uses_a_set(x):
+    return len({x[0]})
+
+
+@pytest.mark.parametrize("f", [past_the_end, uses_a_set, first_area, lambda x: x])
+def test_tracebacks_have_no_frames_of_the_compiler(f):
+    with pytest.raises(Exception, match=r"test_arguments\.py") as caught:
+        grad(f)(np.ones(1))
+    text = "".join(traceback.format_exception(caught.value))
+    assert all(__file__ in line for line in text.splitlines() if 'File "' in line)

@@ -1,0 +1,147 @@
+"""Threads, forks, interrupts, exits and failed allocations."""
+
+import gc
+import inspect
+import math
+import subprocess
+import sys
+import textwrap
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from unspool import grad, jit, parallel
+
+
+def waves(x, steps):
+    total = 0.0
+    for i in parallel(len(x)):
+        v = x[i]
+        for _ in range(steps):
+            v = math.sin(v)
+        total += v
+    return total
+
+
+def in_a_process(tmp_path, body):
+    """What a script prints. It has `slopes`, the gradient of `waves`, and a long `x`."""
+    head = "import math, os, signal, threading, time\nimport numpy as np\nfrom unspool import *\n"
+    setting = "slopes = grad(waves)\nx = np.linspace(0, 1, 100_000)\n"
+    script = tmp_path / "script.py"
+    script.write_text(head + inspect.getsource(waves) + setting + textwrap.dedent(body))
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+def test_threads_can_compile_and_call_one_function_at_once():
+    f = grad(waves)
+
+    def one(k):
+        x = np.linspace(0, k, 50_000).astype([np.float32, np.float64][k % 2])
+        assert_allclose(f(x, 2), np.cos(np.sin(x)) * np.cos(x), atol=1e-5)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(one, range(40)))
+
+
+def test_a_forked_child_can_call_and_compile(tmp_path):
+    printed = in_a_process(
+        tmp_path,
+        """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        before = slopes(x, 3)
+        if (child := os.fork()) == 0:
+            print(np.array_equal(slopes(x, 3), before), jit(waves)(x, 0) > 0, flush=True)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1], np.array_equal(slopes(x, 3), before))
+        """,
+    )
+    assert printed == ["True", "True", "0", "True"]
+
+
+def test_an_interrupt_ends_an_endless_loop_and_the_next_call_works(tmp_path):
+    printed = in_a_process(
+        tmp_path,
+        """
+        def serial(v, steps):
+            while steps != 0:
+                v, steps = math.sin(v), steps - 1
+            return v
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for f, start in ((jit(waves), x), (jit(serial), 1.0)):
+            before = f(start, 2)
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                f(start, 2**62)
+            except KeyboardInterrupt:
+                print(f(start, 2) == before)
+        """,
+    )
+    assert printed == ["True", "True"]
+
+
+def test_the_interpreter_can_exit_round_running_calls(tmp_path):
+    printed = in_a_process(
+        tmp_path,
+        """
+        import atexit
+
+        def forever():
+            while True:
+                slopes(x, 20)
+
+        atexit.register(lambda: print(slopes(x, 0).sum()))
+        kept = slopes(x, 1)
+        threading.Thread(target=forever, daemon=True).start()
+        time.sleep(0.05)
+        """,
+    )
+    assert printed == ["100000.0"]
+
+
+@pytest.mark.parametrize("n", [2**25, 2**40])
+def test_a_failed_allocation_is_a_memory_error(n):
+    def corner(n):
+        grid = np.zeros((n, n))
+        grid[0, 0] = 1.0
+        return grid
+
+    f = jit(corner)
+    with pytest.raises(MemoryError):
+        f(n)
+    assert f(2).sum() == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_many_calls_leak_nothing():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+    f, x = grad(waves), np.ones(32)
+    for _ in range(1000):
+        f(x, 2)
+    size, blocks, references = resident(), sys.getallocatedblocks(), sys.getrefcount(x)
+    for _ in range(100_000):
+        f(x, 2)
+    assert resident() - size < 2**20
+    assert sys.getallocatedblocks() - blocks < 1000
+    assert sys.getrefcount(x) == references
+
+
+def test_a_function_keeps_no_argument_and_is_freed_itself():
+    f, x = grad(waves), np.ones(3)
+    f(x, 1)
+    program = f._dispatcher.find((x, 1), {})[0].program
+    argument, code = weakref.ref(x), weakref.ref(program)
+    del x, program
+    gc.collect()
+    assert argument() is None
+    del f
+    assert code() is None

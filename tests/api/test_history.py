@@ -1,0 +1,66 @@
+"""A budget changes the time of a derivative, and nothing else."""
+
+import math
+import re
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+from unspool import grad, jit, parallel, value_and_grad
+
+START = np.linspace(0.1, 1.0, 64)
+
+
+def relax(x, steps):
+    for _ in range(steps):
+        for i in parallel(len(x)):
+            x[i] = x[i] + 0.01 * math.sin(x[i])
+    return np.sum(x)
+
+
+def exact(steps):
+    x, slope = START.copy(), 1.0
+    for _ in range(steps):
+        x, slope = x + 0.01 * np.sin(x), slope * (1 + 0.01 * np.cos(x))
+    return x, slope
+
+
+def test_outgrowing_the_budget_changes_neither_gradient_nor_arguments():
+    f = grad(relax, memory=8192)
+    for steps in (3, 200, 200, 3):
+        x = START.copy()
+        gradient = f(x, steps)
+        assert_allclose((x, gradient), exact(steps), rtol=1e-12)
+
+
+def test_outgrowing_the_budget_does_not_print_twice(capsys):
+    def noisy(x, steps):
+        print("steps", steps)
+        return relax(x, steps)
+
+    value_and_grad(noisy, memory=8192)(START.copy(), 200)
+    assert capsys.readouterr().out == "steps 200\n"
+
+
+def history_bytes(text):
+    return int(re.search(r"history: (\d+) bytes", text)[1])
+
+
+def test_explain_measures_the_history_and_leaves_the_arguments_alone():
+    f, x = grad(relax), START.copy()
+    short, long = (history_bytes(f.explain(x, steps)) for steps in (100, 1000))
+    assert 100 * x.nbytes <= short <= 200 * x.nbytes
+    assert 9 * short < long < 11 * short
+    assert_array_equal(x, START)
+
+
+def test_explain_says_when_it_checkpoints():
+    text = grad(relax, memory=2**15).explain(START.copy(), 1000)
+    assert "checkpointed" in text
+    assert history_bytes(text) <= 2**15
+
+
+def test_explain_goes_by_source_line():
+    text = jit(relax).explain(START.copy(), 1)
+    assert history_bytes(text) == 0
+    assert re.search(r"test_history\.py:\d+: for i in parallel\(len\(x\)\):\n    \w", text)

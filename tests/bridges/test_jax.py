@@ -1,0 +1,89 @@
+"""Kernels under JAX's transformations, against JAX's own operations."""
+
+import numpy as np
+import pytest
+from bridged import Law, fill, gather, relax, roughness, steps
+from numpy.testing import assert_allclose, assert_array_equal
+
+import unspool
+
+jax = pytest.importorskip("jax")
+
+import jax.numpy as jnp  # noqa: E402
+from jax.test_util import check_grads  # noqa: E402
+
+from unspool.jax import function  # noqa: E402
+
+rough = function(roughness)
+X = np.random.default_rng(0).random(8, np.float32)
+
+
+def test_reverse_mode_to_second_order():
+    with jax.enable_x64():
+        x = jnp.asarray(X, jnp.float64)
+        check_grads(jax.jit(lambda x, gain: rough(x, gain, 2)), (x, 1.5), order=2, modes=["rev"])
+
+
+def test_traced_numbers_under_jit_and_grad():
+    value, gradients = jax.jit(jax.value_and_grad(rough, (0, 1)))(X, 1.5, 2)
+    wanted, (dx, dgain) = unspool.value_and_grad(roughness, wrt=("x", "gain"))(X, 1.5, 2)
+    assert value.dtype == jnp.float32
+    assert_allclose([value, *gradients[0], gradients[1]], [wanted, *dx, dgain], rtol=1e-5)
+
+
+def test_structs_under_vmap_and_scan():
+    def ours(x, gain):
+        return function(steps)(x, Law(gain, X[1:], 2)).weights
+
+    def theirs(x, gain):
+        return gain * X[1:] * jnp.diff(x) ** 2
+
+    def loss(f, batch, gain):
+        def trip(gain, rows):
+            return gain + jax.vmap(f, (0, None))(rows, gain).mean(), None
+
+        return jax.lax.scan(trip, gain, batch)[0]
+
+    batch = jnp.asarray(np.random.default_rng(1).random((3, 2, 8), np.float32))
+    got, wanted = (jax.grad(loss, (1, 2))(f, batch, jnp.float32(2)) for f in (ours, theirs))
+    assert_allclose(got[0], wanted[0], atol=1e-6)
+    assert_allclose(got[1], wanted[1], rtol=1e-5)
+
+
+def test_arrays_are_never_written():
+    x, out = jnp.asarray(X), jnp.ones(8)
+    result, pullback = jax.vjp(function(fill), x, out)
+    cotangent = jnp.ones(8)
+    assert_allclose((result, *pullback(cotangent)), (X**2 + 2, 2 * X, 2 * out), rtol=1e-6)
+    assert_array_equal((out, cotangent), 1)
+
+
+def test_numbers_that_are_not_jaxs_keep_their_64_bits():
+    low_bits = function(lambda x, seed: x[0] + (seed >> 40))
+    assert low_bits(jnp.zeros(1), 5 << 40) == 5
+
+
+def test_outgrowing_the_budget_changes_nothing():
+    def slopes(memory):
+        return jax.grad(lambda x: function(relax, memory=memory)(x, 2000).sum())(jnp.asarray(X))
+
+    assert_allclose(slopes(8192), slopes(None), rtol=1e-5)
+
+
+def test_an_index_error_surfaces_and_the_next_call_works():
+    f = jax.jit(function(gather))
+    with pytest.raises(Exception, match=r"(?s)IndexError.*x\[idx\[i\]\]"):
+        f(X, jnp.array([8])).block_until_ready()
+    assert f(X, jnp.array([-1])) == X[-1]
+
+
+def test_subnormal_numbers_are_not_flushed():
+    assert jax.jit(function(lambda x: x[0] * 1e-30 * 1e-10 > 0))(jnp.ones(1))
+
+
+def test_a_shape_that_depends_on_data_is_refused_with_its_line():
+    def first(x, count):
+        return np.zeros(count[0]) + x[0]
+
+    with pytest.raises(unspool.CompileError, match=r"(?s)shape.*np\.zeros\(count\[0\]\)"):
+        function(first)(jnp.ones(1), jnp.array([2]))

@@ -1,0 +1,140 @@
+"""Kernels in PyTorch's autograd, against PyTorch's own operations."""
+
+import numpy as np
+import pytest
+from bridged import Law, fill, gather, relax, roughness, steps
+
+torch = pytest.importorskip("torch")
+
+from unspool.torch import function  # noqa: E402
+
+same = torch.testing.assert_close
+rough, stepped, filled = function(roughness), function(steps), function(fill)
+
+
+def random(*shape, grad=True):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.rand(shape, dtype=torch.float64, generator=generator).requires_grad_(grad)
+
+
+def steps_in_torch(x, law):
+    return law.gain * law.weights * x.diff() ** law.power
+
+
+def test_gradients_of_first_and_second_order_and_forward_mode():
+    inputs = (random(7), random(), 2)
+    assert torch.autograd.gradcheck(rough, inputs, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(rough, inputs, check_fwd_over_rev=True)
+
+
+def test_structs_go_in_and_come_out():
+    x, law = random(5), Law(random(), random(4, grad=False), 2)
+    result = stepped(x, law)
+    assert (type(result), result.gain.item(), result.gain.requires_grad) == (Law, 4, False)
+    wanted = steps_in_torch(x, law)
+    same(result.weights, wanted)
+    same(*(torch.autograd.grad(y.sum(), (x, law.gain)) for y in (result.weights, wanted)))
+
+
+def test_gradients_accumulate_once_for_each_backward_pass():
+    x = random(7)
+    loss = rough(x, 2.0, 1)
+    loss.backward(retain_graph=True)
+    once = x.grad.clone()
+    loss.backward()
+    same(x.grad, 2 * once)
+    with torch.no_grad():
+        assert not rough(x, 2.0, 1).requires_grad
+
+
+def test_float32_and_strided_tensors():
+    grid = random(7, 2).float()
+    losses = [rough(x, 2.0, 1) for x in (grid[:, 1], grid[:, 1].contiguous())]
+    assert losses[0].dtype == torch.float32
+    same(*losses)
+    same(*(torch.autograd.grad(loss, grid) for loss in losses))
+
+
+def test_a_tensor_changed_between_the_passes_raises():
+    idx = torch.tensor([0, 1])
+    loss = function(gather)(random(3), idx)
+    idx[0] = 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_numpy_array_changed_between_the_passes_does_no_harm():
+    x, idx = random(3), np.array([0, 1])
+    loss = function(gather)(x, idx)
+    idx[0] = 2
+    loss.backward()
+    assert x.grad.tolist() == [1, 1, 0]
+
+
+def test_writes_are_in_place_operations_for_autograd():
+    def through_a_view(x, start):
+        both = start.clone()
+        row = both[1]
+        assert filled(x, row) is row
+        return both
+
+    assert torch.autograd.gradcheck(through_a_view, (random(3), random(2, 3)))
+
+
+def test_writes_without_gradients_still_count_as_changes():
+    x, out = random(3), torch.ones(3, dtype=torch.float64)
+    product = (x * out).sum()
+    assert filled(x.detach(), out) is out
+    same(out, x.detach() ** 2 + 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+    with pytest.raises(ValueError, match="`x` and `out` share memory"):
+        filled(out, out)
+
+
+def test_torch_func_transformations():
+    x, law = random(4, grad=False), Law(2.0, random(3, grad=False), 3)
+
+    def ours(x):
+        return stepped(x, law).weights.sum()
+
+    def theirs(x):
+        return steps_in_torch(x, law).sum()
+
+    same(torch.func.jvp(ours, (x,), (x,)), torch.func.jvp(theirs, (x,), (x,)))
+    same(torch.func.hessian(ours)(x), torch.func.hessian(theirs)(x))
+
+
+def test_errors_are_pythons():
+    with pytest.raises(IndexError, match=r"x\[idx\[i\]\]"):
+        function(gather)(random(3), torch.tensor([3]))
+    with pytest.raises(TypeError, match="`x` is a tensor of dtype bfloat16"):
+        rough(torch.ones(3, dtype=torch.bfloat16), 1.0, 1)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_one_graph_under_torch_compile(backend):
+    def model(x, law):
+        out = torch.ones_like(x)
+        filled(x.sin(), out)
+        return stepped(out, law).weights.sum() + rough(x, law.gain, 1)
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    for n in (6,) if backend == "inductor" else (6, 9, 12):
+        x, law = random(n), Law(random(), random(n - 1), 2)
+        losses = [f(x, law) for f in (compiled, model)]
+        same(*losses)
+        same(*(torch.autograd.grad(loss, (x, law.gain, law.weights)) for loss in losses))
+
+
+def test_a_compiled_graph_follows_numbers_and_captured_values():
+    gain = 2.0
+    scaled = function(lambda x, count, shift: relax(x, count) * gain + shift)
+    compiled = torch.compile(lambda *call: scaled(*call), fullgraph=True, backend="aot_eager")
+    for count in (1, 2, 3):
+        gain += 1.0
+        x = random(3)
+        results = [f(x, count, count / 2) for f in (compiled, scaled)]
+        same(*results)
+        same(*(torch.autograd.grad(result.sum(), x) for result in results))
