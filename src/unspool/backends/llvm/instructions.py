@@ -126,6 +126,10 @@ def shuffle(value: Reg, picks: Sequence[int], second: Reg | None = None) -> Reg:
     return pure(value.scalar, len(picks), text, value, second)
 
 
+def concatenate(low: Reg, high: Reg) -> Reg:
+    return shuffle(low, range(2 * low.lanes), high)
+
+
 def lane(value: Reg, which: Operand) -> Reg:
     if value.lanes == 1:
         return value

@@ -24,6 +24,10 @@ def apply(primitive: Primitive, operands: Sequence[Reg], to: Scalar) -> Reg:
     return _RULES[primitive](*operands)
 
 
+def binary(primitive: Primitive) -> Callable[[Reg, Reg], Reg]:
+    return _RULES[primitive]
+
+
 def cast(value: Reg, to: Scalar) -> Reg:
     if not (value.scalar.is_float and to.is_integer):
         return convert(value, to)

@@ -1,0 +1,51 @@
+"""The CPU back end: SIMD across iterations, and threads across their groups.
+
+Loading an artifact imports nothing of the compiler, so that a warm start is quick.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from unspool.backends.cpu.target import Target, host
+from unspool.backends.protocol import Artifact
+from unspool.ir.core import Function, Note
+
+if TYPE_CHECKING:
+    from unspool.backends.cpu.executable import Executable
+
+__all__ = ["Cpu", "export"]
+
+
+@dataclass(frozen=True)
+class Cpu:
+    target: Target = field(default_factory=host)
+
+    def identity(self) -> str:
+        import llvmlite
+
+        return f"{self.target} llvmlite {llvmlite.__version__}"
+
+    def compile(self, function: Function) -> Artifact:
+        from unspool.backends.cpu.compiler import compile_function
+
+        return compile_function(function, self.target)
+
+    def load(self, artifact: Artifact, raisable: Mapping[str, type[BaseException]]) -> Executable:
+        from unspool.backends.cpu.executable import Executable
+
+        return Executable(artifact, raisable)
+
+    def explain(self, function: Function) -> Sequence[Note]:
+        from unspool.backends.cpu.compiler import explain
+
+        return explain(function, self.target)
+
+
+def export(function: Function, target: Target | None = None) -> dict[str, str | bytes]:
+    """The LLVM text of a function and of the runtime that it calls."""
+    from unspool.backends.cpu.compiler import export_text
+
+    return dict(export_text(function, target or host()))

@@ -1,0 +1,160 @@
+"""How a kernel adds to the arrays that its iterations share. `runtime.sums` merges the parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from enum import Enum
+from operator import add
+
+from unspool.backends.cpu import costs, memory
+from unspool.backends.cpu.group import fold, stashed
+from unspool.backends.cpu.memory import Place, update
+from unspool.backends.cpu.plan import Plan
+from unspool.backends.cpu.runtime.sums import Share
+from unspool.backends.cpu.serial import Serial
+from unspool.backends.cpu.sharing import Shared
+from unspool.backends.cpu.views import View
+from unspool.backends.llvm import flow
+from unspool.backends.llvm.values import NULL, Reg, literal, splat
+from unspool.ir import nodes
+from unspool.ir.core import Op, Value
+from unspool.ir.traverse import walk
+
+_MOST_IN_ONE_PASS = 8
+
+
+class Way(Enum):
+    REGISTER = "in a register, for each row"
+    WIDE = "in a register's worth of memory for each element"
+    ACROSS = "by a sum across lanes"
+    SIDE_BY_SIDE = "as whole vectors"
+    SCATTER = "lane by lane"
+    SCALAR = "one term at a time"
+
+
+def ways(plan: Plan) -> dict[Op, Way]:
+    """How the terms of each addition to a shared array leave their lanes."""
+    nest, vectors = plan.nest, plan.vectors
+    per_row = nest.computed_from(nest.loop.body.params[axis] for axis in plan.order[:-1])
+    across = {op for loop in (vectors.loops if vectors else ()) for op in walk(loop.body.ops)}
+
+    def way(op: nodes.Access, shared: Shared) -> Way:
+        if vectors is None or op not in across:
+            return Way.SCALAR
+        step = costs.array_step(op, vectors.shapes)
+        if step != 0:
+            return Way.SIDE_BY_SIDE if step in (-1, 1) else Way.SCATTER
+        if not shared.can_wait or plan.lanes == 1 or not vectors.shapes.uniform(*op.indices):
+            return Way.ACROSS
+        if all(index in per_row or nest.invariant(index) for index in op.indices):
+            return Way.REGISTER
+        return Way.ACROSS if shared.array.array.strided else Way.WIDE
+
+    return {op: way(op, shared) for shared in plan.shared for op in shared.additions}
+
+
+def wide_lanes(plan: Plan, shared: Shared) -> int:
+    return min(
+        plan.lanes, plan.nest.program.target.register_bits // shared.array.array.element.bits
+    )
+
+
+class Accumulator:
+    """Made at the start of a kernel."""
+
+    def __init__(self, plan: Plan, serial: Serial) -> None:
+        self.plan, self.serial = plan, serial
+        self.ways = ways(plan)
+        shares = Share(serial.services.strand.shares)
+        self.shared = {op: each for each in plan.shared for op in (*each.additions, *each.others)}
+        self.near = {each: shares[k].near for k, each in enumerate(plan.shared)}
+        self.starts = {each: shares[k].start for k, each in enumerate(plan.shared)}
+        self.wide = {each: shares[k].wide for k, each in enumerate(plan.shared)}
+        self.registers = {
+            op: (flow.variable(NULL), flow.variable(self._zeros(op)))
+            for op, way in self.ways.items()
+            if way is Way.REGISTER
+        }
+        self.batches: list[list[tuple[Place, Reg]]] = []
+
+    def _zeros(self, op: Op) -> Reg:
+        return literal(op.operands[-1].scalar, 0, self.plan.lanes)
+
+    def own_part(self, op: nodes.Access) -> tuple[View, Sequence[Value]]:
+        """Where this strand keeps its terms for the element of an access to a shared array."""
+        shared, view = self.shared[op], self.serial.views[op.array]
+        skipped = len(shared.prefix)
+        return view.part(skipped, self.near[shared]), op.indices[skipped:]
+
+    def has_copy(self, op: nodes.Access) -> Reg:
+        """Whether the element of a load or store can have terms that are not yet in the array."""
+        shared, view = self.shared[op], self.serial.views[op.array]
+        skipped = len(shared.prefix)
+        start = view.address(self.serial.read(op.indices[:skipped]))
+        return start.eq(self.starts[shared]) & self.near[shared].ne(start)
+
+    def _own_place(self, op: nodes.Access, place: Place) -> Place:
+        view, indices = self.own_part(op)
+        return Place(place.group, view, place.given[len(op.indices) - len(indices) :])
+
+    def load(self, op: nodes.Load, place: Place) -> Reg:
+        value = place.load()
+        if op not in self.shared:
+            return value
+        own = self._own_place(op, place)
+        return flow.usually(~self.has_copy(op), lambda: value, lambda: value + own.load())
+
+    def write(self, op: nodes.Write, place: Place, value: Reg) -> None:
+        if op not in self.shared:
+            place.write(value, isinstance(op, nodes.AddTo))
+            return
+        shared, own, way = self.shared[op], self._own_place(op, place), self.ways.get(op)
+        if way is None:
+            place.write(value, adds=False)
+            with flow.when(self.has_copy(op), rare=True):
+                own.write(literal(value.scalar, 0), adds=False)
+        elif way is Way.REGISTER:
+            address, total = self.registers[op]
+            address.set(own.start())
+            total.set(place.group.blend(total.get() + value, total.get()))
+        elif way is Way.WIDE:
+            self._add_wide(shared, own, value)
+        elif shared.can_wait and not own.compact:
+            self._put_off(own, splat(value, place.group.lanes))
+        else:
+            own.write(value, adds=True)
+
+    def _add_wide(self, shared: Shared, place: Place, value: Reg) -> None:
+        lanes, wide = wide_lanes(self.plan, shared), self.wide[shared]
+        terms = fold(add, place.group.blend(value, 0), lanes)
+        spaced = replace(
+            place.view, data=wide, strides=tuple(n * lanes for n in place.view.strides)
+        )
+        flow.if_(
+            wide.eq(0),
+            lambda: update(place.start(), fold(add, terms), adds=True),
+            lambda: update(spaced.address([i.base for i in place.indices]), terms, adds=True),
+        )
+
+    def _put_off(self, place: Place, value: Reg) -> None:
+        stashed(value)
+        self.batches[-1].append((place, value))
+        if len(self.batches[-1]) == _MOST_IN_ONE_PASS:
+            memory.scatter(self.batches[-1], adds=True)
+            self.batches[-1].clear()
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        self.batches.append([])
+        yield
+        if waiting := self.batches.pop():
+            memory.scatter(waiting, adds=True)
+
+    def end_row(self) -> None:
+        for op, (address, total) in self.registers.items():
+            with flow.when(address.get().ne(0)):
+                update(address.get(), fold(add, total.get()), adds=True)
+            address.set(NULL)
+            total.set(self._zeros(op))

@@ -1,0 +1,90 @@
+"""From an IR function to object code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from unspool import maths
+from unspool.backends.cpu import abi, notes
+from unspool.backends.cpu.facts import Program
+from unspool.backends.cpu.host import Host, result_offsets
+from unspool.backends.cpu.plan import Plans
+from unspool.backends.cpu.runtime import calls, system
+from unspool.backends.cpu.strand import Services, Sites
+from unspool.backends.cpu.target import Target
+from unspool.backends.llvm import toolchain
+from unspool.backends.llvm.code import Module
+from unspool.backends.protocol import Artifact
+from unspool.ir.core import Function, Note, Value
+
+
+def _program(function: Function, target: Target) -> Program:
+    return Program(maths.expand(function, [maths.scale] * target.has_mask_registers), target)
+
+
+def explain(function: Function, target: Target) -> list[Note]:
+    return notes.notes(Plans(_program(function, target)))
+
+
+def lower(function: Function, target: Target) -> tuple[Module, Sites]:
+    program, module, sites = _program(function, target), Module(), Sites()
+    with calls.HOST.define(module, "internal") as (frame, strand):
+        Host(Services(strand, sites), program, Plans(program)).run(frame)
+    with abi.ENTRY.define(module) as (frame,):
+        details = frame + result_offsets(function)[-1]
+        calls.run(frame, calls.HOST.address, int(function.checkpointed), details)
+    return module, sites
+
+
+def export_text(function: Function, target: Target) -> dict[str, str]:
+    machine = target_machine(target.triple, target.cpu, target.features)
+    modules = {
+        function.name: lower(function, target)[0],
+        "runtime": calls.module(target.architecture),
+    }
+    return {
+        f"{'unspool_' * (name == 'runtime')}{name}.ll": str(
+            toolchain.optimized(module.text(), machine)
+        )
+        for name, module in modules.items()
+    }
+
+
+def target_machine(triple: str, cpu: str, features: str, level: int = 2) -> Any:
+    return toolchain.target_machine(
+        triple, cpu, features, opt=level, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _runtime(triple: str, architecture: str) -> tuple[bytes, list[str]]:
+    """Its object code, and what it needs from Python."""
+    module, machine = calls.module(architecture), target_machine(triple, "", "", level=1)
+    imports = [name for name in module.entities if name.startswith(("Py_", "Py"))]
+    return machine.emit_object(toolchain.optimized(module.text(), machine)), imports
+
+
+def _signature(values: Sequence[Value]) -> list[list[Any]]:
+    return [
+        [v.array.element.dtype.name, v.array.rank] if v.is_array else [v.scalar.dtype.name, None]
+        for v in values
+    ]
+
+
+def compile_function(function: Function, target: Target) -> Artifact:
+    """The artifact carries the runtime too, so that a warm start compiles nothing."""
+    module, sites = lower(function, target)
+    machine = target_machine(target.triple, target.cpu, target.features)
+    code = machine.emit_object(toolchain.optimized(module.text(), machine))
+    runtime, imports = _runtime(target.triple, target.architecture)
+    manifest = {
+        "runtime_bytes": len(runtime),
+        "imports": imports,
+        "exports": [symbol.name for symbol in system.ROUTINES],
+        "params": _signature(function.body.params),
+        "results": _signature(function.body.yields),
+        "sites": sites.listed(),
+    }
+    return Artifact(runtime + code, manifest)

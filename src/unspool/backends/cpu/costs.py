@@ -1,0 +1,157 @@
+"""Rough cycle counts, for choosing what to vectorise and how many threads a loop deserves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from unspool.backends.cpu.facts import Nest, has_effects
+from unspool.backends.cpu.shapes import UNIFORM, Shapes
+from unspool.ir import nodes
+from unspool.ir.core import Apply, Const, Op, Value
+from unspool.ir.traverse import walk
+
+_ARITHMETIC = 0.4  # For each addition that a primitive is worth.
+_LOAD, _WRITE = 0.6, 1.2
+_GATHER, _SCATTER = 1.2, 2.5  # For each lane.
+_ACROSS_LANES = 6.0
+_LOOP, _MISPREDICTION = 3.0, 12.0
+_IDLE_LANES = 1.5  # A divergent loop runs so many times the trips of its average lane.
+_RARE = 0.2  # Arithmetic behind a branch is mostly the rare path of an elementary function.
+_REGULAR_TRIPS, _OPEN_TRIPS, _TRIANGULAR_TRIPS, _RAGGED_TRIPS = 64, 32, 16, 8
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """How some loops run across lanes."""
+
+    loops: Sequence[nodes.Repeat]
+    shapes: Shapes
+    element_bits: int  # Of the numbers that most of the work is on.
+    width: int  # How many of those fit in a register.
+    registers: int = 1  # In a group.
+    peeled: bool = False  # Full groups have a copy of the code to themselves, without masks.
+
+    @property
+    def lanes(self) -> int:
+        return self.width * self.registers
+
+
+@dataclass
+class Work:
+    cycles: float = 0.0
+    loops: list[Trips] = field(default_factory=list)
+
+    def typical(self) -> float:
+        return self.cycles + sum(
+            loop.steps(loop.guess) * loop.body.typical() for loop in self.loops
+        )
+
+
+@dataclass
+class Trips:
+    limit: Value | None  # If the host can know the trips.
+    guess: float
+    lanes: int
+    body: Work
+
+    def steps(self, trips: float) -> float:
+        return trips if self.lanes == 1 else max(trips / self.lanes, 1)
+
+
+def array_step(op: nodes.Access, shapes: Shapes) -> int | None:
+    """The usual distance between the elements of neighbouring lanes, if it is constant."""
+    total, stride = 0, None if op.array.array.strided else 1
+    for index, length in zip(op.indices[::-1], op.array.array.shape[::-1], strict=True):
+        shape = shapes[index]
+        if shape is None or (shape.step and stride is None):
+            return None
+        total += shape.step * (stride or 0)
+        stride = None if stride is None or length is None else stride * length
+    if shapes[op.array] is None:
+        return None if total else 1
+    return total
+
+
+class Estimator:
+    def __init__(self, nest: Nest, vectors: Vectors | None) -> None:
+        self.nest = nest
+        self.vectors = vectors
+
+    def unit(self) -> Work:
+        """The work of one iteration of the nest, or of one group if it runs across lanes."""
+        work = Work(1.0)
+        self._add(work, self.nest.loop.body.ops, self._entered(self.nest.loop, None))
+        return work
+
+    def _entered(self, loop: nodes.Repeat, around: Vectors | None) -> Vectors | None:
+        return self.vectors if self.vectors and loop in self.vectors.loops else around
+
+    def _add(
+        self, work: Work, ops: Sequence[Op], vectors: Vectors | None, share: float = 1
+    ) -> None:
+        for op in ops:
+            if isinstance(op, nodes.Loop):
+                self._add_loop(work, op, vectors, share)
+            elif isinstance(op, nodes.If):
+                work.cycles += share * _LOOP
+                apart = vectors is not None and not vectors.shapes.uniform(op.condition)
+                taken = _RARE if not has_effects([op]) else 1.0 if apart else 0.6
+                for arm in op.blocks:
+                    self._add(work, arm.ops, vectors, share * taken)
+            else:
+                work.cycles += share * _cycles(op, vectors)
+
+    def _add_loop(self, work: Work, op: nodes.Loop, around: Vectors | None, share: float) -> None:
+        vectors, regular = self._entered(op, around), self.nest.is_regular(op)
+        body = Work(share)
+        self._add(body, op.body.ops, vectors, share)
+        guess: float = self._guess(op)
+        lanes = 1
+        if vectors is not around and vectors is not None:
+            lanes = vectors.lanes
+            work.cycles += share * _ACROSS_LANES * len(op.carries)
+        elif around is not None and around.shapes.diverges(op):
+            guess *= _IDLE_LANES
+        surprising = not regular and guess >= lanes
+        work.cycles += share * (_LOOP + _MISPREDICTION * surprising)
+        work.loops.append(Trips(op.limit if regular else None, guess, lanes, body))
+
+    def _guess(self, op: nodes.Loop) -> int:
+        if not isinstance(op.stop, Const):
+            return (
+                min(int(op.limit.value), _OPEN_TRIPS)
+                if isinstance(op.limit, Const)
+                else _OPEN_TRIPS
+            )
+        if isinstance(op.limit, Const):
+            return max(int(op.limit.value), 0)
+        if self.nest.invariant(op.limit):
+            return _REGULAR_TRIPS
+        counters = [loop.counter for loop in self.nest.ops if isinstance(loop, nodes.Loop)]
+        if op.limit in self.nest.computed_from([*self.nest.loop.body.params, *counters]):
+            return _TRIANGULAR_TRIPS
+        return _RAGGED_TRIPS
+
+
+def _cycles(op: Op, vectors: Vectors | None) -> float:
+    if vectors is None or vectors.shapes.uniform(*op.operands, *op.results):
+        if isinstance(op, Apply):
+            return _ARITHMETIC * op.primitive.cost * (1.0 if op.result.scalar.is_float else 0.5)
+        return _WRITE if isinstance(op, nodes.Write) else _LOAD
+    shapes, registers = vectors.shapes, vectors.registers
+    if isinstance(op, Apply):
+        scalar = shapes[op.result] not in (None, UNIFORM)
+        return _ARITHMETIC * (0.5 if scalar else op.primitive.cost * registers)
+    if not isinstance(op, nodes.Access):
+        return _LOAD * registers * max(len(op.operands), len(op.results))
+    step = array_step(op, shapes)
+    if isinstance(op, nodes.Load):
+        return _LOAD * registers if step in (-1, 0, 1) else _GATHER * vectors.lanes
+    if step == 0:
+        return _ACROSS_LANES / 2 + _ARITHMETIC * registers
+    return _WRITE * registers if step in (-1, 1) else _SCATTER * vectors.lanes
+
+
+def size(ops: Sequence[Op]) -> int:
+    return sum(1 for _ in walk(ops))

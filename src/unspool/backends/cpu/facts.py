@@ -1,0 +1,92 @@
+"""What planning needs to know about a function, and about one of its loops."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from unspool.analysis.affine import Affines
+from unspool.analysis.aliases import Aliases
+from unspool.backends.cpu.target import Target
+from unspool.ir import nodes
+from unspool.ir.core import Const, Function, Op, Value
+from unspool.ir.traverse import definitions, walk
+
+
+class Program:
+    def __init__(self, function: Function, target: Target) -> None:
+        self.function = function
+        self.target = target
+        self.ops = list(walk(function.body.ops))
+        self.forms = Affines(function)
+        self.aliases = Aliases(function)
+        self.uses = Counter(function.body.yields)
+        for op in self.ops:
+            self.uses.update(op.operands)
+            for block in op.blocks:
+                self.uses.update(block.yields)
+
+    @cached_property
+    def slot_order(self) -> dict[nodes.Slot, int]:
+        slots = dict.fromkeys(op.slot for op in self.ops if isinstance(op, nodes.Push))
+        return {slot: place for place, slot in enumerate(slots)}
+
+    @cached_property
+    def history(self) -> set[Value]:
+        return {op.result for op in self.ops if isinstance(op, nodes.Alloc) and op.history}
+
+
+class Nest:
+    """A loop and everything inside it."""
+
+    def __init__(self, loop: nodes.Repeat, program: Program) -> None:
+        self.loop = loop
+        self.program = program
+        self.ops = list(walk(loop.body.ops))
+        self.inside = definitions([loop])
+        self._invariant = self.computed_from(())
+
+    def computed_from(self, indices: Iterable[Value]) -> set[Value]:
+        """The values inside that follow by arithmetic from `indices` and from values outside."""
+        found = set(indices)
+        for op in self.ops:
+            repeatable = op.pure or isinstance(op, nodes.Index)
+            if repeatable and all(v in found or v not in self.inside for v in op.operands):
+                found.update(op.results)
+        return found
+
+    def invariant(self, value: Value) -> bool:
+        """Whether the host can work it out before the loop."""
+        return value in self._invariant or value not in self.inside
+
+    def root(self, array: Value) -> Value:
+        """The captured or local array behind a handle."""
+        while isinstance(op := self.inside.get(array), nodes.Reshape | nodes.Retype):
+            array = op.operands[0]
+        return array
+
+    @cached_property
+    def accesses(self) -> dict[Value, list[nodes.Access]]:
+        """By root, for the captured arrays."""
+        found = defaultdict(list)
+        for op in self.ops:
+            if isinstance(op, nodes.Access) and self.root(op.array) not in self.inside:
+                found[self.root(op.array)].append(op)
+        return dict(found)
+
+    def twins(self, array: Value) -> list[Value]:
+        """The other captured handles that can be the same array."""
+        aliases = self.program.aliases
+        return [v for v in self.accesses if v is not array and aliases.may_alias(array, v)]
+
+    def holds(self, kind: type[Op] | tuple[type[Op], ...]) -> bool:
+        return any(isinstance(op, kind) for op in self.ops)
+
+    def is_regular(self, loop: nodes.Loop) -> bool:
+        """Whether every run of an inner loop makes the same trips."""
+        return isinstance(loop.stop, Const) and self.invariant(loop.limit)
+
+
+def has_effects(ops: Sequence[Op]) -> bool:
+    return not all(op.pure or op.blocks for op in walk(ops))

@@ -1,0 +1,140 @@
+"""The code outside parallel loops, which owns the arrays.
+
+Each array result of an operation or parameter of a loop holds a reference, until its last use.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from unspool.backends.cpu import abi, views
+from unspool.backends.cpu.facts import Program
+from unspool.backends.cpu.launch import Launch
+from unspool.backends.cpu.plan import Plans
+from unspool.backends.cpu.records import WORD
+from unspool.backends.cpu.runtime import arrays
+from unspool.backends.cpu.serial import Serial
+from unspool.backends.cpu.strand import Services
+from unspool.backends.cpu.vector import Direct, Vector
+from unspool.backends.llvm.instructions import load, store
+from unspool.backends.llvm.values import PTR, Reg, i64, literal
+from unspool.ir import nodes
+from unspool.ir.core import Block, Function, Op, Value
+from unspool.ir.traverse import uses
+from unspool.ir.types import I64
+
+
+def result_offsets(function: Function) -> list[int]:
+    ranks = [value.array.rank if value.is_array else None for value in function.body.yields]
+    return abi.result_offsets(len(function.body.params), ranks)
+
+
+class Host(Serial):
+    def __init__(self, services: Services, program: Program, plans: Plans) -> None:
+        super().__init__(services)
+        self.program, self.plans = program, plans
+        self.kernel_numbers = {loop: k for k, loop in enumerate(plans.kernels)}
+
+    def run(self, frame: Reg) -> None:
+        function = self.program.function
+        for k, param in enumerate(function.body.params):
+            self._receive(param, k, frame + (abi.Call.size + WORD * k))
+        self.block(function.body)
+        for value, offset in zip(function.body.yields, result_offsets(function), strict=False):
+            self._give(value, frame + offset)
+
+    def _receive(self, param: Value, place: int, word: Reg) -> None:
+        if not param.is_array:
+            self.regs[param] = load(param.scalar, word)
+            return
+        type, argument = param.array, abi.Argument(load(PTR, word))
+        regs = [literal(PTR, 2 * place + 1), argument.data]
+        unknown = [axis for axis, known in enumerate(type.shape) if known is None]
+        regs += [load(I64, argument.lengths + WORD * axis) for axis in unknown]
+        for axis in range(type.rank * type.strided):
+            regs.append(load(I64, argument.strides + WORD * axis) // type.element.bytes)
+        self.bind([param], regs)
+
+    def _give(self, value: Value, place: Reg) -> None:
+        if not value.is_array:
+            store(place, self[value])
+            return
+        view = self.views[value]
+        abi.Result(place).owner = view.owner
+        for axis, length in enumerate(view.lengths):
+            store(place + (abi.Result.size + WORD * axis), length)
+        arrays.hand_over(view.owner)
+
+    def _owners(self, values: Iterable[Value]) -> list[Reg]:
+        """Leaving out those known to be arguments."""
+        owners = (self.views[value].owner for value in values if value.is_array)
+        return [owner for owner in owners if owner.number is None]
+
+    def _pass_on(self, kept: Iterable[Value], dropped: Iterable[Value]) -> None:
+        """Add a reference for each of `kept`, and take one away for each of `dropped`."""
+        released = self._owners(dropped)
+        for owner in self._owners(kept):
+            if owner in released:
+                released.remove(owner)
+            else:
+                arrays.retain(owner)
+        for owner in released:
+            arrays.release(self.services.strand.address, owner)
+
+    def _last_uses(self, block: Block) -> dict[Op | None, list[Value]]:
+        """The references that each operation is the last to need. None stands for the yields."""
+        underlying = self.program.aliases.underlying
+        start = block.ops[0] if block.ops else None
+        last: dict[Value, Op | None] = {value: start for value in block.params if value.is_array}
+        for op in block.ops:
+            last.update((held, op) for v in uses(op) if (held := underlying(v)) in last)
+            last.update((v, op) for v in op.results if v.is_array and underlying(v) is v)
+        last.update((held, None) for v in block.yields if (held := underlying(v)) in last)
+        ending = defaultdict(list)
+        for value, user in last.items():
+            ending[user].append(value)
+        return ending
+
+    def block(self, block: Block) -> list[Reg]:
+        ending = self._last_uses(block)
+        for op in block.ops:
+            moved = []
+            if isinstance(op, nodes.Loop | nodes.Push):
+                inner = (v for body in op.blocks for v in (*body.yields, *_used_in(body)))
+                needed = {*map(self.program.aliases.underlying, inner), *op.results}
+                moved = [value for value in ending[op] if value not in needed]
+                self._pass_on(op.operands, moved)
+            self.lower(op)
+            self._pass_on((), (value for value in ending[op] if value not in moved))
+        self._pass_on(block.yields, ending[None])
+        return self.read(block.yields)
+
+    def lower(self, op: Op) -> None:
+        services = self.services
+        match op:
+            case nodes.Alloc():
+                self._allocate(op)
+            case nodes.Parallel():
+                Launch(self, op, self.plans.kernels[op], f"kernel{self.kernel_numbers[op]}").run()
+            case nodes.Loop() if op in self.plans.host_loops:
+                Vector(self, self.plans.host_loops[op], self.program, Direct()).across(op)
+            case nodes.HistoryUsed():
+                self.regs[op.result] = services.call.history + services.used()
+            case nodes.HistoryBudget():
+                self.regs[op.result] = services.call.memory
+            case _:
+                super().lower(op)
+
+    def _allocate(self, op: nodes.Alloc) -> None:
+        element, lengths = op.result.array.element, self.read(op.operands)
+        size = views.saturated_product([*lengths, i64(element.bytes)])
+        self.services.publish()
+        data = arrays.allocate(self.services.strand.address, size, op.zeroed, op.history)
+        self.services.leave_if(data.eq(0))
+        self.views[op.result] = replace(views.dense(element, data, lengths), owner=data)
+
+
+def _used_in(block: Block) -> Iterable[Value]:
+    return (value for op in block.ops for value in uses(op))

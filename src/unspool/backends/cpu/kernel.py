@@ -1,0 +1,183 @@
+"""The body of a parallel loop as a native function, which runs a stretch of units."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from unspool.backends.cpu import views
+from unspool.backends.cpu.accumulate import Accumulator
+from unspool.backends.cpu.arithmetic import identity
+from unspool.backends.cpu.group import fold
+from unspool.backends.cpu.memory import update
+from unspool.backends.cpu.plan import Plan
+from unspool.backends.cpu.records import CACHE_LINE, WORD
+from unspool.backends.cpu.serial import Serial
+from unspool.backends.cpu.strand import Services, Sites
+from unspool.backends.cpu.vector import Vector
+from unspool.backends.llvm import flow, primitives
+from unspool.backends.llvm.instructions import (
+    clear,
+    convert,
+    load,
+    maximum,
+    minimum,
+    stack,
+    store,
+)
+from unspool.backends.llvm.values import Reg, i64, literal
+from unspool.ir import nodes, ops
+from unspool.ir.core import Const, Op, Primitive, Value
+from unspool.ir.traverse import uses
+from unspool.ir.types import F32, F64, Scalar
+
+_MOST_STACK_BYTES = 1 << 16
+
+
+def captured(loop: nodes.Parallel, plan: Plan) -> list[Value]:
+    used = [*loop.extents, *(v for op in loop.body.ops for v in uses(op)), *loop.body.yields]
+    return [
+        v for v in dict.fromkeys(used) if v not in plan.nest.inside and not isinstance(v, Const)
+    ]
+
+
+def partial_type(combiner: Primitive, result: Value) -> Scalar:
+    """Float32 sums go on in float64 after each block."""
+    return F64 if combiner is ops.add and result.scalar is F32 else result.scalar
+
+
+def scratch_layout(plan: Plan, serial: Serial) -> tuple[dict[Op, Reg], Reg]:
+    """Where each local array that is too large for the stack starts, and where they end."""
+    offsets: dict[Op, Reg] = {}
+    end, stacked = i64(0), 0
+    for op in plan.nest.ops:
+        if isinstance(op, nodes.Alloc):
+            size = _local_bytes(op, plan, serial)
+            if size.number is not None and stacked + size.number <= _MOST_STACK_BYTES:
+                stacked += int(size.number)
+            else:
+                offsets[op], end = end, minimum(end + (size + CACHE_LINE - 1 & -CACHE_LINE), 2**57)
+    return offsets, end
+
+
+def _local_bytes(op: nodes.Alloc, plan: Plan, serial: Serial) -> Reg:
+    lengths = [maximum(length, 0) for length in serial.read(op.operands)]
+    return views.saturated_product([*lengths, i64(plan.lanes * op.result.array.element.bytes)])
+
+
+class Kernel(Serial):
+    def __init__(
+        self, loop: nodes.Parallel, plan: Plan, sites: Sites, captures: Reg, strand: Reg
+    ) -> None:
+        program = plan.nest.program
+        grain = program.target.register_bits // 8 if plan.lanes > 1 else WORD
+        super().__init__(Services(strand, sites, grain))
+        self.op, self.plan = loop, plan
+        outside = captured(loop, plan)
+        types = enumerate(views.types_of(outside))
+        self.bind(outside, [load(scalar, captures + WORD * k) for k, scalar in types])
+        self.scratch, _ = scratch_layout(plan, self)
+        self.memory = Accumulator(plan, self)
+        self.vector = plan.vectors and Vector(self, plan.vectors, program, self.memory)
+        self.reductions = list(zip(loop.reductions, loop.results, strict=True))
+        self.totals = [flow.variable(identity(c, v.scalar, plan.lanes)) for c, v in self.reductions]
+
+    def run(self, begin: Reg, end: Reg) -> None:
+        """A row is a run of the fastest axis. The first and the last may be cut short."""
+        *slow, fast = [(self.op.body.params[a], self[self.op.extents[a]]) for a in self.plan.order]
+        (index, extent), lanes = fast, self.plan.lanes
+        if slow:
+            per_row = (extent - 1) // lanes + 1
+            with flow.count(begin // per_row, (end - 1) // per_row + 1) as row:
+                self._bind_row(slow, row)
+                start, stop = (
+                    maximum(begin - row * per_row, 0),
+                    minimum(end - row * per_row, per_row),
+                )
+                self._row(index, start * lanes, minimum(stop * lanes, extent))
+        else:
+            self._row(index, begin * lanes, minimum(end * lanes, extent))
+        self._hand_in_totals()
+        self.services.publish()
+
+    def _bind_row(self, axes: Sequence[tuple[Value, Reg]], row: Reg) -> None:
+        for index, extent in axes[:0:-1]:
+            self.regs[index], row = row % extent, row // extent
+        self.regs[axes[0][0]] = row
+
+    def _row(self, index: Value, begin: Reg, end: Reg) -> None:
+        if self.vector and self.plan.lanes > 1:
+            self.vector.sweep(index, begin, end, self._group)
+        else:
+            with flow.count(begin, end) as self.regs[index]:
+                terms = self.block(self.op.body)
+                for total, combiner, term in zip(
+                    self.totals, self.op.reductions, terms, strict=True
+                ):
+                    total.set(primitives.binary(combiner)(total.get(), term))
+        self.memory.end_row()
+
+    def _group(self) -> None:
+        assert self.vector
+        self.vector.block(self.op.body)
+        terms = map(self.vector.register, self.op.body.yields)
+        for total, combiner, term in zip(self.totals, self.op.reductions, terms, strict=True):
+            old = total.get()
+            total.set(self.vector.group.blend(primitives.binary(combiner)(old, term), old))
+
+    def _hand_in_totals(self) -> None:
+        for k, (total, (combiner, result)) in enumerate(
+            zip(self.totals, self.reductions, strict=True)
+        ):
+            combine, scalar = primitives.binary(combiner), partial_type(combiner, result)
+            address = self.services.strand.partials + WORD * k
+            store(
+                address, combine(load(scalar, address), convert(fold(combine, total.get()), scalar))
+            )
+
+    def lower(self, op: Op) -> None:
+        match op:
+            case nodes.Alloc():
+                self.views[op.result] = self._local(op)
+            case nodes.HistoryUsed():
+                self.regs[op.result] = self.services.used() // self.plan.lanes
+            case nodes.HistoryBudget():
+                self.regs[op.result] = self.services.strand.allowance // self.plan.lanes
+            case nodes.Loop() if self.vector and op in self.vector.vectors.loops:
+                self.vector.across(op)
+            case _:
+                super().lower(op)
+
+    def _local(self, op: nodes.Alloc) -> views.View:
+        size, lanes = _local_bytes(op, self.plan, self), self.plan.lanes
+        if op in self.scratch:
+            data = self.services.strand.scratch + self.scratch[op]
+        else:
+            data = stack(int(size.number or 0), CACHE_LINE)
+        if op.zeroed:
+            clear(data, size)
+        lengths = self.read(op.operands) + [i64(lanes)] * (lanes > 1)
+        return replace(views.dense(op.result.array.element, data, lengths), interleaved=lanes > 1)
+
+    def _own_address(self, op: nodes.Access) -> Reg:
+        view, indices = self.memory.own_part(op)
+        return view.address(self.read(indices))
+
+    def load(self, op: nodes.Load) -> Reg:
+        value = super().load(op)
+        if op not in self.memory.shared:
+            return value
+        return flow.usually(
+            ~self.memory.has_copy(op),
+            lambda: value,
+            lambda: value + load(value.scalar, self._own_address(op)),
+        )
+
+    def write(self, op: nodes.Write) -> None:
+        if op in self.memory.ways:
+            update(self._own_address(op), self[op.value], adds=True)
+            return
+        super().write(op)
+        if op in self.memory.shared:
+            with flow.when(self.memory.has_copy(op), rare=True):
+                store(self._own_address(op), literal(op.value.scalar, 0))

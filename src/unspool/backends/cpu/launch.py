@@ -1,0 +1,201 @@
+"""The host's side of a parallel loop: it describes the job, and the runtime runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import add
+
+from unspool.backends.cpu import accumulate, kernel, views
+from unspool.backends.cpu.accumulate import Way
+from unspool.backends.cpu.arithmetic import identity
+from unspool.backends.cpu.costs import Work
+from unspool.backends.cpu.group import fold
+from unspool.backends.cpu.memory import update
+from unspool.backends.cpu.plan import Plan
+from unspool.backends.cpu.records import WORD
+from unspool.backends.cpu.runtime import jobs, sums, system
+from unspool.backends.cpu.serial import Serial
+from unspool.backends.cpu.sharing import Band, Shared
+from unspool.backends.llvm import flow, primitives
+from unspool.backends.llvm.code import current
+from unspool.backends.llvm.instructions import (
+    Symbol,
+    below,
+    convert,
+    load,
+    maximum,
+    minimum,
+    stack,
+    store,
+)
+from unspool.backends.llvm.values import FALSE, TRUE, Reg, i64, literal, offset, select
+from unspool.ir import nodes, ops
+from unspool.ir.core import Value
+from unspool.ir.types import F32, F64, I64, Scalar
+
+# The most terms that a float32 is trusted to sum before they move on to a float64.
+_TERMS_PER_BLOCK = 256
+
+
+def _helper(kind: Symbol, name: str, body: Callable[..., None]) -> Reg:
+    """The address of a function of this module, which is written on first use."""
+    symbol, module = replace(kind, name=name), current().module
+    if name not in module.entities:
+        system.define(symbol, body, module, "internal")
+    return symbol.address
+
+
+def _write_wide_drain(element: Scalar, lanes: int, near: Reg, wide: Reg, count: Reg) -> None:
+    with flow.count(0, count) as k:
+        terms = offset(wide, element, k * lanes)
+        update(offset(near, element, k), fold(add, load(element, terms, lanes)), adds=True)
+        store(terms, literal(element, 0, lanes))
+
+
+class Launch:
+    def __init__(self, host: Serial, loop: nodes.Parallel, plan: Plan, name: str) -> None:
+        self.host, self.loop, self.plan, self.name = host, loop, plan, name
+        self.nest = plan.nest
+        self.ways = accumulate.ways(plan)
+        self.extents = [maximum(host[loop.extents[axis]], 0) for axis in plan.order]
+        self.unit_counts = [
+            *self.extents[:-1],
+            (self.extents[-1] - 1 >> plan.lanes.bit_length() - 1) + 1,
+        ]
+        self.partials = [
+            (combiner, kernel.partial_type(combiner, result))
+            for combiner, result in zip(loop.reductions, loop.results, strict=True)
+        ]
+        self.known: set[Value] = set()
+
+    def run(self) -> None:
+        host, partials = self.host, self._words([identity(*partial) for partial in self.partials])
+        units = views.saturated_product(self.unit_counts)
+        with flow.when(units > 0):
+            host.services.publish()
+            jobs.launch(host.services.strand.address, self._job(units, partials).address)
+            host.services.leave_if(host.services.call.status.ne(0))
+        for k, ((combiner, scalar), init) in enumerate(
+            zip(self.partials, self.loop.inits, strict=True)
+        ):
+            total = primitives.binary(combiner)(
+                convert(host[init], scalar), load(scalar, partials + WORD * k)
+            )
+            host.regs[self.loop.results[k]] = convert(total, init.scalar)
+
+    def _words(self, regs: Sequence[Reg]) -> Reg:
+        address = stack(WORD * len(regs))
+        for k, reg in enumerate(regs):
+            store(address + WORD * k, reg)
+        return address
+
+    def _job(self, units: Reg, partials: Reg) -> jobs.Job:
+        job, plan, nest = jobs.Job.on_stack(), self.plan, self.nest
+        job.kernel = _helper(jobs.KERNEL, self.name, self._write_kernel)
+        job.captures = self._words(self.host.read(kernel.captured(self.loop, plan)))
+        job.units, job.lanes, job.unit_work = units, plan.lanes, self._work(plan.work)
+        job.most_parts = select(self._needs_one_thread(), 1, self.host.services.call.threads)
+        collides = any(way is Way.SCATTER for way in self.ways.values())
+        job.block = _TERMS_PER_BLOCK // (plan.lanes // 2 if collides and plan.lanes > 1 else 1)
+        uneven = any(isinstance(op, nodes.Loop) and not nest.is_regular(op) for op in nest.ops)
+        job.stripes = int(uneven)
+        _, job.scratch_bytes = kernel.scratch_layout(plan, self.host)
+        if self.partials:
+            job.partials, job.partial_bytes = partials, WORD * len(self.partials)
+            name = "combine." + ".".join(f"{c}.{scalar}" for c, scalar in self.partials)
+            job.combine = _helper(jobs.COMBINE, name, self._write_combine)
+        if plan.shared:
+            first = sums.Sum.on_stack(len(plan.shared))
+            job.sums, job.sum_count = first.address, len(plan.shared)
+            for k, shared in enumerate(plan.shared):
+                self._describe(first[k], shared)
+        return job
+
+    def _write_kernel(self, captures: Reg, strand: Reg, begin: Reg, end: Reg) -> None:
+        sites = self.host.services.sites
+        kernel.Kernel(self.loop, self.plan, sites, captures, strand).run(begin, end)
+
+    def _write_combine(self, into: Reg, terms: Reg) -> None:
+        for k, (combiner, scalar) in enumerate(self.partials):
+            both = (load(scalar, row + WORD * k) for row in (into, terms))
+            store(into + WORD * k, primitives.binary(combiner)(*both))
+
+    def _early(self, value: Value) -> Reg:
+        """An invariant of the loop, worked out before it. No index has been checked yet."""
+        self._prepare(value)
+        return self.host[value]
+
+    def _prepare(self, value: Value) -> None:
+        op = self.nest.inside.get(value)
+        if op is None or value in self.known:
+            return
+        self.known.add(value)
+        for operand in op.operands:
+            self._prepare(operand)
+        if isinstance(op, nodes.Index):
+            self.host.regs[value] = primitives.apply(ops.wrap, self.host.read(op.operands), I64)
+        else:
+            self.host.lower(op)
+
+    def _work(self, work: Work) -> Reg:
+        total = literal(F64, work.cycles)
+        for loop in work.loops:
+            steps = literal(F64, loop.steps(loop.guess))
+            if loop.limit is not None:
+                steps = convert(maximum(self._early(loop.limit), 0), F64) / loop.lanes + (
+                    loop.lanes > 1
+                )
+            total += steps * self._work(loop.body)
+        return total
+
+    def _needs_one_thread(self) -> Reg:
+        """Prints come in order. Copies of an array have no strides, and serve one handle only."""
+        nest, held = self.nest, self.host.views
+        if nest.holds(nodes.Print) or any(each.array.array.strided for each in self.plan.shared):
+            return TRUE
+        alone = FALSE
+        for array, accesses in nest.accesses.items():
+            if any(isinstance(op, nodes.AddTo) for op in accesses):
+                for twin in nest.twins(array):
+                    alone |= held[array].data.eq(held[twin].data)
+        return alone
+
+    def _describe(self, sum: sums.Sum, shared: Shared) -> None:
+        view, element = self.host.views[shared.array], shared.array.array.element
+        prefix = [self._early(index) for index in shared.prefix]
+        exists = TRUE
+        for index, length in zip(prefix, view.lengths, strict=False):
+            exists &= below(index, length)
+        sum.data = start = view.address(prefix)
+        sum.count = select(exists, views.product(view.lengths[len(prefix) :]), 0)
+        sum.element_bytes = element.bytes
+        width = self.nest.program.target.register_bits // element.bits
+        write = partial(sums.write_drain, element, element, width)
+        sum.drain = _helper(sums.DRAIN, f"drain.{element}", write)
+        if any(self.ways[op] is Way.WIDE for op in shared.additions):
+            lanes = accumulate.wide_lanes(self.plan, shared)
+            write = partial(_write_wide_drain, element, lanes)
+            sum.wide_bytes = lanes * element.bytes
+            sum.drain_wide = _helper(sums.DRAIN, f"drain.{element}.{lanes}", write)
+        sum.has_totals = int(element is F32 and shared.can_wait and not shared.array.array.strided)
+        is_read = FALSE
+        for op in shared.others:
+            is_read |= view.address([self._early(i) for i in op.indices[: len(prefix)]]).eq(start)
+        sum.is_read = convert(is_read, I64)
+        sum.reach = -1 if shared.band is None else self._reach(shared.band)
+
+    def _reach(self, band: Band) -> Reg:
+        extent, width = self.extents[0], i64(band.literals)
+        known = extent < 2**32
+        for limit, factor in band.loops:
+            trips = maximum(self._early(limit), 1)
+            known &= trips < 2**32
+            width += (trips - 1) * factor
+        if band.period is not None:
+            known &= extent * band.slope <= self._early(band.period)
+        apart = minimum(width // band.slope, extent)
+        if len(self.extents) == 1:
+            return select(known, apart // self.plan.lanes + 1, -1)
+        return select(known, (apart + 1) * views.product(self.unit_counts[1:]), -1)

@@ -1,0 +1,83 @@
+"""Bringing object code into the process, and the runtime with it."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import itertools
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+_RUNTIME = "unspool.runtime"
+# Places in NumPy's table of C functions, which never change.
+_NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
+
+
+def _python_symbol(name: str) -> int:
+    if name not in _NUMPY_FUNCTIONS:
+        return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    return int(table[_NUMPY_FUNCTIONS[name]])
+
+
+class Runtime:
+    """The one copy of the runtime in this process. Its workers and buffers outlive everything."""
+
+    def __init__(self, code: bytes, imports: Iterable[str], exports: Iterable[str]) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self._jit = llvm.create_lljit_compiler()
+        self._libraries = itertools.count()
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in imports:
+            builder.import_symbol(name, _python_symbol(name))
+        for name in exports:
+            builder.export_symbol(name)
+        self.symbols = builder.link(self._jit, _RUNTIME)
+        for immortal in (self._jit, self.symbols):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
+
+        self.add_user = self._function("add_user")
+        self.drop_user = self._function("drop_user")
+        wrapping = (ctypes.c_void_p, ctypes.py_object, ctypes.py_object, ctypes.c_int)
+        self.to_numpy = ctypes.PYFUNCTYPE(ctypes.py_object, *wrapping)(self.address("to_numpy"))
+        self._note_main_thread()
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def address(self, name: str) -> int:
+        return int(self.symbols[f"unspool_{name}"])
+
+    def _function(self, name: str, *params: Any) -> Any:
+        return ctypes.PYFUNCTYPE(None, *params)(self.address(name))
+
+    def _note_main_thread(self) -> None:
+        self._function("set_main_thread", ctypes.c_uint64)(threading.main_thread().ident)
+
+    def _after_fork(self) -> None:
+        self._function("forget_threads")()
+        self._function("unlock_buffers")()
+        self._note_main_thread()
+
+    def link(self, code: bytes, entry: str) -> Any:
+        """The symbols of a compiled function, which stays loaded while they are referred to."""
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_jit_library(_RUNTIME)
+        builder.add_current_process().export_symbol(entry)
+        return builder.link(self._jit, f"unspool.{next(self._libraries)}")
+
+
+_lock = threading.Lock()
+_runtime: Runtime | None = None
+
+
+def runtime(code: bytes, imports: Iterable[str], exports: Iterable[str]) -> Runtime:
+    """Every artifact carries the runtime, and the first to be loaded supplies it."""
+    global _runtime
+    with _lock:
+        _runtime = _runtime or Runtime(code, imports, exports)
+        return _runtime

@@ -1,0 +1,256 @@
+"""Reading and writing an element for each lane: side by side if possible, else one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import add
+
+from unspool.backends.cpu.group import Group, Lanes, Spread, at, fold, stashed
+from unspool.backends.cpu.views import View
+from unspool.backends.llvm import flow
+from unspool.backends.llvm.code import current
+from unspool.backends.llvm.instructions import (
+    below,
+    convert,
+    lane,
+    load,
+    maximum,
+    shuffle,
+    store,
+)
+from unspool.backends.llvm.values import (
+    TRUE,
+    Reg,
+    as_bits,
+    effect,
+    i64,
+    offset,
+    spell,
+    splat,
+)
+from unspool.ir.types import BOOL, I32, I64, U8, Scalar
+
+# Offsets are 32-bit within an array that spans fewer elements than this, even if small literals
+# are left out of the indices so that neighbouring elements share one vector of offsets.
+_NARROW_SPAN = 2**27
+_MOST_LEFT_OUT = 15
+
+
+def _masked_load(name: str, element: Scalar, address: Reg, group: Group) -> Reg:
+    type, mask = spell(element, group.lanes), as_bits(splat(group.mask, group.lanes))
+    operands = (
+        f"{address.type} align {element.bytes} {address.text}, {mask}, {type} zeroinitializer"
+    )
+    return effect(element, group.lanes, f"call {type} @llvm.masked.{name}({operands})")
+
+
+def _masked_store(address: Reg, value: Reg, group: Group) -> None:
+    place = f"ptr align {value.scalar.bytes} {address.text}"
+    current().write(f"call void @llvm.masked.store({value}, {place}, {as_bits(group.mask)})")
+
+
+def update(address: Reg, value: Reg, adds: bool) -> None:
+    store(address, value + load(value.scalar, address, value.lanes) if adds else value)
+
+
+@dataclass(frozen=True)
+class Place:
+    """One element for each running lane."""
+
+    group: Group
+    view: View
+    given: Sequence[Lanes]
+
+    @cached_property
+    def indices(self) -> list[Spread]:
+        """An index is in bounds, so in an array of narrow span its low 32 bits are all of it."""
+        own_copy = [Spread(i64(0), step=1)] * self.view.interleaved
+        return [
+            index
+            if isinstance(index, Spread)
+            else Spread(index)
+            if index.lanes == 1
+            else Spread(i64(0), narrow=convert(index, I32))
+            for index in self.given
+        ] + own_copy
+
+    @cached_property
+    def step(self) -> int | None:
+        """The distance from each lane's element to the next one's, if that is a known constant."""
+        total = 0
+        for index, stride in zip(self.indices, self.view.strides, strict=True):
+            if index.narrow is not None or (index.step and stride.number is None):
+                return None
+            total += index.step * int(stride.number or 0)
+        return total
+
+    @property
+    def compact(self) -> bool:
+        return self.step in (-1, 0, 1)
+
+    @property
+    def element(self) -> Scalar:
+        """As it is in memory."""
+        return U8 if self.view.element is BOOL else self.view.element
+
+    def guard(self) -> Reg:
+        guard = TRUE
+        for index in self.indices:
+            guard &= index.guard
+        if self.compact:
+            return guard
+        pairs = zip(self.view.lengths, self.view.strides, strict=True)
+        span = sum((length * maximum(stride, -stride) for length, stride in pairs), i64(0))
+        return guard & below(span, _NARROW_SPAN)
+
+    def exact(self, which: Reg) -> Reg:
+        """The address of one lane's element."""
+        indices = [at(index, which) for index in self.given] + [which] * self.view.interleaved
+        return self.view.address(indices)
+
+    def start(self) -> Reg:
+        """The lowest address of a compact place."""
+        address = self.view.address([index.base for index in self.indices])
+        return offset(address, self.element, 1 - self.group.lanes) if self.step == -1 else address
+
+    def scattered(self) -> tuple[Reg, Reg]:
+        """An address, and each lane's offset from it as an i32."""
+        bases, offsets, room = [], splat(convert(i64(0), I32), self.group.lanes), _MOST_LEFT_OUT
+        for index, stride in zip(self.indices, self.view.strides, strict=True):
+            base = index.base
+            if index.narrow is not None or index.step:
+                part = self.group.offsets(index)
+                if index.narrow is not None and (base.number is None or abs(base.number) > room):
+                    part, base = part + convert(base, I32), i64(0)
+                room -= abs(int(base.number or 0)) if index.narrow is not None else 0
+                offsets += part * convert(stride, I32)
+            bases.append(base)
+        return self.view.address(bases), offsets
+
+    def _ordered(self, vector: Reg) -> Reg:
+        """From the order of the lanes to that of memory, or back."""
+        if self.step != -1 or vector.number is not None:
+            return vector
+        return shuffle(vector, range(vector.lanes)[::-1])
+
+    def _can_mask(self) -> bool:
+        target = self.group.target
+        return target.has_mask_registers or (target.has_masked_memory and self.element.bits >= 32)
+
+    def _one_by_one(self) -> Reg:
+        return self.group.by_lane(self.element, lambda which: load(self.element, self.exact(which)))
+
+    def load(self) -> Reg:
+        likely = self._load_compact if self.compact else self._gather
+        loaded = flow.usually(self.guard(), likely, self._one_by_one)
+        return loaded.ne(0) if self.view.element is BOOL else loaded
+
+    def _load_compact(self) -> Reg:
+        group, start = self.group, self.start()
+        if self.step == 0:
+            return splat(load(self.element, start), group.lanes)
+
+        def whole() -> Reg:
+            return self._ordered(load(self.element, start, group.lanes))
+
+        if group.full or self.view.interleaved:
+            return whole()
+        if not self._can_mask():
+            return flow.usually(self._all_in_bounds(), whole, self._one_by_one)
+        in_memory_order = replace(group, mask=self._ordered(group.mask))
+        return self._ordered(_masked_load("load", self.element, start, in_memory_order))
+
+    def _all_in_bounds(self) -> Reg:
+        """Whether even the idle lanes have elements of the array."""
+        inside = TRUE
+        for index, length in zip(self.indices, self.view.lengths, strict=True):
+            for end in (0, self.group.lanes - 1) if index.step else ():
+                inside &= below(index.likely_at(i64(end)), length)
+        return inside
+
+    def _gather(self) -> Reg:
+        group = self.group
+        address, offsets = self.scattered()
+        if not group.target.has_mask_registers and not group.full:
+            # Idle lanes read what a running one does, which spares a branch for each.
+            offsets = group.blend(offsets, lane(offsets, group.first()))
+            group = replace(group, mask=TRUE)
+        return _masked_load("gather", self.element, offset(address, self.element, offsets), group)
+
+    def write(self, value: Reg, adds: bool) -> None:
+        """Store `value`, or add it to what is there. Lanes that collide take turns."""
+        value = splat(convert(value, self.element), self.group.lanes)
+        if not self.compact:
+            scatter([(self, value)], adds)
+            return
+        flow.if_(
+            ~self.guard(),
+            lambda: self._write_one_by_one(value, adds),
+            lambda: self._write_compact(value, adds),
+            rare=True,
+        )
+
+    def _write_one_by_one(self, value: Reg, adds: bool) -> None:
+        with self.group.each() as which:
+            update(self.exact(which), lane(value, which), adds)
+
+    def _write_compact(self, value: Reg, adds: bool) -> None:
+        group, start = self.group, self.start()
+        if self.step == 0:
+            one = fold(add, group.blend(value, 0)) if adds else lane(value, group.last())
+            update(start, one, adds)
+        elif group.full:
+            update(start, self._ordered(value), adds)
+        elif self.view.interleaved:
+            old = load(self.element, start, group.lanes)
+            store(start, group.blend(value + old if adds else value, old))
+        elif group.target.has_mask_registers:
+            self._write_masked(value, adds)
+        else:  # A masked store is slow or missing.
+            some = self._write_masked if self._can_mask() else self._write_one_by_one
+            flow.if_(
+                group.bits().eq(i64(2**group.lanes - 1)),
+                lambda: update(start, self._ordered(value), adds),
+                lambda: some(value, adds),
+            )
+
+    def _write_masked(self, value: Reg, adds: bool) -> None:
+        group, start = replace(self.group, mask=self._ordered(self.group.mask)), self.start()
+        value = self._ordered(value)
+        if adds:
+            value += _masked_load("load", self.element, start, group)
+        _masked_store(start, value, group)
+
+
+def scatter(writes: Sequence[tuple[Place, Reg]], adds: bool) -> None:
+    """Make several writes of one group in one pass over its lanes."""
+    group, guard = writes[0][0].group, TRUE
+    for place, _ in writes:
+        guard &= place.guard()
+    values = [stashed(value) for _, value in writes]
+
+    def write_all(addresses: Sequence[Callable[[Reg], Reg]]) -> None:
+        with group.each() as which:
+            for (place, _), address, value in zip(writes, addresses, values, strict=True):
+                update(address(which), _element(value, place.element, which), adds)
+
+    def likely(place: Place) -> Callable[[Reg], Reg]:
+        address, offsets = place.scattered()
+        slot = stashed(offsets)
+        return lambda which: offset(
+            address, place.element, convert(_element(slot, I32, which), I64)
+        )
+
+    flow.if_(
+        ~guard,
+        lambda: write_all([place.exact for place, _ in writes]),
+        lambda: write_all([likely(place) for place, _ in writes]),
+        rare=True,
+    )
+
+
+def _element(slot: Reg, scalar: Scalar, which: Reg) -> Reg:
+    key = ("element", slot.text, which.text)
+    return current().once(key, lambda: load(scalar, offset(slot, scalar, which)))

@@ -1,0 +1,70 @@
+"""The back end's decisions, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from unspool.backends.cpu import accumulate, costs
+from unspool.backends.cpu.costs import Vectors
+from unspool.backends.cpu.plan import Plan, Plans
+from unspool.ir import nodes
+from unspool.ir.core import Note, Value
+
+
+def notes(plans: Plans) -> list[Note]:
+    found = [note for plan in plans.kernels.values() for note in _kernel_notes(plan)]
+    for loop, vectors in plans.host_loops.items():
+        found.append(Note(loop.location, f"serial loop vectorised, {_width(vectors)}"))
+    return list(dict.fromkeys(found))
+
+
+def _width(vectors: Vectors) -> str:
+    return f"{vectors.lanes} lanes wide" + f" in {vectors.registers} registers" * (
+        vectors.registers > 1
+    )
+
+
+def _name(array: Value) -> str:
+    name = f"`{array.name}`" if array.name else "a temporary array"
+    return f"the gradient of {name}" if array.array.gradient else name
+
+
+def _kernel_notes(plan: Plan) -> Iterator[Note]:
+    loop, vectors = plan.nest.loop, plan.vectors
+    if vectors and plan.lanes > 1:
+        axis = f" along axis {plan.order[-1]}" * (len(plan.order) > 1)
+        yield Note(loop.location, f"parallel loop vectorised{axis}, {_width(vectors)}")
+        yield from _lane_notes(plan, vectors)
+    else:
+        reason = "it prints" if plan.nest.holds(nodes.Print) else "that is estimated to be faster"
+        yield Note(loop.location, f"parallel loop runs one iteration at a time: {reason}")
+        for inner in vectors.loops if vectors else ():
+            assert vectors is not None
+            yield Note(inner.location, f"inner loop vectorised, {_width(vectors)}")
+    yield from _addition_notes(plan)
+
+
+def _lane_notes(plan: Plan, vectors: Vectors) -> Iterator[Note]:
+    for op in plan.nest.ops:
+        if isinstance(op, nodes.Loop) and vectors.shapes.diverges(op):
+            yield Note(op.location, "lanes make different numbers of trips, under a mask")
+        elif isinstance(op, nodes.Load) and costs.array_step(op, vectors.shapes) not in (-1, 0, 1):
+            yield Note(op.location, f"{_name(op.array)} is gathered lane by lane")
+
+
+def _addition_notes(plan: Plan) -> Iterator[Note]:
+    ways = accumulate.ways(plan)
+    shared = {op: each for each in plan.shared for op in each.additions}
+    for accesses in plan.nest.accesses.values():
+        for op in accesses:
+            if op in shared:
+                where = "a copy for each thread, merged in a fixed order"
+                if shared[op].band is not None:
+                    where = "the array itself, threads taking turns where they overlap"
+                text = f"{_name(op.array)} is accumulated {ways[op].value}, into {where}"
+                yield Note(op.location, text)
+            elif isinstance(op, nodes.AddTo):
+                text = (
+                    f"{_name(op.array)} is accumulated in place: each iteration owns its elements"
+                )
+                yield Note(op.location, text)

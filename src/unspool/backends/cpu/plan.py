@@ -1,0 +1,137 @@
+"""The decisions for a loop: what runs across lanes, in how many registers, and what is shared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from unspool.backends.cpu import costs, independence
+from unspool.backends.cpu.costs import Estimator, Vectors, Work
+from unspool.backends.cpu.facts import Nest, Program, has_effects
+from unspool.backends.cpu.shapes import Shapes
+from unspool.backends.cpu.sharing import Shared, shared_arrays
+from unspool.ir import nodes
+from unspool.ir.core import Const, Value
+from unspool.ir.traverse import walk
+from unspool.ir.types import F32, F64
+
+_MOST_OPS_TO_PEEL = 120
+_MOST_OPS_TO_WIDEN = {2: 900, 4: 300}  # LLVM's time grows faster than the code.
+_WORTH_A_CHANGE = 0.9  # Against the default, a choice must win by more than the model's noise.
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    nest: Nest
+    order: Sequence[int]  # Of the axes, from the slowest to the fastest.
+    vectors: Vectors | None  # For the fastest axis, or for inner loops.
+    work: Work  # Of one unit.
+    shared: Sequence[Shared] = ()
+
+    @property
+    def lanes(self) -> int:
+        """Iterations in a unit."""
+        return self.vectors.lanes if self.vectors and self.nest.loop in self.vectors.loops else 1
+
+
+def plan_kernel(loop: nodes.Parallel, program: Program) -> Plan:
+    nest = Nest(loop, program)
+    best, best_cycles = None, float("inf")
+    for option in _options(loop, nest):
+        extent = loop.extents[option.order[-1]]
+        busy: float = option.lanes
+        if isinstance(extent, Const) and extent.value > 0:
+            busy = int(extent.value) / -(-int(extent.value) // option.lanes)
+        if (cycles := option.work.typical() / busy) < best_cycles * _WORTH_A_CHANGE:
+            best, best_cycles = option, cycles
+    assert best is not None
+    vectors = best.vectors and _tuned(best.vectors, nest, loop.extents[best.order[-1]])
+    shared = shared_arrays(nest, loop.body.params[best.order[0]])
+    return Plan(nest, best.order, vectors, Estimator(nest, vectors).unit(), shared)
+
+
+def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Plan]:
+    axes = range(len(loop.extents))
+
+    def option(order: Sequence[int], vectors: Vectors | None) -> Plan:
+        return Plan(nest, order, vectors, Estimator(nest, vectors).unit())
+
+    if not nest.holds(nodes.Print):
+        for axis in reversed(axes):
+            vectors = _vectors([loop], [loop.body.params[axis]], nest.program)
+            yield option([*(a for a in axes if a != axis), axis], vectors)
+        inner = independence.independent_loops(loop.body.ops, nest.program)
+        if inner and not (independence.sums_floats(inner) and _must_replay_exactly(nest)):
+            yield option(axes, _vectors(inner, [each.counter for each in inner], nest.program))
+    yield option(axes, None)
+
+
+def _must_replay_exactly(nest: Nest) -> bool:
+    """History that one kernel saves in a branch is read by another, which must branch alike."""
+    roots = {root for array in nest.accesses for root in nest.program.aliases.roots(array)}
+    branches = (
+        op
+        for op in nest.ops
+        if op.blocks and not (isinstance(op, nodes.Loop) and isinstance(op.stop, Const))
+    )
+    return not roots.isdisjoint(nest.program.history) and any(has_effects([op]) for op in branches)
+
+
+def plan_host_loops(program: Program) -> dict[nodes.Loop, Vectors]:
+    """The serial loops of the host that gain from lanes. Taped code must replay to the bit."""
+    plans = {}
+    taped = any(isinstance(op, nodes.Push) for op in program.ops) or program.history
+    for loop in independence.independent_loops(program.function.body.ops, program):
+        if taped and (independence.sums_floats([loop]) or Nest(loop, program).holds(_TAPE)):
+            continue
+        nest, vectors = Nest(loop, program), _vectors([loop], [loop.counter], program)
+        across, alone = (Estimator(nest, choice).unit().typical() for choice in (vectors, None))
+        if 2 * across < alone * vectors.lanes:
+            plans[loop] = vectors
+    return plans
+
+
+_TAPE = (nodes.Push, nodes.Pop)
+
+
+def _vectors(loops: Sequence[nodes.Repeat], indices: Sequence[Value], program: Program) -> Vectors:
+    shapes = Shapes(loops, indices)
+    types = [v.type for op in walk(loops) for v in op.results if shapes[v] is None]
+    bits = 64 if types.count(F64) > types.count(F32) else 32
+    return Vectors(loops, shapes, bits, program.target.register_bits // bits)
+
+
+def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
+    size = costs.size(vectors.loops)
+    registers = _registers(vectors, nest) if nest.loop in vectors.loops else 1
+    while registers > 1 and (
+        size > _MOST_OPS_TO_WIDEN[registers]
+        or (isinstance(extent, Const) and extent.value < 2 * registers * vectors.width)
+    ):
+        registers //= 2
+    has_loops = any(
+        isinstance(op, nodes.Loop) for loop in vectors.loops for op in walk(loop.body.ops)
+    )
+    # Mask registers make masks nearly free, except to a loop that does little but move memory.
+    ragged = any(isinstance(op, nodes.Loop) and not nest.is_regular(op) for op in vectors.loops)
+    peeled = size <= _MOST_OPS_TO_PEEL and not has_loops and not ragged
+    return replace(vectors, registers=registers, peeled=peeled)
+
+
+def _registers(vectors: Vectors, nest: Nest) -> int:
+    """More registers hide the latency of a carried chain, and share out a trip's scalar work."""
+    shapes = vectors.shapes
+    loops = [op for op in nest.ops if isinstance(op, nodes.Loop) and has_effects([op])]
+    if not loops or any(map(shapes.diverges, loops)):
+        return 1
+    if any(isinstance(op, nodes.Alloc) and None in op.result.array.shape for op in nest.ops):
+        return 1
+    carried = max(sum(shapes[value] is None for value in loop.body.params) for loop in loops)
+    return 4 if 4 * (carried + 4) <= nest.program.target.registers else 2
+
+
+class Plans:
+    def __init__(self, program: Program) -> None:
+        loops = (op for op in program.ops if isinstance(op, nodes.Parallel))
+        self.kernels = {loop: plan_kernel(loop, program) for loop in loops}
+        self.host_loops = plan_host_loops(program)

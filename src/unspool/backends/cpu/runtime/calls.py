@@ -1,0 +1,41 @@
+"""The start and the end of a call, and the runtime as one module."""
+
+from __future__ import annotations
+
+from unspool.backends.cpu.abi import Call
+from unspool.backends.cpu.runtime import arrays, buffers, jobs, strands, system, tapes, threads
+from unspool.backends.cpu.runtime.strands import Strand
+from unspool.backends.cpu.runtime.system import routine
+from unspool.backends.llvm.code import Module, current
+from unspool.backends.llvm.instructions import Symbol, maximum, minimum
+from unspool.backends.llvm.values import PTR, Reg
+from unspool.ir.types import I64
+
+__all__ = ["HOST", "jobs", "module", "run"]
+
+HOST = Symbol("host", None, (PTR, PTR))  # Takes the call and the host's strand.
+_SPIN_HINTS = {"x86_64": "x86.sse2.pause()", "aarch64": "aarch64.hint(i32 1)"}
+
+
+@routine(None, PTR, PTR, I64, PTR)
+def run(address: Reg, host: Reg, checkpointed: Reg, details: Reg) -> None:
+    """Run host code, and free all that it leaves, however it ends."""
+    call, strand = Call(address), Strand.on_stack()
+    call.checkpointed, call.details, call.failed = checkpointed, details, strands.NO_PART
+    call.memory = minimum(call.memory, buffers.LARGEST)
+    call.threads = minimum(call.threads, threads.MOST_THREADS)
+    strand.call, strand.fuel, strand.allowance = address, strands.FUEL, call.memory
+    HOST.call_at(host, address, strand.address)
+    call.peak_history = maximum(call.peak_history, strand.deepest)
+    arrays.release_all(call)
+    tapes.close(strand.address)
+
+
+def module(architecture: str) -> Module:
+    made = Module()
+    with system.relax.define(made):
+        if architecture in _SPIN_HINTS:
+            current().write(f"call void @llvm.{_SPIN_HINTS[architecture]}")
+    for symbol, body in system.ROUTINES.items():
+        system.define(symbol, body, made)
+    return made

@@ -1,0 +1,144 @@
+"""How each value differs between the lanes of a group: not at all, by a step, or anyhow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from unspool.ir import nodes, ops
+from unspool.ir.core import Apply, Const, Op, Value
+from unspool.ir.types import I64
+
+_LARGEST_STEP = 2**20
+
+
+class Linear(NamedTuple):
+    """Each running lane holds `step` more than the one before: always if `sure`, else mostly."""
+
+    step: int
+    sure: bool = True
+
+
+Shape = Linear | None  # None is any difference.
+UNIFORM = Linear(0)
+
+
+def _join(*shapes: Shape) -> Shape:
+    first = shapes[0]
+    return first if first and first.sure and all(shape == first for shape in shapes) else None
+
+
+class Shapes:
+    """The shapes inside `loops`, whose `indices` count the lanes. All outside them is uniform."""
+
+    def __init__(self, loops: Sequence[nodes.Repeat], indices: Iterable[Value]) -> None:
+        self._shapes: dict[Value, Shape] = dict.fromkeys(indices, Linear(1))
+        self._records: dict[nodes.Slot, list[Shape]] = {}
+        for loop in loops:
+            if isinstance(loop, nodes.Loop):  # Each lane has its own partial sum.
+                self._shapes.update(dict.fromkeys(loop.body.params[1:]))
+        self._changed = True
+        while self._changed:
+            self._changed = False
+            for loop in loops:
+                self._visit(loop.body.ops)
+
+    def __getitem__(self, value: Value) -> Shape:
+        """An array that is not uniform has a copy for each lane."""
+        return self._shapes.get(value, UNIFORM)
+
+    def uniform(self, *values: Value) -> bool:
+        return all(self._shapes.get(value, UNIFORM) == UNIFORM for value in values)
+
+    def diverges(self, loop: nodes.Loop) -> bool:
+        return not self.uniform(loop.limit, loop.stop)
+
+    def record(self, slot: nodes.Slot) -> list[Shape]:
+        return self._records[slot]
+
+    def _visit(self, block: Sequence[Op]) -> None:
+        for op in block:
+            match op:
+                case nodes.Loop():
+                    self._loop(op)
+                case nodes.If():
+                    self._if(op)
+                case nodes.Push():
+                    self._push(op)
+                case nodes.Pop():
+                    self._shapes.update(
+                        zip(op.results, self._records.get(op.slot, ()), strict=False)
+                    )
+                case nodes.Alloc():
+                    self._shapes[op.result] = None
+                case nodes.Dim() | nodes.Lockstep():
+                    pass
+                case _ if op.results:
+                    self._shapes[op.result] = self._result(op)
+
+    def _if(self, op: nodes.If) -> None:
+        for arm in op.blocks:
+            self._visit(arm.ops)
+        for result, *yielded in zip(op.results, *(arm.yields for arm in op.blocks), strict=True):
+            together = self.uniform(op.condition)
+            self._shapes[result] = _join(*[self[v] for v in yielded]) if together else None
+
+    def _loop(self, op: nodes.Loop) -> None:
+        carries = op.carries
+        # The lanes of a descending loop join it at different trips.
+        staggered = op.descending and not self.uniform(op.limit)
+        for carry in carries:
+            before = self._shapes.get(carry.param, self[carry.init])
+            self._shapes[carry.param] = None if staggered else _join(before, self[carry.init])
+        self._visit(op.body.ops)
+        for carry in carries:
+            shape = _join(self[carry.param], self[carry.next])
+            self._changed |= shape != self[carry.param]
+            self._shapes[carry.param] = shape
+            self._shapes[carry.result] = None if self.diverges(op) else shape
+        self._shapes[op.trips] = None if self.diverges(op) else UNIFORM
+
+    def _push(self, op: nodes.Push) -> None:
+        pushed = [self[value] for value in op.operands]
+        joined = list(map(_join, self._records.get(op.slot, pushed), pushed))
+        self._changed |= joined != self._records.get(op.slot)
+        self._records[op.slot] = joined
+
+    def _result(self, op: Op) -> Shape:
+        if self.uniform(*op.operands):
+            return UNIFORM
+        if op.result.type is not I64 or not isinstance(op, Apply | nodes.Index):
+            return None
+        primitive = op.primitive if isinstance(op, Apply) else ops.wrap
+        chooses = primitive is ops.select
+        known = [shape for value in op.operands[chooses:] if (shape := self[value])]
+        if len(known) < len(op.operands) - chooses:
+            return None
+        a, b, sure = known[0], known[-1], all(shape.sure for shape in known)
+        if chooses and self.uniform(op.operands[0]) and a.step == b.step:
+            return Linear(a.step, sure)
+        if primitive in (ops.select, ops.minimum, ops.maximum):  # A clamp seldom bites.
+            return Linear(a.step or b.step, False) if bool(a.step) != bool(b.step) else None
+        if primitive in (ops.wrap, ops.mod, ops.floordiv):
+            divisor = op.operands[1]
+            short = isinstance(divisor, Const) and divisor.value < 256 * max(abs(a.step), 1)
+            if b != UNIFORM or (short and primitive is not ops.wrap):
+                return None
+            return Linear(0 if primitive is ops.floordiv else a.step, False)
+        step = _step(primitive, op.operands, a.step, b.step)
+        return None if step is None or abs(step) > _LARGEST_STEP else Linear(step, sure)
+
+
+def _step(primitive: object, operands: Sequence[Value], a: int, b: int) -> int | None:
+    first, last = operands[0], operands[-1]
+    if primitive is ops.add or primitive is ops.sub:
+        return a + b if primitive is ops.add else a - b
+    if primitive is ops.neg:
+        return -a
+    if primitive is ops.shl and isinstance(last, Const):
+        return a << int(last.value) % 64
+    if primitive is not ops.mul:
+        return None
+    if isinstance(last, Const):
+        return a * int(last.value)
+    return b * int(first.value) if isinstance(first, Const) else None if a or b else 0

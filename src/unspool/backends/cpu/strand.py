@@ -1,0 +1,115 @@
+"""What compiled code asks of its strand: the tape, polling, and ending the call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from unspool.backends import sites
+from unspool.backends.cpu import abi
+from unspool.backends.cpu.records import WORD
+from unspool.backends.cpu.runtime import strands, tapes
+from unspool.backends.llvm import flow
+from unspool.backends.llvm.instructions import load, maximum, stack, store
+from unspool.backends.llvm.values import Operand, Reg
+from unspool.ir import nodes
+from unspool.ir.types import Scalar
+
+TRIPS_PER_POLL = 4096
+Layout = Sequence[tuple[Scalar, int]]  # The type and lane count of each field of a record.
+
+
+class Sites:
+    """The checks and prints of a function, numbered as they are met."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[nodes.Check | nodes.Index | nodes.Print, int] = {}
+
+    def __getitem__(self, op: nodes.Check | nodes.Index | nodes.Print) -> int:
+        return self.numbers.setdefault(op, len(self.numbers))
+
+    def listed(self) -> list[sites.Site]:
+        return [sites.site_of(op) for op in self.numbers]
+
+
+class Services:
+    """One for each native function. Records are padded to `grain`, which keeps vectors aligned."""
+
+    def __init__(self, address: Reg, sites: Sites, grain: int = WORD) -> None:
+        self.strand = strands.Strand(address)
+        self.sites = sites
+        self.grain = grain
+        self.top = flow.variable(self.strand.top)
+        self._words: dict[int, Reg] = {}
+
+    @property
+    def call(self) -> abi.Call:
+        return abi.Call(self.strand.call)
+
+    def _details(self, details: Sequence[Reg]) -> Reg:
+        if len(details) not in self._words:
+            self._words[len(details)] = stack(WORD * len(details))
+        for k, detail in enumerate(details):
+            store(self._words[len(details)] + WORD * k, detail)
+        return self._words[len(details)]
+
+    def fail(self, op: nodes.Check | nodes.Index, details: Sequence[Reg]) -> None:
+        status = abi.Status.FAILED + self.sites[op]
+        strands.fail(self.strand.address, status, self._details(details), WORD * len(details))
+        flow.return_()
+
+    def print(self, op: nodes.Print, details: Sequence[Reg]) -> None:
+        abi.PRINTER.call_at(self.call.printer, self.sites[op], self._details(details))
+
+    def leave_if(self, failed: Reg) -> None:
+        with flow.when(failed, rare=True):
+            flow.return_()
+
+    def _poll_if(self, due: Reg) -> None:
+        with flow.when(due, rare=True):
+            self.leave_if(strands.poll(self.strand.address))
+
+    def during_trip(self, limit: Reg, done: Reg, step: int = 1) -> None:
+        """Notice Ctrl-C in a long loop, whose count `done` goes up or down by `step`."""
+        if limit.number is None or limit.number > TRIPS_PER_POLL:
+            self._poll_if((done + step & (TRIPS_PER_POLL - 1) * step).eq(0))
+
+    def after_loop(self, trips: Operand) -> None:
+        """Notice Ctrl-C among many short loops."""
+        self.strand.fuel = fuel = self.strand.fuel - trips
+        self._poll_if(fuel < 0)
+
+    def _offsets(self, layout: Layout) -> tuple[list[int], int]:
+        sizes = [scalar.bytes * lanes for scalar, lanes in layout]
+        offsets, end = [0] * len(sizes), 0
+        for k in sorted(range(len(sizes)), key=lambda k: -sizes[k]):
+            offsets[k], end = end, end + sizes[k]
+        return offsets, -(-end // self.grain) * self.grain
+
+    def push(self, fields: Sequence[Reg]) -> None:
+        offsets, size = self._offsets([(field.scalar, field.lanes) for field in fields])
+        top = self.top.get()
+        with flow.when(top + size > self.strand.end, rare=True):
+            moved = tapes.grow(self.strand.address, top, size)
+            self.leave_if(moved.eq(0))
+            self.top.set(moved)
+        top = self.top.get()
+        for field, offset in zip(fields, offsets, strict=True):
+            store(top + offset, field)
+        self.top.set(top + size)
+
+    def pop(self, layout: Layout) -> list[Reg]:
+        offsets, size = self._offsets(layout)
+        top = self.top.get() - size
+        self.top.set(top)
+        pairs = zip(layout, offsets, strict=True)
+        return [load(scalar, top + offset, lanes) for (scalar, lanes), offset in pairs]
+
+    def used(self) -> Reg:
+        return tapes.used(self.strand, self.top.get())
+
+    def note_depth(self) -> None:
+        self.strand.deepest = maximum(self.strand.deepest, self.used())
+
+    def publish(self) -> None:
+        """Let the runtime, and the next call of a kernel, see the top of the tape."""
+        self.strand.top = self.top.get()

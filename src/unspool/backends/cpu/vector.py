@@ -1,0 +1,333 @@
+"""Code that runs across lanes. What is uniform it leaves to the serial code around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+from unspool.backends.cpu import arithmetic, independence
+from unspool.backends.cpu.costs import Vectors
+from unspool.backends.cpu.facts import Program
+from unspool.backends.cpu.group import Group, Lanes, Spread, at, fold
+from unspool.backends.cpu.memory import Place
+from unspool.backends.cpu.serial import Serial
+from unspool.backends.cpu.shapes import UNIFORM, Shape
+from unspool.backends.llvm import flow, primitives
+from unspool.backends.llvm.code import current
+from unspool.backends.llvm.instructions import convert, maximum, minimum
+from unspool.backends.llvm.values import Reg, i64, literal, select
+from unspool.ir import nodes
+from unspool.ir.core import FALSE, Apply, Block, Op, Value
+from unspool.ir.traverse import walk
+from unspool.ir.types import I32, I64
+
+_MOST_OPS_UNSKIPPED = 12  # So short an arm costs less than asking whether any lane takes it.
+
+
+class Accessor(Protocol):
+    """How a group reaches memory. A kernel has its own, for the arrays that iterations share."""
+
+    def load(self, op: nodes.Load, place: Place) -> Reg: ...
+    def write(self, op: nodes.Write, place: Place, value: Reg) -> None: ...
+    def batch(self) -> AbstractContextManager[None]:
+        """Writes made inside may be put off until its end."""
+
+
+class Direct:
+    def load(self, op: nodes.Load, place: Place) -> Reg:
+        return place.load()
+
+    def write(self, op: nodes.Write, place: Place, value: Reg) -> None:
+        place.write(value, isinstance(op, nodes.AddTo))
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        yield
+
+
+class Vector:
+    def __init__(
+        self, serial: Serial, vectors: Vectors, program: Program, memory: Accessor
+    ) -> None:
+        self.serial = serial
+        self.services = serial.services
+        self.vectors = vectors
+        self.shapes = vectors.shapes
+        self.program = program
+        self.memory = memory
+        self.group = Group(program.target, vectors.lanes)
+        self.values: dict[Value, Lanes] = {}
+        current().mask_bits = 1 if program.target.has_mask_registers else vectors.element_bits
+
+    def __getitem__(self, value: Value) -> Lanes:
+        return self.serial[value] if self.shapes.uniform(value) else self.values[value]
+
+    def register(self, value: Value) -> Reg:
+        return self.group.register(self[value])
+
+    def carried(self, value: Value, shape: Shape) -> Reg:
+        """The register that stands for a value across control flow or on the tape."""
+        held = self[value]
+        if shape is None:
+            return self.group.vector(held)
+        return held if isinstance(held, Reg) else held.base
+
+    def bind(self, values: Sequence[Value], regs: Sequence[Reg]) -> None:
+        """The inverse of `carried`."""
+        for value, reg in zip(values, regs, strict=True):
+            shape = self.shapes[value]
+            if shape == UNIFORM:
+                self.serial.regs[value] = reg
+            else:
+                self.values[value] = reg if shape is None else Spread(reg, shape.step)
+
+    @contextmanager
+    def under(self, group: Group) -> Iterator[None]:
+        outer, self.group = self.group, group
+        yield
+        self.group = outer
+
+    def sweep(
+        self, index: Value, begin: Reg, end: Reg, body: Callable[[], None], descending: bool = False
+    ) -> None:
+        """Run `body` for groups that cover `range(begin, end)`, with `index` bound in each."""
+        lanes = self.group.lanes
+
+        def run(start: Reg, masked: bool) -> None:
+            self.bind([index], [start])
+            left = convert(minimum(end - start, lanes), I32)
+            with self.under(
+                self.group.where(self.group.numbers() < left) if masked else self.group
+            ):
+                body()
+
+        def main(stop: Reg, masked: bool) -> None:
+            with flow.count(begin, stop, lanes) as start:
+                if not isinstance(self.vectors.loops[0], nodes.Parallel):
+                    self.services.during_trip(end, start, lanes)
+                last = begin + (stop - begin - 1 & -lanes)
+                run(begin + last - start if descending else start, masked)
+
+        def tail(start: Reg) -> None:
+            with flow.when(start < end):
+                run(start, True)
+
+        if not self.vectors.peeled:
+            main(end, True)
+            return
+        split = begin + (maximum(end - begin, 0) & -lanes)
+        steps = [partial(main, split, False), partial(tail, split)]
+        for step in steps[::-1] if descending else steps:
+            step()
+
+    def across(self, op: nodes.Loop) -> None:
+        """Run the trips of a serial loop across lanes, each lane with its own partial sums."""
+        combiners = [independence.combiner(op, carry, self.program) for carry in op.carries]
+        pairs = [(c, carry) for c, carry in zip(combiners, op.carries, strict=True) if c]
+        lanes, limit = self.group.lanes, self.serial[op.limit]
+        sums = [flow.variable(arithmetic.identity(c, v.param.scalar, lanes)) for c, v in pairs]
+
+        def trip() -> None:
+            before = [partial_sum.get() for partial_sum in sums]
+            self.bind(op.body.params[1:], before)
+            self.block(op.body)
+            for partial_sum, (_, carry), old in zip(sums, pairs, before, strict=True):
+                partial_sum.set(self.group.blend(self.register(carry.next), old))
+
+        self.sweep(op.counter, i64(0), limit, trip, op.descending)
+        for partial_sum, (combiner, carry) in zip(sums, pairs, strict=True):
+            combine = primitives.binary(combiner)
+            total = fold(combine, partial_sum.get())
+            self.serial.regs[carry.result] = combine(self.serial[carry.init], total)
+        self.serial.regs[op.trips] = maximum(limit, 0)
+        self.services.after_loop(self.serial[op.trips])
+
+    def block(self, block: Block) -> None:
+        with self.memory.batch():
+            for op in block.ops:
+                self.lower(op)
+
+    def lower(self, op: Op) -> None:
+        match op:
+            case nodes.If():
+                self.uniform_if(op) if self.shapes.uniform(op.condition) else self.divergent_if(op)
+            case nodes.Loop():
+                self.loop(op)
+            case nodes.Push():
+                fields = zip(op.operands, self.shapes.record(op.slot), strict=True)
+                self.services.push([self.carried(value, shape) for value, shape in fields])
+            case nodes.Pop():
+                layout = [(v.scalar, 1 if self.shapes[v] else self.group.lanes) for v in op.results]
+                self.bind(op.results, self.services.pop(layout))
+            case nodes.Write():
+                self.memory.write(op, self.place(op), self.register(op.value))
+            case nodes.Alloc() | nodes.Dim() | nodes.Reshape() | nodes.Retype():
+                self.serial.lower(op)
+            case _ if self.shapes.uniform(*op.operands):
+                self.serial.lower(op)
+            case Apply():
+                operands = [self[value] for value in op.operands]
+                applied = arithmetic.Application(
+                    self.group, op.primitive, operands, op.result.scalar
+                )
+                self.define(op.result, applied.result(self.shapes[op.result]))
+            case nodes.Load():
+                self.define(op.result, self.memory.load(op, self.place(op)))
+            case nodes.Index():
+                self.index(op)
+            case nodes.Check():
+                self.check(op)
+            case nodes.Lockstep():
+                self.serial.regs[op.result] = self.greatest(op.operands[0])
+            case _:
+                raise NotImplementedError(f"{type(op).__name__} cannot run across lanes")
+
+    def define(self, value: Value, held: Lanes) -> None:
+        if self.shapes.uniform(value) and isinstance(held, Spread):  # Such as `i - i`.
+            self.serial.regs[value] = held.base
+        else:
+            self.values[value] = held
+
+    def place(self, op: nodes.Access) -> Place:
+        return Place(self.group, self.serial.views[op.array], [self[i] for i in op.indices])
+
+    def greatest(self, value: Value) -> Reg:
+        vector = self.group.vector(self[value])
+        return fold(maximum, self.group.blend(vector, -(2**63)))
+
+    def index(self, op: nodes.Index) -> None:
+        position, length = self[op.operands[0]], self[op.operands[1]]
+        wrapped, fine = arithmetic.checked_index(
+            self.group, position, length, self.shapes[op.result]
+        )
+        with flow.when(~fine, rare=True), self.group.each() as which:
+            self.serial.index(op, at(position, which), at(length, which))
+        self.define(op.result, wrapped)
+
+    def check(self, op: nodes.Check) -> None:
+        failing = self.group.where(~self.register(op.operands[0]))
+        with flow.when(self.group.any(~self.register(op.operands[0])), rare=True):
+            which = failing.first() if failing.mask.lanes > 1 else self.group.first()
+            self.services.fail(op, [at(self[detail], which) for detail in op.operands[1:]])
+
+    def yields(self, block: Block, like: Sequence[Value]) -> list[Reg]:
+        self.block(block)
+        pairs = zip(block.yields, like, strict=True)
+        return [self.carried(value, self.shapes[result]) for value, result in pairs]
+
+    def uniform_if(self, op: nodes.If) -> None:
+        then, otherwise = (partial(self.yields, arm, op.results) for arm in op.blocks)
+        self.bind(op.results, flow.if_(self.serial[op.condition], then, otherwise))
+
+    def divergent_if(self, op: nodes.If) -> None:
+        condition = self.register(op.condition)
+        arms = sorted(
+            zip(op.blocks, (condition, ~condition), strict=True), key=lambda arm: self.turn(arm[0])
+        )
+        results = [flow.variable(literal(v.scalar, 0, self.group.lanes)) for v in op.results]
+        for arm, taken in arms:
+            with self.if_any(taken, arm):
+                for result, given in zip(results, self.yields(arm, op.results), strict=True):
+                    result.set(given if arm is arms[0][0] else select(taken, given, result.get()))
+        self.bind(op.results, [result.get() for result in results])
+
+    def turn(self, arm: Block) -> tuple[int, int]:
+        """Both arms run, so they pop in the order opposite to the one in which they pushed."""
+        inside = list(walk(arm.ops))
+        pushed = {op.slot for op in inside if isinstance(op, nodes.Push)}
+        popped = {op.slot for op in inside if isinstance(op, nodes.Pop)}
+        order = self.program.slot_order
+        place = min((order[slot] + 1 for slot in pushed ^ popped), default=0)
+        return -place if popped - pushed else place, len(inside)
+
+    @contextmanager
+    def if_any(self, taken: Reg, arm: Block) -> Iterator[None]:
+        if len(arm.ops) <= _MOST_OPS_UNSKIPPED and self.is_plain(arm):
+            yield
+        else:
+            with flow.when(self.group.any(taken)), self.under(self.group.where(taken)):
+                yield
+
+    def is_plain(self, arm: Block) -> bool:
+        """Whether it costs little and does no harm to run it for lanes that did not take it."""
+        return all(isinstance(op, Apply) and op.result.type is not I64 for op in arm.ops)
+
+    def loop(self, op: nodes.Loop) -> None:
+        if op.descending:
+            self.services.note_depth()
+        _Trips(self, op).run()
+
+
+class _Trips:
+    """An inner loop. The group makes as many trips as its busiest lane, and others sit some out."""
+
+    def __init__(self, vector: Vector, op: nodes.Loop) -> None:
+        self.vector, self.op, self.carries = vector, op, op.carries
+        shapes, group = vector.shapes, vector.group
+        self.diverges = shapes.diverges(op)
+        self.limits = vector.register(op.limit)
+        self.limit = self.limits if self.limits.lanes == 1 else vector.greatest(op.limit)
+        self.done = flow.variable(i64(0))
+        self.state = [flow.variable(vector.carried(c.init, shapes[c.param])) for c in self.carries]
+        # What each lane leaves with: the state itself, unless the running lanes agree on that.
+        self.results = [
+            flow.variable(vector.carried(c.init, None))
+            if shapes[c.param] != shapes[c.result]
+            else held
+            for c, held in zip(self.carries, self.state, strict=True)
+        ]
+        self.stops = self.diverges and op.stop is not FALSE
+        if self.stops:
+            self.running = flow.variable(group.vector(group.where(self.limits > 0).mask))
+            self.trips = flow.variable(literal(I64, 0, group.lanes))
+
+    def run(self) -> None:
+        vector, op = self.vector, self.op
+        with flow.when(self.limit > 0), flow.loop() as leave_if:
+            done = self.done.get()
+            vector.services.during_trip(self.limit, done)
+            counter = self.limit - 1 - done if op.descending else done
+            vector.bind(op.body.params, [counter, *(held.get() for held in self.state)])
+            with vector.under(self.taking(counter)):
+                vector.block(op.body)
+                self.carry()
+                stop = self.stop(done + 1)
+            self.done.set(done + 1)
+            leave_if(
+                stop if self.limit.number == nodes.ENDLESS else stop | (done + 1).eq(self.limit)
+            )
+        vector.services.after_loop(self.done.get())
+        trips = self.trips.get() if self.stops else maximum(self.limits, 0)
+        results = [result.get() for result in self.results]
+        vector.bind(op.results, [trips if self.diverges else self.done.get(), *results])
+
+    def taking(self, counter: Reg) -> Group:
+        """The lanes that make this trip."""
+        group = self.vector.group
+        if self.stops:
+            return replace(group, mask=self.running.get())
+        return group.where(self.limits > counter) if self.diverges else group
+
+    def carry(self) -> None:
+        vector, shapes = self.vector, self.vector.shapes
+        for carry, held, result in zip(self.carries, self.state, self.results, strict=True):
+            given = vector.carried(carry.next, shapes[carry.param])
+            # The lanes of a descending loop that have yet to start must keep their inits.
+            outlasts = self.op.descending or vector.program.uses[carry.result]
+            if self.diverges and outlasts:
+                result.set(vector.group.blend(vector.carried(carry.next, None), result.get()))
+            if not (self.diverges and outlasts and result is held):
+                held.set(given)
+
+    def stop(self, done: Reg) -> Reg:
+        """Whether no lane goes on."""
+        group, stop = self.vector.group, self.vector.register(self.op.stop)
+        if not self.stops:
+            return stop
+        self.trips.set(group.blend(done, self.trips.get()))
+        going = group.where(~stop & (self.limits > done) if self.limits.lanes > 1 else ~stop)
+        self.running.set(going.mask)
+        return ~going.any()
