@@ -28,7 +28,9 @@ def forward(function: Function, wrt: Sequence[int]) -> Function:
 
     def activity(function: Function) -> set[Value]:
         body = function.body
-        return active_values(function, [body.params[place] for place in wrt], body.yields)
+        exposed = [op.operands[0] for op in walk(body.ops) if _exposes_tangent(op)]
+        inputs = [body.params[place] for place in wrt]
+        return active_values(function, inputs, [*body.yields, *exposed])
 
     function = select_extremes(function, activity(function))
     source = function.body
@@ -46,6 +48,10 @@ def forward(function: Function, wrt: Sequence[int]) -> Function:
     seeds = [tangents.fresh_companion(source.params[place]) for place in wrt]
     params = [*build.fresh(source.params), *seeds]
     return remove_dead_code(replace(function, body=build.block(params, body)))
+
+
+def _exposes_tangent(op: Op) -> bool:
+    return isinstance(op, Apply) and op.primitive is ops.tangent
 
 
 class _Tangents(Accompanied):
@@ -80,6 +86,8 @@ class _Tangents(Accompanied):
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         match op:
+            case Apply() if _exposes_tangent(op):
+                return [ops.stop_gradient(self.companion(op.operands[0]))]
             case Apply() if op.result in self.chosen:
                 return [self.apply(op)]
             case nodes.Load() if op.result in self.chosen:

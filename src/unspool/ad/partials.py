@@ -58,7 +58,9 @@ def _bell(x: Value) -> Value:
 
 
 # These are constant wherever they are continuous, or are told to be.
-FLAT = frozenset({ops.floor, ops.ceil, ops.trunc, ops.rint, ops.bitcast, ops.stop_gradient})
+FLAT = frozenset(
+    {ops.floor, ops.ceil, ops.trunc, ops.rint, ops.bitcast, ops.stop_gradient, ops.tangent}
+)
 
 PARTIALS: dict[Primitive, Callable[..., Sequence[Slope]]] = {
     ops.add: lambda x, y, out: (1, 1),

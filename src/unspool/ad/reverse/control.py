@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from unspool.ad.reverse.checkpoints import can_checkpoint, reverse_from_checkpoints
-from unspool.ad.reverse.sums import is_sum
 from unspool.ad.reverse.sweep import Sweep
+from unspool.analysis.sums import is_sum
 from unspool.ir import build, nodes
 from unspool.ir.core import FALSE, Block, Op, Value, emit
 
