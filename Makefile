@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-exhaustive lint fuzz clean
+.PHONY: demo test test-exhaustive lint fuzz bench test-cuda clean
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/seismic.py
@@ -24,6 +24,16 @@ lint: $(VENV)/test.stamp
 PROGRAMS ?= 10000
 fuzz: $(VENV)/test.stamp
 	$(BIN)/python tests/fuzz/run.py --programs $(PROGRAMS)
+
+bench: $(VENV)/demo.stamp
+	$(BIN)/python bench/install_peers.py
+	$(BIN)/python bench/run.py --json out/bench.json
+	$(BIN)/python bench/chart.py out/bench.json out/bench.png
+
+# Needs an NVIDIA GPU.
+test-cuda: $(VENV)/test.stamp
+	UNSPOOL_TEST_ON_CUDA=1 $(BIN)/python -m pytest tests/gpu -k "not vulkan"
+	$(BIN)/python bench/on_gpu.py --device cuda
 
 clean:
 	rm -rf $(VENV) out dist
