@@ -44,7 +44,8 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[_Helper], _Helper]:
         raise TypeError("custom_gradient takes the rule, as in `@custom_gradient(rule)`")
 
     def attach(helper: _Helper) -> _Helper:
-        setattr(helper, RULE_ATTRIBUTE, rule)
+        # The helper is named too, since `functools.wraps` copies attributes to other functions.
+        setattr(helper, RULE_ATTRIBUTE, (helper, rule))
         return helper
 
     return attach

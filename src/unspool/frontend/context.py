@@ -14,6 +14,7 @@ from unspool.frontend.values import (
     ArrayValue,
     Number,
     Object,
+    kind_of,
     known_length,
     positions,
     small_shape,
@@ -28,12 +29,28 @@ from unspool.ir.types import BOOL, I64, U64, Scalar
 SHORT = 4  # The greatest length that is compiled in merely because that is faster.
 
 
+class ArgumentError(CompileError, TypeError):
+    """An argument is not of the kind or the rank that the function needs."""
+
+    __module__ = "unspool"
+
+
 @dataclass
 class Kernel:
     """The outermost parallel loop in progress, and the operations that must precede it."""
 
     before: list[Op] = field(default_factory=list)
     hoisted: dict[Value, Value | None] = field(default_factory=dict)
+    computed: dict[tuple[object, ...], Value] = field(default_factory=dict)
+
+    def compute(self, op: Apply | nodes.Dim, operands: Sequence[Value]) -> Value:
+        """Equal operations give one value, so that equal lengths are seen to be equal."""
+        key = (op.primitive if isinstance(op, Apply) else op.axis, op.result.type, *operands)
+        if key not in self.computed:
+            with collect(self.before):
+                mapping = dict(zip(op.operands, operands, strict=True))
+                (self.computed[key],) = Rewriter(mapping).copy(op)
+        return self.computed[key]
 
 
 class Context(ABC):
@@ -49,6 +66,7 @@ class Context(ABC):
         self.first_values: dict[Value, Values] = {}  # What a merged length or handle comes from.
         self.upper_bounds: dict[Value, Value] = {}  # Of lengths.
         self.assumed_apart: list[tuple[Site, Value, Value]] = []
+        self.passed: list[tuple[str, Object]] = []  # The arguments and their parts.
         self._kernel: Kernel | None = None
 
     @abstractmethod
@@ -57,6 +75,14 @@ class Context(ABC):
 
     def error(self, reason: str, hint: str | None = None) -> CompileError:
         return CompileError(reason, self.location, hint=hint)
+
+    def misuse(self, thing: Object, reason: str, hint: str | None = None) -> CompileError:
+        """The error for `thing` being of the wrong kind, which is the caller's if it passed it."""
+        name = next((name for name, passed in self.passed if passed is thing), None)
+        if name is None:
+            return self.error(reason, hint)
+        reason = f"the argument `{name}` is {kind_of(thing)}, which this line cannot use: {reason}"
+        return ArgumentError(reason, self.location, hint=hint)
 
     def literal(self, number: bool | int | float) -> Number:
         """A Python number. An int from 2**63 up is held as a weak uint64."""
@@ -143,9 +169,7 @@ class Context(ABC):
             if isinstance(op, Apply | nodes.Dim):
                 outer = [v for v in map(self.hoist, op.operands) if v is not None]
                 if len(outer) == len(op.operands):
-                    with collect(self._kernel.before):
-                        (moved,) = Rewriter(dict(zip(op.operands, outer, strict=True))).copy(op)
-                    hoisted[value] = moved
+                    hoisted[value] = moved = self._kernel.compute(op, outer)
                     self.on_host.add(moved)
         return hoisted[value]
 
@@ -181,15 +205,15 @@ class Context(ABC):
         pairs = [(p.base, q.base) for p in a.places for q in b.places]
         if self.site in self.assumptions.overlapping:
             return True
-        if any(self._underlying(p) is self._underlying(q) for p, q in pairs):
+        if any(self.underlying(p) is self.underlying(q) for p, q in pairs):
             return True
         self.assumed_apart += [(self.site, p, q) for p, q in pairs]
         return False
 
-    def _underlying(self, base: Value) -> Value:
+    def underlying(self, base: Value) -> Value:
         op = self.definitions.get(base)
         is_alias = isinstance(op, nodes.Reshape | nodes.Retype)
-        return self._underlying(op.operands[0]) if op and is_alias else base
+        return self.underlying(op.operands[0]) if op and is_alias else base
 
     def dense(self, base: Value) -> bool:
         """Whether `base` is in C order. If an argument stands in the way, it is asked for so."""

@@ -2,13 +2,38 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from unspool.ir.core import Function, Value
+from unspool.analysis.aliases import Aliases
+from unspool.errors import CompileError, Location
+from unspool.frontend import calls, expressions, objects, statements, structs
+from unspool.frontend.assumptions import Assumptions, Restart
+from unspool.frontend.captures import History, adopt
+from unspool.frontend.copies import noticeable
+from unspool.frontend.state import Closure, Tracer
+from unspool.frontend.values import (
+    ArrayValue,
+    Bound,
+    Composite,
+    Intrinsic,
+    Maybe,
+    Number,
+    Object,
+    Struct,
+    kind_of,
+)
+from unspool.frontend.views import View
+from unspool.ir.core import Block, Function, Value, at
+from unspool.ir.traverse import definitions
 from unspool.ir.types import Scalar
-from unspool.structure import Leaf, Structure
+from unspool.ir.verifier import verify, verifying
+from unspool.structure import Leaf, Node, Static, Structure
 
 
 @dataclass(frozen=True)
@@ -37,4 +62,144 @@ def trace(
     precision: Scalar,
 ) -> Trace:
     """`parameters` follows the signature; `shapes` has an example for each leaf, () if a number."""
-    raise NotImplementedError
+    history = History()
+    with contextlib.suppress(TypeError):  # Not every callable can be a key.
+        history = _histories.setdefault(getattr(function, "__func__", function), history)
+    try:
+        return _settled(function, parameters, shapes, precision, history)
+    except CompileError:
+        if not history.changing:
+            raise
+    # An int that has changed may be one that the program needs to know while compiling.
+    return _settled(function, parameters, shapes, precision, History())
+
+
+_histories: WeakKeyDictionary[object, History] = WeakKeyDictionary()
+
+
+class _Tracer(Tracer):
+    def call(self, function: Object, /, *args: Object, **kwargs: Object) -> Object:
+        options = {name: adopt(self, thing) for name, thing in kwargs.items()}
+        return calls.call(self, function, adopt(self, args), options)
+
+    def evaluate(self, node: ast.expr) -> Object:
+        return expressions.evaluate(self, node)
+
+    def bind(self, target: ast.expr, thing: Object) -> None:
+        statements.bind(self, target, thing)
+
+    def run(self, block: Sequence[ast.stmt]) -> None:
+        statements.run(self, block)
+
+
+def _settled(
+    function: Callable[..., Any],
+    parameters: Mapping[str, Structure],
+    shapes: Sequence[tuple[int, ...]],
+    precision: Scalar,
+    history: History,
+) -> Trace:
+    """Each restart adds to the assumptions, of which there are only so many."""
+    assumptions, start = Assumptions(), _start_of(function)
+    while True:
+        cx = _Tracer(precision, assumptions, start, history)
+        try:
+            return _attempt(cx, function, parameters, shapes)
+        except Restart:
+            assumptions.carried.clear()
+        except RecursionError:
+            hint = "name some of its parts, or move them into helpers"
+            raise CompileError("this function is nested too deeply", start, hint=hint) from None
+
+
+def _start_of(function: Any) -> Location:
+    while not hasattr(function, "__code__") and hasattr(function, "func"):
+        function = function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code is None:
+        return Location("<built-in>", 0, getattr(function, "__name__", "function"))
+    return Location(code.co_filename, code.co_firstlineno, code.co_name)
+
+
+def _attempt(
+    cx: Tracer,
+    function: Callable[..., Any],
+    parameters: Mapping[str, Structure],
+    shapes: Sequence[tuple[int, ...]],
+) -> Trace:
+    examples = iter(shapes)
+    given = {
+        name: cx.parameters.argument(name, part, examples) for name, part in parameters.items()
+    }
+    bound = inspect.BoundArguments(inspect.signature(function), given)  # type: ignore[arg-type]
+    yields: list[Value] = []
+    result: list[Structure] = [Static(None)]
+
+    def body() -> None:
+        callee = cx.captures.held(function, "self")
+        result[0] = _flattened(cx, calls.call(cx, callee, bound.args, bound.kwargs), yields)
+
+    with at(cx.location):
+        cx.follow(cx.path, body)
+    params = cx.parameters.values
+    code = (*cx.parameters.prologue, *cx.path.ops)
+    traced = Function(cx.location.function, Block(tuple(params.values()), code, tuple(yields)))
+    if verifying():
+        verify(traced)
+    _check_guesses(cx, traced)
+    numbers = {key: number for number, key in enumerate(params)}
+    lengths = cx.assumptions.lengths.items()
+    return Trace(
+        traced,
+        result[0],
+        tuple(cx.captures.leaves),
+        cx.captures.fetcher(),
+        tuple((numbers[key], axis, length) for (key, axis), length in lengths if key in numbers),
+        tuple(sorted(numbers[key] for key in cx.assumptions.dense if key in numbers)),
+        cx.parallels,
+    )
+
+
+def _check_guesses(cx: Tracer, function: Function) -> None:
+    if not cx.copies and not cx.assumed_apart:
+        return
+    aliases = Aliases(function)
+    present = {*function.body.params, *definitions(function.body.ops)}
+    overlapping = {
+        site
+        for site, a, b in cx.assumed_apart
+        if a in present and b in present and aliases.may_alias(a, b)
+    }
+    copied = noticeable(function, cx.copies, aliases)
+    if overlapping or copied:
+        assert not (
+            overlapping <= cx.assumptions.overlapping and copied <= cx.assumptions.by_reference
+        )
+        cx.assumptions.overlapping |= overlapping
+        cx.assumptions.by_reference |= copied
+        raise Restart
+
+
+def _flattened(cx: Tracer, thing: Object, yields: list[Value]) -> Structure:
+    if isinstance(thing, Maybe):
+        reason = (
+            f"`{cx.location.function}` returns None on some paths and {kind_of(thing)} on others"
+        )
+        raise cx.error(reason, "return the same kind of value on every path, with a flag beside it")
+    thing = objects.ready(cx, thing)
+    if isinstance(thing, Number):
+        yields.append(thing.value)
+        return Leaf(thing.type, thing.weak)
+    if isinstance(thing, ArrayValue):
+        whole = thing if isinstance(thing, View) and thing.whole else cx.copy(thing)
+        yields.append(whole.places[0].base)
+        return Leaf(yields[-1].type)
+    if isinstance(thing, Struct | dict | tuple | list):
+        cls = thing.cls if isinstance(thing, Struct) else type(thing)
+        parts = structs.fields(cx, thing) if isinstance(thing, Struct) else thing
+        items = parts if isinstance(parts, dict) else dict(enumerate(parts))
+        return Node(cls, tuple(items), tuple(_flattened(cx, x, yields) for x in items.values()))
+    if isinstance(thing, Closure | Bound | Intrinsic | Composite | slice):
+        reason = f"a compiled function cannot return {kind_of(thing)} that it made"
+        raise cx.error(reason, "return numbers, arrays, or tuples and structs of them")
+    return Static(thing)

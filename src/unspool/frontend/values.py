@@ -129,12 +129,14 @@ Key: TypeAlias = tuple[Owner, str]
 class Struct(Owner):
     """An instance of a dataclass, a named tuple or a plain class, with the fields it began with.
 
-    `frozen` says why its fields cannot be assigned, if they cannot.
+    An `external` one belongs to Python. A `merged` one went into a join with another struct, or
+    came out of it, so that an assignment to a field would not reach all the names for it.
     """
 
     cls: type
     fields: Mapping[str, Object]
-    frozen: str | None = None
+    external: bool = False
+    merged: bool = False
     assigned_in_loop: bool = False
 
 
@@ -145,6 +147,10 @@ class Bound:
     function: Object
     args: tuple[Object, ...]
     kwargs: Mapping[str, Object] = field(default_factory=dict)
+
+
+class Composite:
+    """Any other object that holds IR values, or objects, in its attributes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,8 +167,11 @@ class Invalid:
     error: Callable[[], CompileError]
 
 
+@dataclass(frozen=True, eq=False)
 class Absent:
-    """The content of a variable that is not set."""
+    """The content of a variable that is not set. `error` refuses a read that is sure to find it."""
+
+    error: Callable[[], CompileError] | None = None
 
 
 UNBOUND = Absent()
@@ -171,7 +180,7 @@ ANYTHING = Absent()  # On a path where nothing will look at it.
 
 @dataclass(frozen=True, eq=False)
 class Maybe:
-    """`content` where `present` is true, and elsewhere `otherwise`, which is None or UNBOUND."""
+    """`content` where `present` is true, and elsewhere `otherwise`, which is None or absent."""
 
     present: Value
     content: Object

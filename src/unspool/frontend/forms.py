@@ -1,0 +1,307 @@
+"""The common form of the objects that one variable holds on several paths."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from unspool.errors import CompileError
+from unspool.frontend.array_forms import array_form
+from unspool.frontend.joins import Arrival, Form, Join, Label
+from unspool.frontend.paths import Row
+from unspool.frontend.reductions import identity_term, not_a_reduction, private_to_iteration
+from unspool.frontend.state import RESULT, Closure
+from unspool.frontend.values import (
+    ANYTHING,
+    Absent,
+    Invalid,
+    Key,
+    Maybe,
+    Number,
+    Object,
+    Shared,
+    Struct,
+    kind_of,
+)
+from unspool.frontend.views import View
+from unspool.ir import build
+from unspool.ir.core import FALSE, TRUE, Primitive, Value
+from unspool.ir.types import BOOL, I64, U64, Scalar, Type, scalar_of
+
+
+def same(a: Object, b: Object) -> bool:
+    comparable = type(a) is type(b) and isinstance(a, Number | View | Closure | str | np.dtype)
+    return a is b or (comparable and bool(a == b))
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed(Form):
+    """The same object on every path."""
+
+    thing: Object
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Fixed):
+            return False
+        things = (self.thing, other.thing)
+        unset = all(isinstance(thing, Absent) and thing is not ANYTHING for thing in things)
+        return unset or all(isinstance(thing, Invalid) for thing in things) or same(*things)
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return ()
+
+    @property
+    def portable(self) -> bool:
+        return self.thing is None or self.thing is ANYTHING
+
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        return ()
+
+    def build(self, join: Join, values: Iterator[Value]) -> Object:
+        return self.thing
+
+
+@dataclass(frozen=True)
+class NumberForm(Form):
+    type: Scalar
+    weak: bool
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return (self.type,)
+
+    @property
+    def portable(self) -> bool:
+        return True
+
+    def _flatten(self, join: Join, thing: Number | View) -> Row:
+        return (build.cast(thing.value if isinstance(thing, Number) else thing.at(()), self.type),)
+
+    def build(self, join: Join, values: Iterator[Value]) -> Number:
+        return Number(next(values), self.weak)
+
+
+def number_form(numbers: Sequence[Number], precision: Scalar) -> NumberForm:
+    """A type that holds the value from every path. An int that meets a float becomes one."""
+    floats = [number for number in numbers if number.type.is_float]
+    integers = [number for number in numbers if number.type.is_integer]
+    deciding = floats or integers or numbers
+    strong = [number.type.dtype for number in deciding if not number.weak]
+    weak = [number for number in deciding if number.weak]
+    if not strong:
+        types = {number.type for number in weak}
+        return NumberForm(U64 if U64 in types else weak[0].type, True)
+    common = np.result_type(*strong)
+    type = scalar_of(common) if floats or common.kind != "f" else I64
+    if type.bits == 64 or all(_fits(number, type) for number in weak):
+        return NumberForm(type, False)
+    # Weak, it narrows again where Python's number would. Strong, it cannot overflow instead.
+    return NumberForm(precision if floats else I64, type.kind != "i")
+
+
+def _fits(number: Number, type: Scalar) -> bool:
+    if number.type is type or number.known is None:
+        return number.type is type
+    return bool(Number(build.cast(number.value, type)).known == number.known)
+
+
+@dataclass(frozen=True)
+class MaybeForm(Form):
+    content: Form
+    of_none: bool
+    otherwise: Absent | None = field(default=None, compare=False)
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return (BOOL, *self.content.types)
+
+    @property
+    def portable(self) -> bool:
+        return self.content.portable and (self.otherwise is None or not self.otherwise.error)
+
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        present, content = _split(thing, self.of_none)
+        return (present, *self.content.flatten(join, content))
+
+    def build(self, join: Join, values: Iterator[Value]) -> Object:
+        return Maybe(next(values), self.content.build(join, values), self.otherwise)
+
+
+def _missing(thing: Object) -> Object:
+    return thing.otherwise if isinstance(thing, Maybe) else thing
+
+
+def _split(thing: Object, of_none: bool) -> tuple[Value, Object]:
+    """Whether `thing` is there, and what it is if so."""
+    missing = _missing(thing)
+    if not (missing is None if of_none else isinstance(missing, Absent | Shared)):
+        return TRUE, thing
+    return (thing.present, thing.content) if isinstance(thing, Maybe) else (FALSE, ANYTHING)
+
+
+@dataclass(frozen=True)
+class ItemsForm(Form):
+    """A tuple, a list, a dict or a struct. `sources` are the structs that it stands for."""
+
+    cls: type
+    keys: tuple[Hashable, ...]
+    items: tuple[Form, ...]
+    sources: tuple[Struct, ...] = field(default=(), compare=False)
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return [type for item in self.items for type in item.types]
+
+    @property
+    def portable(self) -> bool:
+        return not self.sources and all(item.portable for item in self.items)
+
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        content = join.fields(thing, join.path) if isinstance(thing, Struct) else thing
+        pairs = zip(self.keys, self.items, strict=True)
+        return [value for key, item in pairs for value in item.flatten(join, content[key])]
+
+    def build(self, join: Join, values: Iterator[Value]) -> Object:
+        items: dict[Any, Object] = {
+            key: item.build(join, values) for key, item in zip(self.keys, self.items, strict=True)
+        }
+        if not self.sources:
+            return items if self.cls is dict else self.cls(items.values())
+        unique = all(join.uses[s] == 1 and not join.survives(s) for s in self.sources)
+        return Struct(self.cls, items, merged=not unique or any(s.merged for s in self.sources))
+
+
+@dataclass(frozen=True)
+class SharedForm(Form):
+    """A reduction in progress."""
+
+    key: Key
+    outer: Number
+    combiner: Primitive
+    term: NumberForm
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return self.term.types
+
+    def _flatten(self, join: Join, thing: Shared) -> Row:
+        return self.term.flatten(join, thing.term or identity_term(self.outer, self.combiner))
+
+    def build(self, join: Join, values: Iterator[Value]) -> Shared:
+        return Shared(self.key, self.outer, self.combiner, self.term.build(join, values))
+
+
+def form_of(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form:
+    arrivals = [arrival for arrival in arrivals if arrival.thing is not ANYTHING]
+    things = [arrival.thing for arrival in arrivals]
+    if not things:
+        return Fixed(ANYTHING)
+    if all(same(things[0], thing) for thing in things) and join.survives(things[0]):
+        return Fixed(things[0])
+    for thing in things:
+        if isinstance(thing, Invalid):
+            return Fixed(thing)
+    if any(isinstance(thing, Shared) and thing.combiner for thing in things):
+        return _shared_form(join, things)
+    form = _maybe_form(join, label, arrivals) or _plain_form(join, label, arrivals)
+    return form or Fixed(_conflict(join, arrivals))
+
+
+def _shared_form(join: Join, things: Sequence[Object]) -> Form:
+    first = next(thing for thing in things if isinstance(thing, Shared) and thing.combiner)
+    if not all(
+        isinstance(thing, Shared)
+        and thing.key == first.key
+        and thing.combiner in (None, first.combiner)
+        for thing in things
+    ):
+        error = not_a_reduction(join.cx, first)
+        return Fixed(Invalid(lambda: error))
+    assert first.combiner is not None
+    terms = [thing.term or identity_term(first.outer, first.combiner) for thing in things]
+    return SharedForm(first.key, first.outer, first.combiner, number_form(terms, join.cx.precision))
+
+
+def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+    for of_none in (False, True):
+        contents = [replace(a, thing=_split(a.thing, of_none)[1]) for a in arrivals]
+        lacking = [
+            a.thing for a, c in zip(arrivals, contents, strict=True) if c.thing is not a.thing
+        ]
+        if not lacking:
+            continue
+        otherwise = _missing(lacking[0])
+        if isinstance(otherwise, Shared):
+            otherwise = private_to_iteration(join.cx, otherwise.key[1], join.cx.location)
+        content = form_of(join, label, contents)
+        if isinstance(content, Fixed) and isinstance(content.thing, Invalid):
+            return content
+        if content == Fixed(ANYTHING) and not of_none:
+            return Fixed(otherwise)
+        return MaybeForm(content, of_none, otherwise)
+    return None
+
+
+def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+    things = [arrival.thing for arrival in arrivals]
+    if all(isinstance(t, View) for t in things) and len({view.rank for view in things}) == 1:
+        return array_form(join, label, things)
+    numbers = [
+        Number(Value(t.element)) if isinstance(t, View) and not t.rank else t for t in things
+    ]
+    if all(isinstance(number, Number) for number in numbers):
+        return number_form(numbers, join.cx.precision)
+    return _items_form(join, label, arrivals)
+
+
+def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+    contents = [content for arrival in arrivals if (content := _contents(join, arrival))]
+    if len(contents) < len(arrivals) or len({(c[0], tuple(c[1])) for c in contents}) > 1:
+        return None
+    cls, first = contents[0]
+    pairs = list(zip(arrivals, contents, strict=True))
+    items = tuple(
+        form_of(join, (*label, key), [replace(arrival, thing=c[1][key]) for arrival, c in pairs])
+        for key in first
+    )
+    sources = tuple(dict.fromkeys(a.thing for a in arrivals if isinstance(a.thing, Struct)))
+    for struct in sources:
+        join.uses[struct] += 1
+        if join.survives(struct):
+            struct.merged = True
+            if struct.assigned_in_loop:
+                return None
+    return ItemsForm(cls, tuple(first), items, sources)
+
+
+def _contents(join: Join, arrival: Arrival) -> tuple[type, dict[Any, Object]] | None:
+    thing = arrival.thing
+    if isinstance(thing, Struct):
+        return thing.cls, join.fields(thing, arrival.path)
+    if isinstance(thing, dict):
+        return dict, thing
+    return (type(thing), dict(enumerate(thing))) if isinstance(thing, tuple | list) else None
+
+
+def _conflict(join: Join, arrivals: Sequence[Arrival]) -> Invalid:
+    cx, met_at = join.cx, join.cx.location
+    name = arrivals[0].key[1]
+    subject = f"the result of `{cx.frame.name}`" if name == RESULT else f"`{name}`"
+    if not name.isidentifier() and name != RESULT:
+        subject = "this expression"
+    kinds = {kind_of(arrival.thing): arrival for arrival in arrivals}
+    notes = []
+    for kind, arrival in kinds.items():
+        _, place = cx.assignments.get((arrival.key, id(arrival.thing)), (None, met_at))
+        notes.append((place, f"here it is {kind}"))
+    if len(kinds) > 1:
+        reason = f"{subject} is {' on one path and '.join(list(kinds)[:2])} on another"
+        hint = "give it the same kind of value on every path, or use two names"
+    else:
+        reason = f"{subject} is {next(iter(kinds))} that would have to be chosen at run time"
+        hint = "choose it outside the compiled function, or use it inside each branch"
+    return Invalid(lambda: CompileError(reason, cx.location, notes, hint))

@@ -1,0 +1,37 @@
+"""Reading and assigning names."""
+
+from __future__ import annotations
+
+from unspool.frontend import objects
+from unspool.frontend.state import Tracer
+from unspool.frontend.values import ANYTHING, Object
+from unspool.frontend.views import View
+
+
+def peek(cx: Tracer, name: str) -> Object:
+    """What a name holds, without any check. Raises KeyError if no scope has it."""
+    owner = cx.frame.owner(name)
+    if owner is None:
+        return cx.captures.name(cx.frame.function, name)
+    return cx.path.variables.get((owner, name), ANYTHING)
+
+
+def load(cx: Tracer, name: str) -> Object:
+    try:
+        thing = peek(cx, name)
+    except KeyError:
+        raise cx.error(f"the name `{name}` is not defined", "define it, or import it") from None
+    return objects.bound(cx, thing, name)
+
+
+def store(cx: Tracer, name: str, thing: Object) -> None:
+    owner = cx.frame.owner(name)
+    if owner is None:
+        raise cx.error(
+            f"compiled code cannot assign `{name}`, which is a variable of Python's",
+            "return the new value, or keep it in an array",
+        )
+    if isinstance(thing, View) and not cx.frame.internal:
+        for place in thing.places:
+            place.base.name = place.base.name or name
+    cx.store((owner, name), thing)
