@@ -1,9 +1,10 @@
-"""Measure the elementary functions against mpmath.
+"""Measure the elementary functions against mpmath, on the CPU back end.
 
 python tests/accuracy.py [--samples N]      # prints the table in docs/correctness.md
 """
 
 import argparse
+import functools
 import math
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import mpmath
 import numpy as np
 
 from unspool import maths
+from unspool.backends import cpu
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, ops
 from unspool.ir.types import F32, F64, I64, Array
@@ -46,6 +48,7 @@ REFERENCES = {
 REFLECTED = (ops.lgamma, ops.digamma)
 
 
+@functools.cache
 def elementwise(primitive, type):
     """A program that maps `primitive` over arrays."""
     *operands, result = primitive.types(type)
@@ -63,6 +66,16 @@ def elementwise(primitive, type):
 
 def interpreted(function, arguments):
     return interpret(maths.expand(function), arguments)
+
+
+@functools.cache
+def _compiled(function):
+    backend = cpu.Cpu()
+    return backend.load(backend.compile(function), {})
+
+
+def native(function, arguments):
+    return _compiled(function)(arguments, 0)
 
 
 def floats(rng, dtype, count):
@@ -149,12 +162,12 @@ def main():
     print("| Function | float32 | float64 |\n|---|---|---|")
     for primitive in ELEMENTARY:
         errors = (
-            worst_error(primitive, type, sample(primitive, type, count), interpreted)
+            worst_error(primitive, type, sample(primitive, type, count), native)
             for type in (F32, F64)
         )
         print(
             f"| `{primitive}` |",
-            *(f"{error.ulps:.2f} {error.operands} |" for error in errors),
+            *(f"{error.ulps:.2f} |" for error in errors),
             flush=True,
         )
 
