@@ -9,7 +9,7 @@ from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.ir import nodes
 from unspool.ir.core import Op, Value
-from unspool.ir.traverse import walk
+from unspool.ir.traverse import uses, walk
 
 
 def apart(first: Sequence[Value], second: Sequence[Value], forms: Affines) -> bool:
@@ -100,3 +100,17 @@ def owned_arrays(loop: nodes.Parallel, forms: Affines, aliases: Aliases) -> set[
     """The captured arrays of which no two iterations touch the same element."""
     footprint = Footprint(loop, aliases)
     return {array for array in footprint.accesses if footprint.owns(array, loop.body.params, forms)}
+
+
+def scattered_accesses(kernel: nodes.Parallel, lane: Value, forms: Affines) -> list[nodes.Access]:
+    """The accesses that are neither shared nor contiguous, with SIMD lanes along `lane`."""
+    varying, found = {lane}, []
+    for op in walk(kernel.body.ops):
+        if not varying.isdisjoint(uses(op) if op.blocks else op.operands):
+            varying.update(op.results)
+        if isinstance(op, nodes.Access) and not varying.isdisjoint(op.indices):
+            last = forms[op.indices[-1]]
+            others = (*op.indices[:-1], *last.without(lane).terms)
+            if last.factor(lane) != 1 or not varying.isdisjoint(others):
+                found.append(op)
+    return found

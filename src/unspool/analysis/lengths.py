@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from unspool.analysis.aliases import handle_flows
-from unspool.ir import nodes
-from unspool.ir.core import Const, Function, Value, const
+from unspool.ir import nodes, ops
+from unspool.ir.core import Apply, Const, Function, Value, const
 from unspool.ir.traverse import walk
 from unspool.ir.types import I64
 
@@ -25,7 +25,7 @@ class Lengths:
         self._parameters = set(function.body.params)
         self._computed_once = {result for op in function.body.ops for result in op.results}
         self._made_with: dict[Value, tuple[Value, ...]] = {}
-        self._measured: dict[Value, Axis] = {}
+        self._copies: dict[Value, list[Origin]] = {}  # Integers that are one of these lengths.
         self._sources: dict[Value, tuple[Value, ...]] = {}
         self._popped: set[Value] = set()
         self._origins: dict[Axis, list[Origin]] = {}
@@ -35,7 +35,9 @@ class Lengths:
             if isinstance(op, nodes.Alloc | nodes.Reshape):
                 self._made_with[op.result] = op.operands[isinstance(op, nodes.Reshape) :]
             elif isinstance(op, nodes.Dim):
-                self._measured[op.result] = Axis(op.operands[0], op.axis)
+                self._copies[op.result] = [Axis(op.operands[0], op.axis)]
+            elif isinstance(op, Apply) and op.primitive is ops.select:
+                self._copies[op.result] = list(op.operands[1:])
             elif isinstance(op, nodes.Push):
                 records[op.slot].append(op.operands)
             elif isinstance(op, nodes.Pop):
@@ -79,7 +81,7 @@ class Lengths:
     def _steps_back(self, place: Origin) -> list[Origin] | None:
         """None at an origin, and no steps where the trail is lost."""
         if isinstance(place, Value):
-            return [self._measured[place]] if place in self._measured else None
+            return self._copies.get(place)
         array, number = place
         if (static := array.array.shape[number]) is not None:
             return [const(I64, static)]

@@ -1,38 +1,56 @@
-"""Which carried values of a loop are running sums."""
+"""Recognise the loop variables that are only added to."""
 
 from __future__ import annotations
 
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Block, Op, Value
+from unspool.ir.traverse import captures
 
 
-def is_running_sum(loop: nodes.Loop, carry: nodes.Carry) -> bool:
-    """Whether each trip only adds to the carried value, and computes nothing else from it."""
-    position = loop.body.params.index(carry.param)
-    return _totals_yielded(loop.body, {carry.param}) == {position}
+def is_sum(loop: nodes.Loop, carry: nodes.Carry) -> bool:
+    """Whether each trip yields the variable plus something else, and makes no other use of it."""
+    running = {carry.param}
+    if not _follow(loop.body, running):
+        return False
+    places = [place for place, value in enumerate(loop.body.yields) if value in running]
+    return [loop.body.params[place] for place in places] == [carry.param]
 
 
-def _totals_yielded(block: Block, totals: set[Value]) -> set[int] | None:
-    """Grow `totals`, the values that are the sum so far plus something. None if one is misused."""
-    for op in block.ops:
-        passed_on = _totals_among_results(op, totals)
-        if passed_on is None:
-            return None
-        totals.update(op.results[position] for position in passed_on)
-    return {position for position, value in enumerate(block.yields) if value in totals}
+def _follow(block: Block, running: set[Value]) -> bool:
+    """Add to `running` each value that is the variable plus something. False on any other use."""
+    return all(_step(op, running) for op in block.ops)
 
 
-def _totals_among_results(op: Op, totals: set[Value]) -> set[int] | None:
-    taken = {position for position, value in enumerate(op.operands) if value in totals}
-    if isinstance(op, nodes.Loop):
-        totals.update(op.body.params[position] for position in taken)
-        return taken if 0 not in taken and _totals_yielded(op.body, totals) == taken else None
+def _step(op: Op, running: set[Value]) -> bool:
+    marks = [operand in running for operand in op.operands]
+    if isinstance(op, Apply) and any(marks):
+        running.add(op.result)
+        return (op.primitive, marks) in (
+            (ops.add, [True, False]),
+            (ops.add, [False, True]),
+            (ops.sub, [True, False]),
+            (ops.fma, [False, False, True]),
+            (ops.select, [False, True, True]),
+        )
     if isinstance(op, nodes.If):
-        then, otherwise = (_totals_yielded(arm, totals) for arm in op.blocks)
-        return then if then == otherwise else None
-    if any(_totals_yielded(block, totals) != set() for block in op.blocks):
-        return None
-    if not taken:
-        return taken
-    legal = {ops.add: ({0}, {1}), ops.sub: ({0},), ops.select: ({1, 2},)}
-    return {0} if isinstance(op, Apply) and taken in legal.get(op.primitive, ()) else None
+        if not all(_follow(arm, running) for arm in op.blocks):
+            return False
+        then, otherwise = ([value in running for value in arm.yields] for arm in op.blocks)
+        running.update(
+            result for result, is_running in zip(op.results, then, strict=True) if is_running
+        )
+        return then == otherwise
+    if isinstance(op, nodes.Loop):
+        carries = [carry for carry in op.carries if carry.init in running]
+        if not all(is_sum(op, carry) for carry in carries):
+            return False
+        running.update(carry.result for carry in carries)
+    elif isinstance(op, nodes.Parallel):
+        for combiner, init, result in zip(op.reductions, op.inits, op.results, strict=True):
+            if init in running and combiner is not ops.add:
+                return False
+            if init in running:
+                running.add(result)
+    elif any(marks):
+        return False
+    return running.isdisjoint(captures([Op(blocks=op.blocks)])) if op.blocks else True

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from unspool.ir.core import Function
 from unspool.ir.printer import show
 from unspool.ir.verifier import InvalidIR, verify, verifying
-from unspool.passes.assumptions import assume_indices_in_range
+from unspool.passes.assumptions import assume_equal_lengths, assume_indices_in_range
 from unspool.passes.branches import flatten_branches
 from unspool.passes.dead_code import remove_dead_code
 from unspool.passes.fixed_addresses import carry_fixed_addresses
@@ -25,6 +25,7 @@ from unspool.passes.memory import merge_writes, reuse_loads
 from unspool.passes.needless_writes import drop_unread_writes, skip_zero_fills
 from unspool.passes.parallelize import collapse_nests, parallelize_host_loops
 from unspool.passes.rounding import fuse_multiply_adds, multiply_by_inverse_roots
+from unspool.passes.rows import stage_rows
 from unspool.passes.simplify import simplify
 from unspool.passes.stencils import gather_stencils
 from unspool.passes.strip import strip_derivative_marks, strip_prints
@@ -44,6 +45,8 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     function = _run(function, flatten_branches, simplify)
     function = _stage(function, unroll_short_loops, dissolve_small_arrays)
     if optimistic:
+        for _ in range(2):  # Knowing some lengths can make others computable on entry.
+            function = _stage(function, assume_equal_lengths)
         function = _stage(function, assume_indices_in_range)
     function = _run(function, remove_dead_code)
     function = _stage(function, dissolve_small_arrays, flatten_branches, parallelize_host_loops)
@@ -60,7 +63,7 @@ def finish(function: Function) -> Function:
     function = _stage(function, dissolve_small_arrays, fuse_parallel_loops)
     function = _stage(function, reuse_loads, hoist_invariants)
     function = _stage(function, gather_stencils, merge_writes, carry_fixed_addresses)
-    function = _stage(function, dissolve_small_arrays, hoist_invariants)
+    function = _stage(function, dissolve_small_arrays, stage_rows, hoist_invariants)
     return _run(function, skip_zero_fills, fuse_multiply_adds, remove_dead_code)
 
 

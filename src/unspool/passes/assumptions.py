@@ -1,151 +1,181 @@
-"""Replacing the bounds checks inside loops by a test of the arguments."""
+"""Tests of the arguments that stand in for many checks further on.
+
+Both passes begin the function with checks that raise `WrongAssumption`. They only guess, and a bad
+guess costs only time: it is `simplify` that then removes what it can prove from those checks.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from unspool.analysis.affine import Affine
-from unspool.analysis.lengths import Axis, Lengths
+from unspool.analysis.lengths import Axis, Lengths, Origin
 from unspool.analysis.ranges import Interval, Ranges
 from unspool.errors import WrongAssumption
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Apply, Const, Function, Op, Value, at, collect
+from unspool.ir.core import Apply, Const, Function, Primitive, Value, at, collect, is_const
 from unspool.ir.traverse import Rewriter, walk
 from unspool.ir.types import I64
-from unspool.passes.editing import noted
+from unspool.passes.editing import counts_of, noted
 
 _FAILURE = nodes.Failure(WrongAssumption, "the arguments do not suit the optimistic variant")
 _MODERATE = Interval(-(2**40), 2**40)  # Sums of such integers do not wrap round.
 
 
-def assume_indices_in_range(function: Function) -> Function:
-    """Begin with checks that raise `WrongAssumption`, chosen so that they imply other checks.
+def assume_equal_lengths(function: Function) -> Function:
+    """Guess that no axis is stretched by broadcasting, and that rotating buffers have one shape.
 
-    parallel(len(x)) i:                  check(len(y) >= len(x) + 1)
-        y[index(i + 1, len(y))]    ->    parallel(len(x)) i: y[index(i + 1, len(y))]
-
-    This pass only guesses, and a bad guess costs only time. It is `simplify` that then removes
-    each index check which it can prove.
+    check(n == m or n == 1 or m == 1)   ->   check(n == m) on entry
     """
-    guesser = _Guesser(function)
+    entry = _Entry(function)
+    pairs = dict.fromkeys([*_broadcast_lengths(entry), *_rotating_lengths(function, entry)])
+    if not pairs:
+        return function
+
+    def checks() -> None:
+        for pair in pairs:
+            lengths = [build.dim(*o) if isinstance(o, Axis) else entry.copy(o) for o in pair]
+            build.check(ops.eq(*lengths), _FAILURE)
+
+    return _beginning_with(checks, function)
+
+
+def assume_indices_in_range(function: Function) -> Function:
+    """Guess that the indices in loops are in range, and not negative.
+
+    parallel(len(x)) i: y[index(i + 1, len(y))]   ->   check(len(y) >= len(x) + 1) on entry
+    """
+    guesser = _IndexGuesser(function)
     for _ in guesser.walk(function):
         pass
     if not guesser.covered:
         return function
-    with at(None), collect() as emitted:
-        guesser.emit_checks()
-    body = replace(function.body, ops=(*emitted, *function.body.ops))
     text = "indices are checked once, before the function starts"
-    return noted(replace(function, body=body), [(op.location, text) for op in guesser.covered])
+    notes = [(op.location, text) for op in guesser.covered]
+    return noted(_beginning_with(guesser.emit_checks, function), notes)
 
 
-class _Guesser(Ranges):
+def _beginning_with(checks: Callable[[], None], function: Function) -> Function:
+    with at(None), collect() as emitted:
+        checks()
+    return replace(function, body=replace(function.body, ops=(*emitted, *function.body.ops)))
+
+
+class _Entry:
+    """The values that depend on nothing but the arguments, and so can be computed on entry."""
+
+    def __init__(self, function: Function) -> None:
+        self.ops = list(walk(function.body.ops))
+        self.producers = {op.result: op for op in self.ops if isinstance(op, Apply | nodes.Dim)}
+        self._depths = dict.fromkeys(function.body.params, 0)
+        self._copier = Rewriter({param: param for param in function.body.params})
+        for value, op in self.producers.items():
+            if self.knows(op.operands):
+                self._depths[value] = 1 + max(self._depths.get(v, 0) for v in op.operands)
+
+    def knows(self, values: Iterable[Origin]) -> bool:
+        return all(isinstance(value, Const | Axis) or value in self._depths for value in values)
+
+    def sources(self, values: Iterable[Value]) -> dict[Value, None]:
+        """These values and all that they are computed from."""
+        found: dict[Value, None] = {}
+        pending = list(values)
+        while pending:
+            if (value := pending.pop()) not in found:
+                found[value] = None
+                pending += self.producers[value].operands if value in self.producers else ()
+        return found
+
+    def copy(self, value: Value) -> Value:
+        """Emit what computes `value`, unless that has been done."""
+        if value not in self._copier.mapping:
+            sources = (source for source in self.sources([value]) if not isinstance(source, Const))
+            missing = [source for source in sources if source not in self._copier.mapping]
+            self._copier.run(
+                map(self.producers.__getitem__, sorted(missing, key=self._depths.__getitem__))
+            )
+        return self._copier[value]
+
+    def leaves(self, value: Value, primitive: Primitive) -> list[Value]:
+        """The operands of a nest of one primitive, from left to right."""
+        found, pending = [], [value]
+        while pending:
+            op = self.producers.get(value := pending.pop())
+            if isinstance(op, Apply) and op.primitive is primitive:
+                pending += reversed(op.operands)
+            else:
+                found.append(value)
+        return found
+
+
+def _broadcast_lengths(entry: _Entry) -> Iterator[tuple[Origin, ...]]:
+    conditions = (op.operands[0] for op in entry.ops if isinstance(op, nodes.Check))
+    for clause in (part for whole in conditions for part in entry.leaves(whole, ops.and_)):
+        usual, *unusual = (entry.leaves(option, ops.eq) for option in entry.leaves(clause, ops.or_))
+        broadcasts = unusual and all(len(sides) == 2 and is_const(sides[1], 1) for sides in unusual)
+        if broadcasts and [side.type for side in usual] == [I64, I64] and entry.knows(usual):
+            yield tuple(usual)
+
+
+def _rotating_lengths(function: Function, entry: _Entry) -> Iterator[tuple[Origin, ...]]:
+    loops = [op for op in entry.ops if isinstance(op, nodes.Loop)]
+    carried = {value for loop in loops for value in loop.body.params + loop.results}
+    axes = [Axis(op.operands[0], op.axis) for op in entry.ops if isinstance(op, nodes.Dim)]
+    axes = [axis for axis in axes if axis.array in carried]
+    if axes:
+        for origins in map(Lengths(function).origins, axes):
+            placeholder = any(isinstance(o, Const) and o.value <= 1 for o in origins)
+            if entry.knows(origins) and not placeholder:
+                yield from ((origins[0], other) for other in origins[1:])
+
+
+class _IndexGuesser(Ranges):
     def __init__(self, function: Function) -> None:
         super().__init__()
-        self.params = function.body.params
-        self.lengths = Lengths(function)
-        loops = [op for op in function.body.ops for op in _outermost_loops(op)]
-        self.repeated = set(walk(loops))
-        self.carried = {
-            value
-            for loop in self.repeated
-            if isinstance(loop, nodes.Loop)
-            for value in loop.body.params + loop.results
-        }
-        self.early: dict[Value, Op | None] = dict.fromkeys(self.params)  # Known from the start.
-        self.measured: dict[Axis, Value] = {}
-        self.least_offsets: dict[
-            Affine, int
-        ] = {}  # The premises, by their part that is not literal.
-        self.equal_lengths: dict[tuple[Value, Value], None] = {}
+        self.entry = _Entry(function)
+        self.integers = [param for param in function.body.params if param.type is I64]
+        self.loops = [op for op in self.entry.ops if isinstance(op, nodes.Repeat)]
+        self.repeated = set(walk(self.loops))
+        self.least_offsets: dict[Affine, int] = {}  # Of the premises, by the rest of their form.
         self.covered: list[nodes.Index] = []
-        for param in self.params:
-            if param.type is I64:
-                self.narrow(param, _MODERATE)
+        for param in self.integers:
+            self.narrow(param, _MODERATE)
 
     def newest(self, form: Affine) -> Value:
-        late = {atom: factor for atom, factor in form.terms.items() if atom not in self.early}
+        late = {atom: k for atom, k in form.terms.items() if not self.entry.knows([atom])}
         return super().newest(Affine(late) if late else form)
-
-    def is_early(self, values: Iterable[Value]) -> bool:
-        return all(value in self.early or isinstance(value, Const) for value in values)
-
-    def learn(self, op: Op) -> None:
-        if isinstance(op, Apply | nodes.Dim) and self.is_early(op.operands):
-            self.early[op.result] = op
-        super().learn(op)
-        if isinstance(op, nodes.Dim):
-            axis = Axis(op.operands[0], op.axis)
-            self.measured.setdefault(axis, op.result)
-            if axis.array in self.carried:
-                self.guess_one_length(op.result, axis)
-
-    def guess_one_length(self, length: Value, axis: Axis) -> None:
-        """Buffers that take turns in a loop very likely have one shape."""
-        origins = self.lengths.origins(axis)
-        values = [self.measured.get(o, length) if isinstance(o, Axis) else o for o in origins]
-        if values and all(value in self.early for value in values):
-            self.equal_lengths.update({(values[0], other): None for other in values[1:]})
-            self.forms.equate(length, self.forms[values[0]])
 
     def learn_index(self, op: nodes.Index) -> None:
         """Unlike the real check this teaches nothing, or one array would set another's length."""
         if op not in self.repeated:
             return
         position, length = map(self.exact, op.operands)
-        above = self.premises(length - position - 1, lambda goal: self.is_early(goal.terms))
-        natural = self.premises(position, self.is_plausible)
-        below = natural
+        above = self.premises(length - position - 1, lambda goal: self.entry.knows(goal.terms))
+        below = natural = self.premises(position, self.is_plausible)
         if natural is None:
             below = self.premises(position + length, self.is_plausible)
         if above is None or below is None:
             return
         self.covered.append(op)
         for premise in above + below:
-            varying = Affine(premise.terms)
-            least = self.least_offsets.get(varying, premise.offset)
-            self.least_offsets[varying] = min(least, premise.offset)
+            rest = Affine(premise.terms)
+            self.least_offsets[rest] = min(
+                self.least_offsets.get(rest, premise.offset), premise.offset
+            )
         if natural is not None:
             self.forms.equate(op.result, position)
 
     def is_plausible(self, goal: Affine) -> bool:
         """`-radius >= 0` would mean that the user counts on negative indices."""
-        return self.is_early(goal.terms) and max(goal.terms.values()) > 0
-
-    def computed_from(self, values: Iterable[Value]) -> set[Value]:
-        found, pending = set(), list(values)
-        while pending:
-            if (value := pending.pop()) not in found:
-                found.add(value)
-                op = self.producers.get(value) or self.early.get(value)
-                pending += op.operands if op else ()
-        return found
+        return self.entry.knows(goal.terms) and max(goal.terms.values()) > 0
 
     def emit_checks(self) -> None:
-        loops = (op for op in self.repeated if isinstance(op, nodes.Repeat))
-        limits = [
-            limit
-            for loop in loops
-            for limit in (loop.extents if isinstance(loop, nodes.Parallel) else loop.operands[:1])
-        ]
-        involved = self.computed_from([*limits, *(op.operands[0] for op in self.covered)])
-        for param in self.params:
-            if param.type is I64 and param in involved:
+        limits = [limit for loop in self.loops for limit in counts_of(loop)]
+        involved = self.entry.sources([*limits, *(op.operands[0] for op in self.covered)])
+        for param in self.integers:
+            if param in involved:
                 build.check((param >= _MODERATE.low) & (param <= _MODERATE.high), _FAILURE)
-        atoms = [atom for form in self.least_offsets for atom in form.terms]
-        needed = self.computed_from([*atoms, *(n for pair in self.equal_lengths for n in pair)])
-        copies = Rewriter()
-        copies.run(op for value, op in self.early.items() if op and value in needed)
-        for pair in self.equal_lengths:
-            build.check(ops.eq(*copies.map(pair)), _FAILURE)
         for form, offset in self.least_offsets.items():
-            total = Affine({copies[atom]: factor for atom, factor in form.terms.items()}).emit()
+            total = Affine({self.entry.copy(atom): k for atom, k in form.terms.items()}).emit()
             build.check(total >= -offset, _FAILURE)
-
-
-def _outermost_loops(op: Op) -> Iterator[Op]:
-    if isinstance(op, nodes.Repeat):
-        yield op
-    else:
-        yield from (loop for b in op.blocks for inner in b.ops for loop in _outermost_loops(inner))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.errors import Location
-from unspool.ir import build
+from unspool.ir import build, nodes
 from unspool.ir.core import TRUE, Block, Function, Note, Op, Value, at, collect
 
 
@@ -57,6 +57,11 @@ def rename(function: Function, renamed: Mapping[Value, Value]) -> Function:
 def noted(function: Function, notes: Sequence[tuple[Location | None, str]]) -> Function:
     new = dict.fromkeys((*function.notes, *(Note(*note) for note in notes)))
     return replace(function, notes=tuple(new)) if notes else function
+
+
+def counts_of(loop: nodes.Repeat) -> tuple[Value, ...]:
+    """The limit of a serial loop, or the extents of a parallel one."""
+    return loop.extents if isinstance(loop, nodes.Parallel) else loop.operands[:1]
 
 
 def in_bounds(array: Value, indices: Sequence[Value], axes: Sequence[int] | None = None) -> Value:

@@ -8,11 +8,11 @@ from functools import cached_property
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.decisions import decisive_values
-from unspool.analysis.dependence import Footprint, only_adds
-from unspool.analysis.sums import is_running_sum
+from unspool.analysis.dependence import Footprint, only_adds, scattered_accesses
+from unspool.analysis.sums import is_sum
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Const, Function, Op, Value, emit_all, is_const
-from unspool.ir.traverse import Rewriter, uses, walk
+from unspool.ir.traverse import Rewriter, walk
 from unspool.passes.cells import empty_sum
 from unspool.passes.editing import edit, noted
 
@@ -165,20 +165,9 @@ class _Analysis:
             reduced = only_adds(kernel.accesses[array]) and kernel.is_only_route_to(array)
             if not reduced or kernel.owns(array, outer.body.params, self.forms):
                 return None
-        gathers = [self.gathers(outer, lane) for lane in (inner.counter, outer.body.params[-1])]
-        return inner if gathers[0] < gathers[1] else None
-
-    def gathers(self, kernel: nodes.Parallel, lane: Value) -> int:
-        """How many accesses would be neither shared nor contiguous, with lanes along `lane`."""
-        varying, count = {lane}, 0
-        for op in walk(kernel.body.ops):
-            if not varying.isdisjoint(uses(op) if op.blocks else op.operands):
-                varying.update(op.results)
-            if isinstance(op, nodes.Access) and not varying.isdisjoint(op.indices):
-                last = self.forms[op.indices[-1]]
-                others = (*op.indices[:-1], *last.without(lane).terms)
-                count += last.factor(lane) != 1 or not varying.isdisjoint(others)
-        return count
+        lanes = inner.counter, outer.body.params[-1]
+        merged, as_it_is = (len(scattered_accesses(outer, lane, self.forms)) for lane in lanes)
+        return inner if merged < as_it_is else None
 
 
 def _launches(op: Op) -> bool:
@@ -192,4 +181,4 @@ def _carries_only_sums(loop: nodes.Loop) -> bool:
     numbers = all(not v.is_array and v.scalar.kind != "b" for v in loop.results)
     if not numbers or any(isinstance(op, _ORDERED) for op in walk(loop.body.ops)):
         return False
-    return all(is_running_sum(loop, carry) for carry in loop.carries)
+    return all(is_sum(loop, carry) for carry in loop.carries)

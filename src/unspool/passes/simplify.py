@@ -53,8 +53,12 @@ class _Simplifier(Rewriter):
         self.equals: Scoped[Value, Value] = Scoped()
 
     def map(self, values: Iterable[Value]) -> tuple[Value, ...]:
-        copies = [self.mapping.get(value, value) for value in values]
-        return tuple([self.equals.get(value, value) for value in copies])
+        return tuple([self.canonical(self.mapping.get(value, value)) for value in values])
+
+    def canonical(self, value: Value) -> Value:
+        while (equal := self.equals.get(value)) is not None:
+            value = equal
+        return value
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         operands = self.map(op.operands)
@@ -151,10 +155,14 @@ class _Simplifier(Rewriter):
         self.keep(op, operands)
         test = self.known.producers.get(operands[0])
         if test and test.primitive is ops.eq and test.operands[0].type is I64:
-            first, second = self.map(test.operands)
-            stays, goes = (second, first) if isinstance(second, Const) else (first, second)
-            if not isinstance(goes, Const):
-                self.equals[goes] = stays
+            self.identify(*self.map(test.operands))
+
+    def identify(self, first: Value, second: Value) -> None:
+        """From here on, use one name for two equal integers. A sum could lead back to itself."""
+        stays, goes = (second, first) if isinstance(second, Const) else (first, second)
+        plain = isinstance(stays, Const) or stays in self.known.forms[stays].terms
+        if plain and goes is not stays and not isinstance(goes, Const):
+            self.equals[goes] = stays
 
     def length(self, op: nodes.Dim, array: Value) -> Value:
         if array in self.lengths:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from unspool.ir import nodes, ops
+from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk
 
@@ -25,14 +25,16 @@ def strip_prints(function: Function) -> Function:
 
 
 def _is_mark(op: Op) -> bool:
-    stopped = isinstance(op, Apply) and op.primitive is ops.stop_gradient
-    return stopped or isinstance(op, nodes.Custom)
+    scalar = isinstance(op, Apply) and op.primitive in (ops.stop_gradient, ops.tangent)
+    return scalar or isinstance(op, nodes.Custom)
 
 
 class _WithoutMarks(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if isinstance(op, nodes.Custom):
             return self.map(output for output in op.outputs if not output.is_array)
+        if isinstance(op, Apply) and op.primitive is ops.tangent:
+            return [build.zero(op.result.scalar)]
         return self.map(op.operands) if _is_mark(op) else self.copy(op)
 
 

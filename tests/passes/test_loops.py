@@ -1,0 +1,235 @@
+"""Loops are merged, fused and made parallel only where their trips cannot meet."""
+
+import math
+
+import numpy as np
+import pytest
+from optimizer import Optimized, count, loops, numbers
+
+from unspool import parallel
+from unspool.analysis.affine import Affines
+from unspool.analysis.aliases import Aliases
+from unspool.analysis.dependence import owned_arrays
+from unspool.ir import nodes, ops
+
+
+def kernels(function):
+    return loops(function, nodes.Parallel)
+
+
+def assert_no_iterations_add_to_one_element(function):
+    forms, aliases = Affines(function), Aliases(function)
+    for kernel in kernels(function):
+        assert {add.array for add in loops(kernel, nodes.AddTo)} <= owned_arrays(
+            kernel, forms, aliases
+        )
+
+
+def wave(c, start, steps):
+    height, width = c.shape
+    old, now, new = start.copy(), start.copy(), np.zeros_like(start)
+    for _ in range(steps):
+        for y in parallel(1, height - 1):
+            for x in range(1, width - 1):
+                around = now[y - 1, x] + now[y + 1, x] + now[y, x - 1] + now[y, x + 1]
+                new[y, x] = 2.0 * now[y, x] - old[y, x] + c[y, x] * (around - 4.0 * now[y, x])
+        old, now, new = now, new, old
+    return np.sum(now * now)
+
+
+def test_rows_merge_into_one_grid_whose_adjoint_is_a_gather():
+    program = Optimized(wave, numbers(5, 6), numbers(5, 6, seed=1), 3)
+    for variant in (program.exact, program.optimistic):
+        assert count(nodes.Loop, kernels(variant)) == 0
+    assert_no_iterations_add_to_one_element(program.gradient)
+    for shape in [(2, 7), (3, 5), (0, 5)]:
+        program.check(numbers(*shape), numbers(*shape, seed=1), 2)
+
+
+def running(a):
+    for y in parallel(a.shape[0]):
+        for x in range(1, a.shape[1]):
+            a[y, x] = a[y, x - 1] * a[y, x]
+    return np.sum(a)
+
+
+def ragged(a):
+    for y in parallel(a.shape[0]):
+        for x in range(y):
+            a[y, x] = a[y, x] ** 2
+    return np.sum(a)
+
+
+def last_wins(a):
+    out = np.zeros(len(a))
+    for y in parallel(a.shape[0]):
+        for x in range(a.shape[1]):
+            out[y] = a[y, x] * 2.0
+    return np.sum(out)
+
+
+def pivot(a):
+    for y in parallel(a.shape[0]):
+        first = a[y, 0]
+        for x in range(a.shape[1]):
+            a[y, x] = a[y, x] / first
+    return np.sum(a)
+
+
+@pytest.mark.parametrize("f", [running, ragged, last_wins, pivot])
+def test_rows_whose_trips_depend_on_each_other_stay_serial(f):
+    assert count(nodes.Loop, kernels(Optimized(f, numbers(5, 6)).optimistic)) == 1
+
+
+def test_an_independent_serial_loop_runs_in_parallel():
+    def plain(a):
+        out = np.empty_like(a)
+        total = 0.0
+        for y in range(a.shape[0]):
+            for x in range(a.shape[1]):
+                out[y, x] = math.sin(a[y, x])
+                total += out[y, x] * a[y, x]
+        return total
+
+    program = Optimized(plain, numbers(5, 6))
+    assert count(nodes.Loop, program.optimistic) == 0
+
+
+def shifted(x):
+    for i in range(1, len(x)):
+        x[i] = x[i - 1] * x[i]
+    return x[-1]
+
+
+def product(x):
+    total = 1.0
+    for i in range(len(x)):
+        total = total * 0.5 + x[i]
+    return total
+
+
+def compared(x):
+    total = 0.0
+    for i in range(len(x)):
+        total += x[i]
+    return x[0] if total == 3.0 else x[1]
+
+
+def raising(x):
+    total = 0.0
+    for i in range(len(x)):
+        assert x[i] < 2.0
+        total += x[i]
+    return total
+
+
+@pytest.mark.parametrize("f", [shifted, product, compared, raising])
+def test_a_serial_loop_whose_order_matters_stays_serial(f):
+    assert not kernels(Optimized(f, numbers(6)).optimistic)
+
+
+def test_a_producer_and_its_consumer_fuse_and_need_no_array_between_them():
+    def chain(x):
+        t = np.empty(len(x))
+        for i in parallel(len(x)):
+            t[i] = math.exp(x[i])
+        total = 0.0
+        for j in parallel(len(x)):
+            total += t[j] * x[j]
+        return total
+
+    program = Optimized(chain, numbers(6))
+    assert len(kernels(program.value)) == 1 and count(nodes.Alloc, program.value) == 0
+
+
+def reads_neighbour(x):
+    t = x.copy()
+    for i in parallel(len(x) - 1):
+        t[i] = x[i] ** 2
+    total = 0.0
+    for i in parallel(len(x) - 1):
+        total += t[i + 1] * t[i]
+    return total
+
+
+def overwrites_neighbour(x):
+    total = 0.0
+    for i in parallel(len(x) - 1):
+        total += x[i] * x[i]
+    for i in parallel(len(x) - 1):
+        x[i + 1] = 2.0
+    return total
+
+
+def needs_the_sum(x):
+    mean = np.mean(x)
+    return np.sum((x - mean) ** 2)
+
+
+@pytest.mark.parametrize("f", [reads_neighbour, overwrites_neighbour, needs_the_sum])
+def test_loops_that_meet_across_iterations_do_not_fuse(f):
+    Optimized(f, numbers(6))
+
+
+def boundaries(x):
+    total = 0.0
+    for i in parallel(len(x)):
+        left = x[i - 1] if i > 0 else 0.0
+        right = x[i + 2] if i + 2 < len(x) else 0.0
+        total += math.sin(left * x[i] + right)
+    return total
+
+
+def weighted(x):
+    total = 0.0
+    for i in parallel(len(x) - 2):
+        total += math.tanh(0.25 * x[i] - x[i + 1] + 3.0 * x[i + 2])
+    return total
+
+
+def scattered(x):
+    out = np.zeros(len(x) + 1)
+    for i in parallel(len(x)):
+        out[i] -= x[i] ** 2
+        out[i + 1] += x[i] ** 2
+    return np.sum(out**3)
+
+
+@pytest.mark.parametrize("f", [boundaries, weighted, scattered])
+def test_neighbours_are_gathered_up_to_the_edges(f):
+    program = Optimized(f, numbers(7))
+    assert_no_iterations_add_to_one_element(program.gradient)
+    for length in range(4):
+        program.check(numbers(length))
+
+
+def test_a_stencil_of_vectors_is_gathered_by_component():
+    def curl(v):
+        total = 0.0
+        for y, x in parallel((v.shape[0] - 1, v.shape[1] - 1)):
+            total += math.sin(v[y + 1, x, 0] - v[y, x, 0] - v[y, x + 1, 1] + v[y, x, 1])
+        return total
+
+    program = Optimized(curl, numbers(5, 6, 7))
+    assert_no_iterations_add_to_one_element(program.gradient)
+    program.check(numbers(1, 5, 0))
+
+
+def test_rounding_changes_only_where_no_decision_depends_on_it():
+    def mixed(x, buffer):
+        buffer[0] = x[0] * x[1] - x[2]
+        total = x[3] * x[4] + x[0] / math.sqrt(x[1])
+        for i in range(int(x[4])):
+            total += 1.0 if buffer[i] == 0.0 else 100.0
+        return total
+
+    third = 1 / 3  # Rounded, its product with 3 is 1. Fused, it is not.
+    program = Optimized(mixed, np.array([third, 3.0, 1.0, 0.7, 1.0]), np.zeros(1))
+    assert count(ops.fma, program.value) == count(ops.rsqrt, program.value) == 1
+
+
+def test_a_vector_crossed_with_itself_is_exactly_zero():
+    def cross(x):
+        return x[0] * x[1] - x[2] * x[3]
+
+    Optimized(cross, numbers(5)).check(np.array([0.1, 0.7, 0.7, 0.1, 0.0]), tolerance=0)

@@ -1,0 +1,181 @@
+"""Elements move into values, and out of loops, only where nothing else can reach them."""
+
+import math
+
+import numpy as np
+import pytest
+from optimizer import Optimized, count, loops, numbers
+
+import unspool
+from unspool import parallel
+from unspool.ir import nodes, ops
+
+
+def test_invariant_work_leaves_the_loop_and_an_empty_loop_reads_nothing():
+    def scaled(x, w, k):
+        total = 1.0
+        for i in range(len(x)):
+            total *= x[i] + math.exp(w[k])
+        return total
+
+    program = Optimized(scaled, numbers(5), numbers(3), -1)
+    (loop,) = loops(program.exact)
+    assert count(ops.exp, [loop]) == 0 and count(nodes.Load, [loop]) == 1
+    program.check(numbers(0), numbers(0), 4)
+    program.check(numbers(2), numbers(3), 3)
+
+
+def test_a_load_stays_in_a_loop_that_may_write_it():
+    def feedback(x, places):
+        total = 0.0
+        for i in range(len(places)):
+            total += x[0] ** 2
+            x[places[i]] = total
+        return total
+
+    Optimized(feedback, numbers(3), np.array([1, 0, 2, 0, 1]))
+
+
+def test_loads_are_not_reused_across_a_write_through_another_name():
+    def chosen(x, flag):
+        a, b = x.copy(), x.copy()
+        c = a if flag > 0 else b
+        flat = a.reshape(-1)
+        before = a[0, 1]
+        c[0, 1] = before * 3.0
+        middle = a[0, 1]
+        flat[1] = middle * middle
+        return before + middle + a[0, 1] + b[0, 1]
+
+    Optimized(chosen, numbers(5, 6), 1).check(numbers(5, 6), 0)
+
+
+def test_an_element_updated_in_a_loop_becomes_a_carried_value():
+    def decay(x, w):
+        total = 0.0
+        for i in parallel(len(x)):
+            for k in range(len(w)):
+                x[i] *= w[k]
+                if w[k] > 1.0:
+                    x[i] += 0.25
+            total += x[i]
+        return total
+
+    program = Optimized(decay, numbers(5), numbers(6))
+    for variant in (program.exact, program.optimistic):
+        assert count(nodes.Write, loops(variant, nodes.Loop)) == 0
+    program.check(numbers(5), numbers(0))
+
+
+def test_an_element_stays_in_memory_if_another_index_may_be_the_same():
+    def overlap(x, i, j, n):
+        for _ in range(n):
+            x[i] = x[i] * 0.5 + x[j]
+            x[j] += x[0]
+        return x[i] * x[j]
+
+    program = Optimized(overlap, numbers(5), 1, 1, 3)
+    for i, j in [(0, 1), (1, 0), (2, -3), (2, 3)]:
+        program.check(numbers(5), i, j, 3)
+
+
+def test_an_iteration_does_not_write_back_an_element_that_is_not_its_own():
+    def one_writer(x, out, n):
+        for i in parallel(len(x)):
+            for _ in range(n):
+                if i == 2:
+                    out[0] = out[0] * x[i]
+        return out[0]
+
+    program = Optimized(one_writer, numbers(5), numbers(1), 3)
+    assert count(nodes.Store, loops(program.optimistic, nodes.Loop)) == 1
+
+
+def test_additions_to_one_element_become_a_reduction():
+    def moments(x, sums):
+        for i in parallel(len(x)):
+            sums[0] += x[i]
+            if x[i] > 1.0:
+                sums[1] += x[i] * sums[2]
+        return sums[0] * sums[1]
+
+    def affine(x, w):
+        total = 0.0
+        for i in parallel(len(x)):
+            total += math.sin(w[0] * x[i] + w[1])
+        return total
+
+    program = Optimized(affine, numbers(6), numbers(2))
+    kernels = loops(program.gradient, nodes.Parallel)
+    assert max(len(kernel.reductions) for kernel in kernels) == 3
+    program.check(numbers(0), numbers(0))
+    Optimized(moments, numbers(6), numbers(3)).check(numbers(0), numbers(0))
+
+
+def test_a_small_local_array_needs_no_memory():
+    def rotate(x, n):
+        total = 0.0
+        for i in parallel(len(x)):
+            v = np.zeros(3)
+            for a in range(3):
+                for b in range(a + 1):
+                    v[a] += x[i] * (b + 1)
+            for _ in range(n):
+                if v[0] < 2.0:
+                    v[0], v[1] = v[1] * 0.5, v[0] + v[2]
+            total += v[0] * v[1]
+        return total
+
+    program = Optimized(rotate, numbers(5), 3)
+    assert count(nodes.Alloc, program.exact) == 0
+
+
+def test_writes_merge_only_if_nothing_reads_between_them():
+    def rewrite(x, y, i, j):
+        y[i] = x[0]
+        y[i] += x[1]
+        seen = y[j]
+        y[i] = x[2]
+        y[j] += seen
+        y[i] = y[i] * x[3]
+        return y[i] + seen
+
+    Optimized(rewrite, numbers(5), numbers(5), 1, 1).check(numbers(5), numbers(5), 1, 2)
+
+
+def test_a_fully_written_gradient_is_not_zeroed_first():
+    def squares(x):
+        return np.sum(np.sin(x))
+
+    program = Optimized(squares, numbers(6))
+    assert not any(alloc.zeroed for alloc in loops(program.gradient, nodes.Alloc))
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3])
+def test_the_derivative_is_stopped_where_the_user_stops_it(steps):
+    def stopped(x, steps):
+        y = x.copy()
+        for _ in range(steps):
+            y[0] = unspool.stop_gradient(y[0]) * y[1] + y[0]
+        return y[0]
+
+    Optimized(stopped, numbers(5), steps)
+
+
+@pytest.mark.parametrize("width", [0, 5, 258])
+def test_a_row_that_is_read_many_times_is_staged(width):
+    def distances(points, centres):
+        total = 0.0
+        for p in parallel(len(points)):
+            nearest = 1e9
+            for k in range(len(centres)):
+                square = 0.0
+                for a in range(points.shape[1]):
+                    square += (points[p, a] - centres[k, a]) ** 2
+                nearest = min(nearest, square)
+            total += nearest
+        return total
+
+    program = Optimized(distances, numbers(2, 20), numbers(2, 20, seed=1))
+    assert count(nodes.Alloc, loops(program.value, nodes.Parallel)) == 1
+    program.check(numbers(2, width), numbers(2, width, seed=1))
