@@ -29,8 +29,8 @@ class Program:
 
     @cached_property
     def slot_order(self) -> dict[nodes.Slot, int]:
-        slots = dict.fromkeys(op.slot for op in self.ops if isinstance(op, nodes.Push))
-        return {slot: place for place, slot in enumerate(slots)}
+        slots = (op.slot for op in self.ops if isinstance(op, nodes.Push | nodes.Pop))
+        return {slot: place for place, slot in enumerate(dict.fromkeys(slots))}
 
     @cached_property
     def history(self) -> set[Value]:

@@ -1,0 +1,153 @@
+"""Code that runs across lanes computes what the interpreter does, on every kind of processor."""
+
+import itertools
+
+import numpy as np
+import pytest
+import random_kernels
+from processors import PROCESSORS, compiled
+
+from unspool import maths
+from unspool.backends.cpu import Cpu, plan, target
+from unspool.backends.interpreter import interpret
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Primitive
+from unspool.ir.types import F32, F64, I64, SCALARS, U8, Array
+
+MEMORY = 2**30
+OUT_OF_RANGE = nodes.Failure(IndexError, "index {} of {}")
+BASIC = [p for p in vars(ops).values() if isinstance(p, Primitive) and p not in maths.EXPANSIONS]
+BASIC.remove(ops.tangent)  # No back end sees it.
+
+
+def assert_same(got, wanted):
+    for a, b in zip(got, wanted, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_kernels_match_the_interpreter(seed, monkeypatch):
+    options = plan._options
+
+    def one_option(loop, nest):  # Whatever the cost model prefers, each plan must be right.
+        every = list(options(loop, nest))
+        return [every[0 if seed % 2 else seed // 2 % len(every)]]
+
+    monkeypatch.setattr(plan, "_options", one_option)
+    function, arguments = random_kernels.function(seed), random_kernels.arguments(seed)
+    run = compiled(function, list(PROCESSORS)[seed % len(PROCESSORS)])
+    assert_same(run(arguments, MEMORY), interpret(function, arguments))
+
+
+def edge_values(type):
+    if type.is_float:
+        return [0.0, -1.5, 2.5, 1e-40, 255.9, -129.0, 2.0**31, -(2.0**63), 2.0**100, np.inf, np.nan]
+    if not type.is_integer:
+        return [False, True]
+    limits = np.iinfo(type.dtype)
+    return [
+        0,
+        1,
+        3,
+        100,
+        limits.min,
+        limits.max,
+        limits.min + 7,
+        limits.max // 2,
+        limits.max - 1,
+    ] + [-1] * (type.kind == "i")
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize(
+    "type", [SCALARS[np.dtype(name)] for name in ["?", "i1", "u2", "i4", "i8", "u8", "f4", "f8"]], ids=str
+)
+def test_each_primitive_is_right_at_the_edges_of_its_type(type, processor, monkeypatch):
+    options = plan._options
+    monkeypatch.setattr(plan, "_options", lambda *given: [next(options(*given))])
+
+    def results(a, b):
+        for primitive in BASIC:
+            if type.kind in primitive.kinds and "*" not in primitive.signature:
+                operands = iter([a, b, a])
+                yield primitive(
+                    *(
+                        next(operands) if t == "T" else ops.eq(a, b)
+                        for t in primitive.signature[:-1]
+                    )
+                )
+        yield from (build.cast(a, to) for to in SCALARS.values())
+
+    def program(x, y):
+        outs = []
+
+        def iteration(i):
+            for k, value in enumerate(results(build.load(x, [i]), build.load(y, [i]))):
+                build.store(outs[k], [i], value)
+
+        for value in results(build.load(x, [0]), build.load(y, [0])):
+            outs.append(build.alloc(value.scalar, build.shape(x)))
+        build.parallel(build.shape(x), iteration)
+        return outs
+
+    function = build.function("edges", [Array(type, (None,))] * 2, program)
+    pairs = np.array(list(itertools.product(edge_values(type), repeat=2)), type.dtype)
+    arguments = [pairs[:, 0].copy(), pairs[:, 1].copy()]
+    assert_same(compiled(function, processor)(arguments, MEMORY), interpret(function, arguments))
+
+
+def gather_sum(element):
+    def program(x, positions):
+        def iteration(i):
+            at = build.index(build.load(positions, [i]), build.dim(x, 0), OUT_OF_RANGE)
+            return [build.cast(build.load(x, [at]), I64)]
+
+        return build.parallel(build.shape(positions), iteration, [(ops.add, build.i64(0))])
+
+    return build.function("gather", [Array(element, (None,)), Array(I64, (None,))], program)
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_the_first_bad_index_is_reported_whichever_thread_meets_it(processor):
+    run = compiled(gather_sum(F32), processor)
+    positions = np.zeros(100_000, np.int64)
+    positions[[40_003, 40_005, 90_000]] = [2**32 + 1, -11, 77]
+    with pytest.raises(IndexError, match=f"index {2**32 + 1} of 10"):
+        run([np.ones(10, np.float32), positions], MEMORY)
+    assert run([np.ones(10, np.float32), positions[:40_003]], MEMORY) == [40_003]
+
+
+def test_arrays_of_more_than_two_billion_elements_are_indexed_in_full():
+    x = np.zeros(2**32 + 100, np.uint8)  # Only the pages written below take memory.
+    positions = np.array([3, 2**31 + 1, 2**32 + 3, -1] * 10)
+    x[positions[:4]] = [1, 10, 100, 7]
+    assert compiled(gather_sum(U8))([x, positions], MEMORY) == [1180]
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize("columns", [0, 1, 16, 77])
+def test_a_contiguous_inner_loop_is_the_one_vectorised(columns, processor):
+    def program(a, x):
+        out = build.alloc(F64, [build.dim(a, 0)])
+
+        def row(i):
+            def term(j, total):
+                return [ops.fma(build.load(a, [i, j]), build.load(x, [j]), total)]
+
+            build.store(out, [i], *build.for_(build.dim(a, 1), [build.zero(F64)], term))
+
+        build.parallel(build.shape(out), row)
+        return [out]
+
+    function = build.function("product", [Array(F64, (None, None)), Array(F64, (None,))], program)
+    a = np.arange(50.0 * columns).reshape(50, columns)
+    assert_same(compiled(function, processor)([a, a[1]], MEMORY), [a @ a[1]])
+    assert any(
+        "inner loop vectorised" in n.text for n in Cpu(PROCESSORS[processor]).explain(function)
+    )
+
+
+@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin"])
+def test_kernels_compile_for_neon(triple):
+    neon = Cpu(target.describe(triple, "generic", "+neon"))
+    assert len(neon.compile(random_kernels.function(1)).code) > 1000

@@ -1,0 +1,230 @@
+"""Memory, history, threads and signals: whatever ends a call, the next one works."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from processors import compiled
+
+from unspool.backends.cpu.executable import thread_count
+from unspool.errors import HistoryOverflow
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import emit
+from unspool.ir.types import F64, I8, I64, Array
+
+MEMORY = 2**30
+VECTOR = Array(F64, (None,))
+STOP = nodes.Failure(ValueError, "stopped at {}")
+needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs /proc")
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def doubled(x):
+    out = build.alloc(F64, build.shape(x))
+    build.parallel(build.shape(x), lambda i: build.store(out, [i], build.load(x, [i]) * 2))
+    return out
+
+
+@pytest.fixture(scope="module")
+def double():
+    return compiled(build.function("double", [VECTOR], lambda x: [doubled(x)]))
+
+
+@pytest.fixture(scope="module")
+def steps():
+    """Makes an array at each step, keeps it on the tape, and sums them all on the way back."""
+
+    def program(x, count, bad):
+        slot = nodes.Slot()
+
+        def forward(k, now):
+            build.check(ops.ne(k, bad), STOP, k)
+            build.push(slot, [now, k])
+            return [doubled(now)]
+
+        def backward(k, total):
+            then, _ = build.pop(slot, [x, k])
+            return [total + build.load(then, [0])]
+
+        (last,) = build.for_(count, [x], forward)
+        return (*build.for_(count, [build.zero(F64)], backward, descending=True), last, last)
+
+    return compiled(build.function("steps", [VECTOR, I64, I64], program))
+
+
+def test_an_argument_comes_back_as_itself_and_other_results_are_the_callers(steps):
+    x = np.ones(5)
+    assert steps([x, 0, -1], MEMORY)[1] is x
+    total, last, again = steps([x, 4, -1], MEMORY)
+    steps([x * 3, 4, -1], MEMORY)
+    assert (total, list(last)) == (15, [16] * 5)
+    assert again is last and last.flags.writeable
+
+
+def test_results_outlive_their_function():
+    run = compiled(build.function("double", [VECTOR], lambda x: [doubled(x)]))
+    (out,) = run([np.arange(9.0)], MEMORY)
+    del run
+    gc.collect()
+    np.testing.assert_array_equal(out, 2 * np.arange(9.0))
+
+
+@needs_proc
+def test_calls_that_fail_or_succeed_leak_nothing(steps):
+    x = np.ones(2**14)
+
+    def calls(count):
+        for _ in range(count):
+            steps([x, 6, -1], MEMORY)
+            with pytest.raises(ValueError, match="stopped at 4"):
+                steps([x, 6, 4], MEMORY)
+            with pytest.raises(HistoryOverflow):
+                steps([x, 6, -1], 100)
+
+    calls(5)
+    before = resident_bytes()
+    calls(300)
+    assert resident_bytes() - before < 8 * x.nbytes + 2**21
+
+
+@needs_proc
+def test_arrays_of_ever_new_sizes_do_not_pile_up():
+    def program(count):
+        def step(k):
+            array = build.alloc(I8, [(k + 20) * 2**18])
+            build.parallel(build.shape(array), lambda i: build.store(array, [i], 1))
+
+        build.for_(count, [], step)
+
+    run = compiled(build.function("growing", [I64], program))
+    before = resident_bytes()
+    run([60], MEMORY)
+    assert resident_bytes() - before < 80 * 2**20  # All of them would take 750 MiB.
+
+
+@pytest.mark.parametrize("length", [2**27, 2**32, 2**62])
+def test_a_failed_allocation_is_a_memory_error(length):
+    def program(n, local):
+        def iteration(_):
+            return [build.load(build.alloc(I64, [local, local], zeroed=True), [0, 0])]
+
+        array = build.alloc(F64, [n, n], zeroed=True)
+        return (*build.parallel([3], iteration, [(ops.add, n)]), array)
+
+    run = compiled(build.function("huge", [I64, I64], program))
+    for arguments in ([length, 1], [1, length]):
+        with pytest.raises(MemoryError):
+            run(arguments, MEMORY)
+    assert run([2, 300], MEMORY)[0] == 2
+
+
+def test_a_tape_grows_within_its_budget_or_beyond_it_if_checkpointed():
+    def program(count):
+        slot = nodes.Slot()
+
+        def iteration(i):
+            build.for_(count, [], lambda k: build.push(slot, [k * i]))
+            return build.for_(count, [i], lambda k, s: [s + build.pop(slot, [k])[0]], True)
+
+        return build.parallel([40], iteration, [(ops.add, build.i64(0))])
+
+    function, count = build.function("taped", [I64], program), 20_000
+    wanted, run = [780 * (1 + count * (count - 1) // 2)], compiled(function)
+    with pytest.raises(HistoryOverflow):
+        run([count], 100_000)
+    assert run([count], MEMORY) == wanted
+    assert 8 * count <= run.peak_history <= MEMORY
+    assert compiled(replace(function, checkpointed=True))([count], 1) == wanted
+
+
+def spin(limit):
+    return build.for_(limit, [build.i64(1)], lambda k, x: [x * x + k])[0]
+
+
+LONG_RUNS = {
+    "host loop": lambda n: [spin(n)],
+    "short loops in a long one": lambda n: build.for_(
+        ops.minimum(n, 4000),
+        [n],
+        lambda _, x: build.for_(
+            ops.minimum(n, 4000), [x], lambda _, y: [y * spin(ops.minimum(y & 63 | 4000, n))]
+        ),
+    ),
+    "parallel loop": lambda n: build.parallel([n], lambda i: [i * i], [(ops.add, n)]),
+    "one lane on a worker": lambda n: build.parallel(
+        [10_000], lambda i: [spin(ops.select(ops.eq(i, 9_999), n, 0))], [(ops.add, n)]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LONG_RUNS)
+def test_ctrl_c_stops_an_endless_run(name):
+    run = compiled(build.function("endless", [I64], LONG_RUNS[name]))
+    wanted = run([3], MEMORY)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+            run([2**62], MEMORY)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert run([3], MEMORY) == wanted
+
+
+def test_several_threads_can_call_at_once(double):
+    inputs = [np.full(50_000, float(k)) for k in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda x: double([x], MEMORY)[0], inputs))
+    np.testing.assert_array_equal(outputs, 2 * np.array(inputs))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_call(double):
+    x = np.arange(100_000.0)
+    double([x], MEMORY)
+
+    def child():
+        os._exit(0 if (double([x], MEMORY)[0] == 2 * x).all() else 1)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_idle_workers_use_no_processor_time(double):
+    double([np.ones(100_000)], MEMORY)
+    time.sleep(0.1)
+    before = time.process_time()
+    time.sleep(0.2)
+    assert time.process_time() - before < 0.05
+
+
+def test_prints_come_in_the_order_of_the_iterations(capsys):
+    def program(n):
+        def iteration(i):
+            emit(nodes.Print(template="{} {};", operands=(i, build.cast(i, F64) / 2)))
+
+        build.parallel([n], iteration)
+
+    compiled(build.function("prints", [I64], program))([3000], MEMORY)
+    assert capsys.readouterr().out == "".join(f"{i} {i / 2};" for i in range(3000))
+
+
+def test_the_thread_count_follows_the_environment(monkeypatch):
+    monkeypatch.setenv("UNSPOOL_NUM_THREADS", "7")
+    assert thread_count() == 7
+    monkeypatch.setenv("UNSPOOL_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="UNSPOOL_NUM_THREADS"):
+        thread_count()

@@ -1,0 +1,28 @@
+"""The processors whose code can run here, and running IR on them."""
+
+from dataclasses import replace
+
+from unspool.backends import sites
+from unspool.backends.cpu import Cpu, target
+from unspool.ir.verifier import verify
+
+
+def _runnable():
+    host = target.host()
+    yield f"{host.register_bits}-bit", host
+    if host.has_mask_registers:
+        host = target.describe(host.triple, "haswell", "+avx2,+fma")
+        yield "256-bit", host
+    if host.has_masked_memory:  # As on NEON.
+        yield "128-bit", replace(host, register_bits=128, has_masked_memory=False)
+
+
+PROCESSORS = dict(_runnable())
+
+
+def compiled(function, processor=None, threads=3):
+    verify(function)
+    backend = Cpu(PROCESSORS[processor]) if processor else Cpu()
+    executable = backend.load(backend.compile(function), sites.raisable(function))
+    executable.threads = threads
+    return executable
