@@ -13,13 +13,15 @@ import numpy as np
 from unspool.frontend import library, merging, objects, operators, structs
 from unspool.frontend.assumptions import Restart
 from unspool.frontend.captures import adopt
-from unspool.frontend.indexing import as_index, escaped, subscript
+from unspool.frontend.indexing import as_index, escaped, selection, subscript
 from unspool.frontend.iteration import Range, as_sequence
+from unspool.frontend.library.shapes import rearranged
 from unspool.frontend.state import Tracer
 from unspool.frontend.values import (
     ArrayValue,
     Bound,
     Intrinsic,
+    Lazy,
     Number,
     Object,
     Shared,
@@ -54,8 +56,8 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
     if isinstance(container, ArrayValue):
         indices = _indices(cx, index)
         if _is_fancy(indices):
-            return library.gather(cx, container, indices)
-        view = subscript(cx, cx.force(container), indices, name)
+            return library.gather(cx, container, indices, name)
+        view = _part(cx, container, indices, name)
         return view if view.rank or any(i is Ellipsis for i in indices) else Number(view.at(()))
     method = structs.special(cx, container, "__getitem__")
     if method is not None:
@@ -80,6 +82,14 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
             raise cx.error("this is not a valid slice", "use integers, and a step other than 0")
         return (list if isinstance(container, list) else tuple)(items[slice(*bounds)])
     return _item_of_sequence(cx, items, index, name)
+
+
+def _part(cx: Tracer, array: ArrayValue, indices: Sequence[Object], name: str) -> ArrayValue:
+    """Of an array expression, only the part that is asked for is computed."""
+    part = rearranged(array, *selection(cx, array, indices, name))
+    if isinstance(part, Lazy) and isinstance(array, Lazy):
+        part.stands_for = array.stands_for
+    return part
 
 
 def _out_of_range(name: str) -> nodes.Failure:
@@ -112,7 +122,7 @@ def set_item(cx: Tracer, container: Object, index: Object, value: Object, name: 
     array, indices = _writable(cx, container, name), _indices(cx, index)
     value = objects.all_ready(cx, value)
     if _is_fancy(indices):
-        library.scatter(cx, array, indices, value, None)
+        library.scatter(cx, array, indices, value, None, name)
     else:
         library.assign(cx, subscript(cx, array, indices, name), value)
 
@@ -142,7 +152,7 @@ def update_item(
         return
     array, indices = _writable(cx, container, name), _indices(cx, index)
     if _is_fancy(indices):
-        library.scatter(cx, array, indices, objects.all_ready(cx, operand()), function)
+        library.scatter(cx, array, indices, objects.all_ready(cx, operand()), function, name)
         return
     target = subscript(cx, array, indices, name)
     code: list[Op] = cx.new_path({}).ops

@@ -41,7 +41,7 @@ def array_form(join: Join, label: Label, views: Sequence[View]) -> Form | None:
 
 
 def _in_one_array(join: Join, views: Sequence[View]) -> bool:
-    kinds = {(place.base, _axes(place)) for view in views for place in view.places}
+    kinds = {(place.base, place.axes) for view in views for place in view.places}
     return len(kinds) == 1 and join.survives(views[0].places[0].base)
 
 
@@ -91,14 +91,6 @@ class ElementsForm(Form):
         return made
 
 
-def _axes(place: Place) -> tuple[int | None, ...]:
-    return tuple(track.axis for track in place.tracks)
-
-
-def _numbers(place: Place) -> list[Value]:
-    return [value for track in place.tracks for value in (track.offset, track.step)]
-
-
 def _shared(join: Join, rows: Sequence[Sequence[Value]]) -> Slots:
     columns = zip(*rows, strict=True)
     return tuple(c[0] if len(set(c)) == 1 and join.survives(c[0]) else None for c in columns)
@@ -115,7 +107,7 @@ def _filled(slots: Slots, values: Iterator[Value]) -> list[Value]:
 @dataclass(frozen=True)
 class _PlaceForm:
     base: Value | Array  # A type, if the handle itself is passed on.
-    axes: tuple[int | None, ...]
+    axes: tuple[tuple[int, ...], ...]
     numbers: Slots
 
     @property
@@ -124,18 +116,20 @@ class _PlaceForm:
         return handle + [I64] * self.numbers.count(None)
 
     def holds(self, place: Place) -> bool:
-        return self.axes == _axes(place) and (
-            isinstance(self.base, Array) or self.base is place.base
-        )
+        return self.axes == place.axes and (isinstance(self.base, Array) or self.base is place.base)
 
     def flatten(self, place: Place) -> list[Value]:
         handle = [build.retype(place.base, self.base)] if isinstance(self.base, Array) else []
-        return handle + _varying(self.numbers, _numbers(place))
+        return handle + _varying(self.numbers, place.numbers)
 
     def build(self, values: Iterator[Value]) -> Place:
         base = next(values) if isinstance(self.base, Array) else self.base
-        numbers = _filled(self.numbers, values)
-        return Place(base, tuple(map(Track, numbers[::2], self.axes, numbers[1::2])))
+        numbers = iter(_filled(self.numbers, values))
+        tracks = [
+            Track.summing(next(numbers), [(axis, next(numbers)) for axis in axes])
+            for axes in self.axes
+        ]
+        return Place(base, tuple(tracks))
 
 
 def _place_form(join: Join, places: Sequence[Place]) -> _PlaceForm:
@@ -144,8 +138,8 @@ def _place_form(join: Join, places: Sequence[Place]) -> _PlaceForm:
     lengths = zip(*(type.shape for type in types), strict=True)
     shape = tuple(column[0] if len(set(column)) == 1 else None for column in lengths)
     handle = Array(types[0].element, shape, strided=any(type.strided for type in types))
-    numbers = _shared(join, [_numbers(place) for place in places])
-    return _PlaceForm(handle if shared is None else shared, _axes(places[0]), numbers)
+    numbers = _shared(join, [place.numbers for place in places])
+    return _PlaceForm(handle if shared is None else shared, places[0].axes, numbers)
 
 
 def _view_form(join: Join, label: Label, views: Sequence[View]) -> Form:
@@ -155,7 +149,7 @@ def _view_form(join: Join, label: Label, views: Sequence[View]) -> Form:
     for view in views:
         for place in view.places:
             kept = join.keep(place, flattening=False) if join.cx.in_kernel else place
-            groups.setdefault((join.cx.in_kernel and kept.base, _axes(kept)), []).append(kept)
+            groups.setdefault((join.cx.in_kernel and kept.base, kept.axes), []).append(kept)
             whole = whole and kept is place
     places = tuple(_place_form(join, group) for group in groups.values())
     shape = _shared(join, [view.shape for view in views])

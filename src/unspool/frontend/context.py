@@ -10,8 +10,11 @@ from typing import Any
 
 from unspool.errors import CompileError, Location
 from unspool.frontend.assumptions import Assumptions, Restart, Site
+from unspool.frontend.copies import Copy
+from unspool.frontend.stretching import unswitched
 from unspool.frontend.values import (
     ArrayValue,
+    Lazy,
     Number,
     Object,
     kind_of,
@@ -19,7 +22,7 @@ from unspool.frontend.values import (
     positions,
     small_shape,
 )
-from unspool.frontend.views import Place, Track, View
+from unspool.frontend.views import View
 from unspool.ir import build, nodes
 from unspool.ir.build import Values
 from unspool.ir.core import Apply, Const, Op, Value, collect, const, emit_all
@@ -54,8 +57,11 @@ class Kernel:
 
 
 class Context(ABC):
-    def __init__(self, precision: Scalar, assumptions: Assumptions, location: Location) -> None:
+    def __init__(
+        self, precision: Scalar, order: int, assumptions: Assumptions, location: Location
+    ) -> None:
         self.precision = precision
+        self.order = order  # How many times the function will be differentiated.
         self.assumptions = assumptions
         self.location = location
         self.site: Site = ()
@@ -64,6 +70,8 @@ class Context(ABC):
         self.argument_axes: dict[Value, tuple[Any, int, int]] = {}  # (leaf, axis, example length)
         self.arguments: dict[Value, Any] = {}  # The leaf behind each array parameter.
         self.first_values: dict[Value, Values] = {}  # What a merged length or handle comes from.
+        self.lengths_of: dict[Value, Values] = {}  # Of parameters and merged handles.
+        self.copies: list[Copy] = []
         self.upper_bounds: dict[Value, Value] = {}  # Of lengths.
         self.assumed_apart: list[tuple[Site, Value, Value]] = []
         self.passed: list[tuple[str, Object]] = []  # The arguments and their parts.
@@ -122,9 +130,14 @@ class Context(ABC):
         def trip(*indices: Value) -> None:
             body(indices)
 
-        nested = self.in_kernel
-        with self.kernel():
-            build.each(shape, trip, nested)
+        def loop() -> None:
+            with self.kernel():
+                build.each(shape, trip, in_kernel=False)
+
+        if self.in_kernel:
+            build.each(shape, trip, in_kernel=True)
+        else:
+            unswitched(loop)
 
     def allocate(self, element: Scalar, shape: Sequence[Value], zeroed: bool = False) -> View:
         """A new array. The lengths are already known not to be negative."""
@@ -137,13 +150,20 @@ class Context(ABC):
 
     def force(self, thing: Object) -> Object:
         """Give an array expression memory of its own. Anything else is returned as it is."""
-        if isinstance(thing, ArrayValue) and not isinstance(thing, View):
-            return self.copy(thing)
-        return thing
+        if not isinstance(thing, Lazy):
+            return thing
+        made = self.allocate(thing.element, thing.shape)
+        with collect() as emitted:
+            self.each(thing.shape, lambda indices: made.store(indices, thing.at(indices)))
+        emit_all(emitted)
+        if thing.stands_for is not None and emitted:
+            view, refusal = thing.stands_for
+            sources = [place.base for place in view.places]
+            self.copies.append(Copy(refusal, made.places[0].base, emitted[-1], sources))
+        return made
 
     def copy(self, array: ArrayValue) -> View:
-        made = self.allocate(array.element, array.shape)
-        self.each(array.shape, lambda indices: made.store(indices, array.at(indices)))
+        made: View = self.force(Lazy(array.shape, array.element, array.at))
         return made
 
     def _capacity(self, length: Value) -> Value:
@@ -214,42 +234,3 @@ class Context(ABC):
         op = self.definitions.get(base)
         is_alias = isinstance(op, nodes.Reshape | nodes.Retype)
         return self.underlying(op.operands[0]) if op and is_alias else base
-
-    def dense(self, base: Value) -> bool:
-        """Whether `base` is in C order. If an argument stands in the way, it is asked for so."""
-        if base.array.strided:
-            leaves = {self.arguments[v] for v in self.origins(base) if v in self.arguments}
-            if not leaves <= self.assumptions.dense:
-                self.assumptions.dense |= leaves
-                raise Restart
-        return not base.array.strided
-
-    def reshape(self, view: View, shape: Sequence[Value]) -> View | None:
-        """The view's memory under a shape of equal size; None unless it is evidently in C order."""
-        if len(view.places) > 1:
-            return None
-        (place,) = view.places
-        fixed = len(place.tracks) - view.rank
-        if fixed < 0 or place.tracks[fixed:] != tuple(Track(axis=a) for a in range(view.rank)):
-            return None
-        full = view.whole or all(
-            self._is_length(length, place.base, axis)
-            for axis, length in enumerate(view.shape, fixed)
-        )
-        if not full or not self.dense(place.base):
-            return None
-        leading = [build.dim(place.base, axis) for axis in range(fixed)]
-        reshaped = View.of(build.reshape(place.base, [*leading, *shape]), [*leading, *shape])
-        if not fixed:
-            return reshaped
-        tracks = (*place.tracks[:fixed], *(Track(axis=a) for a in range(len(shape))))
-        return View(tuple(shape), (Place(reshaped.places[0].base, tracks),))
-
-    def _is_length(self, length: Value, base: Value, axis: int) -> bool:
-        if isinstance(length, Const):
-            return known_length(length) == base.array.shape[axis]
-        measured, made = self.definitions.get(length), self.definitions.get(base)
-        if isinstance(measured, nodes.Dim) and measured.operands[0] is base:
-            return measured.axis == axis
-        is_made = isinstance(made, nodes.Alloc | nodes.Reshape)
-        return made is not None and is_made and made.operands[axis - base.array.rank] is length

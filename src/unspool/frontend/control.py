@@ -154,7 +154,7 @@ def _run_else(cx: Tracer, node: ast.For | ast.While, root: Path) -> None:
 def _refuse_leaving(cx: Tracer, word: str) -> Exception:
     return cx.error(
         f"`{word}` cannot leave a parallel loop, because its iterations have no order",
-        "skip the rest of an iteration with `continue`, combine with `min` or `max`, or use `range`",
+        "end an iteration with `continue`, combine with `min` or `max`, or use `range`",
     )
 
 

@@ -28,6 +28,7 @@ class Copy:
     """`handle` stands for one of the `sources` once `filled_by` has run.
 
     At the head of a loop it can also stand for one of the `earlier` arrays, from the last trip.
+    `site` names the join that can do without the copy. If nothing can, it is the error to raise.
     """
 
     site: Hashable

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from unspool.analysis.effects import touched
 from unspool.frontend import library, objects, structs
-from unspool.frontend.copies import Copy
 from unspool.frontend.state import Tracer, Unreachable
 from unspool.frontend.values import ArrayValue, Composite, Lazy, Number, Object, Struct, kind_of
 from unspool.frontend.views import View
@@ -60,20 +59,11 @@ def _stopped(thing: _Floats) -> _Floats:
 
 def stop_gradient(cx: Tracer, value: Object) -> Object:
     def stop(thing: _Floats) -> Object:
-        if not isinstance(thing, View):
-            stopped = _stopped(thing)
-            return stopped if thing is value else cx.force(stopped)
-        if (cx.site, stop_gradient) in cx.assumptions.by_reference:
-            raise cx.error(
-                "an array is changed while the result of `stop_gradient` on it is still in use",
-                "write `stop_gradient(a.copy())`, or `stop_gradient(a[i])` for one element",
-            )
-        with collect(cx.new_path({}).ops) as emitted:
-            made: View = cx.force(_stopped(thing))
-        emit_all(emitted)
-        sources = [place.base for place in thing.places]
-        cx.copies.append(Copy((cx.site, stop_gradient), made.places[0].base, emitted[-1], sources))
-        return made
+        stopped = _stopped(thing)
+        if isinstance(thing, View) and isinstance(stopped, Lazy):
+            reason = "an array is changed while the result of `stop_gradient` on it is still in use"
+            stopped.stands_for = (thing, cx.error(reason, "write `stop_gradient(a.copy())`"))
+        return stopped if thing is value else cx.force(stopped)
 
     return _map_floats(cx, value, stop)
 

@@ -141,7 +141,7 @@ def _(node: ast.Tuple | ast.List, cx: Tracer) -> Object:
 
 @_value.register
 def _(node: ast.Dict, cx: Tracer) -> Object:
-    table = {}
+    table: dict[Object, Object] = {}
     for key, item in zip(node.keys, node.values, strict=True):
         if key is None:
             table.update(_mapping(cx, item))

@@ -161,7 +161,7 @@ class ItemsForm(Form):
         return not self.sources and all(item.portable for item in self.items)
 
     def _flatten(self, join: Join, thing: Object) -> Row:
-        content = join.fields(thing, join.path) if isinstance(thing, Struct) else thing
+        content: Any = join.fields(thing, join.path) if isinstance(thing, Struct) else thing
         pairs = zip(self.keys, self.items, strict=True)
         return [value for key, item in pairs for value in item.flatten(join, content[key])]
 

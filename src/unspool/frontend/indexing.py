@@ -32,6 +32,13 @@ def as_index(cx: Context, thing: Object, what: str = "an index") -> Value:
 
 def subscript(cx: Context, view: View, indices: Sequence[Object], name: str) -> View:
     """`view[indices]`, which has no axes if it is one element. Messages call the array `name`."""
+    return view.through(*selection(cx, view, indices, name))
+
+
+def selection(
+    cx: Context, view: ArrayValue, indices: Sequence[Object], name: str
+) -> tuple[list[Value], list[Track]]:
+    """The shape of `view[indices]`, and the index that it gives to each axis of `view`."""
     shape: list[Value] = []
     tracks: list[Track] = []
     for index in _every_axis(cx, view, indices, name):
@@ -43,11 +50,13 @@ def subscript(cx: Context, view: View, indices: Sequence[Object], name: str) -> 
             tracks.append(Track(start, len(shape), step))
             shape.append(length)
         else:
-            tracks.append(Track(_position(cx, index, view.shape[axis], axis, name)))
-    return view.through(shape, tracks)
+            tracks.append(Track(position_in(cx, index, view.shape[axis], axis, name)))
+    return shape, tracks
 
 
-def _every_axis(cx: Context, view: View, indices: Sequence[Object], name: str) -> list[Object]:
+def _every_axis(
+    cx: Context, view: ArrayValue, indices: Sequence[Object], name: str
+) -> list[Object]:
     given = sum(index is not None and index is not Ellipsis for index in indices)
     if given > view.rank:
         reason = f"`{name}` is {kind_of(view)}, but is given {given} indices"
@@ -59,7 +68,7 @@ def _every_axis(cx: Context, view: View, indices: Sequence[Object], name: str) -
     return [*indices[:gap], *[slice(None)] * (view.rank - given), *indices[gap + 1 :]]
 
 
-def _position(cx: Context, index: Object, length: Value, axis: int, name: str) -> Value:
+def position_in(cx: Context, index: Object, length: Value, axis: int, name: str) -> Value:
     if isinstance(index, Number) and index.type is BOOL:
         raise cx.error(f"NumPy takes a bool as a mask on `{name}`", "convert it with `int(...)`")
     message = f"index {{0}} is out of bounds for axis {axis} of `{escaped(name)}` with size {{1}}"

@@ -39,7 +39,7 @@ def parts(thing: Object) -> Sequence[Object]:
         case View():
             return [*thing.shape, thing.tag, *thing.places]
         case Place():
-            return [thing.base, *(v for t in thing.tracks for v in (t.offset, t.step))]
+            return [thing.base, *thing.numbers]
         case tuple() | list():
             return thing
         case dict():
@@ -104,6 +104,8 @@ class Join(ABC):
                 bounds = dict.fromkeys(self.cx.upper_bounds.get(n, n) for n in first_values[length])
                 if not self.at_loop_head and all(map(self.survives, bounds)):
                     self.cx.upper_bounds[length] = functools.reduce(ops.maximum, bounds)
+        if merged.whole:
+            self.cx.lengths_of[merged.places[0].base] = merged.shape
         bases = tuple(place.base for view in arrived for place in view.places)
         first_values.update({p.base: bases for p in merged.places if p.base not in bases})
 

@@ -176,7 +176,7 @@ def _equal(cx: Tracer, a: Object, b: Object) -> Value:
             return FALSE
         pairs = zip(left, right, strict=True)
         return functools.reduce(
-            ops.and_, (truth(cx, apply(cx, operator.eq, *p)) for p in pairs), TRUE
+            operator.and_, (truth(cx, apply(cx, operator.eq, *p)) for p in pairs), TRUE
         )
     if a is not None and b is not None:
         for thing in (a, b):
@@ -214,7 +214,7 @@ def contains(cx: Tracer, item: Object, container: Object) -> Value:
     if items is None:
         raise cx.error(f"`in` is not supported on {kind_of(container)}", "use a tuple")
     matches = (truth(cx, apply(cx, operator.eq, item, other)) for other in items)
-    return functools.reduce(ops.or_, matches, FALSE)
+    return functools.reduce(operator.or_, matches, FALSE)
 
 
 def compare(cx: Tracer, op: ast.cmpop, a: Object, b: Object) -> Object:

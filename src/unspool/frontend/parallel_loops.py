@@ -41,7 +41,7 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
     facts = frame.scope.loops[node]
     cx.leave(Exit.NONE, facts.between)
     rebound = scopes.rebound([node.target, *node.body])
-    keys = [
+    keys: list[Key] = [
         key
         for key in ((frame, name) for name in sorted(facts.assigned & frame.scope.locals))
         if key[1] in rebound or not isinstance(merging.content(start, key), View)

@@ -32,7 +32,7 @@ class Parameters:
             return Number(value, leaf.weak)
         with collect(self.prologue), at(None):
             view = View.of(value)
-        cx.arguments[value] = key
+        cx.arguments[value], cx.lengths_of[value] = key, view.shape
         for axis, length in enumerate(view.shape):
             if value.array.shape[axis] is None:
                 cx.argument_axes[length] = (key, axis, example[axis])

@@ -1,4 +1,4 @@
-"""Outer variables inside a parallel loop: the updates that are reductions, and errors for others."""
+"""Outer variables inside a parallel loop: which updates are reductions, and errors for others."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ import ast
 import copy
 import dis
 import functools
+import itertools
 import linecache
 import warnings
 from collections.abc import Iterator
@@ -92,7 +93,7 @@ def _mangled(node: Definition, code: CodeType) -> Definition:
         return (n for n in attributes if n.attr.startswith("__") and not n.attr.endswith("__"))
 
     path = code.co_qualname.split(".")
-    classes = [a for a, b in zip(path, path[1:], strict=False) if "<locals>" not in (a, b)]
+    classes = [a for a, b in itertools.pairwise(path) if "<locals>" not in (a, b)]
     if classes and any(private(node)):
         node = copy.deepcopy(node)
         for attribute in private(node):
@@ -114,7 +115,7 @@ def _compiled(node: Definition, like: CodeType) -> CodeType | None:
     flags = like.co_flags & __future__.annotations.compiler_flag
     try:
         with warnings.catch_warnings(action="ignore"):
-            code = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+            code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     except SyntaxError:
         return None
     while code.co_name != "<lambda>":

@@ -15,7 +15,6 @@ from unspool.errors import Location
 from unspool.frontend.assumptions import Assumptions, Site
 from unspool.frontend.captures import Captures, History
 from unspool.frontend.context import Context
-from unspool.frontend.copies import Copy
 from unspool.frontend.parameters import Parameters
 from unspool.frontend.scopes import Scope
 from unspool.frontend.source import Definition
@@ -125,9 +124,14 @@ class Tracer(Context):
     frame: Frame
 
     def __init__(
-        self, precision: Scalar, assumptions: Assumptions, location: Location, history: History
+        self,
+        precision: Scalar,
+        order: int,
+        assumptions: Assumptions,
+        location: Location,
+        history: History,
     ) -> None:
-        super().__init__(precision, assumptions, location)
+        super().__init__(precision, order, assumptions, location)
         self.path = self.new_path({})
         self.parameters = Parameters(self, _Recorder(self))
         self.captures = Captures(self, self.parameters, history)
@@ -135,7 +139,6 @@ class Tracer(Context):
         self.loops: list[int] = []  # When each loop in progress began.
         self.counters: dict[Value, ast.For] = {}  # Of the loops that could be unrolled.
         self.parallels: dict[Value, Value] = {}
-        self.copies: list[Copy] = []
         self.assignments: dict[tuple[Key, int], tuple[Object, Location]] = {}
         self.steps = 0
 

@@ -139,8 +139,8 @@ def _declared(cls: Any) -> Sequence[str]:
     return [declared.name for declared in dataclasses.fields(cls) if declared.init]
 
 
-def can_construct(cls: type) -> bool:
-    plain = cls.__new__ is object.__new__ and type(cls).__call__ is type.__call__
+def can_construct(cls: Any) -> bool:
+    plain: bool = cls.__new__ is object.__new__ and type(cls).__call__ is type.__call__
     return plain or (
         issubclass(cls, tuple) and hasattr(cls, "_fields") and _is_generated(cls.__new__)
     )

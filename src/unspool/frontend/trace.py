@@ -60,18 +60,22 @@ def trace(
     parameters: Mapping[str, Structure],
     shapes: Sequence[tuple[int, ...]],
     precision: Scalar,
+    order: int = 0,
 ) -> Trace:
-    """`parameters` follows the signature; `shapes` has an example for each leaf, () if a number."""
+    """`parameters` follows the signature; `shapes` has an example for each leaf, () if a number.
+
+    `order` is how many times the result will be differentiated.
+    """
     history = History()
     with contextlib.suppress(TypeError):  # Not every callable can be a key.
         history = _histories.setdefault(getattr(function, "__func__", function), history)
     try:
-        return _settled(function, parameters, shapes, precision, history)
+        return _settled(function, parameters, shapes, precision, order, history)
     except CompileError:
         if not history.changing:
             raise
     # An int that has changed may be one that the program needs to know while compiling.
-    return _settled(function, parameters, shapes, precision, History())
+    return _settled(function, parameters, shapes, precision, order, History())
 
 
 _histories: WeakKeyDictionary[object, History] = WeakKeyDictionary()
@@ -97,12 +101,13 @@ def _settled(
     parameters: Mapping[str, Structure],
     shapes: Sequence[tuple[int, ...]],
     precision: Scalar,
+    order: int,
     history: History,
 ) -> Trace:
     """Each restart adds to the assumptions, of which there are only so many."""
     assumptions, start = Assumptions(), _start_of(function)
     while True:
-        cx = _Tracer(precision, assumptions, start, history)
+        cx = _Tracer(precision, order, assumptions, start, history)
         try:
             return _attempt(cx, function, parameters, shapes)
         except Restart:
@@ -131,7 +136,7 @@ def _attempt(
     given = {
         name: cx.parameters.argument(name, part, examples) for name, part in parameters.items()
     }
-    bound = inspect.BoundArguments(inspect.signature(function), given)  # type: ignore[arg-type]
+    bound = inspect.BoundArguments(inspect.signature(function), given)
     yields: list[Value] = []
     result: list[Structure] = [Static(None)]
 
@@ -171,6 +176,10 @@ def _check_guesses(cx: Tracer, function: Function) -> None:
         if a in present and b in present and aliases.may_alias(a, b)
     }
     copied = noticeable(function, cx.copies, aliases)
+    refusals = [site for site in copied if isinstance(site, CompileError)]
+    if refusals and len(refusals) == len(copied):
+        raise min(refusals, key=str)
+    copied -= set(refusals)
     if overlapping or copied:
         assert not (
             overlapping <= cx.assumptions.overlapping and copied <= cx.assumptions.by_reference

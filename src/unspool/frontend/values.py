@@ -88,7 +88,13 @@ class ArrayValue(ABC):
 
 
 class Lazy(ArrayValue):
-    """An array expression. It is consumed or forced before the memory that it reads can change."""
+    """An array expression. It is consumed or forced before the memory that it reads can change.
+
+    If in Python it may share memory with a view, it `stands_for` that, with the error to raise
+    should the program be able to tell.
+    """
+
+    stands_for: tuple[View, CompileError] | None = None
 
     def __init__(
         self,

@@ -30,25 +30,33 @@ def times(a: Value, b: Value) -> Value:
 
 @dataclass(frozen=True)
 class Track:
-    """An index as `offset + step * indices[axis]`, or just `offset` if there is no axis."""
+    """An index as `offset + step * indices[axis]`, or just `offset` if there is no axis.
+
+    Where a reshape has split an axis, there are `more` such terms, each an axis and its step.
+    """
 
     offset: Value = ZERO
     axis: int | None = None
     step: Value = ONE
+    more: tuple[tuple[int, Value], ...] = ()
+
+    @staticmethod
+    def summing(offset: Value, terms: Sequence[tuple[int, Value]]) -> Track:
+        return Track(offset, *terms[0], tuple(terms[1:])) if terms else Track(offset)
+
+    @property
+    def terms(self) -> tuple[tuple[int, Value], ...]:
+        return () if self.axis is None else ((self.axis, self.step), *self.more)
 
     def at(self, indices: Sequence[Value]) -> Value:
-        if self.axis is None:
-            return self.offset
-        return plus(self.offset, times(self.step, indices[self.axis]))
+        total = self.offset
+        for axis, step in self.terms:
+            total = plus(total, times(step, indices[axis]))
+        return total
 
     def after(self, tracks: Sequence[Track]) -> Track:
-        if self.axis is None:
-            return self
-        inner = tracks[self.axis]
-        offset = plus(self.offset, times(self.step, inner.offset))
-        if inner.axis is None:
-            return Track(offset)
-        return Track(offset, inner.axis, times(self.step, inner.step))
+        terms = [(a, times(step, s)) for axis, step in self.terms for a, s in tracks[axis].terms]
+        return Track.summing(self.at([track.offset for track in tracks]), terms)
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,15 @@ class Place:
 
     def locate(self, indices: Sequence[Value]) -> list[Value]:
         return [track.at(indices) for track in self.tracks]
+
+    @property
+    def axes(self) -> tuple[tuple[int, ...], ...]:
+        """The form of the map, and `numbers` its offsets and steps."""
+        return tuple(tuple(axis for axis, _ in track.terms) for track in self.tracks)
+
+    @property
+    def numbers(self) -> list[Value]:
+        return [v for t in self.tracks for v in (t.offset, *(step for _, step in t.terms))]
 
 
 @dataclass(frozen=True)
