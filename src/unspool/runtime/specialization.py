@@ -64,7 +64,9 @@ class Traced:
         choices = [choose(step.wrt, call.structures) for step in recipe.steps]
         shapes = [tuple(map(_example, trees.shape_of(leaf))) for leaf in call.leaves]
         with compiling(TypeError, ValueError, IndexError, ArithmeticError, NameError):
-            self.trace = trace(recipe.function, call.structures, shapes, call.precision)
+            self.trace = trace(
+                recipe.function, call.structures, shapes, call.precision, len(recipe.steps)
+            )
         self.names = [*call.paths, *(name for name, _ in self.trace.captures)]
         self.parameters = parameters_of(self.trace.function, self.names)
         self.admission = Admission(self.parameters)

@@ -101,10 +101,8 @@ def _hazard(cx: Context, target: View, read: View) -> bool:
             fixed = [(a.offset, b.offset) for a, b in tracks if a.axis is None and b.axis is None]
             if any(isinstance(a, Const) and isinstance(b, Const) and a is not b for a, b in fixed):
                 return False
-            if target.rank == read.rank and all(a.axis == b.axis for a, b in tracks):
-                pairs = [
-                    pair for a, b in tracks for pair in ((a.offset, b.offset), (a.step, b.step))
-                ]
+            if target.rank == read.rank and ours.axes == theirs.axes:
+                pairs = list(zip(ours.numbers, theirs.numbers, strict=True))
                 pairs += zip(target.shape, read.shape, strict=True)
                 return not all(alike(cx, a, b) for a, b in pairs)
     return cx.overlaps(target, read)

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from unspool.frontend.context import Context
-from unspool.frontend.indexing import _position, subscript
+from unspool.frontend.indexing import position_in, subscript
 from unspool.frontend.library.arithmetic import OPERATORS
 from unspool.frontend.library.assignment import (
     Binary,
@@ -44,6 +44,7 @@ from unspool.frontend.views import ZERO, View
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value
+from unspool.ir.core import at as attributed_to
 from unspool.ir.nodes import Failure
 from unspool.ir.types import BOOL, I64
 
@@ -118,8 +119,14 @@ def _select(
             arrays[axis] = detached(cx, index, view) if writing else index
     picked = broadcast_shape(cx, *(array.shape for array in arrays.values()))
 
+    location = cx.location
+    if any(array.element.is_float for array in arrays.values()):
+        hint = "convert it with `.astype(int)`"
+        raise cx.error(f"an index of `{name}` must hold integers or bools, not floats", hint)
+
     def pick(axis: int, array: ArrayValue, place: Values) -> Value:
-        return _position(cx, Number(array.at(place)), whole.shape[axis], axis, name)
+        with attributed_to(location):
+            return position_in(cx, Number(array.at(place)), whole.shape[axis], axis, name)
 
     pickers = {a: partial(pick, a, spread(cx, array, picked)) for a, array in arrays.items()}
     adjacent = advanced[-1] - advanced[0] < len(advanced)

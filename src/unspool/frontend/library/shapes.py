@@ -30,6 +30,7 @@ from unspool.frontend.library.operands import (
 )
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.ufuncs import RULES
+from unspool.frontend.reshaping import reshaped
 from unspool.frontend.values import ArrayValue, Lazy, Number, Object, integer
 from unspool.frontend.views import ONE, ZERO, Track, View, plus, times
 from unspool.ir import build, ops
@@ -248,8 +249,14 @@ def reshape(cx: Context, a: Object, /, shape: Object) -> ArrayValue:
     lengths = _resolve_shape(cx, shape, array.shape)
     same = _with_unit_axes_moved(array, lengths)
     if same is None and isinstance(array, View):
-        same = cx.reshape(array, lengths)
-    return same or _in_c_order(array, lengths)
+        same = reshaped(cx, array, lengths)
+    if same is not None:
+        return same
+    copy = _in_c_order(array, lengths)
+    if isinstance(array, View):
+        reason = "whether this reshape makes a view or a copy depends on the array's layout"
+        copy.stands_for = (array, cx.error(f"{reason}, and one is written", "add `.copy()`"))
+    return copy
 
 
 @implements(method="reshape")
