@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from unspool.frontend.context import Context
-from unspool.frontend.library.operands import require_shapes
+from unspool.frontend.library.operands import require_shapes, specialise
 from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.stretching import stretch
 from unspool.frontend.values import ArrayValue, Lazy, Number, Object, kind_of, known_length
@@ -41,7 +41,7 @@ def as_array(cx: Context, thing: Object) -> ArrayValue:
     if isinstance(operand, Number):
         return Lazy((), operand.type, lambda _: operand.value)
     if cx.in_kernel:
-        cx.specialise(operand.shape)
+        specialise(cx, operand.shape)
     return operand
 
 

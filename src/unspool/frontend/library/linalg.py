@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unspool.frontend.context import Context
+from unspool.frontend.context import SHORT, Context
 from unspool.frontend.library import elimination, matrices, spectral
 from unspool.frontend.library.assignment import assign
 from unspool.frontend.library.broadcasting import (
@@ -23,7 +23,7 @@ from unspool.frontend.library.broadcasting import (
 )
 from unspool.frontend.library.creation import eye
 from unspool.frontend.library.matrices import Matrix
-from unspool.frontend.library.operands import as_literal, require_shapes
+from unspool.frontend.library.operands import as_literal, require_shapes, specialise
 from unspool.frontend.library.promotion import float_type
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import rearranged, with_new_axes
@@ -35,7 +35,6 @@ from unspool.ir.core import FALSE, Value
 from unspool.ir.nodes import Failure
 from unspool.ir.types import Scalar
 
-_IN_REGISTERS = 4  # The greatest number of rows or columns that gets straight-line code.
 _SINGULAR = Failure(np.linalg.LinAlgError, "Singular matrix")
 
 
@@ -54,7 +53,7 @@ def _matrices(
     cx: Context, thing: Object, square: bool = True, to: Scalar | None = None
 ) -> ArrayValue:
     array = as_array(cx, thing)
-    cx.specialise(array.shape[-2:], _IN_REGISTERS)
+    specialise(cx, array.shape[-2:])
     if array.rank < 2:
         require_shapes(cx, FALSE, "expected a matrix, but the shape is {}", array.shape)
     if square:
@@ -66,7 +65,7 @@ def _matrices(
 
 
 def _fixed(lengths: Sequence[Value]) -> list[int] | None:
-    known = [n for n in map(known_length, lengths) if n and n <= _IN_REGISTERS]
+    known = [n for n in map(known_length, lengths) if n and n <= SHORT]
     return known if len(known) == len(lengths) else None
 
 
@@ -151,9 +150,12 @@ def _small(cx: Context, array: ArrayValue, name: str) -> list[int]:
     lengths = _fixed(array.shape[-2:])
     if lengths is None:
         raise cx.error(
-            f"`np.linalg.{name}` takes matrices of up to {_IN_REGISTERS} rows and columns",
+            f"`np.linalg.{name}` takes matrices of up to {SHORT} rows and columns",
             "give the matrix a small, fixed size, or decompose it outside the compiled function",
         )
+    if cx.order > spectral.HIGHEST_ORDER:
+        hint = "take a derivative of the first or the second order"
+        raise cx.error(f"`np.linalg.{name}` cannot be differentiated {cx.order} times", hint)
     return lengths
 
 
@@ -167,7 +169,7 @@ def _eigen(cx: Context, a: Object, triangle: Object) -> list[View]:
         def entry(*place: int) -> Value:
             return matrix.at([*map(build.i64, sorted(place, reverse=triangle == "L"))])
 
-        return spectral.eigh(matrices.tabulate((size, size), entry))
+        return spectral.eigh(matrices.tabulate((size, size), entry), cx.order)
 
     return _over_stacks(cx, [array], [array.shape[-1:], array.shape[-2:]], compute)
 
@@ -196,7 +198,7 @@ def _svd(cx: Context, a: Object, full_matrices: Object = True, compute_uv: Objec
         # Columns of zeros make a tall matrix square, and never mix with the others.
         square = np.full((max(rows, columns),) * 2, build.zero(array.element))
         square[:, :rank] = entries if rows >= columns else entries.T
-        left, values, right, _ = spectral.svd(square)
+        left, values, right = spectral.svd(square, cx.order)
         factors = (left, values, right.T) if rows >= columns else (right, values, left.T)
         return [x[*map(slice, shape)] for x, shape in zip(factors, shapes, strict=True)]
 

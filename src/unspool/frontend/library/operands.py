@@ -7,14 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from unspool.errors import CompileError
-from unspool.frontend.context import Context
+from unspool.frontend.context import SHORT, Context
 from unspool.frontend.library.promotion import convert
 from unspool.frontend.values import ArrayValue, Number, Object, kind_of, known_length
 from unspool.ir import build
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE, Value
+from unspool.ir.core import FALSE, Apply, Const, Value, const
 from unspool.ir.nodes import Failure
 from unspool.ir.types import I64, SCALARS, Scalar
+
+_WIDEST_RECORD = 32  # The longest axis that is compiled in for the sake of a short slice of it.
 
 
 class ShapeError(CompileError, ValueError):
@@ -35,6 +37,27 @@ def require_shapes(cx: Context, condition: Value, message: str, *shapes: Sequenc
     if condition is FALSE:
         raise ShapeError(text, cx.location, hint="slice or reshape the arrays so that they fit")
     build.check(condition, Failure(ValueError, text), *lengths)
+
+
+def specialise(cx: Context, lengths: Sequence[Value]) -> None:
+    """Compile in the lengths that are short in this call, as that of `state[i, :3]` is."""
+    cx.specialise(lengths)
+    cut = [length for length in lengths if 0 < (_example(cx, length) or 0) <= SHORT]
+    cx.specialise(cut, _WIDEST_RECORD)
+
+
+def _example(cx: Context, value: Value, depth: int = 8) -> int | None:
+    """What an integer comes to in the call being traced, if the arguments' shapes decide that."""
+    if value in cx.argument_axes:
+        return cx.argument_axes[value][2]
+    op = cx.definitions.get(value)
+    if not isinstance(op, Apply) or not depth or any(v.scalar.is_float for v in op.operands):
+        return int(value.value) if isinstance(value, Const) else None
+    examples = [_example(cx, operand, depth - 1) for operand in op.operands]
+    if None in examples:
+        return None
+    literals = map(const, (operand.scalar for operand in op.operands), examples)
+    return known_length(op.primitive(*literals, to=value.scalar))
 
 
 def as_number(cx: Context, thing: Object, hint: str | None = None) -> Number:

@@ -26,7 +26,7 @@ from unspool.frontend.library.broadcasting import (
 )
 from unspool.frontend.library.folds import fold
 from unspool.frontend.library.joining import stack
-from unspool.frontend.library.operands import as_axes, as_number, require_shapes
+from unspool.frontend.library.operands import as_axes, as_number, require_shapes, specialise
 from unspool.frontend.library.promotion import common_type
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.shapes import diagonal, ravel, rearranged, with_new_axes
@@ -155,7 +155,7 @@ def _trace(
 
 def _components(cx: Context, thing: Object) -> list[Operand]:
     array = cx.force(as_array(cx, thing))
-    cx.specialise(array.shape[-1:])
+    specialise(cx, array.shape[-1:])
     count = known_length(array.shape[-1]) if array.rank else 0
     fits = ops.eq(array.shape[-1], 2 if count == 2 else 3) if array.rank else FALSE
     require_shapes(cx, fits, "a cross product needs 2 or 3 components, not shape {}", array.shape)

@@ -1,21 +1,20 @@
 """`eigh` and `svd` of small matrices, with derivatives that survive repeated values.
 
 The iteration that finds the factors is hidden from differentiation. Derivatives come from a Taylor
-expansion, to second order, in `a - stop_gradient(a)`: that is zero, so it changes no value.
+expansion of the order needed in `a - stop_gradient(a)`: that is zero, so it changes no value.
 
 Turning both bases of an SVD alike takes a division by s[i] - s[j], and turning them apart one by
 s[i] + s[j]. Where two values coincide the first turn is left out: any basis of their plane will do,
-and neither `U @ Vt` nor a symmetric function of the values depends on it to first order. To second
-order they do, unless the basis also diagonalises the change of the matrix. So in forward mode,
-which knows that change, we choose such a basis.
+and neither `U @ Vt` nor the slope of a symmetric function of the values depends on it. Other things
+do, unless the basis also diagonalises the change of the matrix. So in forward mode, which knows
+that change, we choose such a basis.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,84 +23,85 @@ from unspool.frontend.library.matrices import Matrix
 from unspool.ir import build, ops
 from unspool.ir.core import TRUE, Value
 
-
-class Singular(NamedTuple):
-    left: Matrix
-    values: Matrix
-    right: Matrix
-    polar: Matrix  # left @ right.T, free of the terms that would only cancel.
+HIGHEST_ORDER = 2
 
 
-def eigh(a: Matrix) -> tuple[Matrix, Matrix]:
+def eigh(a: Matrix, order: int) -> tuple[Matrix, Matrix]:
     """Ascending eigenvalues, and eigenvectors as columns, of a symmetric matrix."""
     values, vectors = jacobi.eigen(matrices.apply(ops.stop_gradient, a))
     _sort(ops.lt, values, vectors)
-    repeated = _repeated(values)
-    vectors = vectors @ _alignment(vectors.T @ _direction(a) @ vectors, repeated)
-    change = vectors.T @ _change(a) @ vectors
-
-    def turns(error: Matrix) -> tuple[Matrix, Matrix]:
-        turn = _turn_alike(error, values, repeated)
-        return turn, turn
-
-    shift, turn, _ = _expand(values, change, turns)
-    return values + shift, vectors + vectors @ turn
+    if order:
+        vectors, values, _ = _Expansion(values, order, symmetric=True).attach(a, vectors, vectors)
+    return values, vectors
 
 
-def svd(a: Matrix) -> Singular:
-    """The factors of a square matrix, with the singular values descending."""
+def svd(a: Matrix, order: int) -> tuple[Matrix, Matrix, Matrix]:
+    """(U, s, V) of a square matrix, with the singular values descending."""
     values, left, right = jacobi.singular(matrices.apply(ops.stop_gradient, a))
     left *= matrices.apply(lambda value: ops.copysign(1.0, value), values)
     values = matrices.apply(ops.absolute, values)
     _sort(lambda x, y: x > y, values, left, right)
-    repeated = _repeated(values)
-    null = matrices.apply(lambda total: total <= _rounding(values), np.add.outer(values, values))
-    free = repeated & matrices.apply(ops.not_, null)
-    alignment = _alignment(left.T @ _direction(a) @ right, free)
-    left, right = left @ alignment, right @ alignment
-    change = left.T @ _change(a) @ right
-
-    def apart(error: Matrix) -> Matrix:
-        return _antisymmetric(error - error.T, 2.0 * np.add.outer(values, values), null)
-
-    def turns(error: Matrix) -> tuple[Matrix, Matrix]:
-        alike, opposed = _turn_alike(error, values, repeated), apart(error)
-        return alike + opposed, alike - opposed
-
-    shift, turn_left, turn_right = _expand(values, change, turns)
-    _, half, _ = _expand(values, change, lambda error: (apart(error), -apart(error)))
-    return Singular(
-        left + left @ turn_left,
-        values + shift,
-        right + right @ turn_right,
-        (left + left @ (2.0 * half + half @ half)) @ right.T,
-    )
+    if not order:
+        return left, values, right
+    return _Expansion(values, order, symmetric=False).attach(a, left, right)
 
 
-def _change(a: Matrix) -> Matrix:
-    return a - matrices.apply(ops.stop_gradient, a)
+@dataclass(frozen=True)
+class _Expansion:
+    values: Matrix
+    order: int
+    symmetric: bool
 
+    def attach(self, a: Matrix, left: Matrix, right: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        """The factors of `a`, given those of `stop_gradient(a)`."""
+        repeated = self.repeated(1)
+        free = repeated if self.symmetric else repeated & ~self.null()
+        alignment = _alignment(left.T @ matrices.apply(ops.tangent, a) @ right, free)
+        left, right = left @ alignment, right @ alignment
+        change = left.T @ (a - matrices.apply(ops.stop_gradient, a)) @ right
+        shift, turn_left, turn_right = self.expand(change, repeated)
+        if self.order > 1:  # The vectors are divided by each gap twice, and the values once.
+            _, turn_left, turn_right = self.expand(change, self.repeated(2))
+        return left + left @ turn_left, self.values + shift, right + right @ turn_right
 
-def _direction(a: Matrix) -> Matrix:
-    return matrices.apply(ops.tangent, a)
+    def expand(self, change: Matrix, repeated: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        """(d, L, R) such that (I + L).T (diag(s) + change) (I + R) = diag(s + d)."""
+        s = self.values
+        x, y = self.turns(change, repeated)
+        if self.order == 1:
+            return change.diagonal(), x, y
+        bend_x, bend_y = 0.5 * (x @ x), 0.5 * (y @ y)
+        rest = change @ y - x @ change - (x * s) @ y + bend_x * s + s[:, None] * bend_y
+        more_x, more_y = self.turns(rest, repeated)
+        return change.diagonal() + rest.diagonal(), x + bend_x + more_x, y + bend_y + more_y
 
+    def turns(self, error: Matrix, repeated: Matrix) -> tuple[Matrix, Matrix]:
+        """The infinitesimal rotations of the two bases that cancel an error off the diagonal."""
+        s = self.values
+        alike = _antisymmetric(error + error.T, -2.0 * np.subtract.outer(s, s), repeated)
+        if self.symmetric:
+            return alike, alike
+        apart = _antisymmetric(error - error.T, 2.0 * np.add.outer(s, s), self.null())
+        return alike + apart, alike - apart
 
-def _expand(
-    values: Matrix, change: Matrix, turns: Callable[[Matrix], tuple[Matrix, Matrix]]
-) -> tuple[Matrix, Matrix, Matrix]:
-    """(d, L, R) such that (I + L).T (diag(values) + change) (I + R) = diag(values + d).
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.values[0].scalar.dtype).eps)
 
-    `turns(error)` gives the infinitesimal rotations that cancel an error off the diagonal.
-    """
-    x, y = turns(change)
-    bend_x, bend_y = 0.5 * (x @ x), 0.5 * (y @ y)
-    rest = change @ y - x @ change - (x * values) @ y + bend_x * values + values[:, None] * bend_y
-    more_x, more_y = turns(rest)
-    return change.diagonal() + rest.diagonal(), x + bend_x + more_x, y + bend_y + more_y
+    def repeated(self, divisions: int) -> Matrix:
+        """Which values count as one: taking them so errs less than dividing by their gap would."""
+        s = self.values
+        margin = matrices.largest(s) * self.eps ** (1 / (divisions + 1))
+        close = matrices.apply(lambda gap: ops.absolute(gap) <= margin, s[1:] - s[:-1])
+        same = np.full((len(s), len(s)), TRUE)
+        for i, j in combinations(range(len(s)), 2):
+            same[i, j] = same[j, i] = np.bitwise_and.reduce(close[i:j])
+        return same
 
-
-def _turn_alike(error: Matrix, values: Matrix, repeated: Matrix) -> Matrix:
-    return _antisymmetric(error + error.T, -2.0 * np.subtract.outer(values, values), repeated)
+    def null(self) -> Matrix:
+        """The pairs of singular values that are both zero, up to rounding."""
+        rounding = matrices.largest(self.values) * (4 * self.eps)
+        return matrices.apply(lambda s: s <= rounding, np.add.outer(self.values, self.values))
 
 
 def _antisymmetric(numerator: Matrix, denominator: Matrix, omitted: Matrix) -> Matrix:
@@ -112,26 +112,12 @@ def _antisymmetric(numerator: Matrix, denominator: Matrix, omitted: Matrix) -> M
     return turn
 
 
-def _rounding(values: Matrix) -> Value:
-    return matrices.largest(values) * (4 * float(np.finfo(values[0].scalar.dtype).eps))
-
-
-def _repeated(values: Matrix) -> Matrix:
-    """Which sorted values count as one: dividing by a smaller gap would lose half the digits."""
-    margin = matrices.largest(values) * (math.sqrt(np.finfo(values[0].scalar.dtype).eps) / 2)
-    close = matrices.apply(lambda gap: ops.absolute(gap) <= margin, values[1:] - values[:-1])
-    same = np.full((len(values),) * 2, TRUE)
-    for i, j in combinations(range(len(values)), 2):
-        same[i, j] = same[j, i] = np.bitwise_and.reduce(close[i:j])
-    return same
-
-
 def _alignment(direction: Matrix, free: Matrix) -> Matrix:
     """The rotation, within the planes that are `free`, that diagonalises `direction` there."""
-    symmetric = direction + direction.T
-    blocks = np.frompyfunc(ops.select, 3, 1)(free, symmetric, 0.0)
-    still = matrices.identity(direction[0, 0].scalar, len(free))
-    needed = matrices.largest(blocks) > 0.0
+    blocks = np.frompyfunc(ops.select, 3, 1)(free, direction + direction.T, 0.0)
+    element = direction[0, 0].scalar
+    still = matrices.identity(element, len(free))
+    needed = matrices.largest(np.where(np.eye(len(free)), build.zero(element), blocks)) > 0.0
     entries = build.if_(needed, lambda: [*jacobi.eigen(blocks)[1].flat], lambda: [*still.flat])
     return np.array(entries, object).reshape(free.shape)
 

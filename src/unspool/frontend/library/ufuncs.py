@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -15,14 +14,14 @@ from unspool.frontend.library import arithmetic, formulas
 from unspool.frontend.library.arithmetic import OPERATORS, Rule
 from unspool.frontend.library.assignment import assign
 from unspool.frontend.library.broadcasting import elementwise
-from unspool.frontend.library.operands import as_literal, as_number
-from unspool.frontend.library.promotion import float_type, nonzero, unify
+from unspool.frontend.library.operands import as_number
+from unspool.frontend.library.promotion import common_type, float_type, nonzero, unify
 from unspool.frontend.library.registry import FUNCTIONS, implements
-from unspool.frontend.values import ArrayValue, Number, Object, kind_of
+from unspool.frontend.values import Number, Object, kind_of
 from unspool.frontend.views import View
 from unspool.ir import build, ops
 from unspool.ir.core import Primitive, Value
-from unspool.ir.types import BOOL, I32, I64
+from unspool.ir.types import BOOL, I8, I32, I64
 
 RULES: dict[np.ufunc, Rule] = {}  # What each ufunc does to one element.
 
@@ -73,42 +72,10 @@ def _register_operator(entry: arithmetic.Operator) -> None:
         return elementwise(cx, entry, a)
 
     def binary(cx: Context, a: Object, b: Object, /) -> Object:
-        numeric = [isinstance(x, Number | ArrayValue) for x in (a, b)]
-        if all(numeric) or isinstance(a, ArrayValue) or isinstance(b, ArrayValue):
-            return elementwise(cx, entry, a, b)
-        return _on_containers(cx, entry.python, a, b)
+        return elementwise(cx, entry, a, b)
 
     implements(entry.python)(unary if entry.ufunc.nin == 1 else binary)
     _register(entry.ufunc, entry.rule)
-
-
-def _on_containers(cx: Context, python: Callable[..., Any], a: Object, b: Object) -> Object:
-    """Tuples and lists join, repeat and compare. Strings, dtypes and None only compare."""
-    if python is operator.add and type(a) is type(b) and isinstance(a, tuple | list | str):
-        return a + b
-    if python is operator.mul:
-        items, count = (b, a) if isinstance(a, Number) else (a, b)
-        if isinstance(items, tuple | list) and isinstance(count, Number):
-            return items * as_literal(cx, count, "the number of repeats")
-    if python in (operator.eq, operator.ne):
-        same = _equal(cx, a, b)
-        return Number(same if python is operator.eq else ~same, weak=True)
-    raise cx.error(
-        f"the operation `{python.__name__}` is not supported for {kind_of(a)} and {kind_of(b)}",
-        "arithmetic takes numbers and arrays: make a tuple or a list one with `np.array(...)`",
-    )
-
-
-def _equal(cx: Context, a: Object, b: Object) -> Value:
-    if isinstance(a, Number) and isinstance(b, Number):
-        return arithmetic.equal(cx, a, b).value
-    if isinstance(a, tuple | list) and type(a) is type(b) and len(a) == len(b):
-        return reduce(operator.and_, map(partial(_equal, cx), a, b), cx.literal(True).value)
-    plain = (Number, tuple, list, str, np.dtype, type, type(None))
-    if not (isinstance(a, plain) and isinstance(b, plain)):
-        hint = "compare their fields or elements"
-        raise cx.error(f"cannot compare {kind_of(a)} with {kind_of(b)}", hint)
-    return cx.literal(not any(isinstance(x, Number) for x in (a, b)) and bool(a == b)).value
 
 
 def _on_floats(formula: Callable[..., Value]) -> Rule:
@@ -157,7 +124,7 @@ _register(np.fmax, _extreme(ops.maximum, ops.or_, skips_nan=True))
 
 @_ufunc(np.square)
 def _square(cx: Context, x: Number) -> Number:
-    return arithmetic.power(cx, x, cx.literal(2))
+    return Number(build.cast(x.value, I8)) if x.type is BOOL else arithmetic.multiply(cx, x, x)
 
 
 @_ufunc(np.reciprocal)
@@ -176,7 +143,7 @@ def _sign(cx: Context, x: Number) -> Number:
 
 @_ufunc(np.fmod)
 def _truncated_modulo(cx: Context, a: Number, b: Number) -> Number:
-    if a.type.is_float or b.type.is_float:
+    if common_type(cx, (a, b)).is_float:
         return Number(ops.fmod(*unify(cx, a, b)))
     rest = arithmetic.modulo(cx, a, b).value
     x, y = unify(cx, a, b, to=rest.scalar)
@@ -203,8 +170,8 @@ def gcd(cx: Context, a: Number, b: Number) -> Number:
 @_ufunc(np.lcm)
 def lcm(cx: Context, a: Number, b: Number) -> Number:
     divisor = gcd(cx, a, b).value
-    x, y = unify(cx, a, b)
-    return arithmetic.absolute(cx, Number(x // divisor * y))
+    x, y = (arithmetic.absolute(cx, Number(value)).value for value in unify(cx, a, b))
+    return Number(x // divisor * y)
 
 
 @implements(np.clip, method="clip")

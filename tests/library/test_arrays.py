@@ -1,0 +1,178 @@
+"""Whole-array code against NumPy: values, types, effects on the arguments, and derivatives."""
+
+import re
+
+import numpy as np
+import pytest
+from oneliners import assert_same, compiled, interpreted
+
+import unspool
+from unspool.frontend.library.arithmetic import OPERATORS
+from unspool.frontend.library.registry import ATTRIBUTES, FUNCTIONS, METHODS
+from unspool.frontend.library.ufuncs import RULES
+
+PARAMETERS = "x, y, m, t, k"
+
+PROGRAMS = """
+np.sum((x[1:] - x[:-1]) ** 2)
+x[1:-1] += 0.1 * y[2:]; x
+x[1:] = x[:-1]; x
+x[:] = x[::-1] * x; x
+x[:] = np.roll(x, 2) + x[0]; x
+x[:-1] *= x[1:]; x[2:] -= x[:-2]; x
+m[:, 0] = m[:, 1]; m[1:] = m[0]; m /= m[2]; m
+m[:5] = m[:5].T; m[0] = [1, 2, 3, 4, 5]; m[1] = x[None, :5]; m
+m[:5] @= m[1:]; m
+m * y[:5] + x[:1] * m[:, :1] - m[:1] / x[:6, None]
+x[k[0] : k[0] + 1] * m + m[: k[0] - 2]
+np.add(x, y, out=x); np.negative(y, y); x
+np.where(x > y, x, 0), np.where(m > 0, 1, 2.5), np.where(x > 0)
+np.clip(x, -0.5, 0.5), x.clip(min=y), np.clip(k.astype(np.uint8), -1, 300), np.clip(2, 3, 1)
+np.round(x, 1), np.around(k), x.round(), np.sinc(x), np.sinc(0.1 * x), np.divmod(k, -2)
+np.modf(3 * x), np.frexp(x), np.nan_to_num(np.array([np.nan, x[0], -np.inf]), neginf=-1.0)
+np.isclose(x, x + 1e-9 * y), np.allclose(x, y), np.count_nonzero(m > 0, axis=0)
+np.zeros(3), np.ones((2, len(x)), np.int32), np.full(len(x), y[0]), np.full((2, 7), x), np.full(2, 1)
+np.zeros_like(k), np.ones_like(m, dtype=bool), np.full_like(x, 2), np.empty(0), np.empty_like(x[:0])
+z = x.copy(); w = np.array(x); v = np.copy(x); x[0] = 5.0; z + w + v
+z = np.asarray(x); w = np.asanyarray(x); x[0] = 5.0; z + w, np.asarray(k, float)
+np.array([[x[0], 1], [2, y[1]]]), np.array([x, y]), np.array((1, True)), np.array(x[0])
+np.arange(len(x)), np.arange(9, 1, -3), np.arange(0.5, 2, 0.4), np.arange(3, dtype=np.int8)
+np.linspace(x[0], y[0], len(x)), np.linspace(0, 1, 4, endpoint=False), np.linspace(2, 3, 1)
+np.eye(len(x)), np.eye(2, 3, k=1), np.identity(2, int), np.triu(m, 1), np.tril(m)
+np.meshgrid(x, y[:3]), np.meshgrid(x, k, y[:2], indexing="ij")
+x.astype(np.int32), np.astype(k, float), np.float32(k), np.float64(x), np.bool(k), x[0].item()
+np.int8(k), np.int16(k), np.int32(k), np.int64(k), np.uint8(k), np.uint16(k), np.uint32(k), np.uint64(k)
+np.finfo(x.dtype).eps + x, np.iinfo(np.dtype("int16")).max, x.dtype == np.float32
+t.shape, t.ndim, t.size, np.shape(x[0]), np.ndim(m), np.size(m), operator.index(k[0])
+operator.truth(x[0]), operator.not_(k[1]), operator.matmul(x, y), bool(k[0]), float(k[0]), int(x[0])
+round(x[0]), abs(x), pow(x, 2), divmod(x, 0.3)
+m[1].fill(x[0]); m
+t.sum(), t.sum(0), np.sum(t, (0, 2)), np.sum(t, axis=-1, keepdims=True), np.sum(x > 0), k.sum()
+np.sum(x[:0]), np.prod(x), m.prod(axis=1), np.mean(t, axis=1), k.mean(), t.mean(keepdims=True)
+x.max(), np.max(m, 0), np.amax(t, (1, 2)), m.min(1), np.min(k), np.amin(t), (x > 0).max()
+x.argmax(), np.argmax(m, axis=0), t.argmin(), np.argmin(np.abs(k)), np.argmax(m > 0, 1)
+(x > 0).any(), np.any(m > 1, axis=1), np.all(k), (t < 9).all(axis=0), np.all(x[:0])
+x.var(), np.var(m, axis=0, ddof=1), m.std(axis=1, keepdims=True), np.std(t)
+m - m.mean(axis=0), np.exp(m) / np.exp(m).sum(axis=1, keepdims=True)
+np.cumsum(x), m.cumsum(axis=0), np.cumsum(m), np.cumprod(x), k.cumprod()
+sum(x), sum(m), sum((x, y), 1.0), min(x), max(x[0], 0.0, y[1]), max((1, 2)), any(x > 0), all((1, x[0]))
+m.T, t.transpose(1, 0, 2), np.transpose(t), (2 * t).mT, np.permute_dims(m, (1, 0))
+np.swapaxes(t, 0, 2), t.swapaxes(0, 1), np.moveaxis(t, 0, -1), np.matrix_transpose(m)
+np.expand_dims(x, 0), np.squeeze(m[:1], 0), t[:, :1].squeeze(1), np.flip(m), np.flip(t, 1)
+np.broadcast_to(x, (2, 7)), np.diagonal(t, 0, 1, 2), m.diagonal(-1), np.diag(m), np.diag(x, 1)
+m.reshape(-1, 3), np.reshape(m.T, (3, 10)), m.ravel(), np.ravel(2 * t), x.reshape(7, 1), m[1:].ravel()
+z = m.reshape(3, -1); w = m.flatten(); z[1, 1] = 9.0; t[1].ravel()[4] = 8.0; m, w
+z = x[1:].reshape(2, 3); z[1, 1] = 9.0; x[1] = 3.0; m[2:4].reshape(-1)[6] = 7.0; z
+np.roll(x, -9), np.roll(m, 3), np.roll(m, (1, k[0]), (0, 1)), np.diff(x, 2), np.diff(m, axis=0)
+np.repeat(x, 2), m.repeat(k[0], axis=1), np.tile(x, (2, 3)), np.tile(m, 2)
+np.concatenate((x, k, [1.5])), np.concatenate([m, m[:, :2]], axis=1), np.append(m, x)
+np.stack([x, y], axis=1), np.hstack((x, 1.0)), np.vstack((m, x[:5])), np.column_stack((x, y))
+x[k], m[k], m[:, k], m[k, k], m[k[:, None], k], t[..., k], t[0, :, k], t[[0, 1], None, [1, 2]]
+x[x > 0], m[m > 0], m[x[:6] > 0], m[:, y[:5] > 0], np.take(m, k, axis=1), m.take(k), (x * y)[k]
+np.nonzero(m > 0), (x > 0).nonzero(), np.flatnonzero(m > 0)
+x[k] = y[:6]; m[k, 1] = 2.0; m[:, k] = m[:, ::-1][:, k]; x
+x[k] += y[:6]; y[k] *= 2.0; m[k] -= 1.0; k[k] = k + 1; x
+x[x > 0] = 0.0; m[m < 0] *= y[0]; y[np.roll(y, 1) > 0] = -1.0; m[x[:6] < 0] += 1; x
+x[y > 0] = y[y > 0] ** 2; x
+np.add.at(x, k, y[:6]); np.subtract.at(m, (k, k), 1.0); np.multiply.at(y, k, x[1:]); x
+np.maximum.at(x, k, y[:6]); np.minimum.at(y, k, 0.0); x
+x @ y, m @ x[:5], x[:6] @ m, m.T @ m, np.matmul(t, t[0].T), np.linalg.matmul(t.mT, t), k @ k
+np.dot(x, y), m.dot(m.T), np.dot(t, m[:5]), np.dot(2, x), np.inner(m, m), np.vdot(m, m)
+np.einsum("bij,bkj->bik", t, t), np.einsum("ii", m[:5]), np.einsum("i,ij,j", x[:6], m, y[:5])
+np.outer(x, m), np.trace(m), t.trace(axis1=1, axis2=2), np.cross(m[:, :3], x[:3])
+np.linalg.cross(x[:3], y[:3]), np.linalg.norm(m), np.linalg.norm(m, axis=1, keepdims=True)
+np.linalg.norm(x, 1), np.linalg.norm(x, np.inf), np.linalg.norm(x, 3), np.linalg.norm(k)
+np.linalg.det(m[:5]), np.linalg.det(t[:, :, :3]), np.linalg.inv(m[:5]), np.linalg.inv(t[:, :, :3])
+np.linalg.solve(m[:5], x[:5]), np.linalg.solve(t[:, :, :3], m[:3])
+np.linalg.eigvalsh(t[:, :, :3]), np.abs(np.linalg.eigh(t[0, :, :3], "U").eigenvectors)
+np.linalg.svdvals(t[:, :, :2]), np.abs(np.linalg.svd(t[0, :, :3]).Vh)
+""".strip().splitlines()
+
+
+def arguments():
+    rng = np.random.default_rng(1)
+    floats = [rng.normal(size=shape) for shape in (7, 7, (6, 5), (2, 3, 5))]
+    return *floats, np.array([3, 0, -1, 3, 1, 4])
+
+
+@pytest.mark.parametrize("text", PROGRAMS)
+def test_results_and_writes_match_numpy(text):
+    function = compiled(text, PARAMETERS)
+    ours, theirs = arguments(), arguments()
+    assert_same(interpreted(function)(*ours), function(*theirs))
+    assert_same(ours, theirs)
+
+
+def test_every_entry_of_the_registry_is_compared_with_numpy():
+    swept = {*RULES, *OPERATORS}  # By test_numbers.py, as is `math`.
+    named = [entry.name for function, entry in FUNCTIONS.items() if function not in swept]
+    named = [name for name in named if not name.startswith(("math.", "unspool."))]
+    named += [entry.name for entry in (*METHODS.values(), *ATTRIBUTES.values())]
+    assert [name for name in named if not re.search(rf"{re.escape(name)}\b", str(PROGRAMS))] == []
+
+
+IN_A_KERNEL = """
+out[i] = np.cross(p[i], p[i - 1]) / np.linalg.norm(p[i])
+out[i] = np.linalg.solve(np.outer(p[i], p[i]) + np.eye(3), p[0])
+out[i] = np.concatenate((w[i, :2], [np.dot(w[i], w[0])]))
+z = np.exp(w[i] - w[i].max()); out[i] = (z / z.sum())[np.argmin(w[i])]
+out[i] = np.sum(w[i, : i + 1] * w[0, : i + 1]) + np.mean(w[i][w[i] > -0.5])
+out[k] += p[i]
+out[k[:3], 1] -= p[i]
+np.add.at(out, k, p[i])
+z = w[i].copy(); z[1:] += z[:-1]; z[z < 0] = 0.0; out[i] = z[:6].reshape(2, 3).T @ w[0, :2]
+out[i] = np.linalg.det(np.outer(w[i], w[0]) + np.eye(6)) * np.diag(np.diag(p[i]))
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("text", IN_A_KERNEL)
+def test_array_code_in_a_parallel_loop_matches_numpy_and_has_its_gradient(text):
+    body = text.replace("; ", ";")
+    loop = f"out = np.zeros_like(p); for i in unspool.parallel(len(p)): {body}; np.sum(np.sin(out))"
+    function = compiled(loop, "p, w, k")
+    rng = np.random.default_rng(0)
+    given = rng.normal(size=(5, 3)), rng.normal(size=(5, 6)), np.array([1, 4, 1, -1, 0])
+    assert_same(interpreted(function)(*given), function(*given))
+    dp, dw = unspool.grad(function, wrt=("p", "w"), device="interpreter")(*given)
+    p, w, k = given
+    up, uw = 1e-6 * rng.normal(size=p.shape), 1e-6 * rng.normal(size=w.shape)
+    rise = (function(p + up, w + uw, k) - function(p - up, w - uw, k)) / 2
+    assert np.sum(dp * up) + np.sum(dw * uw) == pytest.approx(rise, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "error", "words"),
+    [
+        ("x + m", ValueError, r"\(7,\) \(6, 5\)"),
+        ("x[:3] = y; x", ValueError, r"\(7,\) into shape \(3,\)"),
+        ("x += m; x", ValueError, "broadcast"),
+        ("m @ x", ValueError, "not aligned"),
+        ("np.dot(np.ones(3), np.ones(2))", unspool.CompileError, r"\(3,\) and \(2,\)"),
+        ("x.reshape(2, -1)", ValueError, "reshape"),
+        ("np.zeros(k[2])", ValueError, "negative"),
+        ("x[:0].max()", ValueError, "empty"),
+        ("x[k * 3]", IndexError, "index 9 .* size 7"),
+        ("x[m[0] > 0]", IndexError, "boolean index"),
+        ("x[y]", unspool.CompileError, "integer"),
+        ("k[0] = 0.3 * x[0]; k", unspool.CompileError, "truncates"),
+        ("k += 0.5; k", unspool.CompileError, "truncates"),
+        ("1 if x > 0 else 0", unspool.CompileError, "ambiguous"),
+        ("math.sin(x)", (unspool.CompileError), "NumPy's function"),
+        ("np.sum(m, axis=2)", unspool.CompileError, "axis 2"),
+        ("np.zeros(3, complex)", unspool.CompileError, "complex"),
+        ("np.sum(x, where=x > 0)", unspool.CompileError, "where"),
+        ("np.linalg.inv(np.ones((2, 2)) * x[0])", np.linalg.LinAlgError, "Singular"),
+        ("np.linalg.solve(0 * m[:5], x[:5])", np.linalg.LinAlgError, "Singular"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_line(text, error, words):
+    with pytest.raises(error, match=words) as caught:
+        interpreted(compiled(text, PARAMETERS))(*arguments())
+    assert text.split("; ")[0] in str(caught.value)
+
+
+@pytest.mark.parametrize("shape", [(2_000_000,), (40, 300_000)])
+def test_a_long_float32_sum_keeps_its_digits(shape):
+    x = np.full(shape, 0.1, np.float32)
+    totals = unspool.jit(lambda x: x.sum(axis=-1))(x)
+    np.testing.assert_allclose(totals, 0.1 * shape[-1], rtol=1e-5)

@@ -1,0 +1,130 @@
+"""Derivatives of linear algebra where the usual formulas fail: singular and repeated values."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import unspool
+
+WEIGHTS = np.random.default_rng(5).normal(size=(3, 3))
+
+
+def rotation(rng, size):
+    return np.linalg.qr(rng.normal(size=(size, size)))[0]
+
+
+def with_values(values):
+    rng = np.random.default_rng(2)
+    return rotation(rng, len(values)) @ np.diag(values) @ rotation(rng, len(values))
+
+
+def assert_two_derivatives(function, at, dtype=np.float64, second=True):
+    """Against central differences of the uncompiled function in float64."""
+    direction = np.random.default_rng(3).normal(size=at.shape)
+    basis = np.eye(at.size).reshape(-1, *at.shape)
+
+    def gradient(at, step=1e-4):
+        rises = [function(at + step * e) - function(at - step * e) for e in basis]
+        return np.reshape(rises, at.shape) / (2 * step)
+
+    def close(got, wanted, tolerance):
+        tolerance = tolerance if dtype is np.float64 else 2e-3
+        np.testing.assert_allclose(got, wanted, atol=tolerance * max(1, np.abs(wanted).max()))
+
+    x, tangent = at.astype(dtype), direction.astype(dtype)
+    value, reverse = transformed(unspool.value_and_grad, function)(x)
+    close(value, function(at), 1e-12)
+    close(reverse, gradient(at), 1e-6)
+    close(
+        transformed(unspool.jvp, function)(x, tangents=tangent)[1],
+        np.sum(gradient(at) * direction),
+        1e-6,
+    )
+    if second:
+        curvature = (gradient(at + 1e-4 * direction) - gradient(at - 1e-4 * direction)) / 2e-4
+        close(transformed(unspool.hvp, function)(x, tangents=tangent), curvature, 1e-5)
+
+
+@functools.cache
+def transformed(transform, function):
+    return transform(function, device="interpreter")
+
+
+def polar(f):
+    u, _, vt = np.linalg.svd(f)
+    return np.sum(np.sin(u @ vt + WEIGHTS[: len(f), : len(f)]))
+
+
+def energy(f):
+    s = np.linalg.svd(f)[1]
+    return np.sum(np.log(s) ** 2 + s**3) + np.prod(s)
+
+
+def stress(f):
+    u, s, vt = np.linalg.svd(f)
+    return np.sum(np.sin(u @ np.diag(np.log(s)) @ vt + WEIGHTS[: len(f), : len(f)]))
+
+
+def matrix_exponential(f):
+    w, v = np.linalg.eigh(f + f.T)
+    return np.sum((v * np.exp(w)) @ v.T * WEIGHTS[: len(f), : len(f)])
+
+
+def spectral_energy(f):
+    return np.sum(np.exp(np.linalg.eigvalsh(f + f.T)))
+
+
+REPEATED = {
+    "identity": np.eye(3),
+    "rotation": with_values([1.0, 1.0, 1.0]),
+    "pair": with_values([2.0, 0.7, 0.7]),
+    **{f"gap {gap}": with_values([1 + gap, 1.0, 1 - gap]) for gap in (1e-12, 2e-8, 1e-6, 3e-4)},
+    "distinct": with_values([2.0, 1.2, -0.5]),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("function", [polar, energy, spectral_energy])
+def test_derivatives_are_right_at_and_near_repeated_values(function, dtype):
+    for name, matrix in REPEATED.items():
+        print(name)
+        assert_two_derivatives(function, matrix, dtype)
+
+
+@pytest.mark.parametrize("function", [stress, matrix_exponential])
+def test_functions_of_a_matrix_are_differentiated_through_its_factors(function):
+    assert_two_derivatives(function, with_values([1.5, 0.6]))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 3), (3, 2), (2, 4)])
+def test_the_factors_are_orthogonal_and_rebuild_any_matrix(shape):
+    rng = np.random.default_rng(0)
+    stack = np.concatenate([rng.normal(size=(6, *shape)), rng.integers(-1, 2, (20, *shape))])
+    stack *= 10.0 ** rng.choice([0, 200, -200], (len(stack), 1, 1))
+    u, s, vt = unspool.jit(lambda a: np.linalg.svd(a), device="interpreter")(stack)
+    scale, rank = np.abs(stack).max(axis=(1, 2))[:, None] + 1e-300, min(shape)
+    np.testing.assert_allclose(s / scale, np.linalg.svdvals(stack) / scale, atol=1e-14)
+    rebuilt = u[..., :rank] * s[:, None] @ vt[:, :rank]
+    np.testing.assert_allclose((rebuilt - stack) / scale[..., None], 0, atol=1e-14)
+    for basis in (u, vt):
+        np.testing.assert_allclose(basis @ basis.mT - np.eye(basis.shape[-1]), 0, atol=1e-14)
+
+
+def determinant(a):
+    return np.linalg.det(a)
+
+
+@pytest.mark.parametrize("values", [[2, 0], [2, 1, 0], [2, 2, 1, 1, 0], [2, 2, 1, 0, 0], [0] * 5])
+def test_a_determinant_has_two_derivatives_at_a_singular_matrix(values):
+    assert_two_derivatives(determinant, with_values(values))
+    assert_two_derivatives(determinant, np.diag(np.array(values[::-1], float)))
+
+
+def solved(a):
+    return np.sum(np.sin(np.linalg.solve(a, a[0] ** 2))) + np.linalg.inv(a)[0, 1]
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_system_with_zeros_on_its_diagonal_is_solved_by_pivoting(size):
+    assert_two_derivatives(solved, np.roll(np.eye(size), 1, axis=0) + np.triu(np.ones(size), 2) / 9)

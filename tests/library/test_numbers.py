@@ -1,0 +1,193 @@
+"""Every operator, ufunc and `math` function in the registry, against CPython and NumPy."""
+
+import inspect
+import itertools
+import math
+import operator
+import warnings
+
+import numpy as np
+import pytest
+from oneliners import assert_same, compiled, interpreted
+
+import unspool
+from unspool.frontend.library.arithmetic import OPERATORS
+from unspool.frontend.library.registry import FUNCTIONS
+from unspool.frontend.library.ufuncs import RULES
+
+FLOATS = [-np.inf, -7.5, -2.0, -0.6, -0.0, 0.0, 0.1, 1.0, 2.5, 3.0, np.inf, np.nan]
+INTEGER_TYPES = [np.int8, np.int32, np.int64, np.uint8, np.uint32, np.uint64]
+DIVIDING = {np.floor_divide, np.remainder, np.fmod}
+MATH = [function for function, entry in FUNCTIONS.items() if entry.name.startswith("math.")]
+
+
+def samples(dtype):
+    if np.dtype(dtype).kind == "f":
+        return np.array(FLOATS, dtype)
+    if dtype is bool:
+        return np.array([False, True])
+    limits = np.iinfo(dtype)
+    inside = [n for n in (-7, -1, 0, 1, 2, 6, 70) if n >= limits.min]
+    return np.array([limits.min + 1, *inside, limits.max], dtype)
+
+
+def applying(function):
+    return interpreted(lambda *operands: function(*operands))
+
+
+def type_combinations(ufunc):
+    if ufunc.nin == 1:
+        return [(t,) for t in (bool, np.int8, np.uint32, np.int64, np.float32, np.float64)]
+    mixed = [(np.int8, np.uint8), (np.uint64, np.int64), (bool, np.int32), (np.float32, np.float64)]
+    return [(t, t) for t in (bool, np.int8, np.uint32, np.float32)] + mixed + [(float, np.int32)]
+
+
+@pytest.mark.parametrize("ufunc", RULES, ids=lambda ufunc: ufunc.__name__)
+def test_each_ufunc_matches_numpy_on_each_type(ufunc):
+    for types in type_combinations(ufunc):
+        operands = [samples(dtype) for dtype in types]
+        exact = all(x.dtype.kind != "f" for x in operands)
+        if exact and ufunc in DIVIDING:
+            operands[1] = operands[1][operands[1] != 0]
+        if exact and ufunc is np.power:
+            operands[1] = operands[1][(operands[1] >= 0) & (operands[1] < 100)]
+        if (exact and ufunc is np.reciprocal) or (ufunc is np.ldexp and np.uint64 in types):
+            continue
+        operands = [grid.ravel() for grid in np.meshgrid(*operands)]
+        try:
+            with np.errstate(all="ignore"):
+                wanted = ufunc(*operands)
+                if exact and wanted.dtype.kind == "f":  # Integers give the working precision.
+                    wanted = ufunc(operands[0].astype(np.float64), *operands[1:])
+        except TypeError:
+            with pytest.raises(unspool.CompileError):
+                applying(ufunc)(*operands)
+            continue
+        if ufunc is np.float_power:
+            wanted = wanted.astype(np.result_type(*operands) if not exact else float)
+        assert_same(applying(ufunc)(*operands), wanted, f"{types}")
+
+
+@pytest.mark.parametrize("python", OPERATORS, ids=lambda python: python.__name__)
+def test_each_operator_matches_cpython_on_its_own_numbers(python):
+    kernel = applying(python)
+    for operands in itertools.product(
+        [True, -7, 3, 0, 2.5, -0.75], repeat=OPERATORS[python].ufunc.nin
+    ):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                wanted = python(*operands)
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            in_floats = python is operator.truediv or float in map(type, operands)
+            if isinstance(error, ZeroDivisionError) and (in_floats or python is operator.pow):
+                continue
+            with pytest.raises(unspool.CompileError if type(error) is TypeError else type(error)):
+                kernel(*operands)
+            continue
+        if python is operator.pow and type(wanted) is float and float not in map(type, operands):
+            with pytest.raises(ValueError, match="negative power"):
+                kernel(*operands)
+        else:
+            assert_same(
+                kernel(*operands), math.nan if type(wanted) is complex else wanted, operands
+            )
+
+
+@pytest.mark.parametrize("function", MATH, ids=lambda function: function.__name__)
+def test_each_math_function_matches_cpython(function):
+    if function is math.prod:
+        return assert_same(applying(function)((2, 3.5)), 7.0)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+        arity = sum(p.kind is not p.KEYWORD_ONLY and p.default is p.empty for p in parameters)
+    except ValueError:
+        arity = 2
+    arity = 2 if function in (math.gcd, math.lcm, math.hypot) else arity
+    kernel, compared = applying(function), 0
+    for operands in itertools.product([-2.5, 0.3, 1.5, 0, 7, -12, math.inf], repeat=arity):
+        try:
+            wanted = function(*operands)
+        except (ArithmeticError, TypeError, ValueError):
+            continue
+        assert_same(kernel(*operands), wanted, operands)
+        compared += 1
+    assert compared > 1
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 2, 3, 7, -1, -2, 2.0, 0.5, -0.5, -1.5, 1.5, 17, 0.3])
+def test_a_literal_power_has_the_value_and_the_slope_of_any_other(exponent):
+    x = np.array([0.4, 1.7, 0.0, -1.3])[: 4 if exponent in range(20) else 2]
+    power = compiled(f"np.sum(x ** {exponent})", "x")
+    value, slope = unspool.value_and_grad(power, device="interpreter")(x)
+    assert_same(value, power(x))
+    assert_same(slope, exponent * x ** (exponent - 1) if exponent else 0 * abs(x))
+
+
+def test_a_runtime_integer_power_has_two_derivatives_at_zero_and_below():
+    def series(x, count):
+        total = 0.0
+        for k in range(count):
+            total += np.sum(x**k)
+        return total
+
+    x = np.array([0.0, -2.0, 1.5])
+    assert_same(unspool.grad(series, device="interpreter")(x, 4), 1 + 2 * x + 3 * x * x)
+    assert_same(unspool.hvp(series, device="interpreter")(x, 4, tangents=np.ones(3)), 2 + 6 * x)
+
+
+@pytest.mark.parametrize(
+    ("expression", "arguments"),
+    [
+        ("a + b", (np.float32(1.5), 0.1)),
+        ("a + b", (np.int8(100), 27)),
+        ("a + b", (np.True_, True)),
+        ("a * b", (np.uint8(3), 0.5)),
+        ("a / b", (np.uint8(3), 1000)),
+        ("a < b", (np.uint8(3), -1)),
+        ("a > b", (np.uint64(2**63), -1)),
+        ("a == b", (np.uint64(2**64 - 1), np.int64(-1))),
+        ("a >> b", (-5, 70)),
+        ("a % b", (-1e-20, 1.0)),
+        ("a // b", (1.0, 0.1)),
+        ("2 ** a + 2.0 ** b", (5, -3)),
+        ("a * 2 ** -2 + (1 << 62) // b", (3, 2**60)),
+        ("(a * 0x9E3779B97F4A7C15 & 2**63 - 1) % b", (12345, 1000)),
+        ("divmod(a, b)", (-7, 2)),
+        ("round(a), round(b), round(b, 1), int(b)", (2.5, -3.57)),
+        ("max(a, b), min(a, b), max(b, a)", (math.nan, 1.0)),
+        ("int(max(a, b))", (np.uint8(3), 300)),
+        ("abs(a) + pow(a, 2) + float(b) + bool(b)", (-3, np.int8(4))),
+        ("np.int16(a) // 16, np.uint8(b), np.float32(a)", (np.uint8(200), np.int64(-3))),
+        ("math.hypot(a, b, 2.0), math.log(a, 3)", (1e200, 1e200)),
+        ("(a, b) == (1, 2), (a,) + (b,) * 2", (1, 2)),
+    ],
+)
+def test_python_and_numpy_numbers_meet_as_in_numpy_2(expression, arguments):
+    function = compiled(expression, "a, b")
+    assert_same(interpreted(function)(*arguments), function(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("expression", "arguments", "error"),
+    [
+        ("a // b", (np.int32(1), np.int32(0)), ZeroDivisionError),
+        ("a + b", (np.uint8(1), 300), OverflowError),
+        ("np.int8(a)", (128, 0), OverflowError),
+        ("int(a)", (math.nan, 0), ValueError),
+        ("math.floor(a)", (math.inf, 0), OverflowError),
+        ("math.factorial(a)", (21, 0), OverflowError),
+        ("a + 10**20", (1, 0), unspool.CompileError),
+        ("np.sin(a, where=b)", (1.0, True), unspool.CompileError),
+    ],
+)
+def test_a_number_that_cannot_be_right_is_an_error_with_its_line(expression, arguments, error):
+    with pytest.raises(error) as caught:
+        interpreted(compiled(expression, "a, b"))(*arguments)
+    assert expression in str(caught.value)
+
+
+@pytest.mark.parametrize("dtype", INTEGER_TYPES)
+def test_an_integer_never_widens_a_float(dtype):
+    function = interpreted(compiled("x * k, k / 2, np.sqrt(k), np.ones(2), np.mean(k)", "x, k"))
+    results = function(np.ones(2, np.float32), np.ones(2, dtype))
+    assert {result.dtype for result in results} == {np.dtype(np.float32)}
