@@ -112,16 +112,17 @@ def test_errors_are_pythons():
         rough(torch.ones(3, dtype=torch.bfloat16), 1.0, 1)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_one_graph_under_torch_compile(backend):
+def test_one_graph_under_torch_compile():
+    """This back end makes the graphs that the default one does, without its minute of C++."""
+
     def model(x, law):
         out = torch.ones_like(x)
         filled(x.sin(), out)
         return stepped(out, law).weights.sum() + rough(x, law.gain, 1)
 
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend=backend)
-    for n in (6,) if backend == "inductor" else (6, 9, 12):
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for n in (6, 9, 12):
         x, law = random(n), Law(random(), random(n - 1), 2)
         losses = [f(x, law) for f in (compiled, model)]
         same(*losses)

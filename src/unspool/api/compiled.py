@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+from unspool.api import pickling
 from unspool.runtime import devices
 from unspool.runtime.binding import signature_of
 from unspool.runtime.dispatch import Dispatcher
@@ -94,8 +95,6 @@ class Compiled(Generic[P, R]):
         return f"<compiled {kind} {self._dispatcher.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from unspool.api import pickling
-
         recipe = self._dispatcher.recipe
         owner = pickling.named_like(recipe.function)
         if isinstance(owner, Compiled) and owner._dispatcher.recipe.function is recipe.function:
@@ -105,18 +104,14 @@ class Compiled(Generic[P, R]):
     @functools.cached_property
     def _undecorated(self) -> Callable[..., Any]:
         """The function under a name that pickle can find, as this object has taken its own."""
-        from unspool.api import pickling
-
         function = self._dispatcher.recipe.function
         return pickling.renamed(function, f"{function.__qualname__}._undecorated")
 
 
 def _rebuild(
-    recipe: Recipe, bound: tuple[Any, ...], sources: dict[str, list[str]]
+    recipe: Recipe, bound: tuple[Any, ...], sources: pickling.Sources
 ) -> Compiled[..., Any]:
-    from unspool.api import pickling
-
-    pickling.provide(sources)
+    pickling.provide(recipe.function, sources)
     return Compiled(Dispatcher(recipe), bound)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import linecache
 import sys
 from collections.abc import Callable, Iterator
@@ -36,25 +37,47 @@ def renamed(function: Any, qualname: str) -> FunctionType:
     return copy
 
 
-def sources(function: Callable[..., Any]) -> dict[str, list[str]]:
-    """The script or notebook cells behind `function`. Workers can import all other source."""
+# For each function, by its name and first line: its file, and the file's lines.
+Sources = dict[tuple[str, int], tuple[str, list[str]]]
+
+
+def sources(function: Callable[..., Any]) -> Sources:
+    """The source of whatever `function` uses that a worker cannot import."""
+    codes = (each.__code__ for each in _reachable(function))
+    return {
+        _place(code): (code.co_filename, linecache.getlines(code.co_filename)) for code in codes
+    }
+
+
+def provide(function: Callable[..., Any], sources: Sources) -> None:
+    """Give their source back to functions that came by value. cloudpickle even drops their file."""
+    for each in _reachable(function):
+        file, lines = sources.get(_place(each.__code__), ("", []))
+        if lines and linecache.getlines(each.__code__.co_filename) != lines:
+            name = f"<{file} {hashlib.sha256(ascii(lines).encode()).hexdigest()[:8]}>"
+            # With no time of modification, linecache never looks for the file.
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+            each.__code__ = _in_file(each.__code__, name)
+
+
+def _place(code: CodeType) -> tuple[str, int]:
+    return code.co_qualname, code.co_firstlineno
+
+
+def _in_file(code: CodeType, file: str) -> CodeType:
+    constants = (_in_file(c, file) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_filename=file, co_consts=tuple(constants))
+
+
+def _reachable(function: Callable[..., Any]) -> list[FunctionType]:
     found: list[Any] = [function]
     for each in found:
         found += [other for other in _references(each) if not any(other is f for f in found)]
-    functions = (each for each in found if isinstance(each, FunctionType))
-    files = {f.__code__.co_filename for f in functions if f.__module__ == "__main__"}
-    return {file: lines for file in files if (lines := linecache.getlines(file))}
-
-
-def provide(sources: dict[str, list[str]]) -> None:
-    for file, lines in sources.items():
-        if not linecache.getlines(file):
-            # With no time of modification, linecache never looks for the file.
-            linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
+    return [each for each in found if isinstance(each, FunctionType) and _travels_by_value(each)]
 
 
 def _references(value: Any) -> Iterator[Any]:
-    """The functions and classes of the main module that `value` can reach in one step."""
+    """What `value` can reach in one step, of the functions and classes that travel by value."""
     reachable = [getattr(value, name, None) for name in ("__wrapped__", "__func__", "func", "fget")]
     if isinstance(value, type):
         reachable += vars(value).values()
@@ -64,12 +87,14 @@ def _references(value: Any) -> Iterator[Any]:
             with contextlib.suppress(ValueError):
                 reachable.append(cell.cell_contents)
     for other in reachable:
-        if isinstance(other, property) or (callable(other) and _in_main(other)):
+        if isinstance(other, property) or (callable(other) and _travels_by_value(other)):
             yield other
 
 
-def _in_main(value: Any) -> bool:
-    return getattr(value, "__module__", None) == "__main__"
+def _travels_by_value(value: Any) -> bool:
+    """Whether a worker is unable to import it."""
+    nested = "<" in getattr(value, "__qualname__", "")
+    return nested or getattr(value, "__module__", None) == "__main__"
 
 
 def _names(code: CodeType) -> Iterator[str]:

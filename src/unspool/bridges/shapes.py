@@ -38,7 +38,7 @@ _ON_INTS: dict[Primitive, Callable[..., Any]] = {
 
 
 class _Unknown(Exception):
-    pass
+    """Its argument is the value that cannot be known."""
 
 
 def result_shapes(function: Function, known: Sequence[Any]) -> list[Shape]:
@@ -50,10 +50,10 @@ def result_shapes(function: Function, known: Sequence[Any]) -> list[Shape]:
             rank = result.array.rank if result.is_array else 0
             shapes.append(tuple(max(facts.of(result, axis), 0) for axis in range(rank)))
             facts.confirm()
-        except _Unknown:
-            made = facts.definitions.get(result)
+        except _Unknown as unknown:
+            made = facts.definitions.get(unknown.args[0]) or facts.definitions.get(result)
             raise CompileError(
-                "the shape of this result depends on traced values, but must be known in advance",
+                "the shape of a result depends on traced values, but must be known in advance",
                 None if made is None else made.location,
                 hint="make it depend only on shapes and Python ints, or pass in an array to fill",
             ) from None
@@ -80,7 +80,7 @@ class _Facts:
         while self.assumed:
             value, axis, start = self.assumed.pop()
             if self.of(value, axis) != start:
-                raise _Unknown
+                raise _Unknown(value)
 
     def derive(self, value: Value, axis: int | None) -> Any:
         match op := self.definitions.get(value):
@@ -101,7 +101,7 @@ class _Facts:
                 return self.chosen(op, op.results.index(value), axis)
             case nodes.Loop():
                 return self.carried(op, value, axis)
-        raise _Unknown
+        raise _Unknown(value)
 
     def chosen(self, op: nodes.If, place: int, axis: int | None) -> Any:
         yes, no = (arm.yields[place] for arm in op.blocks)
@@ -121,7 +121,7 @@ class _Facts:
                 start = self.of(carry.init, axis)
                 self.assumed.append((carry.next, axis, start))
                 return start
-        raise _Unknown
+        raise _Unknown(value)
 
 
 def _evaluate(op: Apply, operands: list[Any]) -> Any:
