@@ -8,6 +8,7 @@ from accuracy import (
     by_numpy,
     elementwise,
     interpreted,
+    native,
     sample,
     true_value,
     ulps,
@@ -25,14 +26,14 @@ every_function = pytest.mark.parametrize("primitive", ELEMENTARY, ids=str)
 both_types = pytest.mark.parametrize("type", [F32, F64], ids=str)
 
 EXACT = dict.fromkeys([ops.fmod, ops.remainder, ops.exponent], 0) | {ops.ldexp: 0.5}
-LOOSER = {ops.erfc: 5, ops.lgamma: 8, ops.digamma: 8, ops.trigamma: 8}
+LOOSER = dict.fromkeys([ops.lgamma, ops.digamma, ops.trigamma], 6)
 
 
 def bound(primitive):
     return (EXACT | LOOSER).get(primitive, 4)
 
 
-@pytest.fixture(params=[interpreted])
+@pytest.fixture(params=[interpreted, native])
 def run(request):
     return request.param
 
