@@ -28,7 +28,7 @@ class Material(NamedTuple):
 
 def stress(f, material):
     """Kirchhoff's stress in the fixed corotated model."""
-    u, s, vt = np.linalg.svd(f)
+    u, _, vt = np.linalg.svd(f)
     volume = np.linalg.det(f)
     pressure = material.bulk * volume * (volume - 1)
     return 2 * material.shear * (f - u @ vt) @ f.T + pressure * np.eye(2)

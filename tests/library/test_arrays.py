@@ -31,7 +31,8 @@ np.clip(x, -0.5, 0.5), x.clip(min=y), np.clip(k.astype(np.uint8), -1, 300), np.c
 np.round(x, 1), np.around(k), x.round(), np.sinc(x), np.sinc(0.1 * x), np.divmod(k, -2)
 np.modf(3 * x), np.frexp(x), np.nan_to_num(np.array([np.nan, x[0], -np.inf]), neginf=-1.0)
 np.isclose(x, x + 1e-9 * y), np.allclose(x, y), np.count_nonzero(m > 0, axis=0)
-np.zeros(3), np.ones((2, len(x)), np.int32), np.full(len(x), y[0]), np.full((2, 7), x), np.full(2, 1)
+np.zeros(3), np.ones((2, len(x)), np.int32), np.full(len(x), y[0])
+np.full((2, 7), x), np.full(2, 1)
 np.zeros_like(k), np.ones_like(m, dtype=bool), np.full_like(x, 2), np.empty(0), np.empty_like(x[:0])
 z = x.copy(); w = np.array(x); v = np.copy(x); x[0] = 5.0; z + w + v
 z = np.asarray(x); w = np.asanyarray(x); x[0] = 5.0; z + w, np.asarray(k, float)
@@ -41,7 +42,8 @@ np.linspace(x[0], y[0], len(x)), np.linspace(0, 1, 4, endpoint=False), np.linspa
 np.eye(len(x)), np.eye(2, 3, k=1), np.identity(2, int), np.triu(m, 1), np.tril(m)
 np.meshgrid(x, y[:3]), np.meshgrid(x, k, y[:2], indexing="ij")
 x.astype(np.int32), np.astype(k, float), np.float32(k), np.float64(x), np.bool(k), x[0].item()
-np.int8(k), np.int16(k), np.int32(k), np.int64(k), np.uint8(k), np.uint16(k), np.uint32(k), np.uint64(k)
+np.int8(k), np.int16(k), np.int32(k), np.int64(k)
+np.uint8(k), np.uint16(k), np.uint32(k), np.uint64(k)
 np.finfo(x.dtype).eps + x, np.iinfo(np.dtype("int16")).max, x.dtype == np.float32
 t.shape, t.ndim, t.size, np.shape(x[0]), np.ndim(m), np.size(m), operator.index(k[0])
 operator.truth(x[0]), operator.not_(k[1]), operator.matmul(x, y), bool(k[0]), float(k[0]), int(x[0])
@@ -55,12 +57,14 @@ x.argmax(), np.argmax(m, axis=0), t.argmin(), np.argmin(np.abs(k)), np.argmax(m 
 x.var(), np.var(m, axis=0, ddof=1), m.std(axis=1, keepdims=True), np.std(t)
 m - m.mean(axis=0), np.exp(m) / np.exp(m).sum(axis=1, keepdims=True)
 np.cumsum(x), m.cumsum(axis=0), np.cumsum(m), np.cumprod(x), k.cumprod()
-sum(x), sum(m), sum((x, y), 1.0), min(x), max(x[0], 0.0, y[1]), max((1, 2)), any(x > 0), all((1, x[0]))
+sum(x), sum(m), sum((x, y), 1.0)
+min(x), max(x[0], 0.0, y[1]), max((1, 2)), any(x > 0), all((1, x[0]))
 m.T, t.transpose(1, 0, 2), np.transpose(t), (2 * t).mT, np.permute_dims(m, (1, 0))
 np.swapaxes(t, 0, 2), t.swapaxes(0, 1), np.moveaxis(t, 0, -1), np.matrix_transpose(m)
 np.expand_dims(x, 0), np.squeeze(m[:1], 0), t[:, :1].squeeze(1), np.flip(m), np.flip(t, 1)
 np.broadcast_to(x, (2, 7)), np.diagonal(t, 0, 1, 2), m.diagonal(-1), np.diag(m), np.diag(x, 1)
-m.reshape(-1, 3), np.reshape(m.T, (3, 10)), m.ravel(), np.ravel(2 * t), x.reshape(7, 1), m[1:].ravel()
+m.reshape(-1, 3), np.reshape(m.T, (3, 10)), m.ravel(), np.ravel(2 * t)
+x.reshape(7, 1), m[1:].ravel()
 z = m.reshape(3, -1); w = m.flatten(); z[1, 1] = 9.0; t[1].ravel()[4] = 8.0; m, w
 z = x[1:].reshape(2, 3); z[1, 1] = 9.0; x[1] = 3.0; m[2:4].reshape(-1)[6] = 7.0; z
 np.roll(x, -9), np.roll(m, 3), np.roll(m, (1, k[0]), (0, 1)), np.diff(x, 2), np.diff(m, axis=0)

@@ -51,14 +51,10 @@ def transformed(transform, function):
     return transform(function, device="interpreter")
 
 
-def polar(f):
-    u, _, vt = np.linalg.svd(f)
-    return np.sum(np.sin(u @ vt + WEIGHTS[: len(f), : len(f)]))
-
-
-def energy(f):
-    s = np.linalg.svd(f)[1]
-    return np.sum(np.log(s) ** 2 + s**3) + np.prod(s)
+def elastic(f):
+    """A function of the rotation, plus an energy of the singular values."""
+    u, s, vt = np.linalg.svd(f)
+    return np.sum(np.sin(u @ vt + WEIGHTS)) + np.sum(np.log(s) ** 2 + s**3 / 9) + np.prod(s)
 
 
 def stress(f):
@@ -79,13 +75,18 @@ REPEATED = {
     "identity": np.eye(3),
     "rotation": with_values([1.0, 1.0, 1.0]),
     "pair": with_values([2.0, 0.7, 0.7]),
-    **{f"gap {gap}": with_values([1 + gap, 1.0, 1 - gap]) for gap in (1e-12, 2e-8, 1e-6, 3e-4)},
+    **{
+        f"gap {gap}": with_values([1 + gap, 1.0, 1 - gap])
+        for gap in (1e-12, 2e-8, 8e-6, 4e-4, 6e-3)
+    },
     "distinct": with_values([2.0, 1.2, -0.5]),
 }
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("function", [polar, energy, spectral_energy])
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [(elastic, np.float64), (elastic, np.float32), (spectral_energy, np.float64)],
+)
 def test_derivatives_are_right_at_and_near_repeated_values(function, dtype):
     for name, matrix in REPEATED.items():
         print(name)

@@ -39,6 +39,8 @@ def singular(a: Matrix) -> tuple[Matrix, Matrix, Matrix]:
 def _diagonalise(a: Matrix, bases: int, annul: Callable[..., None]) -> tuple[Matrix, ...]:
     """Sweep `annul(i, j, b, *bases)` over all pairs until b, which starts as `a`, is diagonal."""
     size, element = len(a), a[0, 0].scalar
+    if size == 1:
+        return a[0].copy(), *(matrices.identity(element, 1) for _ in range(bases))
     limits = np.finfo(element.dtype)
     # A power of two keeps squares in range and changes no digit.
     shift = ops.exponent(ops.maximum(matrices.largest(a), float(limits.tiny)))
@@ -55,7 +57,7 @@ def _diagonalise(a: Matrix, bases: int, annul: Callable[..., None]) -> tuple[Mat
         return (~(matrices.largest(rest) > float(limits.eps) / 4), *state.flat)
 
     start = np.array([scaled, *[matrices.identity(element, size)] * bases])
-    _, *carried = build.loop(_MOST_SWEEPS if size > 1 else 0, list(start.flat), sweep)
+    _, *carried = build.loop(_MOST_SWEEPS, list(start.flat), sweep)
     b, *vectors = unpack(carried)
     return (matrices.apply(lambda entry: ops.ldexp(entry, shift), b.diagonal()), *vectors)
 

@@ -66,23 +66,26 @@ class _Expansion:
 
     def expand(self, change: Matrix, repeated: Matrix) -> tuple[Matrix, Matrix, Matrix]:
         """(d, L, R) such that (I + L).T (diag(s) + change) (I + R) = diag(s + d)."""
-        s = self.values
-        x, y = self.turns(change, repeated)
+        x, y, cancelled = self.turns(change, repeated)
         if self.order == 1:
             return change.diagonal(), x, y
-        bend_x, bend_y = 0.5 * (x @ x), 0.5 * (y @ y)
-        rest = change @ y - x @ change - (x * s) @ y + bend_x * s + s[:, None] * bend_y
-        more_x, more_y = self.turns(rest, repeated)
-        return change.diagonal() + rest.diagonal(), x + bend_x + more_x, y + bend_y + more_y
+        # Written out in x and y, this would be a difference of terms in 1 / gap**2.
+        midway = change - 0.5 * cancelled
+        rest = midway @ y - x @ midway
+        more_x, more_y, _ = self.turns(rest, repeated)
+        shift = change.diagonal() + rest.diagonal()
+        return shift, x + 0.5 * (x @ x) + more_x, y + 0.5 * (y @ y) + more_y
 
-    def turns(self, error: Matrix, repeated: Matrix) -> tuple[Matrix, Matrix]:
-        """The infinitesimal rotations of the two bases that cancel an error off the diagonal."""
+    def turns(self, error: Matrix, repeated: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        """Infinitesimal rotations of the two bases, and the part of `error` that they cancel."""
         s = self.values
-        alike = _antisymmetric(error + error.T, -2.0 * np.subtract.outer(s, s), repeated)
+        even = _omitting(repeated, 0.5 * (error + error.T))
+        alike = _antisymmetric(even, -np.subtract.outer(s, s), repeated)
         if self.symmetric:
-            return alike, alike
-        apart = _antisymmetric(error - error.T, 2.0 * np.add.outer(s, s), self.null())
-        return alike + apart, alike - apart
+            return alike, alike, even
+        odd = _omitting(self.null(), 0.5 * (error - error.T))
+        apart = _antisymmetric(odd, np.add.outer(s, s), self.null())
+        return alike + apart, alike - apart, even + odd
 
     @property
     def eps(self) -> float:
@@ -104,6 +107,11 @@ class _Expansion:
         return matrices.apply(lambda s: s <= rounding, np.add.outer(self.values, self.values))
 
 
+def _omitting(omitted: Matrix, a: Matrix) -> Matrix:
+    kept: Matrix = np.frompyfunc(ops.select, 3, 1)(omitted, 0.0, a)
+    return kept
+
+
 def _antisymmetric(numerator: Matrix, denominator: Matrix, omitted: Matrix) -> Matrix:
     turn = np.full_like(numerator, build.zero(numerator[0, 0].scalar))
     for i, j in combinations(range(len(turn)), 2):
@@ -114,7 +122,7 @@ def _antisymmetric(numerator: Matrix, denominator: Matrix, omitted: Matrix) -> M
 
 def _alignment(direction: Matrix, free: Matrix) -> Matrix:
     """The rotation, within the planes that are `free`, that diagonalises `direction` there."""
-    blocks = np.frompyfunc(ops.select, 3, 1)(free, direction + direction.T, 0.0)
+    blocks = _omitting(~free, direction + direction.T)
     element = direction[0, 0].scalar
     still = matrices.identity(element, len(free))
     needed = matrices.largest(np.where(np.eye(len(free)), build.zero(element), blocks)) > 0.0
