@@ -22,7 +22,6 @@ from unspool.backends.shader.targets import export_kernel
 from unspool.ir import build
 from unspool.ir.core import Block, Value, emit
 from unspool.ir.types import I64, Array, scalar_of
-from unspool.runtime import devices
 
 # "bare" is WGSL for a device with nothing optional, and "modest" adds only float64.
 PLATFORMS = ["wgsl", "bare", "modest", *ENGINES]
@@ -97,6 +96,8 @@ def embed(files, raisable=None):
 class Exporting:
     """A back end that exports each function, and runs the files."""
 
+    default_memory = GpuBackend.default_memory
+
     def __init__(self, target):
         self.target = target
 
@@ -117,11 +118,10 @@ class Exporting:
         return embed(files, raisable)
 
 
-def stand_in(monkeypatch, platform, **changes):
+def vulkan_means(monkeypatch, platform, **changes):
     """Make `device="vulkan"` mean `platform`."""
     if platform == "spirv":
         require_glslang()
     exported = platform in ENGINES
     backend = Exporting(platform) if exported else GpuBackend(wgpu_device(platform, **changes))
-    named, device = devices.named, devices.Device(backend, is_host=False)
-    monkeypatch.setattr(devices, "named", lambda name: device if name == "vulkan" else named(name))
+    monkeypatch.setattr(shader, "backend", lambda name: backend)

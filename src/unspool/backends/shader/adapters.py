@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import warnings
@@ -62,6 +63,9 @@ def open_device(name: str) -> WgpuDevice:
         raise DeviceError(f"{adapter.info['device']} cannot be opened: {error}") from error
     device = WgpuDevice(name, native, Abilities(**offered, rounded_division=True))
     device.abilities = measure(device)
+    # Never close it, even at exit. Closing waits for the driver's threads, which a forked child
+    # lacks, and for any kernel that Ctrl-C left running.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
     if name == "gpu" and device.is_software:
         message = f"no GPU was found, so device='gpu' is the software driver {device.description}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -82,8 +82,8 @@ DEFINITIONS: dict[str, Definition] = {
 
 
 def _corrected(estimate: Value, correction: Value) -> Value:
-    useless = ops.isnan(estimate + correction) | ops.eq(correction, 0)
-    return ops.select(useless, estimate, estimate + correction)
+    better = estimate + correction
+    return ops.select(ops.isnan(better) | ops.eq(correction, 0), estimate, better)
 
 
 def _refined_div(a: Value, b: Value) -> Value:

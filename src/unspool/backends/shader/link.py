@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unspool.backends.shader.dialects import Dialect
+from unspool.backends.shader.layout import INDENT, comment
 from unspool.backends.shader.machine import Abilities
-from unspool.backends.shader.printer import INDENT, Library, comment
+from unspool.backends.shader.printer import Library
 from unspool.backends.shader.storage import Place, cell_type
 from unspool.backends.shader.translate import Shader
 from unspool.ir.core import Value

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -17,6 +16,7 @@ from unspool.backends.gpu.device import DeviceError
 from unspool.backends.shader import floats, integers
 from unspool.backends.shader.definitions import definition_of, is_pair
 from unspool.backends.shader.dialects import Dialect
+from unspool.backends.shader.layout import INDENT, comment, fill, nestable
 from unspool.backends.shader.machine import (
     Abilities,
     Definition,
@@ -30,14 +30,7 @@ from unspool.ir import build, nodes
 from unspool.ir.core import FALSE, Apply, Block, Const, Op, Value, at, const
 from unspool.ir.types import BOOL, F64, I64, Scalar, Type
 
-INDENT = "    "
-_LONGEST_COMMENT = 96
-
-
-def comment(text: str) -> str:
-    """Nothing that ends a line, joins two, or opens a comment or a trigraph gets through."""
-    plain = re.sub(r"[^ -~]|\\|\?(?=\?)|(?<=/)\*|\*(?=/)", "_", text)
-    return f"// {plain[:_LONGEST_COMMENT]}".rstrip()
+_NESTED = 40  # The longest expression that is put inside another.
 
 
 class Library:
@@ -77,7 +70,9 @@ class Printer:
     def __init__(self, library: Library) -> None:
         self.library = library
         self.dialect = library.dialect
-        self.names: dict[Value, str] = {}
+        self.names: dict[Value, str] = {}  # Or the expression, for a value that is nested.
+        self.nestable: set[Value] = set()
+        self.returned: Sequence[Value] = ()
         self.numbers = itertools.count()
         self.lines: list[str] = []
         self.depth = 0
@@ -85,6 +80,7 @@ class Printer:
 
     def function(self, name: str, block: Block, privates: Sequence[Value] = ()) -> str:
         spell = self.library.spell
+        self.nestable, self.returned = nestable(block), block.yields
         listed = ", ".join(spell("parameter", p.scalar, name=self.name(p)) for p in block.params)
         if block.yields:
             head = spell("function", block.yields[0].scalar, name=name, parameters=listed)
@@ -143,7 +139,7 @@ class Printer:
             return f"({number + 1}{suffix} - 1{suffix})"
         else:
             text = f"{number:#x}" if type.kind == "u" and number > 9999 else str(number)
-        return f"({text}{suffix})" if number < 0 else f"{text}{suffix}"
+        return text + suffix
 
     def call(self, name: str, definition: Definition, *operands: Value) -> str:
         self.library.define(name, [operand.type for operand in operands], definition)
@@ -165,10 +161,10 @@ class Printer:
             return self.call(title, definition or floats.SUBSTITUTES[name], *operands)
         texts = [self.operand(operand) for operand in operands]
         if result is None or not result.is_float or name not in floats.ROUNDING:
-            return template.format(*texts, T=result and self.library.type(result), out="{out}")
+            return fill(template, texts, T=result and self.library.type(result), out="{out}")
         if name == "sub" and operands[0] is operands[1]:
             texts[1] = self.hidden(texts[1], result)
-        return self.hidden(template.format(*texts, T=self.library.type(result)), result)
+        return self.hidden(fill(template, texts, T=self.library.type(result)), result)
 
     def run(self, ops: Sequence[Op]) -> None:
         for op in ops:
@@ -202,6 +198,8 @@ class Printer:
             self.line(f"{text};")
         elif "{out}" in text:
             self.line(text.replace("{out}", self.declare("declaration", op.result)))
+        elif op.result in self.nestable and (len(text) <= _NESTED or op.result in self.returned):
+            self.names[op.result] = text
         else:
             self.declare("constant", op.result, text)
 
@@ -212,9 +210,8 @@ class Printer:
     def branch(self, op: nodes.If) -> None:
         for result in op.results:
             self.declare("declaration", result)
-        for head, arm in zip(
-            (f"if ({self.operand(op.condition)})", "else"), op.blocks, strict=True
-        ):
+        heads = (f"if ({self.operand(op.condition)})", "else")
+        for head, arm in zip(heads, op.blocks, strict=True):
             if arm.ops or arm.yields or head != "else":
                 with self.braces(head):
                     self.run(arm.ops)

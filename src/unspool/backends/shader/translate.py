@@ -10,8 +10,9 @@ from typing import TypedDict
 from unspool.backends.gpu import kernel as gpu
 from unspool.backends.gpu.device import DeviceError
 from unspool.backends.shader.dialects import Dialect
+from unspool.backends.shader.layout import comment
 from unspool.backends.shader.machine import Abilities, call, command, instruction, statement
-from unspool.backends.shader.printer import Library, Printer, comment
+from unspool.backends.shader.printer import Library, Printer
 from unspool.errors import describe
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Const, Op, Primitive, Value, at, const

@@ -1,0 +1,109 @@
+"""What `.export` promises about its files."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import corpus
+import numpy as np
+import pytest
+from check import narrow, rebuild
+from shaders import embed, require_glslang, vulkan
+
+import unspool
+from tools import require
+from unspool import parallel
+from unspool.backends.shader.layout import comment
+
+CASES = corpus.load(Path(corpus.__file__).with_name("cases"))
+EACH_CASE = [
+    pytest.param(case, id=case.name, marks=pytest.mark.exhaustive if k % 12 else ())
+    for k, case in enumerate(CASES)
+]
+X = np.linspace(0.1, 2, 300, dtype=np.float32)
+
+
+def energy(x, gain):
+    total = 0.0
+    for i in parallel(len(x)):
+        total += np.tanh(gain * x[i]) * x[i - 1]
+    return total
+
+
+def code_of(files):
+    texts = (text for name, text in files.items() if not name.endswith((".json", ".spv")))
+    return re.sub("//.*", "", "\n".join(texts))
+
+
+@pytest.mark.parametrize("target", ["spirv", "hlsl", "metal"])
+def test_the_files_alone_compute_the_gradient(target):
+    if target == "spirv":
+        require_glslang()
+    compiled = unspool.value_and_grad(energy, wrt=("x", "gain"))
+    results = embed(compiled.export(X, 0.7, target=target))([X, 0.7], 1 << 20)
+    value, gradients = compiled(X, 0.7)
+    for got, wanted in zip(results, (value, *gradients), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("case", EACH_CASE)
+def test_spirv_is_valid(case):
+    require_glslang()
+    require(shutil.which("spirv-val"), "spirv-val")
+    arguments = case.args(np.random.default_rng(0))
+    files = unspool.value_and_grad(case.function, wrt=case.wrt).export(*arguments, target="spirv")
+    kernels = json.loads(files["manifest.json"])["kernels"].values()
+    assert kernels
+    for kernel in kernels:
+        validator = ["spirv-val", "--target-env", "vulkan1.1", "-"]
+        subprocess.run(validator, input=files[kernel["file"]], check=True)
+
+
+@pytest.mark.parametrize("case", EACH_CASE)
+def test_a_float32_program_uses_no_float64(case):
+    function = case.function
+    compiled = unspool.value_and_grad(lambda arguments, spare: function(*arguments))
+    arguments = rebuild(narrow, case.args(np.random.default_rng(0)))
+    for target in ("wgsl", "hlsl", "metal"):
+        code = code_of(compiled.export(arguments, X, target=target))
+        assert code and not re.search(r"f64|double|\d(lf|L)\b", code)
+
+
+def test_float32_wgsl_needs_no_extension():
+    native = vulkan()._native.adapter.request_device_sync()
+    files = unspool.grad(energy).export(X, 0.7, target="wgsl")
+    for kernel in json.loads(files["manifest.json"])["kernels"].values():
+        stage = {"module": native.create_shader_module(code=files[kernel["file"]])}
+        assert native.create_compute_pipeline(layout="auto", compute=stage)
+
+
+def test_metal_refuses_float64_at_the_users_line():
+    with pytest.raises(RuntimeError, match=r"(?s)float64.*test_export.py.*hint: .*float32"):
+        unspool.jit(energy).export(X.astype(float), 0.7, target="metal")
+
+
+def test_spirv_names_the_tool_that_it_lacks(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(RuntimeError, match="install glslang"):
+        unspool.jit(energy).export(X, 0.7, target="spirv")
+
+
+@pytest.mark.parametrize("target", ["wgsl", "hlsl", "metal"])
+def test_names_and_strings_stay_out_of_the_code(target):
+    def größe(kernel, typedef):
+        workgroup = 0.0
+        for override in parallel(len(kernel)):
+            assert kernel[override] > 0, "}\n#error sentinel \\"
+            workgroup += kernel[override] * typedef["*/ sentinel\n\u2028"]
+        return workgroup
+
+    files = unspool.jit(größe).export(X, {"*/ sentinel\n\u2028": 2.0}, target=target)
+    assert all(text.isascii() for text in files.values())
+    assert not re.search("sentinel|typedef|override|#error", code_of(files))
+
+
+@pytest.mark.parametrize("text", ["a\nb", "a\rb", "a\u2028b", "a\\", "a??/", "/* a", "a */", "\0"])
+def test_a_comment_cannot_reach_beyond_its_line(text):
+    assert not re.search(r"[^ -~]|\\|\?\?|/\*|\*/", comment(text))
