@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from unspool.ad.partials import scaled, slopes
 from unspool.ad.reverse.sweep import Sweep
 from unspool.ir import build, nodes
@@ -12,10 +14,13 @@ from unspool.ir.core import Apply, Op, Value, collect, emit_all
 def _apply(sweep: Sweep, op: Apply) -> None:
     adjoint = sweep.adjoints.pop(op.result)
     with collect() as emitted:
-        found = slopes(op, [sweep.primal(v) for v in op.operands], sweep.primal(op.result))
+        primals = {value: sweep.primal(value) for value in (*op.operands, op.result)}
+        found = slopes(op, [primals[value] for value in op.operands], primals[op.result])
+        # x * x has one slope twice. Doubling the adjoint serves all the squares of a sum at once.
+        repeats = Counter(zip(op.operands, found, strict=True))
         terms = [
-            (operand, scaled(adjoint, slope, operand.scalar))
-            for operand, slope in zip(op.operands, found, strict=True)
+            (operand, scaled(adjoint if times == 1 else adjoint * times, slope, operand.scalar))
+            for (operand, slope), times in repeats.items()
             if slope is not None and operand in sweep.program.active
         ]
     emit_all(_needed_for({term for _, term in terms}, emitted))
