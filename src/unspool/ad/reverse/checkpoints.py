@@ -86,15 +86,15 @@ class _Rerun:
             and not read.isdisjoint(aliases.roots(handle))
             and overwrites.since(shift, handle)
         ]
-        made = {
-            op.result for op in inner if isinstance(op, nodes.Alloc) and op.result.array.gradient
-        }
-        # A rerun makes new shadows, and what the old ones have gathered must move over.
-        self.remade = [
+        made = {op.result for op in inner if isinstance(op, nodes.Alloc)}
+        # The places of carried arrays that trips allocate. A checkpoint keeps these alive.
+        self.fresh = [
             place
             for place, carry in enumerate(loop.carries)
             if carry.param.is_array and not made.isdisjoint(aliases.roots(carry.param))
         ]
+        # A rerun makes new shadows, and what the old ones have gathered must move over.
+        self.remade = [place for place in self.fresh if self.starts[place].array.gradient]
         self.slot = nodes.Slot()
         self.array_slots = [nodes.Slot() for _ in self.changing]
 
@@ -165,7 +165,8 @@ class _Rerun:
         inits, lanes = self.loop.operands[1:], _MOST_LANES if self.in_kernel else 1
         nested = any(isinstance(op, nodes.HistoryBudget) for op in walk(self.reversal.backward))
         room = schedule.half_of_free_budget(nested)
-        sizes = (footprint.array_bytes(v, build.shape(v)) for v in self.state_arrays(inits))
+        held = [*self.state_arrays(inits), *(inits[place] for place in self.fresh)]
+        sizes = (footprint.array_bytes(array, build.shape(array)) for array in held)
         contents = sum(sizes, build.i64(0))
         state = (contents + footprint.record_bytes([trips, *inits])) * lanes
         checkpoints = schedule.checkpoint_count(trips, room, state)

@@ -32,12 +32,12 @@ def half_of_free_budget(leave_for_inner_loops: bool) -> Value:
 
 
 def checkpoint_count(trips: Value, room: Value, state_bytes: Value) -> Value:
-    """As many as fit, and never fewer than the logarithm of the trips."""
+    """As many as fit beside the running state, and never fewer than the logarithm of the trips."""
     one = build.i64(1)
     _, least = build.while_(
         lambda left, _: left > 1, [trips, one], lambda left, n: [left >> 1, n + 1]
     )
-    return ops.maximum(least, ops.minimum(room // state_bytes, _MOST_CHECKPOINTS))
+    return ops.maximum(least, ops.minimum(room // state_bytes - 1, _MOST_CHECKPOINTS))
 
 
 def stretch_that_fits(room: Value, bytes_per_trip: Value) -> Value:
