@@ -144,7 +144,7 @@ class Foreign:
         self.owner, self.ordinal = cuda_backends.backend(ordinal).to_device(values), ordinal
         memory = (ctypes.c_byte * values.nbytes).from_address(self.owner.allocation.memory)
         self.view = view(np.frombuffer(memory, values.dtype).reshape(values.shape))
-        self.shape, self.dtype = self.view.shape, self.view.dtype
+        self.shape, self.dtype, self.device = self.view.shape, self.view.dtype, f"cuda:{ordinal}"
 
     def is_contiguous(self):
         return self.view.flags.c_contiguous

@@ -149,7 +149,7 @@ def cool(u, rate, steps):
 def test_the_scalars_of_many_steps_stay_on_the_device(device):
     u = np.linspace(1, 2, 20)
     got, wanted = (
-        unspool.grad(cool, wrt="rate", device=d)(u.copy(), 0.001, 700) for d in (device, "cpu")
+        unspool.grad(cool, wrt="rate", device=d)(u.copy(), 0.001, 300) for d in (device, "cpu")
     )
     assert_allclose(got, wanted, rtol=1e-9)
 

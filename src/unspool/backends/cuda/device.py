@@ -58,7 +58,8 @@ class CudaDevice:
                 'hint: check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use device="cpu"'
             )
         self._device = cuda.get("cuDeviceGet", ordinal)
-        self._model, capability = self._name(), self._capability()
+        self._model = self._name()
+        capability = self._capability()
         major, minor = divmod(cuda.get("cuDriverGetVersion") // 10, 100)
         self.description = f"{self._model} (device {ordinal}, {capability}, CUDA {major}.{minor})"
         resident = self._attribute("MAX_THREADS_PER_MULTIPROCESSOR")

@@ -98,6 +98,7 @@ class GpuExecutable:
             except (Restart, HistoryOverflow) as reason:
                 for original, backup in backups:
                     self.backend.device.copy(original.memory, backup.memory, original.size)
+                self.pool.clear()  # The history that was too small would count twice.
                 if isinstance(reason, HistoryOverflow):
                     raise
             output.position = 0
@@ -132,6 +133,8 @@ class GpuExecutable:
         state = State(self.pool, manifest["first_cell"], self._failure)
         if manifest["prints"]:
             state.log = Log(self.pool, manifest["sites"], output.write)
+        if manifest["checkpointed"] and manifest["serial_tape"]:  # It has to fit one buffer.
+            memory = min(memory, self.backend.device.limits.buffer_bytes // 2)
         variables = dict(self.constants)
         launcher = Launcher(
             self.kernels,

@@ -54,10 +54,8 @@ class Launcher:
         if ["tape"] in step["buffers"]:
             self.serial_words = self.serial_words or self._words(layout.room)
             self.scratch["tape"] = self.serial_words
-        # Where the device's limit leaves part of the budget unused, the host's history goes there.
-        used = max(held - (self.memory - layout.budget), 0)
         results = [self.state.cell() for _ in step["results"]]
-        facts = self._facts(step, layout, results) | {"history_used": used}
+        facts = self._facts(step, layout, results) | {"history_used": held}
         self._launch(step, 1, facts)
         self.scratch.clear()
         return results

@@ -36,6 +36,7 @@ def lower(function: Function, features: Features) -> Program:
         "function": function.name,
         "checkpointed": function.checkpointed,
         "keeps_history": any(map(_keeps_history, walk(function.body.ops))),
+        "serial_tape": bool(planner.context.placement.device_slots),
         "prints": any(isinstance(op, nodes.Print) for op in walk(function.body.ops)),
         "parameters": [
             {**_described(param), "written": place in written}

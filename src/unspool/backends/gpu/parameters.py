@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from unspool.analysis.aliases import Aliases
 from unspool.backends.gpu.kernel import Features
@@ -24,12 +24,14 @@ class Context:
     aliases: Aliases
     placement: Placement
     variable: Callable[[Value], str]  # The host's name for a value.
-    sites: list[Site]
+    sites: list[Site] = field(default_factory=list)
+    _numbers: dict[str, int] = field(default_factory=dict)
 
     def site_number(self, site: Site) -> int:
-        if site not in self.sites:
+        number = self._numbers.setdefault(repr(site), len(self.sites))
+        if number == len(self.sites):
             self.sites.append(site)
-        return self.sites.index(site)
+        return number
 
 
 def widened(type: Scalar) -> Scalar:

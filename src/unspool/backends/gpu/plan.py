@@ -28,6 +28,7 @@ Step = dict[str, Any]
 
 # Pure scalar work up to this cost is repeated by each thread that needs it, to save a launch.
 _REPEATED_COST = 64
+_REPORTS = (nodes.Check, nodes.Index, nodes.Print)
 
 
 class Planner:
@@ -35,7 +36,7 @@ class Planner:
 
     def __init__(self, function: Function, features: Features) -> None:
         self.forms = Affines(function)
-        self.context = Context(features, Aliases(function), Placement(function), self.variable, [])
+        self.context = Context(features, Aliases(function), Placement(function), self.variable)
         self.variables: dict[Value, str] = {}
         self.arrays: set[str] = set()
         self.constants: dict[str, dict[str, str]] = {}
@@ -108,7 +109,7 @@ class _BlockPlanner:
         self.pending: list[Op] = []  # Serial work that is not yet launched.
         self.pending_results: set[Value] = set()
         self.pending_locals: list[Step] = []
-        self.pending_can_fail = False
+        self.pending_reports = False
         self.position = 0
         self.last_use = {value: k for k, op in enumerate(block.ops) for value in uses(op)}
         self.last_use.update(dict.fromkeys(block.yields, len(block.ops)))
@@ -149,7 +150,7 @@ class _BlockPlanner:
         self.pending_locals += arrays
         self.pending.append(op)
         self.pending_results.update(op.results)
-        self.pending_can_fail |= any(isinstance(i, nodes.Check | nodes.Index) for i in walk([op]))
+        self.pending_reports |= any(isinstance(inner, _REPORTS) for inner in walk([op]))
 
     def flush(self) -> None:
         results = (result for op in self.pending for result in op.results)
@@ -158,7 +159,7 @@ class _BlockPlanner:
             call = self.planner.invocation(kernels.serial_kernel(self.context, code, outputs))
             self.add({"op": "serial", **call, "locals": self.pending_locals}, outputs)
         self.pending, self.pending_results, self.pending_locals = [], set(), []
-        self.pending_can_fail = False
+        self.pending_reports = False
 
     def ready(self, values: Sequence[Value]) -> list[str]:
         if not self.pending_results.isdisjoint(values):
@@ -208,7 +209,7 @@ class _BlockPlanner:
                 }
                 return {**step, "type": op.result.scalar.dtype.name}
             case nodes.Check() | nodes.Index() | nodes.Print():
-                if self.pending_can_fail or isinstance(op, nodes.Print):
+                if self.pending_reports or isinstance(op, nodes.Print):
                     self.flush()  # What comes first in the program must be reported first.
                 site = self.context.site_number(sites.site_of(op))
                 operands = self.all_on_host(op.operands)

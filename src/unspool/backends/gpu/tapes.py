@@ -57,9 +57,9 @@ class Tape:
             budget = max(words // threads - self.reserve, 0)
             ceiling = budget + self.reserve
         else:
-            fewest = max(self.limits.threads // _OCCUPANCY, 1)
+            fewest = min(threads, max(self.limits.threads // _OCCUPANCY, 1))
             threads = min(threads, max(words // self.needed, fewest))
-            ceiling = budget = words // threads
+            ceiling, budget = words // threads, words // fewest
         room = min(max(self.needed, _FIRST_WORDS // threads), ceiling)
         return Layout(threads, self.number, room, budget * WORD_BYTES)
 
