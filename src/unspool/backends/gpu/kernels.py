@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from unspool.backends.gpu import words
+from unspool.backends.gpu.contention import atomics
 from unspool.backends.gpu.kernel import (
     GROUP_SIZE,
     Abort,
@@ -40,7 +41,7 @@ class Call:
 
 def serial_kernel(context: Context, code: Sequence[Op], outputs: Sequence[Value]) -> Call:
     """One thread runs `code`, and leaves each of `outputs` in a cell."""
-    thread = Thread(context, code, serial=True)
+    thread = Thread(context, code, serial=True, atomics={})
 
     def body() -> None:
         thread.enter()
@@ -53,12 +54,9 @@ def serial_kernel(context: Context, code: Sequence[Op], outputs: Sequence[Value]
     return _thread_call("serial", location, thread, build.block((), body), (), _NOTHING)
 
 
-def parallel_kernel(
-    context: Context, prologue: Sequence[Op], loop: nodes.Parallel, contended: Collection[Op]
-) -> Call:
+def parallel_kernel(context: Context, prologue: Sequence[Op], loop: nodes.Parallel) -> Call:
     """Thread t runs the pure `prologue`, then iterations t, t + threads, t + 2 * threads, ..."""
-    together = _likely_to_collide(loop, contended)
-    thread = Thread(context, [*prologue, loop], False, contended, together)
+    thread = Thread(context, [*prologue, loop], serial=False, atomics=atomics(context, loop))
     types = [result.scalar for result in loop.results]
 
     def iteration(flat: Value) -> Sequence[Value]:
@@ -145,22 +143,6 @@ def _unflatten(flat: Value, extents: Sequence[Value]) -> list[Value]:
         indices.insert(0, flat - outer * extent)
         flat = outer
     return [flat, *indices]
-
-
-def _likely_to_collide(loop: nodes.Parallel, additions: Collection[Op]) -> set[Op]:
-    """The additions whose element does not follow from the index in which neighbours differ."""
-    varying = {loop.body.params[-1]}
-    for op in walk(loop.body.ops):
-        if isinstance(op, nodes.Loop):
-            if not varying.isdisjoint(op.operands[1:]):
-                varying.update(op.body.params[1:], op.results)
-        elif isinstance(op, nodes.Pop):
-            continue  # Most often a count of trips or an index that is the same in every thread.
-        elif not varying.isdisjoint(uses(op)):
-            varying.update(op.results)
-    return {
-        op for op in additions if isinstance(op, nodes.AddTo) and varying.isdisjoint(op.indices)
-    }
 
 
 def _rounded_up(count: Value, power_of_two: int) -> Value:

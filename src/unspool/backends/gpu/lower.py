@@ -9,6 +9,7 @@ from typing import Any
 
 from unspool.analysis.effects import written_parameters
 from unspool.backends.gpu import words
+from unspool.backends.gpu.contention import atomics
 from unspool.backends.gpu.kernel import Features, Kernel
 from unspool.backends.gpu.plan import Planner
 from unspool.backends.gpu.thread import is_private
@@ -85,12 +86,13 @@ def _notes(function: Function, planner: Planner) -> Iterator[Note]:
 def _kernel_notes(loop: nodes.Parallel, planner: Planner) -> Iterator[Note]:
     if loop.reductions:
         yield Note(loop.location, "reductions are combined in each thread, then in each group")
-    contended = planner.contended(loop)
+    contended = atomics(planner.context, loop)
     for op in walk(loop.body.ops):
         if isinstance(op, nodes.AddTo):
             what = f"`{op.array.name}`" if op.array.name else "an array"
             what = f"the gradient of {what}" if op.array.array.gradient else what
             how = "with atomics" if op in contended else "directly, as the thread owns the element"
+            how += ", one for a subgroup where it can" if contended.get(op) else ""
             yield Note(op.location, f"adds to {what} {how}")
         elif isinstance(op, nodes.Alloc) and not is_private(op):
             yield Note(op.location, "a local array is kept in device memory")

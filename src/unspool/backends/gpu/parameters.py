@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.backends.gpu.kernel import Features
 from unspool.backends.gpu.placement import Placement
@@ -22,6 +23,7 @@ class Context:
 
     features: Features
     aliases: Aliases
+    forms: Affines
     placement: Placement
     variable: Callable[[Value], str]  # The host's name for a value.
     sites: list[Site] = field(default_factory=list)

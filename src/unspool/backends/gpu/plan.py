@@ -12,7 +12,6 @@ from typing import Any
 
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
-from unspool.analysis.dependence import owned_arrays
 from unspool.backends import sites
 from unspool.backends.gpu import kernels, words
 from unspool.backends.gpu.kernel import Features, Kernel
@@ -35,8 +34,9 @@ class Planner:
     """Holds what the blocks of one function share."""
 
     def __init__(self, function: Function, features: Features) -> None:
-        self.forms = Affines(function)
-        self.context = Context(features, Aliases(function), Placement(function), self.variable)
+        self.context = Context(
+            features, Aliases(function), Affines(function), Placement(function), self.variable
+        )
         self.variables: dict[Value, str] = {}
         self.arrays: set[str] = set()
         self.constants: dict[str, dict[str, str]] = {}
@@ -59,13 +59,6 @@ class Planner:
     def block(self, block: Block, needed: Collection[int] = ()) -> Step:
         """The yields at the positions `needed` are brought to the host."""
         return _BlockPlanner(self, block).plan(needed)
-
-    def contended(self, loop: nodes.Parallel) -> set[Op]:
-        """The additions to elements that another iteration may add to as well."""
-        owned = owned_arrays(loop, self.forms, self.context.aliases)
-        inside = list(walk(loop.body.ops))
-        owned |= {op.result for op in inside if isinstance(op, nodes.Alloc)}
-        return {op for op in inside if isinstance(op, nodes.AddTo) and op.array not in owned}
 
     def invocation(self, call: kernels.Call) -> Step:
         kernel = call.kernel
@@ -191,7 +184,7 @@ class _BlockPlanner:
         if sum(costs) > _REPEATED_COST:
             self.flush()
             prologue = []
-        call = kernels.parallel_kernel(self.context, prologue, op, self.planner.contended(op))
+        call = kernels.parallel_kernel(self.context, prologue, op)
         step = {"op": "parallel", **self.planner.invocation(call)}
         step |= {"extents": extents, "locals": arrays}
         if op.results:

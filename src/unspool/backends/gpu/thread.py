@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from unspool.backends import sites
@@ -37,23 +37,13 @@ def spilled(code: Sequence[Op]) -> list[nodes.Alloc]:
 
 
 class Thread(Rewriter):
-    """Lowers `code`. Call `enter` first, inside the kernel's body.
-
-    `contended` holds the additions that other threads may make to the same element, and `together`
-    those of them where neighbouring threads are likely to.
-    """
+    """Lowers `code`. Call `enter` first, inside the kernel's body. See `contention.atomics`."""
 
     def __init__(
-        self,
-        context: Context,
-        code: Sequence[Op],
-        serial: bool,
-        contended: Collection[Op] = (),
-        together: Collection[Op] = (),
+        self, context: Context, code: Sequence[Op], serial: bool, atomics: Mapping[Op, bool]
     ) -> None:
         super().__init__()
-        self.context, self.code, self.serial = context, code, serial
-        self.contended, self.together = contended, together
+        self.context, self.code, self.serial, self.atomics = context, code, serial, atomics
         self.parameters = Parameters()
         self.state = self.parameters.buffer("state")
         self.threads = build.i64(1) if serial else self.parameters.scalar("threads")
@@ -174,8 +164,8 @@ class Thread(Rewriter):
             return [storage.load(index)]
         if isinstance(op, nodes.Store):
             storage.store(index, self[op.value])
-        elif view.shared and op in self.contended:
-            storage.add_atomically(index, self[op.value], op in self.together)
+        elif view.shared and op in self.atomics:
+            storage.add_atomically(index, self[op.value], self.atomics[op])
         else:
             storage.store(index, self[op.value] + storage.load(index))
         return ()
