@@ -88,6 +88,13 @@ def in_place_in_a_kernel(x, steps):
     return x[0] * x[1]
 
 
+def sweeps_in_place(x, steps):
+    for _ in range(steps):
+        for i in range(1, len(x)):
+            x[i] = math.sin(x[i] * x[i - 1] + 1.0)
+    return x[-1]
+
+
 X = np.linspace(0.1, 0.4, 16)
 
 
@@ -106,6 +113,7 @@ def test_a_plain_sum_needs_no_history():
     [
         (swapped_stencil, 100, 6000),
         (fresh_array_each_step, 60, 6000),
+        (sweeps_in_place, 40, 4000),
         (counted, 600, 1000),
         (uncounted, 600, 1000),
         (in_place_in_a_kernel, 600, 1000),

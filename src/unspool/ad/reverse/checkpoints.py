@@ -28,10 +28,11 @@ from unspool.ir.types import I64
 _MOST_LANES = 64  # That share a tape. Sizes that are not measured allow for them.
 
 
-def can_checkpoint(sweep: Sweep, loop: nodes.Loop) -> bool:
-    """An iteration cannot wind back an array that it shares with others."""
+def should_checkpoint(sweep: Sweep, loop: nodes.Loop) -> bool:
     stale = sweep.stale_arrays(loop, [loop])
-    return not sweep.setting.in_kernel or all(map(sweep.program.is_local, stale))
+    if sweep.setting.in_kernel and not all(map(sweep.program.is_local, stale)):
+        return False  # An iteration cannot wind back an array that it shares with others.
+    return not footprint.sweeps_over(loop, stale)
 
 
 def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:

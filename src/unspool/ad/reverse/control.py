@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from unspool.ad.reverse.checkpoints import can_checkpoint, reverse_from_checkpoints
+from unspool.ad.reverse.checkpoints import reverse_from_checkpoints, should_checkpoint
 from unspool.ad.reverse.sweep import Sweep
 from unspool.analysis.sums import is_sum
 from unspool.ir import build, nodes
@@ -38,7 +38,7 @@ def _loop(sweep: Sweep, op: nodes.Loop) -> Sequence[Op]:
     if op is not sweep.setting.taped:
         if _only_sums(sweep, op) and sweep.can_postpone(op):
             return _reverse_each_trip_at_once(sweep, op)
-        if sweep.program.checkpointed and can_checkpoint(sweep, op):
+        if sweep.program.checkpointed and should_checkpoint(sweep, op):
             return reverse_from_checkpoints(sweep, op)
     return _reverse_from_tape(sweep, op)
 

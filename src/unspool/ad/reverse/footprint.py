@@ -1,12 +1,12 @@
-"""How many bytes a trip of a loop leaves on the tape, as IR that works it out before the loop."""
+"""How much a loop leaves on the tape, known before it runs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from unspool.analysis.aliases import Aliases
-from unspool.ir import build, nodes
-from unspool.ir.core import Block, Function, Op, Value
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Apply, Block, Function, Op, Value
 from unspool.ir.traverse import Rewriter, definitions, walk
 
 _FIELD_BYTES = 8
@@ -21,7 +21,7 @@ def array_bytes(array: Value, lengths: Sequence[Value]) -> Value:
 
 
 def bytes_per_trip(loop: nodes.Loop, inits: Sequence[Value]) -> Value | None:
-    """None if the size depends on the trip. Carried arrays are taken to keep their lengths."""
+    """Emit the size, unless it depends on the trip. Carried arrays count at their first lengths."""
     inner = list(walk(loop.body.ops))
     nested = walk(op for op in inner if isinstance(op, nodes.Loop))
     if any(isinstance(op, nodes.Push) for op in nested):
@@ -56,3 +56,41 @@ def _recipe(
             recipe.add(inside[value])
             pending += inside[value].operands
     return recipe
+
+
+def sweeps_over(loop: nodes.Loop, arrays: Sequence[Value]) -> bool:
+    """Whether the trips of a loop nest are bounded by the elements of one of `arrays`.
+
+    The whole tape of `for y: for x: u[y, x] = ...` is then no larger than a few copies of `u`.
+    """
+    inside = definitions([loop])
+
+    def counter_behind(index: Value) -> Value:
+        op = inside.get(index)
+        shifts = isinstance(op, Apply) and op.primitive in (ops.add, ops.sub, ops.wrap)
+        if op is not None and (shifts or isinstance(op, nodes.Index)):
+            varying = [operand for operand in op.operands if operand in inside]
+            return counter_behind(varying[0]) if len(varying) == 1 else index
+        return index
+
+    def is_bounded(nest: nodes.Loop, counters: set[Value]) -> bool:
+        counters = counters | {nest.counter}
+        if inner := list(_outermost_loops(nest.body.ops)):
+            return all(is_bounded(op, counters) for op in inner)
+        accesses = (op for op in nest.body.ops if isinstance(op, nodes.Access))
+        return any(
+            op.array in arrays and counters <= set(map(counter_behind, op.indices))
+            for op in accesses
+        )
+
+    saves_arrays = any(isinstance(op, nodes.Parallel | nodes.Alloc) for op in walk([loop]))
+    return not saves_arrays and is_bounded(loop, set())
+
+
+def _outermost_loops(block_ops: Sequence[Op]) -> Iterator[nodes.Loop]:
+    for op in block_ops:
+        if isinstance(op, nodes.Loop):
+            yield op
+        else:
+            for block in op.blocks:
+                yield from _outermost_loops(block.ops)
