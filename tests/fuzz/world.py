@@ -1,0 +1,72 @@
+"""What every random program can use: its arguments, their classes, and a few fixed helpers."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from unspool import custom_gradient
+
+
+class Spring(NamedTuple):
+    stiffness: float
+    links: int
+
+
+@dataclass
+class Law:
+    gain: float
+    weights: np.ndarray
+    spring: Spring
+
+    @property
+    def softness(self):
+        return 1.0 / (1.0 + self.spring.stiffness**2)
+
+    def response(self, strain):
+        return math.tanh(self.gain * strain) * self.spring.stiffness
+
+
+def twice(function, value):
+    return function(function(value))
+
+
+def _implicit_slope(a, root, cotangent):
+    return cotangent / (1 - 0.1 * math.cos(root))
+
+
+@custom_gradient(_implicit_slope)
+def kepler(a):
+    """The root of `root - 0.1 sin(root) = a`."""
+    root = a
+    for _ in range(4):
+        root -= (root - 0.1 * math.sin(root) - a) / (1 - 0.1 * math.cos(root))
+    return root
+
+
+def arguments(n, seed=0):
+    """A value for each parameter that a program may have. Floats are exact in float32.
+
+    Programs index by numbers from -4 to 4, so `n` is at least 5.
+    """
+    rng = np.random.default_rng(seed)
+
+    def floats(*shape):
+        return rng.uniform(-1, 1, shape).astype(np.float32).astype(np.float64)
+
+    return {
+        "x": floats(n),
+        "y": floats(n),
+        "z": floats(2 * n)[::-2],
+        "m": floats(n, 3),
+        "s": float(floats()),
+        "law": Law(float(floats()), floats(n), Spring(float(floats()), 3)),
+        "idx": rng.integers(0, n, n, np.int32),
+        "order": rng.permutation(n),
+        "count": rng.integers(0, 5, n, np.int16),
+        "r": 2,
+    }
+
+
+FLOAT_PARAMETERS = ("x", "y", "z", "m", "s", "law")
