@@ -41,3 +41,14 @@ def assert_matches_python(function, *args):
     wanted = function(*theirs)
     assert_same(run(function, *ours), wanted)
     assert_same(ours, theirs)
+
+
+class Programs:
+    """A decorator that collects functions, as parameters for a test."""
+
+    def __init__(self):
+        self.all = []
+
+    def __call__(self, function):
+        self.all.append(function)
+        return function

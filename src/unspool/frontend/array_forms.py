@@ -15,7 +15,7 @@ from unspool.frontend.paths import Row, placeholder
 from unspool.frontend.values import Lazy, positions, small_shape
 from unspool.frontend.views import ZERO, Place, Track, View
 from unspool.ir import build, ops
-from unspool.ir.build import i64
+from unspool.ir.build import Values, i64
 from unspool.ir.core import Const, Value, collect, emit_all
 from unspool.ir.types import I64, Array, Scalar, Type, scalar_of
 
@@ -153,7 +153,13 @@ def _view_form(join: Join, label: Label, views: Sequence[View]) -> Form:
             whole = whole and kept is place
     places = tuple(_place_form(join, group) for group in groups.values())
     shape = _shared(join, [view.shape for view in views])
-    return ViewForm(label, views[0].element, shape, places, whole and len(places) == 1)
+    limits = tuple(
+        join.cx.common_limits([view.shape[axis] for view in views]) or ()
+        if join.cx.in_kernel and length is None
+        else ()
+        for axis, length in enumerate(shape)
+    )
+    return ViewForm(label, views[0].element, shape, limits, places, whole and len(places) == 1)
 
 
 @dataclass(frozen=True)
@@ -163,6 +169,7 @@ class ViewForm(Form):
     label: Label
     element: Scalar
     shape: Slots
+    limits: tuple[Values, ...]  # In a kernel, for each length that varies, if any are known.
     places: tuple[_PlaceForm, ...]
     whole: bool
 
@@ -174,6 +181,7 @@ class ViewForm(Form):
     @property
     def portable(self) -> bool:
         held = [*self.shape, *(v for place in self.places for v in (place.base, *place.numbers))]
+        held += [limit for limits in self.limits for limit in limits]
         return all(isinstance(v, Const) or not isinstance(v, Value) for v in held)
 
     def _flatten(self, join: Join, thing: View) -> Row:
@@ -216,6 +224,9 @@ class ViewForm(Form):
         if self.whole:
             known = enumerate(self.shape)
             shape = [build.dim(places[0].base, axis) if n is None else n for axis, n in known]
+        for length, limits in zip(shape, self.limits, strict=True):
+            if limits:
+                join.cx.set_limits(length, limits)
         view = View(tuple(shape), places, tag, self.whole)
         join.note_merged(self.label, view)
         return view

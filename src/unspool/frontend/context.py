@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from unspool.frontend.values import (
     small_shape,
 )
 from unspool.frontend.views import View
-from unspool.ir import build, nodes
+from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Apply, Const, Op, Value, collect, const, emit_all
 from unspool.ir.traverse import Rewriter
@@ -45,6 +46,13 @@ class Kernel:
     before: list[Op] = field(default_factory=list)
     hoisted: dict[Value, Value | None] = field(default_factory=dict)
     computed: dict[tuple[object, ...], Value] = field(default_factory=dict)
+    limits: dict[Value, Values | None] = field(default_factory=dict)
+    order: dict[Value, None] = field(default_factory=dict)
+
+    def greater(self, a: Value, b: Value) -> Value:
+        return self.compute(
+            Apply(primitive=ops.maximum, operands=(a, b), results=(Value(I64),)), (a, b)
+        )
 
     def compute(self, op: Apply | nodes.Dim, operands: Sequence[Value]) -> Value:
         """Equal operations give one value, so that equal lengths are seen to be equal."""
@@ -61,7 +69,7 @@ class Context(ABC):
         self, precision: Scalar, order: int, assumptions: Assumptions, location: Location
     ) -> None:
         self.precision = precision
-        self.order = order  # How many times the function will be differentiated.
+        self._order, self.needs_order = order, False
         self.assumptions = assumptions
         self.location = location
         self.site: Site = ()
@@ -80,6 +88,12 @@ class Context(ABC):
     @abstractmethod
     def call(self, function: Object, /, *args: Object, **kwargs: Object) -> Object:
         """Call anything that a program can call. Plain Python functions are inlined."""
+
+    @property
+    def order(self) -> int:
+        """How many times the function will be differentiated."""
+        self.needs_order = True
+        return self._order
 
     def error(self, reason: str, hint: str | None = None) -> CompileError:
         return CompileError(reason, self.location, hint=hint)
@@ -167,15 +181,48 @@ class Context(ABC):
         return made
 
     def _capacity(self, length: Value) -> Value:
-        shared = self.hoist(length)
-        if shared is not None:
-            return shared
+        assert self._kernel is not None
+        limits = self.limits(length)
+        if limits is None:
+            raise self.error(
+                "the size of this array can differ between iterations of the parallel loop",
+                "make it with a size that is known before the loop, and use a slice of it",
+            )
+        return functools.reduce(self._kernel.greater, limits)
+
+    def limits(self, length: Value) -> Values | None:
+        """Values from before the kernel, the greatest of which is at least `length`."""
+        assert self._kernel is not None
+        known = self._kernel.limits
+        if length not in known:
+            shared = self.hoist(length)
+            known[length] = (shared,) if shared is not None else self._derived_limits(length)
+        return known[length]
+
+    def _derived_limits(self, length: Value) -> Values | None:
+        op = self.definitions.get(length)
+        primitive, operands = (op.primitive, op.operands) if isinstance(op, Apply) else (None, ())
         if length in self.upper_bounds:
-            return self._capacity(self.upper_bounds[length])
-        raise self.error(
-            "the size of this array can differ between iterations of the parallel loop",
-            "make it with a size that is known before the loop, and use a slice of it",
-        )
+            return self.limits(self.upper_bounds[length])
+        if primitive is ops.minimum:
+            return self.limits(operands[0]) or self.limits(operands[1])
+        if primitive is ops.select or primitive is ops.maximum:
+            return self.common_limits(operands[-2:])
+        return None
+
+    def common_limits(self, lengths: Sequence[Value]) -> Values | None:
+        every = [self.limits(length) or () for length in lengths]
+        found = {limit for limits in every for limit in limits}
+        # One order for equal sets, and the same in every trace.
+        assert self._kernel is not None
+        order = self._kernel.order
+        order.update(dict.fromkeys(limit for limits in every for limit in limits))
+        return tuple(limit for limit in order if limit in found) if all(every) else None
+
+    def set_limits(self, length: Value, limits: Values) -> None:
+        assert self._kernel is not None
+        if not isinstance(length, Const):
+            self._kernel.limits.setdefault(length, limits)
 
     def hoist(self, value: Value) -> Value | None:
         """The same value computed before the kernel, if it is the same in all iterations."""

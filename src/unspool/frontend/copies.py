@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from dataclasses import dataclass, field
 from unspool.analysis.aliases import Aliases
 from unspool.ir import nodes
 from unspool.ir.core import Block, Function, Op, Value
+
+_Loops = tuple[list[int], ...]  # The start and the end of each loop around an operation.
 
 
 @dataclass(eq=False)
@@ -40,22 +43,28 @@ class Copy:
 
 @dataclass(eq=False)
 class _Life:
-    """When a handle gets its contents, when it is written, and when it is last needed."""
+    """When an array gets its contents, when it is written, and when it is last needed."""
 
     birth: int
+    earliest: int  # The start of the outermost loop around its birth.
+    passed_on: bool = False  # Whether a handle that control flow chooses can be this array.
     writes: list[int] = field(default_factory=list)
-    reads: list[tuple[int, tuple[list[int], ...]]] = field(default_factory=list)
+    reads: list[tuple[int, _Loops]] = field(default_factory=list)
     death: float = -1
+
+    @property
+    def start(self) -> int:
+        """An array that is passed on can still be there when its `Alloc` runs again."""
+        return min(self.earliest, self.birth) if self.passed_on else self.birth
 
     def settle(self) -> None:
         """A read in a loop that began after the birth can follow anything in that loop."""
-        self.writes = [time for time in self.writes if time > self.birth]
         for time, loops in self.reads:
-            until = next((end for start, end in loops if start > self.birth), time)
+            until = next((end for start, end in loops if start > self.start), time)
             self.death = max(self.death, until)
 
     def disturbs(self, other: _Life) -> bool:
-        first = bisect.bisect_right(self.writes, other.birth)
+        first = bisect.bisect_right(self.writes, other.start)
         return first < len(self.writes) and self.writes[first] <= other.death
 
 
@@ -64,20 +73,21 @@ class _Timeline:
         self.aliases = aliases
         self.filled = {copy.filled_by: copy for copy in copies}
         self.copies: dict[Value, Copy] = {}
-        self.lives: dict[Value, _Life] = {}
+        self.lives: dict[Value, _Life] = defaultdict(lambda: _Life(0, 0))
         self.now = 0
         self._block(function.body, ())
         for handle in (*function.body.params, *function.body.yields):
-            if handle.is_array:
-                self._life(handle).death = math.inf
+            for life in self._reached(handle) if handle.is_array else ():
+                life.death = math.inf
         for life in self.lives.values():
             life.settle()
 
-    def _life(self, handle: Value) -> _Life:
-        # A handle that control flow passes on counts as having been there from the start.
-        return self.lives.setdefault(self.aliases.underlying(handle), _Life(0))
+    def _reached(self, handle: Value) -> Iterator[_Life]:
+        for root in self.aliases.roots(handle):
+            self.lives[root].passed_on |= root is not self.aliases.underlying(handle)
+            yield self.lives[root]
 
-    def _block(self, block: Block, loops: tuple[list[int], ...]) -> None:
+    def _block(self, block: Block, loops: _Loops) -> None:
         for op in block.ops:
             self.now += 1
             span = [self.now, self.now]
@@ -85,23 +95,29 @@ class _Timeline:
                 self._block(inner, (*loops, span) if isinstance(op, nodes.Repeat) else loops)
             span[1] = self.now
             if isinstance(op, nodes.Alloc):
-                self.lives[op.result] = _Life(self.now)
-            elif isinstance(op, nodes.Load):
-                self._life(op.array).reads.append((self.now, loops))
-            elif isinstance(op, nodes.Write):
-                self._life(op.array).writes.append(self.now)
+                life = self.lives[op.result]
+                life.birth, life.earliest = self.now, loops[0][0] - 1 if loops else sys.maxsize
+            for life in self._reached(op.array) if isinstance(op, nodes.Access) else ():
+                if isinstance(op, nodes.Load):
+                    life.reads.append((self.now, loops))
+                else:
+                    life.writes.append(self.now)
             if op in self.filled:
-                copy = self.filled[op]
-                self.copies[copy.handle] = copy
-                self.lives[copy.handle].birth = self.now
+                self._born(self.filled[op])
 
-    def ancestry(self, handle: Value) -> tuple[set[tuple[Value, bool]], set[Copy]]:
-        """The arrays that `handle` can stand for, and the copies on the way there.
+    def _born(self, copy: Copy) -> None:
+        self.copies[copy.handle] = copy
+        life = self.lives[copy.handle]
+        life.writes = [time for time in life.writes if time < life.birth]
+        life.birth = self.now
+
+    def ancestry(self, root: Value) -> tuple[set[tuple[Value, bool]], set[Copy]]:
+        """The arrays that `root` can stand for, and the copies on the way there.
 
         An array is marked if its `Alloc` made it on an earlier trip: that is, if it stands after
         a `head`, the earliest copy at the head of a loop through which the array was passed.
         """
-        seen = {(root, math.inf) for root in self.aliases.roots(handle)}
+        seen = {(root, math.inf)}
         pending, passed = list(seen), set()
         while pending:
             root, head = pending.pop()
@@ -110,8 +126,10 @@ class _Timeline:
                 new = set(self._sources(self.copies[root], head)) - seen
                 seen |= new
                 pending += new
-        ends = [(root, head) for root, head in seen if root not in self.copies]
-        return {(root, self._life(root).birth > head) for root, head in ends}, passed
+        ends = [(self.lives[root], root, head) for root, head in seen if root not in self.copies]
+        return {
+            (root, life.birth > head and not life.passed_on) for life, root, head in ends
+        }, passed
 
     def _sources(self, copy: Copy, head: float) -> Iterator[tuple[Value, float]]:
         crossed = min(head, self.lives[copy.handle].birth)
@@ -122,19 +140,16 @@ class _Timeline:
 def noticeable(function: Function, copies: Sequence[Copy], aliases: Aliases) -> set[Hashable]:
     """The sites of the copies that could change what the function computes."""
     timeline = _Timeline(function, copies, aliases)
-    if not timeline.copies:
-        return set()
     lives = dict(timeline.lives)
-    ancestry = {handle: timeline.ancestry(handle) for handle in lives}
+    ancestry = {root: timeline.ancestry(root) for root in lives}
     holders = defaultdict(list)
-    for handle, (origins, _) in ancestry.items():
+    for root, (origins, _) in ancestry.items():
         for origin in origins:
-            holders[origin].append(handle)
+            holders[origin].append(root)
     sites = set()
-    for written, (origins, passed) in ancestry.items():
-        twins = {twin for origin in origins for twin in holders[origin] if lives[written].writes}
-        for twin in twins:
-            one_array = twin is written and aliases.roots(written) == {written}
-            if not one_array and lives[written].disturbs(lives[twin]):
+    for root, (origins, passed) in ancestry.items():
+        life = lives[root]
+        for twin in {twin for origin in origins if life.writes for twin in holders[origin]}:
+            if (twin is not root or life.start < life.birth) and life.disturbs(lives[twin]):
                 sites |= {copy.site for copy in passed | ancestry[twin][1]}
     return sites

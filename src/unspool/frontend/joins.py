@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -24,7 +23,6 @@ from unspool.frontend.values import (
     Struct,
 )
 from unspool.frontend.views import Place, View
-from unspool.ir import ops
 from unspool.ir.core import Op, Value
 from unspool.ir.types import Type
 
@@ -101,9 +99,6 @@ class Join(ABC):
         for axis, length in enumerate(merged.shape):
             if arrived and all(length is not view.shape[axis] for view in arrived):
                 first_values[length] = tuple(view.shape[axis] for view in arrived)
-                bounds = dict.fromkeys(self.cx.upper_bounds.get(n, n) for n in first_values[length])
-                if not self.at_loop_head and all(map(self.survives, bounds)):
-                    self.cx.upper_bounds[length] = functools.reduce(ops.maximum, bounds)
         if merged.whole:
             self.cx.lengths_of[merged.places[0].base] = merged.shape
         bases = tuple(place.base for view in arrived for place in view.places)

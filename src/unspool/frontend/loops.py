@@ -25,6 +25,7 @@ from unspool.ir.types import I64, Array
 
 Forms: TypeAlias = dict[Key, Form]
 
+_FREE_ATTEMPTS = 3  # After these a guess can only widen, so that the search ends.
 _MOST_ATTEMPTS = 100
 _EXIT_FLAGS = {Exit.RETURN: "<returned>", Exit.BREAK: "<broke>"}
 
@@ -158,7 +159,7 @@ class _Attempt:
                 path.variables[cx.frame, _EXIT_FLAGS[path.exit]] = Number(TRUE, weak=True)
         return stops
 
-    def widened(self, keep_head: bool) -> Forms:
+    def found(self, keep_head: bool) -> Forms:
         changed = merging.changed_keys(self.head.variables, self.ends, self.join.birth)
         sources = [self.start, *([self.head] if keep_head else []), *self.ends]
         forms = {}
@@ -246,15 +247,13 @@ def run_serial(cx: Tracer, loop: Serial) -> None:
 
 def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Attempt, Forms]:
     pools: dict[object, _Pool] = {}
-    guessed = cx.site not in cx.assumptions.carried
-    for _ in range(_MOST_ATTEMPTS):
+    for count in range(_MOST_ATTEMPTS):
         attempt = _Attempt(cx, loop, start, _LoopJoin(cx, cx.loops[-1], pools), forms)
-        wider = attempt.widened(keep_head=True)
-        if _agree(start, forms, wider):
-            own = {key[1]: form for key, form in wider.items() if key[0] is cx.frame}
+        guess, forms = forms, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
+        if _agree(start, guess, forms):
+            own = {key[1]: form for key, form in forms.items() if key[0] is cx.frame}
             cx.assumptions.carried[cx.site] = {n: f for n, f in own.items() if f.portable}
-            return attempt, wider
-        forms, guessed = attempt.widened(keep_head=False) if guessed else wider, False
+            return attempt, forms
     raise cx.error(
         "the types of the variables of this loop do not settle",
         "give each variable its final type before the loop",

@@ -50,7 +50,8 @@ class _Body:
 
     def _visit(self, code: Sequence[Op], guards: _Guards) -> Iterator[_Reach]:
         for op in code:
-            known = self._indices(op.operands[:1] if op.blocks else op.operands)
+            deciding = op.operands[:-1] if isinstance(op, nodes.Write) else op.operands
+            known = self._indices(op.operands[:1] if op.blocks else deciding)
             if known is None:
                 continue
             if isinstance(op, nodes.Access) and op.array in self.written:
@@ -66,18 +67,20 @@ class _Body:
 
     def _linear(self, index: Value) -> Linear:
         """The index as it was written, before it wrapped around."""
-        total = Linear(0, {})
         form = linear(index, self.definitions)
+        total = Linear(form.constant, {})
         for value, factor in form.terms.items():
             op = self.definitions.get(value)
-            wraps = isinstance(op, nodes.Index) or (
-                isinstance(op, Apply) and op.primitive is ops.wrap
-            )
-            term = (
-                linear(op.operands[0], self.definitions) if op and wraps else Linear(0, {value: 1})
-            )
+            term = self._unwrapped(op) if isinstance(op, nodes.Index) else Linear(0, {value: 1})
             total = total.plus(term, factor)
-        return total.plus(Linear(form.constant, {}))
+        return total
+
+    def _unwrapped(self, op: nodes.Index) -> Linear:
+        position, length = op.operands
+        inner = self.definitions.get(position)
+        if isinstance(inner, Apply) and inner.primitive is ops.mod and inner.operands[1] is length:
+            position = inner.operands[0]
+        return linear(position, self.definitions)
 
     def _symbol(self, value: Value, iteration: _Iteration) -> Hashable:
         return value, frozenset((p, iteration[p]) for p in self.determined.get(value, ()))
@@ -98,18 +101,19 @@ def refuse_races(body: Block, extents: Sequence[Value], outer: dict[Value, Op]) 
     analysed = _Body(body, outer)
     lengths = (known_length(extent) for extent in extents)
     grid = itertools.product(*(range(2 if n is None else min(n, 4)) for n in lengths))
-    first: dict[Hashable, dict[type, tuple[int, nodes.Access]]] = {}
+    first: dict[Hashable, dict[type, tuple[int, _Reach]]] = {}
     for number, indices in enumerate(itertools.islice(grid, _MOST_SAMPLES)):
         iteration = dict(zip(body.params, indices, strict=True))
         for reach in analysed.reaches:
             op, others = reach.op, first.setdefault(analysed.address(reach, iteration), {})
             for kind, (earlier, other) in others.items():
                 if earlier != number and (kind is not type(op) or kind is nodes.Store):
-                    raise _race(other, op)
-            others.setdefault(type(op), (number, op))
+                    raise _race(other, reach)
+            others.setdefault(type(op), (number, reach))
 
 
-def _race(a: nodes.Access, b: nodes.Access) -> CompileError:
+def _race(first: _Reach, second: _Reach) -> CompileError:
+    a, b = first.op, second.op
     name = a.array.name or "an array"
     write, other = (b, a) if isinstance(a, nodes.Load) else (a, b)
     if isinstance(other, nodes.Load):
@@ -123,7 +127,7 @@ def _race(a: nodes.Access, b: nodes.Access) -> CompileError:
         reason = f"iterations of this parallel loop read and overwrite `{name}`"
         hint = "write into a second array and swap the two after the loop, or use `range`"
         return CompileError(reason, write.location, notes, hint)
-    literals = [known_length(index) for index in write.indices]
+    literals = [None if index.terms else index.constant for index in second.indices]
     element = f"the same element of `{name}`" if None in literals else f"`{name}{literals}`"
     who = (
         "every iteration" if write is other and None not in literals else "more than one iteration"

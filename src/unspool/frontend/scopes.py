@@ -43,7 +43,7 @@ def _bindings(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, ast.AST]]:
     for node in _own(nodes):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             yield node.id, node
-        elif isinstance(node, ast.FunctionDef | ast.MatchAs) and node.name:
+        elif isinstance(node, ast.FunctionDef):
             yield node.name, node
         elif isinstance(node, ast.alias):
             yield node.asname or node.name.partition(".")[0], node
@@ -128,9 +128,6 @@ class Scope:
             case ast.If():
                 then = self._block(node.body, live, exits, record)
                 return then | self._block(node.orelse, live, exits, record) | _read(node.test)
-            case ast.Match():
-                arms = [self._block(case.body, live, exits, record) for case in node.cases]
-                return live.union(_read(node), *arms)
             case ast.With():
                 return self._block(node.body, live, exits, record) | _read(*node.items)
             case ast.For() | ast.While():

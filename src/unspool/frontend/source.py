@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from unspool.errors import CompileError, Location
+from unspool.frontend.matching import without_matches
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
@@ -29,13 +30,13 @@ _found: WeakKeyDictionary[CodeType, Definition] = WeakKeyDictionary()
 def definition(function: FunctionType, caller: Location | None) -> Definition:
     code = function.__code__
     if code not in _found:
-        node = _search(function)
-        if node is None:
-            linecache.checkcache(code.co_filename)
-            node = _search(function)
+        # If the file has been edited and not reloaded, the text that Python kept may still serve.
+        kept = _text(function)
+        linecache.checkcache(code.co_filename)
+        node = _search(code, _text(function)) or _search(code, kept)
         if node is None:
             raise _missing(function, caller)
-        _found[code] = node
+        _found[code] = without_matches(node)
     return _found[code]
 
 
@@ -44,7 +45,7 @@ def _missing(function: FunctionType, caller: Location | None) -> CompileError:
     place = Location(code.co_filename, code.co_firstlineno, code.co_name, caller)
     if code.co_flags & _ASYNCHRONOUS:
         return CompileError(f"`{code.co_name}` is asynchronous", place, hint="use a plain `def`")
-    if linecache.getlines(code.co_filename, function.__globals__):
+    if _text(function):
         reason = f"the source of `{code.co_name}` has changed since Python loaded it"
         return CompileError(reason, place, hint="reload its module, or start Python again")
     reason = f"the source code of `{code.co_name}` is not available"
@@ -58,9 +59,11 @@ _ASYNCHRONOUS = sum(
 )
 
 
-def _search(function: FunctionType) -> Definition | None:
-    code = function.__code__
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+def _text(function: FunctionType) -> str:
+    return "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
+
+
+def _search(code: CodeType, text: str) -> Definition | None:
     candidates = _definitions(text).get(code.co_name, [])
     running = _fingerprint(code)
     for node in sorted(candidates, key=lambda node: abs(node.lineno - code.co_firstlineno)):

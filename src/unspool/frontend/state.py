@@ -23,7 +23,7 @@ from unspool.ir import build, nodes
 from unspool.ir.core import FALSE, Op, Value, at, collect, emit_all
 from unspool.ir.types import Scalar
 
-MOST_NESTED = 64  # Loops and calls inside one another.
+MOST_NESTED = 40  # Loops and calls inside one another.
 MOST_STEPS = 200_000  # Statements and operations, once calls are inlined.
 
 RESULT = "<result>"

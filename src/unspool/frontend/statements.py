@@ -29,6 +29,7 @@ from unspool.ir import nodes
 _ALTERNATIVES: dict[type[ast.AST], tuple[str, str]] = {
     ast.Try: ("`try`", "test for the case with `if`, or catch the exception around the call"),
     ast.With: ("`with`", "put it around the call of the compiled function"),
+    ast.Match: ("a pattern that takes a value apart", "match on values, or use `if`"),
     ast.ClassDef: ("defining a class", "define it outside the function"),
 }
 

@@ -53,6 +53,7 @@ class Trace:
     dense: tuple[int, ...]  # Leaves that were offered strided, and must be passed in C order.
     # The counter of each loop written with `parallel`, and the index that the user sees.
     parallels: Mapping[Value, Value]
+    needs_order: bool  # Whether the IR would differ for another order of derivative.
 
 
 def trace(
@@ -162,6 +163,7 @@ def _attempt(
         tuple((numbers[key], axis, length) for (key, axis), length in lengths if key in numbers),
         tuple(sorted(numbers[key] for key in cx.assumptions.dense if key in numbers)),
         cx.parallels,
+        cx.needs_order,
     )
 
 

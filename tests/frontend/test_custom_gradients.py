@@ -1,0 +1,117 @@
+"""A helper's rule replaces the derivative of its code, and `stop_gradient` removes one."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import unspool
+from unspool import CompileError, custom_gradient, parallel, stop_gradient
+
+X = np.array([[0.5, 1.5, 2.0], [3.0, 0.25, 1.0]])
+
+
+def gradient(function, *args):
+    return unspool.grad(function, device="interpreter")(*args)
+
+
+@custom_gradient(lambda a, trips, root, slope: (slope * 0.5 / root, None))
+def newton_root(a, trips=30):
+    root = 1.0
+    for _ in range(trips):
+        root = 0.5 * (root + a / root)
+    return root
+
+
+def test_an_iterative_solver_gets_its_implicit_derivative():
+    def loss(x):
+        total = 0.0
+        for i, j in parallel(x.shape):
+            total += newton_root(x[i, j])
+        return total + newton_root(trips=0, a=x[0, 0])
+
+    wanted = 0.5 / np.sqrt(X)
+    wanted[0, 0] += 0.5
+    np.testing.assert_allclose(gradient(loss, X), wanted)
+
+
+class Law(NamedTuple):
+    gain: float
+    power: int
+
+
+def tenfold(row, law, result, cotangent):
+    scaled, total = cotangent
+    return 10.0 * scaled + total, Law(100.0 * total, None)
+
+
+@custom_gradient(tenfold)
+def spread(row, law):
+    return row * law.gain, np.sum(row) ** law.power
+
+
+@pytest.mark.parametrize("loop", [range, parallel])
+@pytest.mark.parametrize("width", [3, 9])
+def test_a_rule_takes_views_structs_and_several_results(loop, width):
+    def loss(x):
+        value = 0.0
+        for i in loop(len(x)):
+            scaled, total = spread(x[i, 1:], Law(x[i, 0], 2))
+            value += np.sum(scaled) + 2.0 * total
+        return value
+
+    wanted = np.tile([200.0, *[12.0] * (width - 1)], (2, 1))
+    np.testing.assert_allclose(gradient(loss, np.ones((2, width))), wanted)
+
+
+def test_compiled_code_can_attach_a_rule():
+    def loss(x):
+        @custom_gradient(lambda v, result, slope: slope)
+        def rounded(v):
+            return np.round(v)
+
+        return np.sum(rounded(x) ** 2)
+
+    np.testing.assert_allclose(gradient(loss, X), 2 * np.round(X))
+
+
+def test_stop_gradient_takes_numbers_arrays_and_structs():
+    def loss(x):
+        law, whole = stop_gradient((Law(x[0, 0], 2), x))
+        total = law.gain * x[0, 0] + np.sum(whole * x) + np.sum(stop_gradient(x * x))
+        for i in parallel(len(x)):
+            total += stop_gradient(x)[i, 0]
+        return total
+
+    np.testing.assert_allclose(gradient(loss, X), X + np.array([[0.5, 0, 0], [0, 0, 0]]))
+
+
+def writes_its_argument(x):
+    @custom_gradient(lambda v, result, slope: None)
+    def helper(v):
+        v[0] = 1.0
+        return v[1]
+
+    return helper(x[0])
+
+
+def takes_a_float_by_closure(x):
+    gain = x[0, 0] * 2.0
+    return custom_gradient(lambda v, result, slope: slope)(lambda v: v * gain)(x[0, 1])
+
+
+def rule_gives_too_few(x):
+    return custom_gradient(lambda a, b, result, slope: slope)(lambda a, b: a * b)(x[0, 0], x[0, 1])
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (writes_its_argument, "must not write"),
+        (takes_a_float_by_closure, "from a closure"),
+        (rule_gives_too_few, "for a tuple of 2"),
+    ],
+)
+def test_a_rule_that_could_not_be_right_is_refused(function, reason):
+    with pytest.raises(CompileError, match=reason):
+        gradient(function, X)

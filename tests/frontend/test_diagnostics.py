@@ -1,0 +1,350 @@
+"""A mistake gets an error with the user's line, the user's names and a way out."""
+
+import inspect
+import math
+import re
+
+import numpy as np
+import pytest
+from tracing import assert_matches_python, run
+
+from unspool import CompileError, parallel
+
+MISTAKES, LEGAL = [], []
+
+
+def raises(kind, *phrases):
+    """The error must show the phrases, and each line that is marked `# here`."""
+    return lambda function: MISTAKES.append(
+        pytest.param(function, kind, phrases, id=function.__name__)
+    )
+
+
+@raises(CompileError, "every iteration", "`out[0]`", "+=")
+def store_to_one_element(x, out, idx, n):
+    for i in parallel(n):
+        out[0] = x[i]  # here
+
+
+@raises(CompileError, "the same element of `out`")
+def store_ignores_one_index_of_a_grid(x, out, idx, n):
+    for i, j in parallel((n, n)):
+        out[idx[i]] = x[j]  # here
+
+
+@raises(CompileError, "read and overwrite `x`", "second array")
+def read_of_a_neighbour(x, out, idx, n):
+    for i in parallel(1, n):
+        before = x[i - 1]  # here
+        x[i] = before * x[i]  # here
+
+
+@raises(CompileError, "read and overwrite `x`")
+def read_of_a_neighbour_through_views(x, out, idx, n):
+    behind, ahead = x[:-1], x[1:]
+    for i in parallel(n - 1):
+        ahead[i] = behind[i]  # here
+
+
+@raises(CompileError, "read and overwrite `x`")
+def read_of_a_periodic_neighbour(x, out, idx, n):
+    for i in parallel(n):
+        x[i] = x[(i + 1) % len(x)]  # here
+
+
+@raises(CompileError, "read and overwrite `x`")
+def normalising_by_an_element(x, out, idx, n):
+    for i in parallel(n):
+        x[i] /= x[0]  # here
+
+
+@raises(CompileError, "`total` has no defined value until")
+def reduction_is_read(x, out, idx, n):
+    total = 0.0
+    for i in parallel(n):
+        total += x[i] * total  # here
+    return total
+
+
+@raises(CompileError, "`total += v`", "`total = max(total, v)`")
+def update_is_no_reduction(x, out, idx, n):
+    total = 1.0
+    for i in parallel(n):
+        total *= x[i]  # here
+    return total
+
+
+@raises(CompileError, "one kind to a loop")
+def reductions_are_mixed(x, out, idx, n):
+    total = 0.0
+    for i in parallel(n):
+        if x[i] > 1.0:  # here
+            total += x[i]
+        else:
+            total = max(total, x[i])
+    return total
+
+
+@raises(CompileError, "`force += v`", "in place")
+def array_is_rebound_by_iterations(x, out, idx, n):
+    force = np.zeros(2)
+    for i in parallel(n):
+        force = force + x[i]  # here
+    return force
+
+
+@raises(CompileError, "`idx` is both accumulated and read")
+def counter_hands_out_slots(x, out, idx, n):
+    for i in parallel(n):
+        out[idx[0]] = x[i]  # here
+        idx[0] += 1  # here
+
+
+@raises(CompileError, "`return` cannot leave", "`continue`")
+def return_from_a_parallel_loop(x, out, idx, n):
+    for i in parallel(n):
+        for _ in range(2):
+            return x[i]  # here
+
+
+@raises(CompileError, "`break` cannot leave")
+def break_from_a_parallel_loop(x, out, idx, n):
+    for i in parallel(n):
+        if x[i] > 1.5:
+            break  # here
+
+
+@raises(CompileError, "`last` belongs to one iteration")
+def private_variable_outlives_its_loop(x, out, idx, n):
+    last = 0.0
+    for i in parallel(n):  # here
+        last = x[i]
+    return last  # here
+
+
+@raises(CompileError, "`i` belongs to one iteration")
+def index_outlives_its_loop(x, out, idx, n):
+    for i in parallel(n):  # here
+        out[i] = 1.0
+    return i  # here
+
+
+@raises(UnboundLocalError, "`last` was last assigned by another iteration")
+def value_would_come_from_another_iteration(x, out, idx, n):
+    last = 0.0
+    for i in parallel(n):
+        if i % 2:
+            last = x[i]
+        out[i] = last  # here
+
+
+@raises(CompileError, "`tmp[0]`", "move its allocation into the loop")
+def scratch_is_shared(x, out, idx, n):
+    tmp = np.zeros(3)
+    for i in parallel(n):
+        tmp[0] = x[i]  # here
+        out[i] = tmp[0] ** 2
+
+
+@raises(IndexError, "index 5", "`x`", "size 5")
+def index_past_the_end(x, out, idx, n):
+    for i in parallel(n):
+        out[i] = x[i + 1]  # here
+
+
+@raises(IndexError, "index 2", "axis 1 of `m`", "size 2")
+def one_axis_is_out_of_range(x, out, idx, n):
+    m = np.zeros((4, 2))
+    m[0, 2] = x[0]  # here
+
+
+@raises(IndexError, "index 2", "`window`", "size 2")
+def index_is_in_the_base_but_not_in_the_view(x, out, idx, n):
+    window = x[1:3]
+    return window[2]  # here
+
+
+@raises(CompileError, "an index of `x`", "`//`", "`int(...)`")
+def float_index(x, out, idx, n):
+    return x[n / 2]  # here
+
+
+@raises(ValueError, "must not be zero")
+def zero_stride(x, out, idx, n):
+    for k in range(0, n, idx[0]):  # here
+        out[k] = 1.0
+
+
+@raises(UnboundLocalError, "'y'")
+def assigned_on_one_path(x, out, idx, n):
+    if x[0] < 0.0:
+        y = x[0]
+    return y  # here
+
+
+@raises(CompileError, "`negative` can end without a value")
+def path_without_a_return(x, out, idx, n):
+    def negative(x):
+        if x[0] < 0.0:
+            return x[0]
+
+    return negative(x) + 1.0  # here
+
+
+@raises(TypeError, "is None")
+def none_is_used_as_a_number(x, out, idx, n):
+    found = x[0] if n > 9 else None
+    return found + 1.0  # here
+
+
+@raises(CompileError, "`y` is an array", "a number")
+def kinds_meet(x, out, idx, n):
+    y = x[0]  # here
+    if n > 2:
+        y = x  # here
+    return y  # here
+
+
+@raises(TypeError, "the argument `x`", "1 axis", "2 indices")
+def argument_has_too_few_axes(x, out, idx, n):
+    return x[0, 1]  # here
+
+
+@raises(TypeError, "the argument `x`", "1 axis")
+def shape_is_unpacked_into_too_many(x, out, idx, n):
+    rows, columns = x.shape  # here
+    return rows * columns
+
+
+@raises(TypeError, "the argument `n` is an int")
+def number_is_indexed(x, out, idx, n):
+    return n[0]  # here
+
+
+@raises(ValueError, "5 values into 3 names")
+def row_is_unpacked_into_too_few(x, out, idx, n):
+    a, b, c = x  # here
+    return a + b + c
+
+
+@raises(CompileError, "`power` calls itself", "loop")
+def recursion(x, out, idx, n):
+    def power(v, k):
+        return 1.0 if k == 0 else v * power(v, k - 1)  # here
+
+    return power(x[0], n)  # here
+
+
+@raises(CompileError, "cannot call `sorted`")
+def unknown_function(x, out, idx, n):
+    def smallest(values):
+        return sorted(values)[0]  # here
+
+    return smallest(x)  # here
+
+
+@raises(CompileError, "cannot call `histogram` of `numpy`")
+def unknown_function_of_numpy(x, out, idx, n):
+    return np.histogram(x)  # here
+
+
+@raises(CompileError, ".append", "array")
+def list_grows(x, out, idx, n):
+    kept = []
+    for k in range(n):
+        kept.append(x[k])  # here
+
+
+@raises(CompileError, "`table` is a dict", "array")
+def dict_is_filled(x, out, idx, n):
+    table = {}
+    table[n] = x[0]  # here
+
+
+@raises(CompileError, "`try`")
+def exceptions_are_caught(x, out, idx, n):
+    try:  # here
+        return math.log(x[0])
+    except ValueError:
+        return 0.0
+
+
+@raises(CompileError, "iterator cannot be kept")
+def iterator_is_used_twice(x, out, idx, n):
+    pairs = zip(x, out, strict=True)  # here
+    return sum(a for a, _ in pairs) + sum(b for _, b in pairs)
+
+
+@raises(CompileError, "can differ between iterations")
+def local_array_has_an_unbounded_size(x, out, idx, n):
+    for i in parallel(n):
+        out[i] = len(np.zeros(idx[i]))  # here
+
+
+@raises(CompileError, "cannot assign `LEGAL`")
+def global_is_assigned(x, out, idx, n):
+    global LEGAL
+    LEGAL = n  # here
+
+
+def arguments():
+    return np.linspace(0.5, 2.0, 5), np.zeros(5), np.array([0, 3, 1, 4, 2]), 5
+
+
+@pytest.mark.parametrize(("function", "kind", "phrases"), MISTAKES)
+def test_a_mistake_is_explained(function, kind, phrases):
+    with pytest.raises(kind) as caught:
+        run(function, *arguments())
+    message = str(caught.value)
+    lines, first = inspect.getsourcelines(function)
+    marked = {first + n for n, line in enumerate(lines) if line.endswith("# here\n")}
+    assert marked <= set(map(int, re.findall(rf'"{re.escape(__file__)}", line (\d+)', message)))
+    assert [phrase for phrase in phrases if phrase not in message] == []
+    assert "hint: " in message or not isinstance(caught.value, CompileError)
+
+
+@LEGAL.append
+def scatter_without_repeats(x, out, idx, n):
+    for i in parallel(n):
+        out[idx[i]] = x[i]
+
+
+@LEGAL.append
+def one_iteration_is_singled_out(x, out, idx, n):
+    for i, j in parallel((n, n)):
+        if j == 1:
+            out[i] = x[j]
+
+
+@LEGAL.append
+def odd_elements_come_from_even_ones(x, out, idx, n):
+    for i in parallel(1, n - 1, 2):
+        x[i] = x[i - 1] + x[i + 1]
+    for i in parallel(1, n):
+        x[i] += x[0]
+
+
+@LEGAL.append
+def halves_are_apart(x, out, idx, n):
+    for i in parallel(2):
+        x[i] = x[i + 2]
+    for i, j in parallel((n // 2, n // 2)):
+        out[2 * i + j] = x[i]
+    for i in parallel(1):
+        out[0] = x[i]
+
+
+@LEGAL.append
+def kinds_differ_only_where_dead(x, out, idx, n):
+    y = x
+    if n > 2:
+        y = x[0]
+        out[0] = y
+    for k in range(n):
+        y = (k, k)
+        out[k] += y[0]
+
+
+@pytest.mark.parametrize("function", LEGAL)
+def test_a_program_that_only_resembles_a_mistake_compiles(function):
+    assert_matches_python(function, *arguments())

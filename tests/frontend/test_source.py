@@ -1,0 +1,109 @@
+"""The source that is compiled is the code that Python would run, however it was written."""
+
+import linecache
+import os
+import runpy
+
+import numpy as np
+import pytest
+from tracing import assert_matches_python, run, traced
+
+from unspool import CompileError
+from unspool.ir.traverse import walk
+
+X = np.array([0.5, -1.5, 2.0])
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        path = tmp_path / "program.py"
+        path.write_bytes(text.encode(encoding))
+        return runpy.run_path(str(path))["f"]
+
+    return load
+
+
+SPELLINGS = {
+    "tabs and CRLF": "if True:\r\n\tdef f(x):\r\n\t\tif x[0] > 0:\r\n\t\t\treturn x[1]\r\n\t\treturn 1.0\r\n",
+    "text at the margin": 'class A:\n    def f(x):\n        """a\nb"""\n# c\n        return (x[0] +\n1)\nf = A.f\n',
+    "names beyond ASCII": "def f(ξ):\n    Δt, ﬁn = ξ[0], 2\n    return Δt * fin\n",
+    "names of other languages": "def f(x):\n    int, let, fn, void = x[0], 1, 2, 3\n    return int + let * fn - void\n",
+    "aliased imports": "import numpy as n\nfrom math import exp as e, pi\nfrom unspool import parallel as p\n"
+    "def f(x):\n    t = 0\n    for i in p(3): t += e(n.sin(x[i])) * pi\n    return t\n",
+    "annotations": "from __future__ import annotations\ndef f(x: Any) -> float:\n    y: Real\n"
+    "    def g(v: Real = 2) -> Real: return v * x[0]\n    y: Real = g()\n    return y\n",
+    "lambdas on one line": "g, f, h = lambda x: x[0], lambda x: g(x) + h(x)(3), lambda x: lambda k: x[1] * k\n",
+    "one name defined twice": "if False:\n    def f(x): return x[0]\nelse:\n    def f(x): return x[1]\n",
+    "decorators": "def same(g): return g\n@same\n\n@same\ndef f(x): return x[2]\n",
+    "a private method": "class A:\n    def __g(self, x): return x[1]\n    def h(self, x): return self.__g(x)\nf = A().h\n",
+}
+
+
+@pytest.mark.parametrize("text", SPELLINGS.values(), ids=SPELLINGS)
+def test_source_compiles_as_users_write_it(load, text):
+    assert_matches_python(load(text), X)
+
+
+def test_the_declared_encoding_is_used(load):
+    assert run(load("# coding: latin-1\ndef f(é): return é[2]\n", "latin-1"), X) == 2.0
+
+
+def test_a_notebook_cell_compiles(monkeypatch):
+    text, name, cell = "def f(x):\n    return x[0] * 4\nf([1])\n", "<cell 3>", {}
+    monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(True), name))
+    exec(compile(text, name, "exec"), cell)
+    assert run(cell["f"], X) == 2.0
+
+
+def test_missing_source_is_named():
+    with pytest.raises(CompileError, match="source code of `<lambda>` is not available"):
+        run(eval("lambda x: x[0]"), X)
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [
+        "def f(x):\n    if x[0] > 1:\n        x[0] = 1.5\n        x[1] = 2\n    return x[1]\n",
+        "def f(x):\n    if x[0] > 1:\n        x[0] = 1.0\n    x[1] = 2\n    return x[1]\n",
+        "def f(x:\n",
+    ],
+)
+def test_a_file_that_was_edited_after_loading_is_not_believed(load, edited):
+    f = load("def f(x):\n    if x[0] > 1:\n        x[0] = 1.0\n        x[1] = 2\n    return x[1]\n")
+    with open(f.__code__.co_filename, "w") as file:
+        file.write(edited)
+    os.utime(f.__code__.co_filename, (0, 0))
+    with pytest.raises(CompileError, match="has changed since Python loaded it"):
+        run(f, X)
+
+
+def depth(ops):
+    return max((1 + depth(block.ops) for op in ops for block in op.blocks), default=0)
+
+
+def test_long_ladders_and_sums_give_shallow_ir(load):
+    returns = "".join(f"    if x[0] < -{k + 1}: return {k}\n" for k in range(300))
+    rungs = "".join(f"    elif x[2] == {k}: y = {k} * x[1]\n" for k in range(150))
+    f = load(f"def f(x):\n{returns}    if x[0] < 0: y = 0\n{rungs}    return y{' + x[0]' * 900}\n")
+    assert depth(traced(f, X)[0].function.body.ops) < 30
+    assert_matches_python(f, X)
+
+
+def test_a_deep_nest_is_traced_without_blowing_up(load):
+    """Each level widens its own variable, so naive retracing would take 2**18 passes."""
+    down = "".join(f"{' ' * k} s{k} = 0\n{' ' * k} for i{k} in range(n):\n" for k in range(18))
+    up = "".join(f"{' ' * k}  s{k} += s{k + 1}\n" for k in reversed(range(18)))
+    assert run(load(f"def f(x, n):\n{down}{' ' * 19}s18 = x[0]\n{up} return s0\n"), X, 1) == 0.5
+
+
+def test_a_program_beyond_the_limits_is_refused(load):
+    def tower(height, body):
+        levels = (f"def g{k + 1}(v): return {body.replace('g', f'g{k}')}\n" for k in range(height))
+        return load(f"def g0(v): return v * 2\n{''.join(levels)}f = g{height}\n")
+
+    assert len(list(walk(traced(tower(39, "g(v)"), 1.0)[0].function.body.ops))) == 1
+    with pytest.raises(CompileError, match="nested more than 40 deep"):
+        run(tower(41, "g(v)"), 1.0)
+    with pytest.raises(CompileError, match="more than 200,000 operations"):
+        run(tower(30, "g(g(v))"), 1.0)
