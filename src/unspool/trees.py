@@ -11,6 +11,8 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from unspool.structure import Leaf, Node, Static, Structure
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
 _CONSTANTS = (type(None), str, bytes, type, np.dtype, np.ufunc, enum.Enum, os.PathLike, range)
-_DLPACK_HOST = 1
+_DLPACK_HOSTS = (1, 3)  # Ordinary memory, and memory pinned for CUDA.
 
 
 class Unsupported(TypeError):
@@ -40,26 +42,29 @@ def flatten(
     value: Any, precision: Scalar = F64, path: str = "", classify: Classifier | None = None
 ) -> tuple[list[Any], Structure]:
     """Python floats get the type `precision`. Errors call the value `path`."""
-    found: list[Any] = []
+    flattener = _Flattener(precision, classify)
+    return flattener.found, flattener.visit(value, path, ())
 
-    def visit(value: Any, path: str, within: tuple[int, ...]) -> Structure:
-        if classify is not None and (leaf := classify(value, precision, path)) is not None:
-            found.append(value)
-            return leaf
-        container = parts(value)
+
+class _Flattener:
+    def __init__(self, precision: Scalar, classify: Classifier | None) -> None:
+        self.precision, self.classify = precision, classify
+        self.found: list[Any] = []
+
+    def visit(self, value: Any, path: str, within: tuple[int, ...]) -> Structure:
+        leaf = self.classify(value, self.precision, path) if self.classify else None
+        container = None if leaf else parts(value)
         if container is None:
             if _is_constant(value):
                 return Static(value)
-            found.append(value)
-            return _leaf(value, precision, path)
+            self.found.append(value)
+            return leaf or _leaf(value, self.precision, path)
         if id(value) in within:
             raise Unsupported(path, "an object that contains itself", "pass the arrays it holds")
         cls, keys, children = container
         inside = (*within, id(value))
-        pairs = zip(keys, children, strict=True)
-        return Node(cls, keys, tuple(visit(v, path_of(path, cls, k), inside) for k, v in pairs))
-
-    return found, visit(value, path, ())
+        paths = (path_of(path, cls, key) for key in keys)
+        return Node(cls, keys, tuple(map(self.visit, children, paths, repeat(inside))))
 
 
 def path_of(path: str, cls: type, key: Any) -> str:
@@ -69,13 +74,10 @@ def path_of(path: str, cls: type, key: Any) -> str:
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """Takes as many leaves as it needs. Structs are built without running their `__init__`."""
     remaining = iter(leaves)
-
-    def rebuild(part: Structure) -> Any:
-        if isinstance(part, Node):
-            return assemble(part.cls, part.keys, [rebuild(child) for child in part.children])
-        return part.value if isinstance(part, Static) else next(remaining)
-
-    return rebuild(structure)
+    if isinstance(structure, Node):
+        children = [unflatten(child, remaining) for child in structure.children]
+        return assemble(structure.cls, structure.keys, children)
+    return structure.value if isinstance(structure, Static) else next(remaining)
 
 
 def assemble(cls: type, keys: Sequence[Any], children: Sequence[Any]) -> Any:
@@ -85,7 +87,7 @@ def assemble(cls: type, keys: Sequence[Any], children: Sequence[Any]) -> Any:
         return tuple.__new__(cls, children)
     if cls is dict:
         return dict(zip(keys, children, strict=True))
-    struct: object = object.__new__(cls)
+    struct: object = SimpleNamespace() if cls is SimpleNamespace else object.__new__(cls)
     for key, child in zip(keys, children, strict=True):
         object.__setattr__(struct, key, child)
     return struct
@@ -110,13 +112,13 @@ def parts(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
 def field_names(struct: Any) -> tuple[str, ...] | None:
     """Declared fields first, then any other attribute, such as one set in `__post_init__`."""
     cls: Any = type(struct)
-    if cls.__new__ is not object.__new__:
+    if cls.__new__ is not object.__new__ and cls is not SimpleNamespace:
         return None  # It has state that attributes do not show.
     if dataclasses.is_dataclass(cls):
         declared = [field.name for field in dataclasses.fields(cls)]
     else:
         members = inspect.getmembers(cls, inspect.ismemberdescriptor)
-        declared = [name for name, _ in members]
+        declared = [name for name, _ in members if not name.startswith("__")]
     names = dict.fromkeys([*declared, *getattr(struct, "__dict__", ())])
     return tuple(name for name in names if hasattr(struct, name))
 
@@ -138,8 +140,10 @@ def shape_of(leaf: Any) -> tuple[Any, ...]:
 
 def on_device(array: Any) -> bool:
     """Whether an array lives outside the host's memory."""
-    locate = getattr(array, "__dlpack_device__", None)
-    return locate is not None and locate()[0] != _DLPACK_HOST
+    try:
+        return array.__dlpack_device__()[0] not in _DLPACK_HOSTS
+    except (AttributeError, TypeError, ValueError, BufferError):
+        return False
 
 
 def addressable(array: np.ndarray) -> bool:
@@ -210,6 +214,8 @@ def _array_type(value: Any, path: str) -> Array:
     if hasattr(value, "_mask") and isinstance(value, np.ma.MaskedArray):
         hint = "pass `.filled(...)`, and the mask as an array of its own"
         raise Unsupported(path, "a masked array", hint)
+    if isinstance(value, np.matrix):
+        raise Unsupported(path, "an `np.matrix`", "pass `np.asarray` of it, and multiply with `@`")
     if on_device(value):
         element = element_of(str(value.dtype).removeprefix("torch."), path, "an array")
         return Array(element, (None,) * len(value.shape), not _dense_on_device(value))

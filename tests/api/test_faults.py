@@ -1,6 +1,5 @@
 """Threads, forks, interrupts, exits and failed allocations."""
 
-import gc
 import inspect
 import math
 import subprocess
@@ -141,7 +140,6 @@ def test_a_function_keeps_no_argument_and_is_freed_itself():
     program = f._dispatcher.find((x, 1), {})[0].program
     argument, code = weakref.ref(x), weakref.ref(program)
     del x, program
-    gc.collect()
     assert argument() is None
     del f
     assert code() is None

@@ -3,6 +3,7 @@
 import inspect
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -312,3 +313,13 @@ def test_compiled_functions_work_as_methods():
 def test_bad_options_are_refused_by_name(options, error):
     with pytest.raises(error, match=next(iter(options))):
         grad(cubes, **options)
+
+
+def test_a_custom_gradient_holds_on_either_side_of_jit():
+    rule = unspool.custom_gradient(lambda x, result, cotangent: 7.0 * cotangent)
+    assert grad(rule(jit(lambda x: x * x)))(1.0) == grad(jit(rule(lambda x: x * x)))(1.0) == 7.0
+
+
+def test_a_namespace_is_a_struct():
+    gradient = grad(lawful)(SimpleNamespace(gain=2.0, weights=X, count=3))
+    assert (gradient.gain, gradient.count) == (-5.25, None)

@@ -139,3 +139,11 @@ def test_a_compiled_graph_follows_numbers_and_captured_values():
         results = [f(x, count, count / 2) for f in (compiled, scaled)]
         same(*results)
         same(*(torch.autograd.grad(result.sum(), x) for result in results))
+
+
+def test_a_decomposition_is_traced_again_for_each_order():
+    def largest(m):
+        return np.linalg.eigh(m + m.T)[0][1]
+
+    assert torch.autograd.gradcheck(function(largest), (random(2, 2),))
+    assert torch.autograd.gradgradcheck(function(largest), (random(2, 2),))

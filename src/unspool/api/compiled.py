@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from unspool.api import pickling
+from unspool.language import RULE_ATTRIBUTE
 from unspool.runtime import devices
 from unspool.runtime.binding import signature_of
 from unspool.runtime.dispatch import Dispatcher
@@ -127,6 +128,8 @@ def derive(
     if not callable(f):
         raise TypeError(f"expected a function, not {type(f).__name__}; options go by keyword")
     recipe, bound = (f._dispatcher.recipe, f._bound) if isinstance(f, Compiled) else (Recipe(f), ())
+    if isinstance(f, Compiled) and RULE_ATTRIBUTE in vars(f):
+        recipe = replace(recipe, function=f, steps=())  # The front end must see the rule on it.
     if device is not None:
         devices.check_name(device)
         recipe = replace(recipe, device=device)

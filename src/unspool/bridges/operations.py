@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from unspool import trees
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.effects import written_roots
 from unspool.api.compiled import derive
 from unspool.bridges.shapes import Shape, result_shapes
 from unspool.ir import build
@@ -15,51 +17,54 @@ from unspool.ir.core import Function, Value
 from unspool.ir.traverse import Rewriter
 from unspool.ir.types import Array, Type
 from unspool.runtime import stages
+from unspool.runtime.dispatch import remember
 from unspool.runtime.recipes import Recipe
 from unspool.runtime.specialization import Flattened, Traced
 from unspool.runtime.stages import Positions, Stage
 
-_MOST_TRACES = 128
+Types = tuple[Type, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Operation:
     """It writes no input, and no output shares memory with an input or another output."""
 
-    stage: Stage
-    inputs: tuple[Type, ...]
-    outputs: tuple[Type, ...]
-    recipe: Recipe
-    _derived: dict[Any, Operation] = field(default_factory=dict)
+    def __init__(
+        self, stage_for: Callable[[int], Stage], inputs: Types, outputs: Types, recipe: Recipe
+    ) -> None:
+        """`stage_for(n)` gives a stage that can be differentiated n more times."""
+        self._stage_for = stage_for
+        self.stage = stage_for(0)
+        self.inputs, self.outputs = inputs, outputs
+        self.float_outputs = tuple(k for k, is_float in enumerate(self.stage.floats) if is_float)
+        self.recipe = recipe
+        self._derived: dict[Any, Operation] = {}
 
     def pullback(self, wrt: Positions, of: Positions) -> Operation:
         """Also takes a cotangent for each of `of`, and gives only the gradients."""
         if (wrt, of) not in self._derived:
-            stage = stages.reverse(self.stage, wrt, of)
             cotangents, gradients = _dense(self.outputs, of), _dense(self.inputs, wrt)
-            self._derived[wrt, of] = self._derivative(stage, cotangents, gradients)
+            reverse = partial(stages.reverse, wrt=wrt, of=of)
+            self._derived[wrt, of] = self._derivative(reverse, cotangents, gradients)
         return self._derived[wrt, of]
 
     def pushforward(self, wrt: Positions) -> Operation:
         """Also takes a tangent for each of `wrt`, and gives only those of the float outputs."""
         if wrt not in self._derived:
-            stage = stages.Forward(self.stage, wrt)
             given, made = _dense(self.inputs, wrt), _dense(self.outputs, self.float_outputs)
-            self._derived[wrt] = self._derivative(stage, given, made)
+            self._derived[wrt] = self._derivative(partial(stages.Forward, wrt=wrt), given, made)
         return self._derived[wrt]
 
-    @property
-    def float_outputs(self) -> Positions:
-        return tuple(place for place, is_float in enumerate(self.stage.floats) if is_float)
-
     def _derivative(
-        self, stage: Stage, seeds: tuple[Type, ...], outputs: tuple[Type, ...]
+        self, differentiate: Callable[[Stage], Stage], seeds: Types, outputs: Types
     ) -> Operation:
-        quiet = stages.Quiet(stages.last(stage, len(outputs)))
-        return Operation(quiet, self.inputs + seeds, outputs, self.recipe)
+        def stage_for(order: int) -> Stage:
+            stage = differentiate(self._stage_for(order + 1))
+            return stages.Quiet(stages.last(stage, len(outputs)))
+
+        return Operation(stage_for, self.inputs + seeds, outputs, self.recipe)
 
 
-def _dense(types: Sequence[Type], places: Positions) -> tuple[Type, ...]:
+def _dense(types: Sequence[Type], places: Positions) -> Types:
     chosen = (types[place] for place in places)
     return tuple(replace(t, strided=False) if isinstance(t, Array) else t for t in chosen)
 
@@ -70,18 +75,34 @@ class Kernel(Traced):
     def __init__(self, recipe: Recipe, call: Flattened, shows_writes: bool) -> None:
         """With `shows_writes`, the last contents of the written arguments are outputs too."""
         super().__init__(recipe, call)
-        body = self.trace.function.body
         self.written = [parameter for parameter in self.parameters if parameter.written]
+        self._shown = [parameter.place for parameter in self.written if shows_writes]
+        body = self.trace.function.body
+        outputs = self._outputs(self.trace.function)
         params = {param: place for place, param in enumerate(body.params) if param.is_array}
-        shown = [body.params[parameter.place] for parameter in self.written if shows_writes]
-        outputs = list(dict.fromkeys([*shown, *body.yields]))
         # For each leaf of the result: its output, and the argument that it is, if it is one.
         self.returns = [(outputs.index(value), params.get(value)) for value in body.yields]
-        written = {body.params[parameter.place] for parameter in self.written}
-        self.function = _without_effects(self.trace.function, written, outputs)
-        inputs = tuple(param.type for param in body.params)
-        made = tuple(value.type for value in self.function.body.yields)
-        self.operation = Operation(stages.Source(self.function), inputs, made, recipe)
+        self.function = _without_effects(self.trace.function, outputs)
+        self._sources = {0: stages.Source(self.function)}
+        self.operation = Operation(self._source, *_types(self.function), recipe)
+
+    def _outputs(self, function: Function) -> list[Value]:
+        shown = (function.body.params[place] for place in self._shown)
+        return list(dict.fromkeys([*shown, *function.body.yields]))
+
+    def _source(self, order: int) -> Stage:
+        """Few functions need another trace in order to be differentiated: those that use `svd`."""
+        order *= self.trace.needs_order
+        if order not in self._sources:
+            trace = self.trace_for(order)
+            function = _without_effects(trace.function, self._outputs(trace.function))
+            same = trace.captures == self.trace.captures and _types(function) == _types(
+                self.function
+            )
+            if not same or self.trace.captured() is None:
+                raise RuntimeError("something that the function uses changed between its passes")
+            self._sources[order] = stages.Source(function)
+        return self._sources[order]
 
     def shapes(self, given: Sequence[Any], number: Callable[[Any], Any]) -> list[Shape]:
         """Of the outputs. `number` gives a scalar argument's value, or None if that is unknown."""
@@ -93,9 +114,15 @@ class Kernel(Traced):
         return trees.unflatten(self.trace.result, leaves)
 
 
-def _without_effects(function: Function, written: set[Value], outputs: list[Value]) -> Function:
+def _types(function: Function) -> tuple[Types, Types]:
+    body = function.body
+    return tuple(param.type for param in body.params), tuple(value.type for value in body.yields)
+
+
+def _without_effects(function: Function, outputs: list[Value]) -> Function:
     aliases = Aliases(function)
     params = function.body.params
+    written = written_roots(function.body.ops, aliases) & set(params)
 
     def body(*fresh: Value) -> list[Value]:
         copier = Rewriter()
@@ -131,17 +158,15 @@ class Kernels:
             raise TypeError("pass the function itself, and let the framework differentiate it")
         self._classify = classify
         self._shows_writes = shows_writes
-        self._known: tuple[tuple[Any, Kernel], ...] = ()
+        self._known: dict[Any, tuple[Kernel, ...]] = {}
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, list[Any]]:
         """The kernel, and its operation's inputs: the call's leaves, then the captured values."""
         call = self._dispatcher.flattened(self._bound + args, kwargs, self._classify)
-        for structures, kernel in self._known:
-            if (
-                structures == call.structures
-                and (given := kernel.complete(call.leaves)) is not None
-            ):
+        key = tuple(call.structures.values())
+        for kernel in self._known.get(key, ()):
+            if (given := kernel.complete(call.leaves)) is not None:
                 return kernel, given
         kernel = Kernel(self._dispatcher.recipe, call, self._shows_writes)
-        self._known = ((call.structures, kernel), *self._known)[:_MOST_TRACES]
+        remember(self._known, key, kernel)
         return kernel, kernel.first_arguments(call)

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from unspool import trees
 from unspool.bridges.operations import Kernel, Kernels
 from unspool.bridges.torch_operations import (
+    Runner,
     Shapes,
     apply,
     as_tensor,
@@ -24,9 +25,7 @@ from unspool.bridges.torch_operations import (
 )
 from unspool.errors import CompileError
 from unspool.ir.types import BOOL, I64, Array, Scalar
-from unspool.runtime import devices
 from unspool.runtime.arguments import snapshot, write_back
-from unspool.runtime.program import Program
 from unspool.runtime.tracebacks import without_frames
 from unspool.structure import Leaf
 
@@ -64,7 +63,7 @@ def leaves_of_result(kernel: Kernel, given: Sequence[Any]) -> list[torch.Tensor]
         arguments = list(map(unwrapped, given, kernel.operation.inputs))
         if not any(map(_is_tracked, tensors)):
             return _in_place(kernel, given, arguments)
-        kernel.admission.admit(arguments)
+        _runner(kernel, given, arguments).admission.admit(arguments)
     # PyTorch notices if a tensor changes before the backward pass. Other arrays need a copy.
     keep = snapshot if torch.is_grad_enabled() else lambda array: array
     inputs = [v if isinstance(v, torch.Tensor) else keep(_as_array(v)) for v in given]
@@ -101,18 +100,22 @@ def _with_effects(
     ]
 
 
-_programs: WeakKeyDictionary[Kernel, dict[torch.device, Program]] = WeakKeyDictionary()
+_runners: WeakKeyDictionary[Kernel, dict[torch.device, Runner]] = WeakKeyDictionary()
+
+
+def _runner(kernel: Kernel, given: Sequence[Any], arguments: list[Any]) -> Runner:
+    """Of the function as it was written, with its effects."""
+    runners, place = _runners.setdefault(kernel, {}), place_of(given)
+    if place not in runners:
+        runners[place] = Runner(kernel.plan.stage, kernel.recipe, kernel.parameters, arguments)
+    return runners[place]
 
 
 def _in_place(kernel: Kernel, given: Sequence[Any], arguments: list[Any]) -> list[torch.Tensor]:
     place = place_of(given)
-    programs = _programs.setdefault(kernel, {})
-    if place not in programs:
-        device = devices.for_call(kernel.recipe.device, arguments, kernel.names)
-        programs[place] = Program(kernel.plan.stage, device, None)
     written = [given[parameter.place] for parameter in kernel.written]
     torch.autograd.graph.increment_version([v for v in written if isinstance(v, torch.Tensor)])
-    results = kernel.admission.call(programs[place], arguments)
+    results = _runner(kernel, given, arguments)(arguments)
     pairs = zip(arguments, given, strict=True)
     tensors = {id(a): v for a, v in pairs if trees.is_array(a) and isinstance(v, torch.Tensor)}
     return [

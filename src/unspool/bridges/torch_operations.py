@@ -18,6 +18,8 @@ from unspool.ir.types import Array, Scalar, Type
 from unspool.runtime import devices
 from unspool.runtime.arguments import Admission, Parameter
 from unspool.runtime.program import Program
+from unspool.runtime.recipes import Recipe
+from unspool.runtime.stages import Stage
 from unspool.runtime.tracebacks import without_frames
 
 Shapes = Sequence[Shape] | None  # Of the outputs. Only `torch.compile` needs them in advance.
@@ -66,16 +68,22 @@ def place_of(values: Sequence[Any]) -> torch.device:
     return next((place for place in places if place.type != "cpu"), torch.device("cpu"))
 
 
-class _Runner:
-    def __init__(self, operation: Operation, arguments: Sequence[Any]) -> None:
-        names = [f"input {place}" for place in range(len(arguments))]
-        device = devices.for_call(operation.recipe.device, arguments, names)
-        self.program = Program(operation.stage, device, operation.recipe.memory)
-        arrays = [(k, t) for k, t in enumerate(operation.inputs) if isinstance(t, Array)]
-        self.admission = Admission([Parameter(k, names[k], t, False, None) for k, t in arrays])
+class Runner:
+    """A stage on the device that these arguments call for."""
+
+    def __init__(
+        self, stage: Stage, recipe: Recipe, parameters: list[Parameter], arguments: Sequence[Any]
+    ) -> None:
+        arrays = [arguments[parameter.place] for parameter in parameters]
+        device = devices.for_call(recipe.device, arrays, [p.name for p in parameters])
+        self.program = Program(stage, device, recipe.memory)
+        self.admission = Admission(parameters, device)
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        return self.admission.call(self.program, arguments)
 
 
-_runners: WeakKeyDictionary[Operation, dict[Any, _Runner]] = WeakKeyDictionary()
+_runners: WeakKeyDictionary[Operation, dict[torch.device, Runner]] = WeakKeyDictionary()
 
 
 def _run(operation: Operation, inputs: Sequence[Any]) -> list[torch.Tensor]:
@@ -83,8 +91,10 @@ def _run(operation: Operation, inputs: Sequence[Any]) -> list[torch.Tensor]:
     place = place_of(inputs)
     runners = _runners.setdefault(operation, {})
     if place not in runners:
-        runners[place] = _Runner(operation, arguments)
-    results = runners[place].admission.call(runners[place].program, arguments)
+        arrays = [(k, t) for k, t in enumerate(operation.inputs) if isinstance(t, Array)]
+        parameters = [Parameter(k, f"input {k}", type, False, None) for k, type in arrays]
+        runners[place] = Runner(operation.stage, operation.recipe, parameters, arguments)
+    results = runners[place](arguments)
     return [wrapped(v, type, place) for v, type in zip(results, operation.outputs, strict=True)]
 
 

@@ -16,7 +16,7 @@ from unspool.ir import nodes
 from unspool.ir.core import Function
 from unspool.ir.traverse import walk
 from unspool.ir.types import Array
-from unspool.runtime.devices import adopted
+from unspool.runtime.devices import Device, adopted
 
 # The bits of `ndarray.flags.num`, which is quicker to read than the flags one by one.
 _DENSE, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
@@ -49,7 +49,8 @@ def parameters_of(function: Function, names: Sequence[str]) -> list[Parameter]:
 class Admission:
     """Checks the arrays of a call, and stands copies in for those that cannot go in as they are."""
 
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, parameters: Sequence[Parameter], device: Device) -> None:
+        self.device = device
         self.wanted = [(p.place, p.type.element.dtype, _flags(p), p) for p in parameters]
         pairs = itertools.combinations(parameters, 2)
         self.rivals = [(a, b) for a, b in pairs if a.written or b.written]
@@ -58,8 +59,8 @@ class Admission:
     def call(self, run: Callable[[list[Any]], list[Any]], given: list[Any]) -> list[Any]:
         """The results of `run`, as if it had worked on the very objects in `given`."""
         arguments, replaced = self.admit(given)
-        if not replaced:
-            return run(arguments)
+        if arguments is given:
+            return run(given)
         try:
             results = run(arguments)
         finally:
@@ -81,7 +82,7 @@ class Admission:
                 and array.flags.num & flags == flags
             ):
                 continue
-            if (adapted := _adapted(array, parameter)) is not array:
+            if (adapted := _adapted(array, parameter, self.device)) is not array:
                 if not replaced:
                     arguments = list(given)
                 arguments[place] = adapted
@@ -98,11 +99,14 @@ def _flags(parameter: Parameter) -> int:
     return _ALIGNED | _DENSE * (not parameter.type.strided) | _WRITEABLE * parameter.written
 
 
-def _adapted(value: Any, parameter: Parameter) -> Any:
+def _adapted(value: Any, parameter: Parameter, device: Device) -> Any:
     dtype = parameter.type.element.dtype
     if isinstance(value, list):
         return np.array(value, dtype)
     if trees.on_device(value):
+        if device.is_host:
+            reason = f"`{parameter.name}` is on {value.device}, but this call runs on the CPU"
+            raise ValueError(describe(reason, hint="pass it as an argument, or give `device=`"))
         return _adapted_on_device(adopted(value, parameter.name), parameter)
     array = np.asarray(value)
     if parameter.written:

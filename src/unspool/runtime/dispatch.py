@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from unspool import trees
 from unspool.runtime import devices
@@ -17,6 +17,16 @@ _MOST_KEYS = 128
 _MOST_TRACES_PER_KEY = 16
 
 
+_T = TypeVar("_T")
+
+
+def remember(known: dict[Any, tuple[_T, ...]], key: Hashable, made: _T) -> None:
+    """Entries are replaced and never changed, so calls from many threads need no lock."""
+    known[key] = (made, *known.pop(key, ()))[:_MOST_TRACES_PER_KEY]
+    for oldest in list(known)[:-_MOST_KEYS]:
+        known.pop(oldest, None)
+
+
 class Dispatcher:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -25,7 +35,6 @@ class Dispatcher:
         self.takes_tangents = any(isinstance(step, Tangent) for step in recipe.steps)
         self._bind = Binder(self.signature, self.name)
         self._scan = Scanner().scan
-        # Entries are replaced and never changed, so calls from many threads need no lock.
         self._known: dict[tuple[Hashable, ...], tuple[Specialization, ...]] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -75,7 +84,5 @@ class Dispatcher:
         call = self._flattened(values)
         device = devices.for_call(self.recipe.device, call.leaves, call.paths)
         made = Specialization(self.recipe, call, device)
-        self._known[key] = (made, *self._known.pop(key, ()))[:_MOST_TRACES_PER_KEY]
-        for oldest in list(self._known)[:-_MOST_KEYS]:
-            self._known.pop(oldest, None)
+        remember(self._known, key, made)
         return made, made.first_arguments(call)

@@ -9,15 +9,17 @@ import numpy as np
 
 from unspool import structure, trees
 from unspool.ir.types import Array, holds_floats
-from unspool.runtime.devices import adopted
+from unspool.runtime.devices import Device, adopted
 from unspool.runtime.recipes import in_words
 from unspool.structure import Leaf, Node, Structure
 
 
-def seeds(given: Any, form: Structure, shapes: Sequence[tuple[int, ...]], name: str) -> list[Any]:
+def seeds(
+    given: Any, form: Structure, shapes: Sequence[tuple[int, ...]], name: str, device: Device
+) -> list[Any]:
     """One for each float leaf of `form`, whose shapes these are. Other leaves are ignored."""
     found = zip(_matched(given, form, name), shapes, strict=True)
-    return [_converted(value, leaf, shape, path) for (value, leaf, path), shape in found]
+    return [_converted(value, leaf, shape, path, device) for (value, leaf, path), shape in found]
 
 
 def _matched(given: Any, form: Structure, path: str) -> Iterator[tuple[Any, Leaf, str]]:
@@ -44,17 +46,16 @@ def _children(given: Any, form: Node, path: str) -> Sequence[Any]:
     )
 
 
-def _converted(value: Any, leaf: Leaf, shape: tuple[int, ...], path: str) -> Any:
+def _converted(value: Any, leaf: Leaf, shape: tuple[int, ...], path: str, device: Device) -> Any:
     dtype = (leaf.type.element if isinstance(leaf.type, Array) else leaf.type).dtype
-    if type(value) is not np.ndarray:
+    if type(value) not in (np.ndarray, float, tuple, list):
         _, found = trees.flatten(value, path=path)
-        if not isinstance(found, Leaf) and not isinstance(value, tuple | list):
+        if not isinstance(found, Leaf):
             raise TypeError(f"`{path}` must be {in_words(leaf)}, not {in_words(found)}")
-        if isinstance(found, Leaf) and isinstance(found.type, Array) and trees.on_device(value):
-            if found.type.element.dtype != dtype or not isinstance(leaf.type, Array):
-                raise TypeError(f"`{path}` must be {in_words(leaf)}, not {in_words(found)}")
-            array = _shaped(adopted(value, path), shape, path)
-            return array if array.dense else array.copy()
+        if trees.on_device(value):
+            value = _shaped(adopted(value, path), shape, path)
+            if isinstance(leaf.type, Array) and value.dtype == dtype and not device.is_host:
+                return value if value.dense else value.copy()
     array = _shaped(np.asarray(value), shape, path)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"`{path}` must hold real numbers, not {array.dtype}")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from unspool.runtime.seeds import seeds
 from unspool.runtime.stages import Source
 from unspool.runtime.tracebacks import without_frames
 from unspool.structure import Structure
+
+if TYPE_CHECKING:
+    from unspool.frontend.trace import Trace
 
 
 class Flattened:
@@ -63,18 +66,20 @@ class Traced:
         self.recipe = recipe
         choices = [choose(step.wrt, call.structures) for step in recipe.steps]
         shapes = [tuple(map(_example, trees.shape_of(leaf))) for leaf in call.leaves]
-        with compiling(TypeError, ValueError, IndexError, ArithmeticError, NameError):
-            self.trace = trace(
-                recipe.function, call.structures, shapes, call.precision, len(recipe.steps)
-            )
+        self._trace = partial(trace, recipe.function, call.structures, shapes, call.precision)
+        self.trace = self.trace_for(order=len(recipe.steps))
         self.names = [*call.paths, *(name for name, _ in self.trace.captures)]
         self.parameters = parameters_of(self.trace.function, self.names)
-        self.admission = Admission(self.parameters)
         returns = places.last_return(recipe.function)
         self.plan = Plan(Source(self.trace.function), self.trace.result, returns)
         for step, choice in zip(recipe.steps, choices, strict=True):
             self.plan = step.apply(self.plan, choice)
         self._captured, self._lengths = self.trace.captured, self.trace.lengths
+
+    def trace_for(self, order: int) -> Trace:
+        """The function as it has to be if it is differentiated `order` times."""
+        with compiling(TypeError, ValueError, IndexError, ArithmeticError, NameError):
+            return self._trace(order)
 
     def complete(self, leaves: list[Any]) -> list[Any] | None:
         """`leaves` and then the captured values, or None if the trace does not hold for them."""
@@ -105,17 +110,12 @@ class Traced:
                 spare[parameter.place] = spare[parameter.place].copy()
         return spare
 
-    def tangents(self, tangents: Any, given: Sequence[Any]) -> list[Any]:
-        choice = self.plan.tangents
-        assert choice is not None
-        shapes = [trees.shape_of(given[place]) for place in choice.places]
-        return seeds(tangents, choice.structure, shapes, "tangents")
-
 
 class Specialization(Traced):
     def __init__(self, recipe: Recipe, call: Flattened, device: Device) -> None:
         super().__init__(recipe, call)
         self.device = device
+        self.admission = Admission(self.parameters, device)
         self.program = Program(self.plan.stage, device, recipe.memory)
         self._result = results.builder(self.plan.result)
         if self.plan.pullback is not None:
@@ -125,8 +125,9 @@ class Specialization(Traced):
     def run(self, given: list[Any], tangents: Any) -> Any:
         if self._watch is not None:
             self._watch(self.admission.admit(given)[0])
-        if self.plan.tangents is not None:
-            given = given + self.tangents(tangents, given)
+        if (choice := self.plan.tangents) is not None:
+            shapes = [trees.shape_of(given[place]) for place in choice.places]
+            given = given + seeds(tangents, choice.structure, shapes, "tangents", self.device)
         if self.plan.pullback is not None:
             return self._run_and_save(given)
         return self._result(self.admission.call(self.program, given))
@@ -143,7 +144,7 @@ class Specialization(Traced):
 
         def pullback(cotangent: Any) -> Any:
             """The gradient for this cotangent, at the arguments as they were passed in."""
-            cotangents = seeds(cotangent, self.plan.result, shapes, "cotangent")
+            cotangents = seeds(cotangent, self.plan.result, shapes, "cotangent", self.device)
             return self._gradient(self.pullback_program(self.spare(saved) + cotangents))
 
         return self._result(yielded), without_frames(pullback)
