@@ -74,3 +74,7 @@ class HistoryOverflow(Exception):
 
 class WrongAssumption(Exception):
     """Code compiled with fewer bounds checks does not fit its arguments. Users never see this."""
+
+
+class InfiniteSlope(WrongAssumption):
+    """A variant that took its slopes to be finite got a NaN. It has written no argument."""

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from optimizer import Optimized, count, loops, numbers
 
-from unspool import parallel
+from unspool import ad, parallel, passes
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.dependence import owned_arrays
+from unspool.backends.interpreter import interpret
+from unspool.errors import InfiniteSlope
 from unspool.ir import nodes, ops
 
 
@@ -233,3 +235,35 @@ def test_a_vector_crossed_with_itself_is_exactly_zero():
         return x[0] * x[1] - x[2] * x[3]
 
     Optimized(cross, numbers(5)).check(np.array([0.1, 0.7, 0.7, 0.1, 0.0]), tolerance=0)
+
+
+def test_a_skipped_term_costs_nothing_in_reverse():
+    def sparse(x, w):
+        total = 0.0
+        for i in parallel(len(x)):
+            for j in range(len(w)):
+                power = w[j] * x[i]
+                if power < 1.0:
+                    total += math.exp(-power) * math.sin(power)
+        return total
+
+    program = Optimized(sparse, numbers(5), numbers(6, seed=1))
+    (loop,) = loops(program.gradient, nodes.Loop)
+    assert count(nodes.Accumulate, [loop]) == count(nodes.Accumulate, loops(loop, nodes.If)) == 1
+
+
+def test_slopes_are_taken_as_finite_only_while_no_nan_shows():
+    def roots(x, w):
+        total = 0.0
+        for i in parallel(len(w)):
+            for j in range(len(x)):
+                total += w[i] * math.sqrt(x[j])
+        return total
+
+    program = Optimized(roots, numbers(5), numbers(6))
+    hasty = passes.finish(ad.gradient(program.optimistic, [0], 0, False), finite_slopes=True)
+    assert count(ops.mulz, loops(hasty, nodes.Loop)) == 0
+    x, w = np.array([1.0, 4.0]), np.array([0.0, 2.0])
+    assert interpret(hasty, [x, w])[1].tolist() == [1.0, 0.5]
+    with pytest.raises(InfiniteSlope):
+        interpret(hasty, [x * [0, 1], w])

@@ -22,7 +22,10 @@ from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Primitive,
 from unspool.ir.types import BOOL, I64
 
 _LONGEST = 2**56  # No array is longer, and no loop gets further by counting up from 0.
-_PROOF_STEPS = 48
+
+# These bound the time of a proof.
+_PROOF_STEPS = 40
+_NESTED_CHOICES = 4
 _FACTS_PER_ATOM = 12
 _CONDITION_DEPTH = 6
 
@@ -55,7 +58,8 @@ class Ranges:
         self.producers: dict[Value, Apply] = {}
         self.at_definition: dict[Value, Interval] = {}
         self._age: dict[Value, int] = {}
-        self._cases: dict[Value, list[Affine]] = {}  # The atom equals one of these.
+        self._cases: dict[Value, tuple[Affine, Affine]] = {}  # The atom equals one of these.
+        self._nesting: dict[Value, int] = {}
         self._implied: dict[tuple[Value, bool], tuple[Value, bool]] = {}
         self._intervals: Scoped[Value, Interval] = Scoped()
         self._facts: Scoped[Value, tuple[Affine, ...]] = Scoped()
@@ -133,9 +137,10 @@ class Ranges:
                 if (found := self._derive(stronger, assumable)) is not None:
                     return found
         if atom in self._cases:
-            cases = [self._derive(rest + case * factor, assumable) for case in self._cases[atom]]
-            if None not in cases:
-                return [premise for case in cases for premise in case or ()]
+            either, other = (rest + case * factor for case in self._cases[atom])
+            first = self._derive(either, assumable)
+            if first is not None and (second := self._derive(other, assumable)) is not None:
+                return first + second
         # An interval may be far wider than the atom's real range, so assume nothing from it.
         return self._derive(rest + self.bounds(Affine({atom: factor})).low, None)
 
@@ -335,7 +340,10 @@ class Ranges:
         self.know(-remainder + divisor - 1)
 
     def _choose(self, atom: Value, *cases: Affine) -> None:
-        self._cases[atom] = list(cases)
+        inner = (self._nesting.get(each, 0) for case in cases for each in case.terms)
+        self._nesting[atom] = 1 + max(inner, default=0)
+        if self._nesting[atom] <= _NESTED_CHOICES:
+            self._cases[atom] = cases[0], cases[1]
         lows, highs = zip(*map(self.bounds, cases), strict=True)
         self.narrow(atom, Interval(min(lows), max(highs)))
 

@@ -17,6 +17,7 @@ from unspool.ir.verifier import InvalidIR, verify, verifying
 from unspool.passes.assumptions import assume_equal_lengths, assume_indices_in_range
 from unspool.passes.branches import flatten_branches
 from unspool.passes.dead_code import remove_dead_code
+from unspool.passes.finite_slopes import assume_finite_slopes
 from unspool.passes.fixed_addresses import carry_fixed_addresses
 from unspool.passes.fusion import fuse_parallel_loops
 from unspool.passes.hoist import hoist_invariants
@@ -27,6 +28,7 @@ from unspool.passes.parallelize import collapse_nests, parallelize_host_loops
 from unspool.passes.rounding import fuse_multiply_adds, multiply_by_inverse_roots
 from unspool.passes.rows import stage_rows
 from unspool.passes.simplify import simplify
+from unspool.passes.sinking import sink_into_branches
 from unspool.passes.stencils import gather_stencils
 from unspool.passes.strip import strip_derivative_marks, strip_prints
 from unspool.passes.unroll import unroll_short_loops
@@ -56,14 +58,20 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     return _run(function, remove_dead_code)
 
 
-def finish(function: Function) -> Function:
-    """Make a program ready for a back end. The result can no longer be differentiated."""
+def finish(function: Function, finite_slopes: bool = False) -> Function:
+    """Make a program ready for a back end. The result can no longer be differentiated.
+
+    With `finite_slopes` a derivative is faster, but raises `InfiniteSlope` if it holds a NaN.
+    """
     function = _run(function, strip_derivative_marks, flatten_branches, simplify)
-    function = _run(function, drop_unread_writes, remove_dead_code)
+    function = _run(function, drop_unread_writes, sink_into_branches, remove_dead_code)
+    function = _stage(function, skip_zero_fills, gather_stencils)
     function = _stage(function, dissolve_small_arrays, fuse_parallel_loops)
     function = _stage(function, reuse_loads, hoist_invariants)
-    function = _stage(function, gather_stencils, merge_writes, carry_fixed_addresses)
+    function = _stage(function, merge_writes, carry_fixed_addresses)
     function = _stage(function, dissolve_small_arrays, stage_rows, hoist_invariants)
+    if finite_slopes:
+        function = _run(function, assume_finite_slopes)
     return _run(function, skip_zero_fills, fuse_multiply_adds, remove_dead_code)
 
 

@@ -115,7 +115,9 @@ def _broadcast_lengths(entry: _Entry) -> Iterator[tuple[Origin, ...]]:
         usual, *unusual = (entry.leaves(option, ops.eq) for option in entry.leaves(clause, ops.or_))
         broadcasts = unusual and all(len(sides) == 2 and is_const(sides[1], 1) for sides in unusual)
         if broadcasts and [side.type for side in usual] == [I64, I64] and entry.knows(usual):
-            yield tuple(usual)
+            # The lengths of slices, max(n - 2, 0), are very likely equal because the arrays' are.
+            first, second = (entry.leaves(length, ops.maximum) for length in usual)
+            yield (first[0], second[0]) if first[1:] == second[1:] else tuple(usual)
 
 
 def _rotating_lengths(function: Function, entry: _Entry) -> Iterator[tuple[Origin, ...]]:

@@ -104,7 +104,8 @@ class _Liveness:
             for result, *parts in zip(op.results, op.inits, op.body.yields, strict=True):
                 needs[result] += parts
         elif isinstance(op, nodes.Custom):
-            needs[op] += [*op.operands, *op.rule.yields, *self.contents(op.rule.yields)]
+            needed = op.operands + op.rule.yields
+            needs[op] += [*needed, *self.contents(needed)]
             for contents in self.contents(op.outputs):
                 needs[contents].append(op)
         else:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.analysis.aliases import Aliases
-from unspool.ir import build, nodes
-from unspool.ir.core import Block, Function, Op, Value, emit
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Apply, Block, Function, Op, Value, emit, is_const
 from unspool.ir.traverse import uses, walk
 from unspool.passes.editing import edit
 
@@ -38,7 +38,12 @@ def drop_unread_writes(function: Function) -> Function:
 
 def skip_zero_fills(function: Function) -> Function:
     """g = zeros(n); parallel(n) i: g[i] += f(i)   ->   g = empty(n); parallel(n) i: g[i] = f(i)"""
-    fills = dict(_covered_fills(function.body))
+    raised = {  # A negative extent is as good as 0.
+        op.result: op.operands[0]
+        for op in walk(function.body.ops)
+        if isinstance(op, Apply) and op.primitive is ops.maximum and is_const(op.operands[1], 0)
+    }
+    fills = dict(_covered_fills(function.body, raised))
     first_writes = set(fills.values())
 
     def change(op: Op) -> Sequence[Value] | None:
@@ -52,25 +57,23 @@ def skip_zero_fills(function: Function) -> Function:
     return edit(function, change) if fills else function
 
 
-def _covered_fills(block: Block) -> Iterable[tuple[Op, Op]]:
+def _covered_fills(block: Block, raised: Mapping[Value, Value]) -> Iterable[tuple[Op, Op]]:
     """Each zeroed array whose first use is to write all of it, with that write."""
     unused: dict[Value, Op] = {}
     for op in block.ops:
         for array in unused.keys() & uses(op) if unused else ():
             alloc = unused.pop(array)
-            if isinstance(op, nodes.Parallel) and (write := _covering_write(op, alloc)):
-                yield alloc, write
+            lengths = tuple(raised.get(length, length) for length in alloc.operands)
+            if isinstance(op, nodes.Parallel) and op.extents == lengths:
+                yield from ((alloc, write) for write in _covering_write(op, array))
         if isinstance(op, nodes.Alloc) and op.zeroed:
             unused[op.result] = op
         for inner in op.blocks:
-            yield from _covered_fills(inner)
+            yield from _covered_fills(inner, raised)
 
 
-def _covering_write(kernel: nodes.Parallel, alloc: Op) -> Op | None:
-    users = [op for op in walk(kernel.body.ops) if alloc.result in op.operands]
+def _covering_write(kernel: nodes.Parallel, array: Value) -> list[Op]:
+    """The first use of `array`, if it is an unconditional write of the iteration's own element."""
+    users = [op for op in walk(kernel.body.ops) if array in op.operands]
     own = all(isinstance(op, nodes.Access) and op.indices == kernel.body.params for op in users)
-    if kernel.extents == alloc.operands and users and own:
-        return (
-            users[0] if isinstance(users[0], nodes.Write) and users[0] in kernel.body.ops else None
-        )
-    return None
+    return [op for op in users[:1] if own and isinstance(op, nodes.Write) and op in kernel.body.ops]

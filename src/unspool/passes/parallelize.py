@@ -7,8 +7,8 @@ from functools import cached_property
 
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
-from unspool.analysis.decisions import decisive_values
 from unspool.analysis.dependence import Footprint, only_adds, scattered_accesses
+from unspool.analysis.flows import Flows
 from unspool.analysis.sums import is_sum
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Const, Function, Op, Value, emit_all, is_const
@@ -108,7 +108,7 @@ class _Analysis:
 
     @cached_property
     def decisive(self) -> set[Hashable]:
-        return decisive_values(self.function)
+        return Flows(self.function).decisive()
 
     def host_candidates(self, block: Sequence[Op]) -> list[nodes.Loop]:
         found = []

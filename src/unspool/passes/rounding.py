@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
-from unspool.analysis.decisions import decisive_values
+from unspool.analysis.flows import Flows
 from unspool.ir import ops
 from unspool.ir.core import Apply, Function, Op, Primitive, Value
-from unspool.ir.traverse import walk
+from unspool.ir.traverse import uses, walk
 from unspool.passes.editing import edit
 
 
@@ -17,7 +18,13 @@ def multiply_by_inverse_roots(function: Function) -> Function:
     quotients = {op for op in _results_of(function, ops.div).values() if op.operands[1] in roots}
     if not quotients:
         return function
-    decisive = decisive_values(function)
+    # A root that is needed anyway is better divided by, unless that happens more than once.
+    divisions = Counter(op.operands[1] for op in quotients)
+    all_uses = Counter(value for op in function.body.ops for value in uses(op))
+    quotients = {
+        op for op in quotients if divisions[root := op.operands[1]] > 1 or all_uses[root] == 1
+    }
+    decisive = Flows(function).decisive()
 
     def change(op: Op) -> Sequence[Value] | None:
         if op not in quotients or op.result in decisive:
@@ -36,7 +43,7 @@ def fuse_multiply_adds(function: Function) -> Function:
     products = _results_of(function, ops.mul, ops.mulz)
     if not products:
         return function
-    decisive = decisive_values(function)
+    decisive = Flows(function).decisive()
 
     def change(op: Op) -> Sequence[Value] | None:
         if not isinstance(op, Apply) or op.primitive not in (ops.add, ops.sub):
@@ -46,20 +53,20 @@ def fuse_multiply_adds(function: Function) -> Function:
             return None
         if op.primitive is ops.add:
             product, other = (right, left) if right in products else (left, right)
-            return [ops.fma(*_factors(products[product]), other)]
+            return [_fused(products[product], other)]
         if left in products and right in products:
             return None
         if left in products:
-            return [ops.fma(*_factors(products[left]), -right)]
-        a, b = _factors(products[right])
-        return [ops.fma(a, -b, left)]
+            return [_fused(products[left], -right)]
+        return [_fused(products[right], left, negated=True)]
 
     return edit(function, change)
 
 
-def _factors(product: Apply) -> tuple[Value, Value]:
+def _fused(product: Apply, addend: Value, negated: bool = False) -> Value:
     a, b = product.operands
-    return a, ops.select(ops.ne(a, 0), b, 0) if product.primitive is ops.mulz else b
+    total = ops.fma(a, -b if negated else b, addend)
+    return ops.select(ops.ne(a, 0), total, addend) if product.primitive is ops.mulz else total
 
 
 def _results_of(function: Function, *primitives: Primitive) -> dict[Value, Apply]:

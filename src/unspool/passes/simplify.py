@@ -159,6 +159,9 @@ class _Simplifier(Rewriter):
 
     def identify(self, first: Value, second: Value) -> None:
         """From here on, use one name for two equal integers. A sum could lead back to itself."""
+        gap = self.known.forms[first] - self.known.forms[second]
+        if sorted(gap.terms.values()) == [-1, 1] and not gap.offset:
+            first, second = self.map(gap.terms)
         stays, goes = (second, first) if isinstance(second, Const) else (first, second)
         plain = isinstance(stays, Const) or stays in self.known.forms[stays].terms
         if plain and goes is not stays and not isinstance(goes, Const):

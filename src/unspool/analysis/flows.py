@@ -1,9 +1,9 @@
-"""The float values whose last bit can matter, because something discontinuous depends on them."""
+"""What each number is computed from, by whatever route: values, memory or the tape."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from unspool.analysis.aliases import Aliases
 from unspool.ir import nodes, ops
@@ -17,30 +17,45 @@ _ABRUPT = {
 }
 
 
-def decisive_values(function: Function) -> set[Hashable]:
-    """Every value from which a comparison, an integer or a jump is computed, by whatever route.
+class Flows:
+    """The nodes are values, root arrays standing for their contents, and fields of records."""
 
-    A pass that changes how only the other values round leaves every branch, index and trip count
-    as it was. So a replay still takes the path of the run that it repeats, and both take Python's.
-    """
-    aliases = Aliases(function)
-    feeders: dict[Hashable, list[Hashable]] = defaultdict(list)
-    pending: list[Hashable] = []
-    for op in walk(function.body.ops):
-        if isinstance(op, Apply) and (op.primitive in _ABRUPT or not op.result.scalar.is_float):
-            pending += op.operands
-        for target, sources in _flows(op, aliases):
-            feeders[target] += sources
-    decisive = set()
+    def __init__(self, function: Function) -> None:
+        self.aliases = Aliases(function)
+        self._ops = list(walk(function.body.ops))
+        self._edges = [flow for op in self._ops for flow in _flows(op, self.aliases)]
+
+    def decisive(self) -> set[Hashable]:
+        """Everything from which a comparison, an integer or a jump is computed.
+
+        A pass that changes how only the other values round leaves every branch, index and trip
+        count as it was. So a replay takes the path of the run that it repeats.
+        """
+        applies = (op for op in self._ops if isinstance(op, Apply))
+        abrupt = (op for op in applies if op.primitive in _ABRUPT or not op.result.scalar.is_float)
+        return _reachable((value for op in abrupt for value in op.operands), self._edges)
+
+    def downstream(self, values: Iterable[Value]) -> set[Hashable]:
+        edges = ((source, [target]) for target, sources in self._edges for source in sources)
+        return _reachable(values, edges)
+
+
+def _reachable(
+    starts: Iterable[Hashable], edges: Iterable[tuple[Hashable, Sequence[Hashable]]]
+) -> set[Hashable]:
+    neighbours: dict[Hashable, list[Hashable]] = defaultdict(list)
+    for node, others in edges:
+        neighbours[node] += others
+    found, pending = set(), list(starts)
     while pending:
-        if (node := pending.pop()) not in decisive:
-            decisive.add(node)
-            pending += feeders.get(node, ())
-    return decisive
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += neighbours.get(node, ())
+    return found
 
 
 def _flows(op: Op, aliases: Aliases) -> Iterator[tuple[Hashable, Sequence[Hashable]]]:
-    """Numbers flow between values, the contents of root arrays, and the fields of records."""
+    """Each node that `op` feeds, with what it feeds it from."""
     match op:
         case Apply():
             yield op.result, op.operands

@@ -1,0 +1,72 @@
+"""Multiplying gradients by slopes without the test for zero, and checking afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from unspool.analysis.effects import written_parameters
+from unspool.analysis.flows import Flows
+from unspool.errors import InfiniteSlope
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Apply, Function, Op, Value, at, collect, is_const
+from unspool.ir.traverse import walk
+from unspool.ir.types import I32, holds_floats
+from unspool.passes.editing import edit
+
+_FAILURE = nodes.Failure(InfiniteSlope, "a zero gradient may have met a slope that is not finite")
+
+
+def assume_finite_slopes(function: Function) -> Function:
+    """loop: ... mulz(g, s) ...; yield d   ->   loop: ... g * s ...; check(not isnan(d)); yield d
+
+    The two products differ only where the plain one is NaN, and a NaN that matters reaches a
+    result. The function then raises `InfiniteSlope`, so it must have no effect but its results.
+    Only inner loops of kernels do enough work to pay for the check.
+    """
+    kernels = [op for op in walk(function.body.ops) if isinstance(op, nodes.Parallel)]
+    hot = walk(op for op in walk(kernels) if isinstance(op, nodes.Loop))
+    products = {op for op in hot if isinstance(op, Apply) and op.primitive is ops.mulz}
+    if not products or _has_effects(function):
+        return function
+    flows = Flows(function)
+    decisive, discarded = flows.decisive(), flows.downstream(_zeroed_by_choice(kernels))
+    products = {
+        op for op in products if op.result not in decisive and op.operands[0] not in discarded
+    }
+    if not products:
+        return function
+    affected = flows.downstream(op.result for op in products)
+    with at(None), collect(list(function.body.ops)) as checked:
+        for result in function.body.yields:
+            nodes_of_result = flows.aliases.roots(result) if result.is_array else [result]
+            if holds_floats(result.type) and not affected.isdisjoint(nodes_of_result):
+                build.check(~_holds_nan(result), _FAILURE)
+
+    def change(op: Op) -> Sequence[Value] | None:
+        return [ops.mul(*op.operands)] if op in products else None
+
+    return edit(replace(function, body=replace(function.body, ops=tuple(checked))), change)
+
+
+def _has_effects(function: Function) -> bool:
+    prints = any(isinstance(op, nodes.Print) for op in walk(function.body.ops))
+    return prints or bool(written_parameters(function))
+
+
+def _zeroed_by_choice(kernels: Sequence[Op]) -> list[Value]:
+    """The gradients of values that a `select` may discard: those are often infinite or NaN."""
+    selects = (op for op in walk(kernels) if isinstance(op, Apply) and op.primitive is ops.select)
+    return [op.result for op in selects if any(is_const(arm, 0) for arm in op.operands[1:])]
+
+
+def _holds_nan(value: Value) -> Value:
+    if not value.is_array:
+        return ops.isnan(value)
+
+    def flag(*indices: Value) -> Sequence[Value]:
+        return [build.cast(ops.isnan(build.load(value, indices)), I32)]
+
+    if not value.array.rank:
+        return flag()[0] > 0
+    return build.parallel(build.shape(value), flag, [(ops.maximum, build.zero(I32))])[0] > 0
