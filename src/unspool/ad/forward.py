@@ -135,8 +135,9 @@ class _Tangents(Accompanied):
     def custom(self, op: nodes.Custom) -> Sequence[Value]:
         """The rule gives one row of the Jacobian at a time, so it runs once for each output."""
         results = Rewriter(self.mapping).copy(op)
+        self.bind(op.results, results)
         scalar_results = iter(op.results)
-        for output, cotangent in zip(op.outputs, op.rule.params, strict=True):
+        for output, cotangent in zip(op.outputs, op.cotangents, strict=True):
             if not output.is_array:
                 result = next(scalar_results)
                 if result in self.chosen:
@@ -162,7 +163,8 @@ class _Tangents(Accompanied):
                 build.store(array, at, 1)
             return array
 
-        row = Rewriter(self.mapping).inline(op.rule, list(map(basis, op.outputs, op.rule.params)))
+        arguments = [*map(basis, op.outputs, op.cotangents), *self.map(op.results)]
+        row = Rewriter(self.mapping).inline(op.rule, arguments)
         product = build.zero(chosen.array.element if chosen.is_array else chosen.scalar)
         for input, gradient in zip(op.inputs, row, strict=True):
             if input in self.companions:

@@ -106,7 +106,11 @@ def call_with_rule(
             operands=tuple(map(_handle, inputs + outputs)), blocks=(block,), results=results
         )
     )
-    passed = iter(results)
+    return _with_scalars(cx, result, results)
+
+
+def _with_scalars(cx: Tracer, result: Object, scalars: Sequence[Value]) -> Object:
+    passed = iter(scalars)
     return _map_floats(
         cx, result, lambda x: Number(next(passed), x.weak) if isinstance(x, Number) else x
     )
@@ -149,9 +153,12 @@ def _rule_block(
         assert isinstance(output, View)
         return replace(output, places=(replace(output.places[0], base=next(fresh)),))
 
+    # The rule sees the result with its derivative, which a second derivative needs.
+    results = build.fresh([output.value for output in outputs if isinstance(output, Number)])
     with collect(cx.new_path({}).ops) as code:
         try:
-            gradients = cx.call(rule, *given, result, _map_floats(cx, result, cotangent))
+            seen = _with_scalars(cx, result, results)
+            gradients = cx.call(rule, *given, seen, _map_floats(cx, result, cotangent))
         except Unreachable:
             raise cx.error(f"the rule of `{name}` always raises", "return its gradients") from None
         yields = tuple(
@@ -160,7 +167,7 @@ def _rule_block(
     if touched(code, nodes.Write):
         reason = f"the rule of `{name}` writes to an array that it did not make"
         raise cx.error(reason, "work on a copy, and return that")
-    return Block(tuple(params), tuple(code), yields)
+    return Block((*params, *results), tuple(code), yields)
 
 
 def _gradients(cx: Tracer, name: str, argument: Object, gradient: Object) -> Iterator[Value]:

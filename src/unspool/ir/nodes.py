@@ -200,8 +200,8 @@ class Custom(_Node):
 
     Operands (*inputs, *outputs) are float scalars and arrays; the array outputs are fresh and are
     not inputs. Results: the scalar outputs, unchanged. The block does not run with the program:
-    it takes a cotangent for each output and yields a gradient for each input, in its shape. It may
-    read whatever is in scope, and writes only its own arrays.
+    it takes a cotangent for each output and then the results, and yields a gradient for each input,
+    in its shape. It may read whatever is in scope, and writes only its own arrays.
     """
 
     @property
@@ -215,6 +215,10 @@ class Custom(_Node):
     @property
     def outputs(self) -> tuple[Value, ...]:
         return self.operands[len(self.rule.yields) :]
+
+    @property
+    def cotangents(self) -> tuple[Value, ...]:
+        return self.rule.params[: len(self.outputs)]
 
 
 class Slot:

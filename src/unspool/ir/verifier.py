@@ -210,7 +210,7 @@ class _Verifier:
                 _require(legal and len(op.reductions) == len(results), "reductions do not match")
             case nodes.Custom():
                 _require(all(map(holds_floats, _types(op.operands))), "operands must be floats")
-                _require(len(op.rule.params) == len(op.outputs), "an output lacks its cotangent")
+                _expect(op.rule.params[len(op.outputs) :], results, "the results that a rule takes")
                 _expect([v for v in op.outputs if not v.is_array], results, "scalar outputs")
             case nodes.Reverse() | nodes.Replay():
                 _expect(op.blocks[0].params, _types(op.operands), "the seeds of reverse code")

@@ -36,10 +36,11 @@ def _custom(sweep: Sweep, op: nodes.Custom) -> list[Op]:
         scalars = iter(adjoints)
         cotangents = [
             cotangent_array(output, like) if output.is_array else next(scalars)
-            for output, like in zip(op.outputs, op.rule.params, strict=True)
+            for output, like in zip(op.outputs, op.cotangents, strict=True)
         ]
+        given = rule.inline(op.rule, [*cotangents, *op.results])
         gradients = []
-        for input, gradient in zip(op.inputs, rule.inline(op.rule, cotangents), strict=True):
+        for input, gradient in zip(op.inputs, given, strict=True):
             if input in program.active and input.is_array:
                 arrays.add_into(program.shadows[input], gradient, in_kernel)
             elif input in program.active:
