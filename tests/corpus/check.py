@@ -173,9 +173,8 @@ def passes(case, options):
     process.start()
     process.join(120)
     if process.exitcode not in (0, 1):
-        print(
-            f"{case.name}: {'no answer in 120 s' if process.is_alive() else f'crashed ({process.exitcode})'}"
-        )
+        fate = "no answer in 120 s" if process.is_alive() else f"crashed ({process.exitcode})"
+        print(f"{case.name}: {fate}")
         process.kill()
     return process.exitcode == 0
 
