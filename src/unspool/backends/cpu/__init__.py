@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from unspool.backends.cpu.target import Target, host
+from unspool.backends.cpu.target import Target, native
 from unspool.backends.protocol import Artifact
 from unspool.ir.core import Function, Note
 
@@ -21,7 +21,7 @@ __all__ = ["Cpu", "export"]
 
 @dataclass(frozen=True)
 class Cpu:
-    target: Target = field(default_factory=host)
+    target: Target = field(default_factory=native)
 
     def identity(self) -> str:
         import llvmlite
@@ -48,4 +48,4 @@ def export(function: Function, target: Target | None = None) -> dict[str, str | 
     """The LLVM text of a function and of the runtime that it calls."""
     from unspool.backends.cpu.compiler import export_text
 
-    return dict(export_text(function, target or host()))
+    return dict(export_text(function, target or native()))

@@ -102,7 +102,7 @@ class Application:
         if self.primitive is ops.cast:
             found = self._cast(self.operands[0])
         elif any(isinstance(operand, Spread) for operand in self.operands):
-            found = self._sum() or self._in_32_bits()
+            found = self._sum() or self._unwrapped() or self._in_32_bits()
         if isinstance(found, Spread) and found.depth > _DEEPEST:
             return self.group.vector(found)
         return self._on_vectors() if found is None else found
@@ -184,6 +184,14 @@ class Application:
         total = Spread(base, narrow=narrow, bits=max(a.bits, b.bits) + 1)
         return self.guarded(total, _guards([a, b]))
 
+    def _unwrapped(self) -> Spread | None:
+        """An index is seldom negative, and left as it is it goes on sharing its vector."""
+        index = self.operands[0]
+        if self.primitive is not ops.wrap or not isinstance(index, Spread):
+            return None
+        small = narrowed(self.group, index)
+        return small and self.guarded(index, small.guard & self.group.all(small.value >= 0))
+
     def _in_32_bits(self) -> Lanes | None:
         primitive, chooses = self.primitive, self.primitive is ops.select
         if self.to is not (BOOL if primitive in _COMPARISONS else I64):
@@ -213,7 +221,7 @@ def _result_bits(primitive: Primitive, parts: Sequence[Narrow]) -> int | None:
     known = b.value.number
     if primitive in (ops.select, ops.minimum, ops.maximum):
         return max(a.bits, b.bits)
-    if primitive in (ops.neg, ops.absolute, ops.floordiv, ops.wrap, ops.or_, ops.xor):
+    if primitive in (ops.neg, ops.absolute, ops.floordiv, ops.or_, ops.xor):
         return max(a.bits, b.bits) + 1
     if primitive is ops.and_:
         return b.bits if known is not None and known >= 0 else max(a.bits, b.bits) + 1

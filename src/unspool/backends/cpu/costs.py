@@ -128,10 +128,7 @@ class Estimator:
             return max(int(op.limit.value), 0)
         if self.nest.invariant(op.limit):
             return _REGULAR_TRIPS
-        counters = [loop.counter for loop in self.nest.ops if isinstance(loop, nodes.Loop)]
-        if op.limit in self.nest.computed_from([*self.nest.loop.body.params, *counters]):
-            return _TRIANGULAR_TRIPS
-        return _RAGGED_TRIPS
+        return _RAGGED_TRIPS if self.nest.is_ragged(op) else _TRIANGULAR_TRIPS
 
 
 def _cycles(op: Op, vectors: Vectors | None) -> float:

@@ -10,7 +10,7 @@ from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.backends.cpu.target import Target
 from unspool.ir import nodes
-from unspool.ir.core import Const, Function, Op, Value
+from unspool.ir.core import Apply, Const, Function, Op, Value
 from unspool.ir.traverse import definitions, walk
 
 
@@ -21,6 +21,7 @@ class Program:
         self.ops = list(walk(function.body.ops))
         self.forms = Affines(function)
         self.aliases = Aliases(function)
+        self.producers = {op.result: op for op in self.ops if isinstance(op, Apply)}
         self.uses = Counter(function.body.yields)
         for op in self.ops:
             self.uses.update(op.operands)
@@ -86,6 +87,15 @@ class Nest:
     def is_regular(self, loop: nodes.Loop) -> bool:
         """Whether every run of an inner loop makes the same trips."""
         return isinstance(loop.stop, Const) and self.invariant(loop.limit)
+
+    def is_ragged(self, loop: nodes.Loop) -> bool:
+        """Whether the limit of an inner loop comes from data, as a sparse row's length does."""
+        return not self.invariant(loop.limit) and loop.limit not in self._counted
+
+    @cached_property
+    def _counted(self) -> set[Value]:
+        counters = [op.counter for op in self.ops if isinstance(op, nodes.Loop)]
+        return self.computed_from([*self.loop.body.params, *counters])
 
 
 def has_effects(ops: Sequence[Op]) -> bool:

@@ -92,7 +92,7 @@ class Group:
         return bool(self.mask.number)
 
     def where(self, condition: Reg) -> Group:
-        return replace(self, mask=self.mask & condition)
+        return replace(self, mask=splat(self.mask & condition, self.lanes))
 
     def numbers(self, step: int = 1) -> Reg:
         return literals(I32, [k * step for k in range(self.lanes)])

@@ -19,6 +19,7 @@ from unspool.backends.llvm.instructions import (
     maximum,
     shuffle,
     store,
+    vector_of,
 )
 from unspool.backends.llvm.values import (
     TRUE,
@@ -143,7 +144,7 @@ class Place:
         return self.group.by_lane(self.element, lambda which: load(self.element, self.exact(which)))
 
     def load(self) -> Reg:
-        likely = self._load_compact if self.compact else self._gather
+        likely = self._load_compact if self.compact else self._gatherer()
         loaded = flow.usually(self.guard(), likely, self._one_by_one)
         return loaded.ne(0) if self.view.element is BOOL else loaded
 
@@ -170,14 +171,21 @@ class Place:
                 inside &= below(index.likely_at(i64(end)), length)
         return inside
 
-    def _gather(self) -> Reg:
-        group = self.group
+    def _gatherer(self) -> Callable[[], Reg]:
+        """The offsets are made ready outside the guard, where other gathers can share them."""
+        group, element = self.group, self.element
         address, offsets = self.scattered()
-        if not group.target.has_mask_registers and not group.full:
-            # Idle lanes read what a running one does, which spares a branch for each.
-            offsets = group.blend(offsets, lane(offsets, group.first()))
-            group = replace(group, mask=TRUE)
-        return _masked_load("gather", self.element, offset(address, self.element, offsets), group)
+        if group.target.has_fast_gathers:
+            return lambda: _masked_load("gather", element, offset(address, element, offsets), group)
+        step = self.step if group.full else None
+        if step is None:  # Idle lanes read what a running one does, which spares a branch each.
+            slot = stashed(group.blend(offsets, lane(offsets, group.first())))
+
+        def read(k: int) -> Reg:
+            distance = _offset(slot, i64(k)) if step is None else k * step
+            return load(element, offset(address, element, distance))
+
+        return lambda: vector_of([read(k) for k in range(group.lanes)])
 
     def write(self, value: Reg, adds: bool) -> None:
         """Store `value`, or add it to what is there. Lanes that collide take turns."""
@@ -234,14 +242,14 @@ def scatter(writes: Sequence[tuple[Place, Reg]], adds: bool) -> None:
     def write_all(addresses: Sequence[Callable[[Reg], Reg]]) -> None:
         with group.each() as which:
             for (place, _), address, value in zip(writes, addresses, values, strict=True):
-                update(address(which), _element(value, place.element, which), adds)
+                update(
+                    address(which), load(place.element, offset(value, place.element, which)), adds
+                )
 
     def likely(place: Place) -> Callable[[Reg], Reg]:
         address, offsets = place.scattered()
         slot = stashed(offsets)
-        return lambda which: offset(
-            address, place.element, convert(_element(slot, I32, which), I64)
-        )
+        return lambda which: offset(address, place.element, _offset(slot, which))
 
     flow.if_(
         ~guard,
@@ -251,6 +259,7 @@ def scatter(writes: Sequence[tuple[Place, Reg]], adds: bool) -> None:
     )
 
 
-def _element(slot: Reg, scalar: Scalar, which: Reg) -> Reg:
-    key = ("element", slot.text, which.text)
-    return current().once(key, lambda: load(scalar, offset(slot, scalar, which)))
+def _offset(slot: Reg, which: Reg) -> Reg:
+    """One lane of stashed offsets. Left to itself, LLVM would use slower shuffles for the load."""
+    instruction = f"load volatile i32, {offset(slot, I32, which)}"
+    return convert(current().once(instruction, lambda: effect(I32, 1, instruction)), I64)

@@ -16,7 +16,8 @@ from unspool.ir.traverse import walk
 from unspool.ir.types import F32, F64
 
 _MOST_OPS_TO_PEEL = 120
-_MOST_OPS_TO_WIDEN = {2: 900, 4: 300}  # LLVM's time grows faster than the code.
+_MOST_INSTRUCTIONS = 2400  # From widening and peeling. LLVM's time grows faster than the code.
+_SHORTEST_CHAIN = 40  # The processor overlaps the groups of a shorter kernel by itself.
 _WORTH_A_CHANGE = 0.9  # Against the default, a choice must win by more than the model's noise.
 
 
@@ -105,29 +106,34 @@ def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
     size = costs.size(vectors.loops)
     registers = _registers(vectors, nest) if nest.loop in vectors.loops else 1
     while registers > 1 and (
-        size > _MOST_OPS_TO_WIDEN[registers]
+        size * registers > _MOST_INSTRUCTIONS
         or (isinstance(extent, Const) and extent.value < 2 * registers * vectors.width)
     ):
         registers //= 2
-    has_loops = any(
-        isinstance(op, nodes.Loop) for loop in vectors.loops for op in walk(loop.body.ops)
-    )
-    # Mask registers make masks nearly free, except to a loop that does little but move memory.
-    ragged = any(isinstance(op, nodes.Loop) and not nest.is_regular(op) for op in vectors.loops)
-    peeled = size <= _MOST_OPS_TO_PEEL and not has_loops and not ragged
-    return replace(vectors, registers=registers, peeled=peeled)
+    vectors = replace(vectors, registers=registers)
+    return replace(vectors, peeled=_repays_peeling(vectors, nest, size))
 
 
 def _registers(vectors: Vectors, nest: Nest) -> int:
-    """More registers hide the latency of a carried chain, and share out a trip's scalar work."""
-    shapes = vectors.shapes
+    """More registers hide the latency of a long chain, and share out a trip's scalar work."""
     loops = [op for op in nest.ops if isinstance(op, nodes.Loop) and has_effects([op])]
-    if not loops or any(map(shapes.diverges, loops)):
+    if any(map(vectors.shapes.diverges, loops)):
         return 1
-    if any(isinstance(op, nodes.Alloc) and None in op.result.array.shape for op in nest.ops):
-        return 1
-    carried = max(sum(shapes[value] is None for value in loop.body.params) for loop in loops)
-    return 4 if 4 * (carried + 4) <= nest.program.target.registers else 2
+    if not loops:
+        return 1 if len(nest.ops) < _SHORTEST_CHAIN else 2
+    return 4
+
+
+def _repays_peeling(vectors: Vectors, nest: Nest, size: int) -> bool:
+    """Mask registers make masks free, except to a loop that does little but move memory."""
+    inner = [op for op in walk(vectors.loops) if isinstance(op, nodes.Loop)]
+    if any(vectors.shapes.diverges(op) and has_effects([op]) for op in inner):
+        return False  # It runs under a mask anyway.
+    if any(nest.is_ragged(op) for op in inner if op in vectors.loops):
+        return False  # Few of its groups are full.
+    if nest.program.target.has_mask_registers:
+        return size <= _MOST_OPS_TO_PEEL and all(op in vectors.loops for op in inner)
+    return 2 * size * vectors.registers <= _MOST_INSTRUCTIONS
 
 
 class Plans:

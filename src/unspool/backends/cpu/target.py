@@ -13,8 +13,13 @@ class Target:
     features: str
     register_bits: int
     registers: int
-    has_mask_registers: bool  # With them come fast masked stores, and gathers.
+    has_mask_registers: bool  # With them come fast masked stores.
     has_masked_memory: bool  # Masked loads and stores of 32- and 64-bit elements.
+
+    @property
+    def has_fast_gathers(self) -> bool:
+        """AMD's are microcoded, and lose to a load for each lane."""
+        return self.has_mask_registers and not self.cpu.startswith("znver")
 
     @property
     def architecture(self) -> str:
@@ -32,7 +37,7 @@ def describe(triple: str, cpu: str, features: str) -> Target:
 
 
 @cache
-def host() -> Target:
+def native() -> Target:
     import llvmlite.binding as llvm
 
     try:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from itertools import groupby
+from operator import and_
 from typing import Protocol
 
 from unspool.backends.cpu import arithmetic, independence
@@ -18,9 +20,9 @@ from unspool.backends.cpu.shapes import UNIFORM, Shape
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import convert, maximum, minimum
-from unspool.backends.llvm.values import Reg, i64, literal, select
-from unspool.ir import nodes
-from unspool.ir.core import FALSE, Apply, Block, Op, Value
+from unspool.backends.llvm.values import TRUE, Reg, i64, literal, select
+from unspool.ir import nodes, ops
+from unspool.ir.core import FALSE, Apply, Block, Op, Value, is_const
 from unspool.ir.traverse import walk
 from unspool.ir.types import I32, I64
 
@@ -147,8 +149,14 @@ class Vector:
 
     def block(self, block: Block) -> None:
         with self.memory.batch():
-            for op in block.ops:
-                self.lower(op)
+            for _, run in groupby(block.ops, lambda op: isinstance(op, Apply | nodes.Check)):
+                checks = []
+                for op in run:
+                    if isinstance(op, nodes.Check):
+                        checks.append(op)
+                    else:
+                        self.lower(op)
+                self.check(checks)
 
     def lower(self, op: Op) -> None:
         match op:
@@ -178,8 +186,6 @@ class Vector:
                 self.define(op.result, self.memory.load(op, self.place(op)))
             case nodes.Index():
                 self.index(op)
-            case nodes.Check():
-                self.check(op)
             case nodes.Lockstep():
                 self.serial.regs[op.result] = self.greatest(op.operands[0])
             case _:
@@ -207,11 +213,17 @@ class Vector:
             self.serial.index(op, at(position, which), at(length, which))
         self.define(op.result, wrapped)
 
-    def check(self, op: nodes.Check) -> None:
-        failing = self.group.where(~self.register(op.operands[0]))
-        with flow.when(self.group.any(~self.register(op.operands[0])), rare=True):
-            which = failing.first() if failing.mask.lanes > 1 else self.group.first()
-            self.services.fail(op, [at(self[detail], which) for detail in op.operands[1:]])
+    def check(self, checks: Sequence[nodes.Check]) -> None:
+        """Arithmetic cannot trap, so the checks among a run of it can wait and share one branch."""
+        if not checks:
+            return
+        conditions = [self.register(op.operands[0]) for op in checks]
+        failed = ~reduce(and_, conditions)
+        with flow.when(self.group.any(failed), rare=True):
+            which = self.group.where(failed).first()
+            for op, condition in zip(checks, conditions, strict=True):
+                with flow.when(~at(condition, which), rare=True):
+                    self.services.fail(op, [at(self[detail], which) for detail in op.operands[1:]])
 
     def yields(self, block: Block, like: Sequence[Value]) -> list[Reg]:
         self.block(block)
@@ -268,8 +280,9 @@ class _Trips:
         self.vector, self.op, self.carries = vector, op, op.carries
         shapes, group = vector.shapes, vector.group
         self.diverges = shapes.diverges(op)
-        self.limits = vector.register(op.limit)
-        self.limit = self.limits if self.limits.lanes == 1 else vector.greatest(op.limit)
+        self.entering, limit = self._entry()
+        self.limits = vector.register(limit)
+        self.limit = self.limits if self.limits.lanes == 1 else vector.greatest(limit)
         self.done = flow.variable(i64(0))
         self.state = [flow.variable(vector.carried(c.init, shapes[c.param])) for c in self.carries]
         # What each lane leaves with: the state itself, unless the running lanes agree on that.
@@ -281,12 +294,23 @@ class _Trips:
         ]
         self.stops = self.diverges and op.stop is not FALSE
         if self.stops:
-            self.running = flow.variable(group.vector(group.where(self.limits > 0).mask))
+            self.running = flow.variable(self.entering.where(self.limits > 0).mask)
             self.trips = flow.variable(literal(I64, 0, group.lanes))
+
+    def _entry(self) -> tuple[Group, Value]:
+        """A `while` has the limit `select(condition, ENDLESS, 0)`, which is only a mask."""
+        vector, limit = self.vector, self.op.limit
+        source = vector.program.producers.get(limit)
+        if source and source.primitive is ops.select and not vector.shapes.uniform(limit):
+            condition, common, other = source.operands
+            if vector.shapes.uniform(common) and is_const(other, 0):
+                return vector.group.where(vector.register(condition)), common
+        return vector.group, limit
 
     def run(self) -> None:
         vector, op = self.vector, self.op
-        with flow.when(self.limit > 0), flow.loop() as leave_if:
+        anyone = self.entering.any() if self.entering is not vector.group else TRUE
+        with flow.when(anyone & (self.limit > 0)), flow.loop() as leave_if:
             done = self.done.get()
             vector.services.during_trip(self.limit, done)
             counter = self.limit - 1 - done if op.descending else done
@@ -300,16 +324,16 @@ class _Trips:
                 stop if self.limit.number == nodes.ENDLESS else stop | (done + 1).eq(self.limit)
             )
         vector.services.after_loop(self.done.get())
-        trips = self.trips.get() if self.stops else maximum(self.limits, 0)
+        trips = self.trips.get() if self.stops else maximum(vector.register(op.limit), 0)
         results = [result.get() for result in self.results]
         vector.bind(op.results, [trips if self.diverges else self.done.get(), *results])
 
     def taking(self, counter: Reg) -> Group:
         """The lanes that make this trip."""
-        group = self.vector.group
+        group = self.entering
         if self.stops:
             return replace(group, mask=self.running.get())
-        return group.where(self.limits > counter) if self.diverges else group
+        return group.where(self.limits > counter) if self.limits.lanes > 1 else group
 
     def carry(self) -> None:
         vector, shapes = self.vector, self.vector.shapes

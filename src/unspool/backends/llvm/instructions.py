@@ -130,6 +130,14 @@ def concatenate(low: Reg, high: Reg) -> Reg:
     return shuffle(low, range(2 * low.lanes), high)
 
 
+def vector_of(scalars: Sequence[Reg]) -> Reg:
+    scalar, lanes = scalars[0].scalar, len(scalars)
+    vector = Reg(scalar, lanes, "poison")
+    for k, each in enumerate(scalars):
+        vector = pure(scalar, lanes, f"insertelement {vector}, {each}, i64 {k}", vector, each)
+    return vector
+
+
 def lane(value: Reg, which: Operand) -> Reg:
     if value.lanes == 1:
         return value
