@@ -107,6 +107,7 @@ def draw(mixture, points, history, path):
     left.set(xlabel="iteration", ylabel="loss a point", title="L-BFGS")
     shown = [0, min(1, points.shape[1] - 1)]
     right.plot(*points[:, shown].T, ".", markersize=2, color="0.6")
+    right.set(xlim=right.get_xlim(), ylim=right.get_ylim())
     angles = np.linspace(0, 2 * np.pi, 80)
     weights = np.exp(mixture.alphas - mixture.alphas.max())
     for q, mean, weight in zip(factors(mixture), mixture.means, weights, strict=True):
@@ -114,7 +115,7 @@ def draw(mixture, points, history, path):
         ring = (
             2 * axes[:, : len(lengths)] * lengths @ [np.cos(angles), np.sin(angles)][: len(lengths)]
         )
-        right.plot(*(ring + mean[shown, None]), alpha=0.15 + 0.85 * weight)
+        right.plot(*(ring + mean[shown, None]), alpha=weight**0.5)
     right.set(title="Components at two standard deviations", xlabel="x[0]", ylabel=f"x[{shown[1]}]")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

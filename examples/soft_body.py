@@ -22,16 +22,16 @@ GRAVITY, DURATION, FRAMES, FLOOR = 9.8, 0.4, 5, 0.125
 class Material(NamedTuple):
     """Lamé's parameters over the density."""
 
-    shear: float
-    bulk: float
+    mu: float
+    lam: float
 
 
 def stress(f, material):
     """Kirchhoff's stress in the fixed corotated model."""
     u, _, vt = np.linalg.svd(f)
     volume = np.linalg.det(f)
-    pressure = material.bulk * volume * (volume - 1)
-    return 2 * material.shear * (f - u @ vt) @ f.T + pressure * np.eye(2)
+    pressure = material.lam * volume * (volume - 1)
+    return 2 * material.mu * (f - u @ vt) @ f.T + pressure * np.eye(2)
 
 
 def stencil(position, cells):
@@ -111,14 +111,14 @@ def main(arguments=None):
     square = np.stack(np.meshgrid(side, side), axis=-1).reshape(-1, 2)
     tilt = np.array([[math.cos(0.4), math.sin(0.4)], [-math.sin(0.4), math.cos(0.4)]])
     scene = (square @ tilt + [0.35, 0.36], options.cells, 2 * options.cells)
-    truth, guess = Material(shear=12.0, bulk=30.0), Material(shear=40.0, bulk=10.0)
+    truth, guess = Material(mu=12.0, lam=30.0), Material(mu=40.0, lam=10.0)
     run = unspool.jit(simulate)
     observed = run(truth, *scene)
 
     def report(intermediate_result):
-        shear, bulk = np.exp(intermediate_result.x)
+        mu, lam = np.exp(intermediate_result.x)
         distance = math.exp(intermediate_result.fun / 2)
-        print(f"shear {shear:6.2f}, bulk {bulk:6.2f}: particles are {distance:.1e} off", flush=True)
+        print(f"mu {mu:6.2f}, lambda {lam:6.2f}: particles are {distance:.1e} off", flush=True)
 
     found = minimize(
         unspool.value_and_grad(misfit),
@@ -135,7 +135,7 @@ def main(arguments=None):
         {"First guess": run(guess, *scene), "Fitted": run(fitted, *scene)},
         options.picture,
     )
-    print(f"The truth is shear {truth.shear}, bulk {truth.bulk}. Saved {options.picture}")
+    print(f"The truth is mu {truth.mu}, lambda {truth.lam}. Saved {options.picture}")
     return fitted, truth
 
 

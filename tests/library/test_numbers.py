@@ -8,9 +8,11 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.special
 from oneliners import assert_same, compiled, interpreted
 
 import unspool
+from unspool.frontend.library import special
 from unspool.frontend.library.arithmetic import OPERATORS
 from unspool.frontend.library.registry import FUNCTIONS
 from unspool.frontend.library.ufuncs import RULES
@@ -95,8 +97,9 @@ def test_each_operator_matches_cpython_on_its_own_numbers(python):
 
 @pytest.mark.parametrize("function", MATH, ids=lambda function: function.__name__)
 def test_each_math_function_matches_cpython(function):
-    if function is math.prod:
-        return assert_same(applying(function)((2, 3.5)), 7.0)
+    if function in (math.prod, math.fsum, math.dist):
+        points = [(2, 3.5), (-1.0, 4)][: 2 if function is math.dist else 1]
+        return assert_same(applying(function)(*points), function(*points))
     try:
         parameters = inspect.signature(function).parameters.values()
         arity = sum(p.kind is not p.KEYWORD_ONLY and p.default is p.empty for p in parameters)
@@ -112,6 +115,13 @@ def test_each_math_function_matches_cpython(function):
         assert_same(kernel(*operands), wanted, operands)
         compared += 1
     assert compared > 1
+
+
+@pytest.mark.parametrize("name", special.FORMULAS)
+def test_each_special_function_matches_scipy(name):
+    function = getattr(scipy.special, name)
+    operands = np.meshgrid(*[[-800.5, -2.5, 0.0, 1e-9, 0.3, 0.9, 40.0, np.nan]] * function.nin)
+    assert_same(applying(function)(*operands), function(*operands))
 
 
 @pytest.mark.parametrize("exponent", [0, 1, 2, 3, 7, -1, -2, 2.0, 0.5, -0.5, -1.5, 1.5, 17, 0.3])

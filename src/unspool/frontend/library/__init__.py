@@ -1,16 +1,16 @@
 """What Python's operators, builtins, `math` and NumPy mean in compiled code."""
 
-from unspool.frontend.library import creation, draws, linalg, products
+from unspool.frontend.library import composed, creation, draws, linalg, products
 from unspool.frontend.library.assignment import assign, update
 from unspool.frontend.library.gathering import gather, scatter
-from unspool.frontend.library.promotion import choice_type, convert
-from unspool.frontend.library.registry import attribute, lookup, method
+from unspool.frontend.library.promotion import convert
+from unspool.frontend.library.registry import FUNCTIONS, Entry, attribute, method
 from unspool.frontend.library.scalars import truth
+from unspool.frontend.library.special import special_function
 
 __all__ = [
     "assign",
     "attribute",
-    "choice_type",
     "convert",
     "gather",
     "lookup",
@@ -21,4 +21,11 @@ __all__ = [
 ]
 
 # Importing a module enters its functions in the registry. These bring in all the others.
-_MODULES = (creation, draws, linalg, products)
+_MODULES = (composed, creation, draws, linalg, products)
+
+
+def lookup(function: object) -> Entry | None:
+    try:
+        return FUNCTIONS.get(function) or special_function(function)
+    except TypeError:  # It cannot be hashed, so it is not in the table.
+        return None

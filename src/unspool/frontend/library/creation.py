@@ -26,6 +26,7 @@ from unspool.frontend.library.operands import (
 )
 from unspool.frontend.library.promotion import common_type, float_type, unify
 from unspool.frontend.library.registry import implements
+from unspool.frontend.library.shapes import perhaps_a_view, with_new_axes
 from unspool.frontend.values import ArrayValue, Lazy, Number, Object
 from unspool.frontend.views import View
 from unspool.ir import build, ops
@@ -91,6 +92,13 @@ def _asarray(cx: Context, a: Object, dtype: Object = None) -> ArrayValue:
 def _array(cx: Context, object: Object, dtype: Object = None) -> ArrayValue:
     array = _asarray(cx, object, dtype)
     return cx.copy(array) if array is object and isinstance(array, View) else array
+
+
+@implements(np.ascontiguousarray)
+def _ascontiguousarray(cx: Context, a: Object, dtype: Object = None) -> ArrayValue:
+    array = _asarray(cx, a, dtype)
+    same = Lazy(array.shape, array.element, array.at, array.reads)
+    return perhaps_a_view(cx, same if array.rank else with_new_axes(same, [0]), array)
 
 
 @implements(np.copy, method="copy")

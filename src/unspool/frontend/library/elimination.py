@@ -40,6 +40,21 @@ def solve(matrix: _Floats, right: _Floats) -> _Floats:
     return x
 
 
+def cholesky(a: _Floats) -> _Floats:
+    """The lower-triangular factor. Only the lower triangle of `a` is read."""
+    size = len(a)
+    factor = np.zeros_like(a)
+    for j in range(size):
+        for i in range(j, size):
+            rest = a[i, j]
+            for k in range(j):
+                rest -= factor[i, k] * factor[j, k]
+            if i == j and rest <= 0:
+                raise np.linalg.LinAlgError("Matrix is not positive definite")
+            factor[i, j] = np.sqrt(rest) if i == j else rest / factor[j, j]
+    return factor
+
+
 def determinant(matrix: _Floats) -> Any:
     """Pivoting on rows and columns drives any singularity into the last 2x2 corner.
 

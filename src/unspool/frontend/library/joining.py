@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
 
 from unspool.frontend.context import Context
 from unspool.frontend.library.broadcasting import (
+    all_of,
+    anywhere,
     as_array,
     better_known,
     converted,
@@ -18,14 +20,15 @@ from unspool.frontend.library.broadcasting import (
     sample,
     upper_bound,
 )
-from unspool.frontend.library.operands import as_axis, require_shapes
-from unspool.frontend.library.promotion import common_type
+from unspool.frontend.library.operands import as_axis, as_number, as_shape, as_tuple, require_shapes
+from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import ravel, window, with_new_axes
-from unspool.frontend.values import ArrayValue, Object, kind_of
+from unspool.frontend.values import ArrayValue, Lazy, Object, kind_of
 from unspool.frontend.views import ZERO, View, plus
+from unspool.ir import build, ops
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE
+from unspool.ir.core import FALSE, Value
 
 
 def _parts(cx: Context, arrays: Object) -> list[ArrayValue]:
@@ -94,3 +97,55 @@ def _vstack(cx: Context, tup: Object) -> View:
 @implements(np.column_stack)
 def _column_stack(cx: Context, tup: Object) -> View:
     return _join(cx, [with_new_axes(part, range(part.rank, 2)) for part in _parts(cx, tup)], 1)
+
+
+def _reflected(index: Value, length: Value) -> Value:
+    folded = index % (2 * length - 2)
+    return ops.minimum(folded, 2 * length - 2 - folded)
+
+
+_SOURCES: dict[str, Callable[[Value, Value], Value]] = {  # For an index beyond an axis's length.
+    "constant": lambda index, length: index,
+    "edge": lambda index, length: ops.maximum(ops.minimum(index, length - 1), 0),
+    "wrap": lambda index, length: index % length,
+    "reflect": _reflected,
+}
+
+
+def _margins(cx: Context, pad_width: Object, rank: int) -> list[Values]:
+    """The width before and after each axis."""
+    nested = any(isinstance(item, tuple | list) for item in as_tuple(pad_width))
+    pairs = [as_shape(cx, pair) for pair in (pad_width if nested else [pad_width])]
+    if len(pairs) not in (1, rank) or any(len(pair) not in (1, 2) for pair in pairs):
+        raise cx.error("`pad_width` does not fit the array", "give (before, after) for each axis")
+    return [(pair[0], pair[-1]) for pair in pairs] * (rank if len(pairs) == 1 else 1)
+
+
+@implements(np.pad)
+def _pad(
+    cx: Context,
+    array: Object,
+    pad_width: Object,
+    mode: Object = "constant",
+    *,
+    constant_values: Object = 0,
+) -> Lazy:
+    source = as_array(cx, array)
+    if not isinstance(mode, str) or mode not in _SOURCES:
+        raise cx.error("this mode of `np.pad` is not supported", f"use {', '.join(_SOURCES)}")
+    margins = _margins(cx, pad_width, source.rank)
+    filler = convert(as_number(cx, constant_values), source.element)
+    if mode != "constant":
+        filled = all_of([length > 0 for length in source.shape])
+        require_shapes(cx, filled, "cannot extend an array of shape {}", source.shape)
+
+    def at(indices: Values) -> Value:
+        axes = zip(indices, margins, source.shape, strict=True)
+        inner = [_SOURCES[mode](index - before, n) for index, (before, _), n in axes]
+        if mode != "constant":
+            return source.at(inner)
+        inside = all_of([(i >= 0) & (i < n) for i, n in zip(inner, source.shape, strict=True)])
+        return build.if_(inside, lambda: [source.at(inner)], lambda: [filler])[0]
+
+    shape = [n + plus(*margin) for n, margin in zip(source.shape, margins, strict=True)]
+    return Lazy(shape, source.element, at, anywhere(source))

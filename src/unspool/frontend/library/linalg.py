@@ -146,6 +146,15 @@ def _inv(cx: Context, a: Object) -> ArrayValue:
     return _solve(cx, array, eye(cx, integer(array.shape[-1]), dtype=array.element.dtype))
 
 
+@implements(np.linalg.cholesky)
+def _cholesky(cx: Context, a: Object, /) -> ArrayValue:
+    def compute(matrix: ArrayValue) -> list[Object]:
+        return [cx.call(elimination.cholesky, cx.force(matrix))]
+
+    array = _matrices(cx, a)
+    return _over_stacks(cx, [array], [array.shape[-2:]], compute)[0]
+
+
 def _small(cx: Context, array: ArrayValue, name: str) -> list[int]:
     lengths = _fixed(array.shape[-2:])
     if lengths is None:

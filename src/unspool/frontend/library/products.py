@@ -26,7 +26,13 @@ from unspool.frontend.library.broadcasting import (
 )
 from unspool.frontend.library.folds import fold
 from unspool.frontend.library.joining import stack
-from unspool.frontend.library.operands import as_axes, as_number, require_shapes, specialise
+from unspool.frontend.library.operands import (
+    as_axes,
+    as_literal,
+    as_number,
+    require_shapes,
+    specialise,
+)
 from unspool.frontend.library.promotion import common_type
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.shapes import diagonal, ravel, rearranged, with_new_axes
@@ -117,6 +123,33 @@ def _inner(cx: Context, a: Object, b: Object, /) -> Object:
         return FUNCTIONS[np.multiply](cx, x, y)
     left, right = _names("a", x.rank - 1), _names("b", y.rank - 1)
     return _contract(cx, (x, y), ([*left, "k"], [*right, "k"]), left + right)
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def _vecdot(cx: Context, x1: Object, x2: Object, /) -> Object:
+    a, b = _factor(cx, x1), _factor(cx, x2)
+    batch = broadcast_shape(cx, a.shape[:-1], b.shape[:-1])
+    outer = _names("batch", len(batch))
+    if not (a.rank and b.rank):
+        raise cx.error("`np.vecdot` is not defined for a number", "use `*` to scale")
+    operands = [spread(cx, x, batch + x.shape[-1:]) for x in (a, b)]
+    return _contract(cx, operands, [[*outer, "k"]] * 2, outer)
+
+
+@implements(np.tensordot)
+def _tensordot(cx: Context, a: Object, b: Object, axes: Object = 2) -> Object:
+    x, y = _factor(cx, a), _factor(cx, b)
+    if not isinstance(axes, tuple | list):
+        count = as_literal(cx, axes, "`axes`")
+        axes = ([*range(-count, 0)], [*range(count)])
+    summed = [as_axes(cx, chosen, z.rank) for chosen, z in zip(axes, (x, y), strict=False)]
+    if len(axes) != 2 or len(summed[0]) != len(summed[1]):
+        raise cx.error("`axes` must name as many axes of each array", "give two equal lists")
+    left, right = _names("a", x.rank), _names("b", y.rank)
+    for ours, theirs in zip(*summed, strict=True):
+        right[theirs] = left[ours]
+    kept = [name for name in left + right if (name in left) != (name in right)]
+    return _contract(cx, (x, y), (left, right), kept)
 
 
 @implements(np.vdot)

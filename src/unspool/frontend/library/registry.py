@@ -23,12 +23,13 @@ class Entry:
 
     name: str
     implementation: Implementation
+    like: Callable[..., object] | None = None  # Has the signature, if the implementation has not.
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        whole = inspect.signature(self.implementation)
-        shown = [p.replace(annotation=p.empty) for p in whole.parameters.values()][1:]
-        return inspect.Signature(shown)
+        whole = inspect.signature(self.like or self.implementation)
+        shown = [p.replace(annotation=p.empty) for p in whole.parameters.values()]
+        return inspect.Signature(shown if self.like else shown[1:])
 
     def __call__(self, cx: Context, /, *args: Object, **kwargs: Object) -> Object:
         try:
@@ -57,26 +58,22 @@ def _spelling(function: Object) -> str:
 
 
 def implements(
-    *functions: object, method: str | None = None, attribute: str | None = None
+    *functions: object,
+    method: str | None = None,
+    attribute: str | None = None,
+    like: Callable[..., object] | None = None,
 ) -> Callable[[_Decorated], _Decorated]:
     """Register the decorated function, also as a method or an attribute of arrays and numbers."""
 
     def register(implementation: _Decorated) -> _Decorated:
         for function in functions:
-            FUNCTIONS[function] = Entry(_spelling(function), implementation)
+            FUNCTIONS[function] = Entry(_spelling(function), implementation, like)
         for table, name in ((METHODS, method), (ATTRIBUTES, attribute)):
             if name is not None:
-                table[name] = Entry(f".{name}", implementation)
+                table[name] = Entry(f".{name}", implementation, like)
         return implementation
 
     return register
-
-
-def lookup(function: Object) -> Entry | None:
-    try:
-        return FUNCTIONS.get(function)
-    except TypeError:  # It cannot be hashed, so it is not in the table.
-        return None
 
 
 def method(owner: Object, name: str) -> Entry | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -13,9 +12,15 @@ import numpy as np
 
 from unspool.frontend.context import Context
 from unspool.frontend.library import formulas, ufuncs
-from unspool.frontend.library.broadcasting import as_array, as_operand, converted, elementwise
+from unspool.frontend.library.broadcasting import (
+    as_array,
+    as_operand,
+    converted,
+    elementwise,
+    sample,
+)
 from unspool.frontend.library.operands import as_element, as_integer, as_literal, as_number
-from unspool.frontend.library.promotion import convert, nonzero, require_fit
+from unspool.frontend.library.promotion import common_type, convert, nonzero, require_fit
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.values import ArrayValue, Number, Object, integer
 from unspool.ir import build, ops
@@ -133,6 +138,16 @@ def _dtype_of(cx: Context, dtype: Object, /) -> Object:
     return as_element(cx, dtype, cx.precision).dtype
 
 
+@implements(np.result_type)
+def _result_type(cx: Context, first: Object, /, *rest: Object) -> Object:
+    def typed(thing: Object) -> Number:
+        if isinstance(thing, Number | ArrayValue):
+            return sample(thing)
+        return Number(Value(as_element(cx, thing, cx.precision)))
+
+    return common_type(cx, [typed(thing) for thing in (first, *rest)]).dtype
+
+
 def _limits(describe: Callable[[Any], Any], cx: Context, dtype: Object, /) -> Object:
     try:
         return describe(as_element(cx, dtype, cx.precision).dtype)
@@ -155,10 +170,7 @@ def _register(function: Callable[..., Any], formula: Callable[..., Value]) -> No
     def implementation(cx: Context, *operands: Object) -> Number:
         return _python(cx, formula(*_floats(cx, *operands)))
 
-    context = inspect.Parameter("cx", inspect.Parameter.POSITIONAL_ONLY)
-    parameters = [context, *inspect.signature(function).parameters.values()]
-    implementation.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    implements(function)(implementation)
+    implements(function, like=function)(implementation)
 
 
 for _function in formulas.FORMULAS:

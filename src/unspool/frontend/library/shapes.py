@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from unspool.frontend.context import Context
+from unspool.frontend.indexing import subscript
 from unspool.frontend.library import arithmetic
 from unspool.frontend.library.assignment import assign
 from unspool.frontend.library.broadcasting import (
@@ -35,7 +37,7 @@ from unspool.frontend.values import ArrayValue, Lazy, Number, Object, integer
 from unspool.frontend.views import ONE, ZERO, Track, View, plus, times
 from unspool.ir import build, ops
 from unspool.ir.build import Values
-from unspool.ir.core import Value, is_const
+from unspool.ir.core import FALSE, Value, is_const
 from unspool.ir.types import BOOL
 
 
@@ -140,8 +142,14 @@ def _expand_dims(cx: Context, a: Object, axis: Object) -> ArrayValue:
 
 
 @implements(np.squeeze, method="squeeze")
-def _squeeze(cx: Context, a: Object, axis: Object) -> ArrayValue:
+def _squeeze(cx: Context, a: Object, axis: Object = None) -> ArrayValue:
     array = as_array(cx, a)
+    if axis is None:
+        cx.specialise(array.shape, 1)
+        axis = [place for place, length in enumerate(array.shape) if is_const(length, 1)]
+        rest = all_of([ops.ne(n, 1) for n in array.shape if not is_const(n, 1)])
+        message = "name the `axis` to squeeze out of shape {}, which is known only at run time"
+        require_shapes(cx, rest, message, array.shape)
     axes = as_axes(cx, as_tuple(axis), array.rank)
     single = all_of([ops.eq(array.shape[axis], 1) for axis in axes])
     require_shapes(cx, single, "cannot squeeze an axis that is not 1 long out of {}", array.shape)
@@ -163,8 +171,9 @@ def _flip(cx: Context, m: Object, axis: Object = None) -> ArrayValue:
 
 @implements(np.broadcast_to)
 def _broadcast_to(cx: Context, array: Object, shape: Object) -> ArrayValue:
-    wide = broadcast_to(cx, as_array(cx, array), as_shape(cx, shape))
-    return Lazy(wide.shape, wide.element, wide.at, wide.reads)
+    source = as_array(cx, array)
+    wide = broadcast_to(cx, source, as_shape(cx, shape))
+    return perhaps_a_view(cx, Lazy(wide.shape, wide.element, wide.at, wide.reads), source)
 
 
 @implements(np.diagonal, method="diagonal")
@@ -250,12 +259,14 @@ def reshape(cx: Context, a: Object, /, shape: Object) -> ArrayValue:
     same = _with_unit_axes_moved(array, lengths)
     if same is None and isinstance(array, View):
         same = reshaped(cx, array, lengths)
-    if same is not None:
-        return same
-    copy = _in_c_order(array, lengths)
-    if isinstance(array, View):
-        reason = "whether this reshape makes a view or a copy depends on the array's layout"
-        copy.stands_for = (array, cx.error(f"{reason}, and one is written", "add `.copy()`"))
+    return same or perhaps_a_view(cx, _in_c_order(array, lengths), array)
+
+
+def perhaps_a_view(cx: Context, copy: ArrayValue, source: ArrayValue) -> ArrayValue:
+    """Mark a copy that NumPy may make a view, so that a program that could tell is refused."""
+    if isinstance(copy, Lazy) and isinstance(source, View):
+        reason = "NumPy may give a view here and compiled code a copy, and one is written"
+        copy.stands_for = (source, cx.error(reason, "add `.copy()`"))
     return copy
 
 
@@ -307,6 +318,28 @@ def _diff(cx: Context, a: Object, n: Object = 1, axis: Object = -1) -> Object:
         ahead, behind = (window(array, along, start, length) for start in (ONE, ZERO))
         array = as_array(cx, elementwise(cx, rule, ahead, behind))
     return array
+
+
+@implements(np.split)
+def _split(cx: Context, ary: Object, indices_or_sections: Object, axis: Object = 0) -> Object:
+    array = cx.force(as_array(cx, ary))
+    along = as_axis(cx, axis, array.rank)
+    cuts, length = indices_or_sections, array.shape[along]
+    if not isinstance(cuts, tuple | list):
+        count = as_literal(cx, cuts, "the number of sections")
+        even = ops.eq(length % count, 0) if count > 0 else FALSE
+        require_shapes(cx, even, f"cannot split shape {{}} into {count} equal parts", array.shape)
+        cuts = [integer(length // count * k) for k in range(1, count)]
+    ends = itertools.pairwise([None, *cuts, None])
+    return [subscript(cx, array, [*[slice(None)] * along, slice(*pair)], "ary") for pair in ends]
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(cx: Context, a: Object, val: Object) -> None:
+    array = cx.force(as_array(cx, a))
+    if array.rank != 2:
+        raise cx.misuse(a, "`np.fill_diagonal` takes a matrix", "index it first")
+    assign(cx, cx.force(diagonal(cx, array)), val)
 
 
 @implements(np.repeat, method="repeat")

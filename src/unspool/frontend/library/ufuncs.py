@@ -16,7 +16,7 @@ from unspool.frontend.library.assignment import assign
 from unspool.frontend.library.broadcasting import elementwise
 from unspool.frontend.library.operands import as_number
 from unspool.frontend.library.promotion import common_type, float_type, nonzero, unify
-from unspool.frontend.library.registry import FUNCTIONS, implements
+from unspool.frontend.library.registry import FUNCTIONS, Implementation, implements
 from unspool.frontend.values import Number, Object, kind_of
 from unspool.frontend.views import View
 from unspool.ir import build, ops
@@ -47,16 +47,19 @@ def deliver(cx: Context, result: Object, out: Object) -> Object:
     return out
 
 
-def _register(ufunc: np.ufunc, rule: Rule) -> None:
-    RULES[ufunc] = strong = _as_numpy(rule)
-
+def on_arrays(rule: Rule, arity: int) -> Implementation:
     def unary(cx: Context, x: Object, /, out: Object = None) -> Object:
-        return deliver(cx, elementwise(cx, strong, x), out)
+        return deliver(cx, elementwise(cx, rule, x), out)
 
     def binary(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object:
-        return deliver(cx, elementwise(cx, strong, x1, x2), out)
+        return deliver(cx, elementwise(cx, rule, x1, x2), out)
 
-    implements(ufunc)(unary if ufunc.nin == 1 else binary)
+    return unary if arity == 1 else binary
+
+
+def _register(ufunc: np.ufunc, rule: Rule) -> None:
+    RULES[ufunc] = _as_numpy(rule)
+    implements(ufunc)(on_arrays(RULES[ufunc], ufunc.nin))
 
 
 def _ufunc(ufunc: np.ufunc) -> Callable[[Rule], Rule]:
@@ -78,7 +81,7 @@ def _register_operator(entry: arithmetic.Operator) -> None:
     _register(entry.ufunc, entry.rule)
 
 
-def _on_floats(formula: Callable[..., Value]) -> Rule:
+def on_floats(formula: Callable[..., Value]) -> Rule:
     def rule(cx: Context, *numbers: Number) -> Number:
         return Number(formula(*unify(cx, *numbers, to=float_type(cx, numbers))))
 
@@ -108,7 +111,7 @@ for _entry in OPERATORS.values():
     _register_operator(_entry)
 for _function in formulas.FORMULAS:
     if _function.ufunc is not None:
-        _register(_function.ufunc, _on_floats(_function.formula))
+        _register(_function.ufunc, on_floats(_function.formula))
 _register(np.floor, _rounding(ops.floor))
 _register(np.ceil, _rounding(ops.ceil))
 _register(np.trunc, _rounding(ops.trunc))
@@ -219,7 +222,7 @@ def isclose(cx: Context, a: Object, b: Object, rtol: Object = 1e-5, atol: Object
         near = ops.absolute(x - y) <= absolute + relative * ops.absolute(y)
         return near & formulas.isfinite(y) | ops.eq(x, y)
 
-    return elementwise(cx, _on_floats(close), a, b, rtol, atol)
+    return elementwise(cx, on_floats(close), a, b, rtol, atol)
 
 
 @implements(np.nan_to_num)
@@ -241,9 +244,19 @@ def _nan_to_num(
     return elementwise(cx, rule, x)
 
 
+@implements(np.isposinf)
+def _isposinf(cx: Context, x: Object) -> Object:
+    return elementwise(cx, RULES[np.equal], x, math.inf)
+
+
+@implements(np.isneginf)
+def _isneginf(cx: Context, x: Object) -> Object:
+    return elementwise(cx, RULES[np.equal], x, -math.inf)
+
+
 @implements(np.sinc)
 def _sinc(cx: Context, x: Object) -> Object:
-    return elementwise(cx, _on_floats(formulas.sinc), x)
+    return elementwise(cx, on_floats(formulas.sinc), x)
 
 
 @implements(np.divmod, divmod)
@@ -254,11 +267,11 @@ def _divmod(cx: Context, a: Object, b: Object, /) -> Object:
 
 @implements(np.modf)
 def _modf(cx: Context, x: Object, /) -> Object:
-    rules = (_on_floats(formulas.fraction), _on_floats(ops.trunc))
+    rules = (on_floats(formulas.fraction), on_floats(ops.trunc))
     return tuple(cx.force(elementwise(cx, rule, x)) for rule in rules)
 
 
 @implements(np.frexp)
 def _frexp(cx: Context, x: Object, /) -> Object:
     parts = (formulas.mantissa, lambda value: build.cast(ops.exponent(value), I32))
-    return tuple(cx.force(elementwise(cx, _on_floats(part), x)) for part in parts)
+    return tuple(cx.force(elementwise(cx, on_floats(part), x)) for part in parts)

@@ -1,0 +1,79 @@
+"""Each example, run small, solves its problem and saves its picture."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(name, options):
+        picture = tmp_path / "new" / "picture.png"
+        result = load(name)["main"]([*map(str, options), "--picture", str(picture)])
+        assert picture.read_bytes().startswith(b"\x89PNG")
+        return result
+
+    return run
+
+
+def load(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def test_seismic_inversion_finds_the_anomaly(run):
+    assert run("seismic", ["--cells", 50, "--shots", 3, "--iterations", 8]) < 0.6
+
+
+def test_monte_carlo_sensitivities_match_the_closed_form(run):
+    assert run("options", ["--paths", 100_000, "--steps", 3]) < 0.025
+
+
+def test_the_soft_bodys_material_is_recovered(run):
+    fitted, truth = run("soft_body", ["--cells", 20, "--iterations", 15])
+    np.testing.assert_allclose(fitted, truth, rtol=0.02)
+
+
+def test_the_plates_boundary_conditions_are_recovered(run):
+    fitted, truth = run("finite_volumes", ["--spacing", 0.2])
+    assert vars(fitted) == pytest.approx(vars(truth), rel=1e-3)
+
+
+def test_splats_approach_the_image(run):
+    pytest.importorskip("torch")
+    assert run("splats", ["--size", 24, "--splats", 100, "--steps", 60]) > 24
+
+
+def two_clusters():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(400, 2)) * 0.5 + np.repeat([[-3.0, 0.0], [3.0, 1.0]], 200, axis=0)
+    rows = ["2 2 400", "0", "0", "-1 0", "1 0", "0 0 0", "0 0 0"]
+    return "\n".join([*rows, *(f"{x} {y}" for x, y in points), "1.0 0"])
+
+
+def test_a_mixture_is_fitted_to_a_file(run, tmp_path):
+    (tmp_path / "points.txt").write_text(two_clusters())
+    mixture = run("mixture", [tmp_path / "points.txt"])
+    np.testing.assert_allclose(mixture.means, [[-3, 0], [3, 1]], atol=0.1)
+    np.testing.assert_allclose(np.exp(mixture.packed[:, :2]), 2, atol=0.2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_mixture_file_may_come_from_another_system(tmp_path, encoding):
+    text = "# Two clusters\n" + two_clusters().replace(" ", "\t")
+    (tmp_path / "points.txt").write_text(text, encoding, newline="\r\n")
+    mixture, points, gamma, m = load("mixture")["read"](tmp_path / "points.txt")
+    assert (mixture.means.tolist(), points.shape, gamma, m) == ([[-1, 0], [1, 0]], (400, 2), 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"), [("1.0 0", "1,0 0", "line 408: '1,0'"), ("400", "401", "call for 819")]
+)
+def test_a_faulty_mixture_file_is_refused_with_the_reason(tmp_path, capsys, old, new, words):
+    (tmp_path / "points.txt").write_text(two_clusters().replace(old, new, 1))
+    with pytest.raises(SystemExit):
+        load("mixture")["main"]([str(tmp_path / "points.txt")])
+    assert words in capsys.readouterr().err
