@@ -101,6 +101,8 @@ TEMPLATES = {
 }
 # fmt: on
 HOLE = re.compile(r"\{(\w+)\}")
+# These take many times longer to compile than all the rest, so only some programs may use them.
+COSTLY = re.compile(r"random\.|linalg\.(eigh|svd|inv|solve)|\{M\} @ \{M\}")
 # Kinds that only pick among others, and so take no part of an expression's depth.
 FREE = {"smooth", "piecewise", "u", "j", "index", "column", "v", "view", "of_vector", "of_array"}
 
@@ -119,6 +121,7 @@ def part(draw, percent, write):
 class Expressions:
     def __init__(self, draw):
         self.draw = draw
+        self.lavish = self.chance(10)
 
     def pick(self, options):
         return options[self.draw(below(len(options)))] if len(options) > 1 else options[0]
@@ -182,6 +185,7 @@ class Expressions:
 
     def usable(self, templates, scope):
         known = functools.cache(lambda kind: self.possible(kind, scope))
+        templates = [t for t in templates if self.lavish or not COSTLY.search(t)]
         return [t for t in templates if all(map(known, HOLE.findall(t)))]
 
     def expression(self, kind, scope, depth, grow):

@@ -8,7 +8,7 @@ import functools
 import inspect
 import runpy
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import stand_in
@@ -198,26 +198,27 @@ class Subject:
 
             point.expect_slope(what, derivative, gradient, 1e-5)
 
-    def check_interpreter(self):
+    def check_interpreter(self, mode):
         point = self.point(SMALL)
-        tangent, gradient = (self.reference(mode, point) for mode in ("forward", "reverse"))
-        self.check_differences(Trial("forward"), point, tangent)
-        backwards, forwards = gradient @ flat(point.direction), tangent @ flat(point.cotangent)
-        expect("reverse against forward mode", backwards, forwards, 1e-8)
+        derivative = self.reference(mode, point)
+        self.check_differences(Trial(mode), point, derivative)
+        if mode == "forward":
+            backwards = self.reference("reverse", point) @ flat(point.direction)
+            expect("reverse against forward", backwards, derivative @ flat(point.cotangent), 1e-8)
 
     def check(self, trial):
         if trial.mode == "hessian" and not self.is_loss:
-            return False
-        if trial.mode == "hessian":
-            point = self.point(SMALL)
-            self.check_differences(Trial("hessian"), point, self.reference("hessian", point))
+            trial = replace(trial, mode="reverse")
+        if trial.mode != "jit":
+            self.check_interpreter(trial.mode)
         if trial != Trial(trial.mode) or trial.mode == "jit":
-            for n in [SMALL] if trial.device == "interpreter" else [SMALL, WIDE]:
-                self.compare(trial, n)
-        if trial.large and trial.mode != "hessian" and trial.dtype == "float64":
+            self.compare(trial, SMALL)
+        if trial.device != "interpreter":
+            self.compare(trial, WIDE)
+        if trial.large:
             point = self.point(LARGE)
             self.check_differences(trial, point, self.run(trial, point))
-        return True
+        return trial
 
     def compare(self, trial, n):
         def at(point):
@@ -243,16 +244,9 @@ def label(trial):
 
 
 def examine(path, trials):
-    """Raise at the first disagreement. Give the trials that applied, and a count of kinks."""
+    """Raise at the first disagreement. Give the trials as they were run, and a kink count."""
     on_cuda = any(trial.device == "cuda" for trial in trials)
     with warnings.catch_warnings(), stand_in.installed() if on_cuda else contextlib.nullcontext():
         warnings.simplefilter("ignore", RuntimeWarning)
         subject = Subject(path)
-        subject.check_interpreter()
-        passed = []
-        for trial in trials:
-            try:
-                passed += [trial] * subject.check(trial)
-            except IllConditioned:
-                continue
-        return passed, subject.kinks
+        return [subject.check(trial) for trial in trials], subject.kinks

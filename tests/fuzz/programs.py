@@ -50,7 +50,7 @@ class Writer(Expressions):
         self.helpers = []
         self.written = set()
         self.varied = [name for name in world.FLOAT_PARAMETERS if not self.chance(20)]
-        self.budget = self.pick(range(4, 14))  # Of statements.
+        self.budget = self.pick([2, 3, 3, 4, 4, 5, 6, 8, 12])  # Of statements.
 
     def name(self, stem):
         return f"{stem}{next(self.numbers)}"

@@ -2,6 +2,8 @@
 
 python tests/fuzz/run.py --programs 10000 --devices interpreter,cpu,vulkan
 python tests/fuzz/run.py fuzz-faults/17.py --devices cpu       # every trial on a saved program
+
+With UNSPOOL_VERIFY=1 the IR is verified after each pass as well, which takes longer.
 """
 
 import argparse
@@ -38,17 +40,19 @@ def explore(options, folder):
     counts = found.counts
     try:
         for seed, device in enumerate(itertools.cycle(options.devices.split(",")), options.seed):
-            if kind := found.batch(seed, device):
+            if kind := found.batch(seed, search.random_trial(seed, device)):
                 options.faults.mkdir(exist_ok=True)
                 (options.faults / f"{seed}.py").write_text(found.faults[kind])
                 print(f"{options.faults / f'{seed}.py'}: {kind}")
             print(f"seed {seed}: {counts['passed']} passed, {counts['failed']} failed", flush=True)
             if counts["passed"] + counts["failed"] >= options.programs:
                 break
+    except KeyboardInterrupt:
+        print("interrupted")
     finally:
         worker.stop()
-        for name, count in sorted(counts.items()):
-            print(f"{count:8}  {name}")
+    for name, count in sorted(counts.items()):
+        print(f"{count:8}  {name}")
     return bool(counts["failed"])
 
 
@@ -56,8 +60,7 @@ def main():
     options = parse()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Report the counts even then.
     with tempfile.TemporaryDirectory(prefix="unspool-fuzz-") as folder:
-        os.environ.update(UNSPOOL_VERIFY="1", UNSPOOL_TRACEBACKS="1")
-        os.environ.update(UNSPOOL_CACHE_DIR=str(Path(folder, "cache")))
+        os.environ.update(UNSPOOL_TRACEBACKS="1", UNSPOOL_CACHE_DIR=str(Path(folder, "cache")))
         for path, device in itertools.product(options.files, options.devices.split(",")):
             oracle.examine(path, oracle.every_trial(device))
             print(f"{path} passes on {device}")

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import hashlib
 import multiprocessing
 import random
@@ -37,7 +38,7 @@ def examine(path, trials):
         reason = str(error).partition("\n")[0].partition(": number")[0]
         reason = re.sub(r"`.*?`|%\w+|\(.*|\S*\d\S*", "_", reason)
         return Fault(f"{type(error).__name__} in {place}: {reason}", traceback.format_exc())
-    names = {"passed", *(f"on {trial.device}" for trial in passed), "on interpreter"}
+    names = {"passed", *(f"on {trial.device}" for trial in passed)}
     for trial in passed:
         names.add(f"on {trial.device}, {trial.mode}")
         names.update([f"on {trial.device}, checkpointed"] * (trial.memory is not None))
@@ -46,7 +47,8 @@ def examine(path, trials):
     return [*names, *["with differences in doubt"] * bool(kinks)]
 
 
-def serve(connection):
+def serve(connection, examine):
+    gc.set_threshold(100_000)  # The compiler makes many objects, and few cycles.
     with contextlib.suppress(EOFError):
         while True:
             connection.send(examine(*connection.recv()))
@@ -55,16 +57,17 @@ def serve(connection):
 class Worker:
     """`examine` in a process of its own, so that a crash or a hang is one more fault to shrink."""
 
-    LIFETIME = 200  # Programs, after which a new process gives back the compiled code.
+    LIFETIME = 500  # Programs, after which a new process gives back the compiled code.
 
-    def __init__(self):
+    def __init__(self, examine=examine):
+        self.examine = examine
         self.process = None
 
     def __call__(self, path, trials):
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.connection, theirs = context.Pipe()
-            self.process = context.Process(target=serve, args=(theirs,), daemon=True)
+            self.process = context.Process(target=serve, args=(theirs, self.examine), daemon=True)
             self.process.start()
             theirs.close()
             self.served = 0
@@ -89,10 +92,11 @@ class Worker:
             return process.exitcode
 
 
-def random_trial(rng, device):
-    mode = rng.choice(["reverse"] * 4 + ["hessian", "hessian", "forward", "jit"])
-    memory = rng.choice([None, None, 1, 1, 300]) if mode in ("reverse", "hessian") else None
-    dtype = rng.choice(["float64"] * 3 + ["float32"])
+def random_trial(seed, device):
+    rng = random.Random(seed)
+    mode = rng.choice(["reverse"] * 10 + ["hessian", "forward"] * 2 + ["jit"])
+    memory = rng.choice([None] * 6 + [1, 1, 300]) if mode in ("reverse", "hessian") else None
+    dtype = rng.choice(["float64"] * 2 + ["float32"] * (device != "interpreter"))
     large = device == "cpu" and dtype == "float64" and mode != "hessian" and rng.random() < 0.4
     return Trial(mode, device, memory, dtype, large)
 
@@ -112,9 +116,8 @@ class Search:
         finally:
             path.unlink()
 
-    def batch(self, seed, device):
+    def batch(self, seed, trial):
         """Try new programs on one trial, until the end or a new kind of fault, which is shrunk."""
-        trial = random_trial(random.Random(seed), device)
         failing, tried = {}, set()
         kind = deadline = None
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 from fuzz import oracle
-from fuzz.search import BATCH, Search
+from fuzz.search import BATCH, Search, random_trial
 
 REGRESSIONS = sorted(Path(__file__).with_name("regressions").glob("*.py"))
 BATCHES = {"interpreter": 8, "cpu": 8}
@@ -13,7 +13,7 @@ BATCHES = {"interpreter": 8, "cpu": 8}
 )
 def test_random_programs_have_the_right_values_and_derivatives(device, seed, tmp_path):
     search = Search(tmp_path)
-    search.batch(seed, device)
+    search.batch(seed, random_trial(seed, device))
     assert not search.faults, "\n".join(search.faults.values())
     assert search.counts["passed"] >= BATCH / 2
 
