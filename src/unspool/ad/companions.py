@@ -36,7 +36,7 @@ class Accompanied(Rewriter):
 
     def fresh_companion(self, value: Value) -> Value:
         type = self.array_type(value.array) if value.is_array else value.type
-        return Value(type, value.name and f"d{value.name}")
+        return Value(type, value.name)
 
     def marks(self, values: Sequence[Value]) -> list[bool]:
         return [value in self.chosen for value in values]

@@ -33,7 +33,7 @@ def preserve_reads(
     restored = list(dict.fromkeys(map(reads.region, reads.reruns)))
     with collect() as forward:
         extents = [ops.maximum(extent, 0) for extent in loop.extents] if taped else []
-        tapes = {value: build.alloc(value.scalar, extents, name=value.name) for value in taped}
+        tapes = {value: build.alloc(value.scalar, extents) for value in taped}
         snapshots = {region: region.save() for region in [*snapshotted, *restored]}
 
         def tape(op: Op) -> list[Op] | None:

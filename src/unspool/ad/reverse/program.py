@@ -44,8 +44,8 @@ class Program:
         def body(*params: Value) -> Sequence[Value]:
             for old, new in zip(source.params, params, strict=True):
                 if old in paired:
-                    type, name = shadows.array_type(old.array), f"d{old.name}"
-                    shadows.companions[old] = arrays.allocate(type, build.shape(new), True, name)
+                    type, lengths = shadows.array_type(old.array), build.shape(new)
+                    shadows.companions[old] = arrays.allocate(type, lengths, True, old.name)
             return shadows.inline(source, params)
 
         self.function = replace(function, body=build.block(build.fresh(source.params), body))

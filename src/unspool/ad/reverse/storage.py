@@ -121,10 +121,11 @@ class Storage(Rewriter):
     def report(self, value: Value, is_stored: bool) -> None:
         home = self.homes[value]
         op = home.op or self.program.definitions[value]
+        if value.is_array and (value.array.gradient or not value.name):
+            return  # The compiler's own arrays are reported where they are made.
         if is_stored:
-            self.program.note(
-                op, f"stores {describe(value, op)}" + " on each trip" * (home.loops > 0)
-            )
+            when = " on each trip" if home.loops else ""
+            self.program.note(op, f"stores {describe(value, op)}{when}")
         elif not value.is_array and value.scalar.is_float:
             self.program.note(op, f"recomputes {describe(value, op)}")
 
