@@ -1,0 +1,63 @@
+"""The package installs into a clean environment, and runs there with no C compiler."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def interpreter(version):
+    """Under pyenv, a shim exists for each version but runs only the chosen one."""
+    candidates = [shutil.which(f"python{version}")]
+    candidates += sorted(Path.home().glob(f".pyenv/versions/{version}.*/bin/python"))
+    for python in filter(None, candidates):
+        if subprocess.run([python, "-c", "import ensurepip"], capture_output=True).returncode == 0:
+            return python
+    pytest.skip(f"Python {version} is not installed")
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    (built,) = folder.glob("unspool-*-py3-none-any.whl")
+    return built
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("version", ["3.11", "3.13"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_first_example_runs_after_a_clean_install(source, version, wheel, tmp_path):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    run(interpreter(version), "-m", "venv", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    run(python, "-m", "pip", "install", wheel if source == "wheel" else f"git+{ROOT.as_uri()}")
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    check = (
+        "from pathlib import Path\n"
+        "assert Path(unspool.__file__).with_name('py.typed').exists()\n"
+        "small = x[:50].astype(float)\n"
+        "assert np.isclose(unspool.jit(roughness)(small, 2.0, 5), roughness(small, 2.0, 5))\n"
+    )
+    (tmp_path / "example.py").write_text(example + check)
+    bare = {**os.environ, "PATH": "", "UNSPOOL_CACHE_DIR": str(tmp_path / "cache")}
+    assert "(1000000,)" in run(python, "example.py", cwd=tmp_path, env=bare)
+
+
+def test_importing_unspool_loads_no_framework():
+    heavy = "{'torch', 'jax', 'wgpu', 'llvmlite'}"
+    code = f"import sys, unspool; print(sorted({heavy} & sys.modules.keys()))"
+    assert run(sys.executable, "-c", code).strip() == "[]"
