@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, SupportsIndex, TypeVar, overload
+from typing import Any, SupportsIndex, TypeVar, cast, overload
 
 _T = TypeVar("_T")
 _Helper = TypeVar("_Helper", bound=Callable[..., Any])
@@ -39,13 +40,18 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[_Helper], _Helper]:
 
     `rule(*arguments, result, cotangent)` is compiled like any helper. It returns a tuple with a
     gradient for each argument, or the bare gradient if there is one argument. `None` is zero.
+    The rule may call the decorated helper, as the adjoint of a linear solver does.
     """
     if not callable(rule):
         raise TypeError("custom_gradient takes the rule, as in `@custom_gradient(rule)`")
 
     def attach(helper: _Helper) -> _Helper:
-        # The helper is named too, since `functools.wraps` copies attributes to other functions.
-        setattr(helper, RULE_ATTRIBUTE, (helper, rule))
-        return helper
+        @functools.wraps(helper)
+        def ruled(*args: Any, **kwargs: Any) -> Any:
+            return helper(*args, **kwargs)
+
+        # It names itself, since `functools.wraps` copies attributes to other functions.
+        setattr(ruled, RULE_ATTRIBUTE, (ruled, helper, rule))
+        return cast(_Helper, ruled)
 
     return attach

@@ -64,6 +64,18 @@ def endless_loop_defines_before_break(x, n):
 
 
 @program
+def loop_that_is_sure_to_leave_early(x, n):
+    scale = 2.0
+    for _ in range(2):
+        break
+    else:
+        return scale
+    for k in range(3):
+        return x[k + n]
+    return scale
+
+
+@program
 def every_exit_in_one_loop(x, n):
     total = 1
     for a in range(n):

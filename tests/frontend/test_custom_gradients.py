@@ -64,6 +64,27 @@ def test_a_rule_takes_views_structs_and_several_results(loop, width):
     np.testing.assert_allclose(gradient(loss, np.ones((2, width))), wanted)
 
 
+def solve_rule(a, b, x, slope):
+    adjoint = solve(a.T, slope)
+    return -np.outer(adjoint, x), adjoint
+
+
+@custom_gradient(solve_rule)
+def solve(a, b):
+    return stop_gradient(np.linalg.solve(a, b))
+
+
+def test_a_rule_can_call_its_own_helper_to_second_order():
+    def loss(a, b, solver):
+        return np.sum(solver(a, b) ** 2)
+
+    product = unspool.hvp(loss, device="interpreter")
+    ours, plain = (
+        product(X[:, :2], X[0, 1:], f, tangents=X[:, 1:]) for f in (solve, np.linalg.solve)
+    )
+    np.testing.assert_allclose(ours, plain)
+
+
 def test_compiled_code_can_attach_a_rule():
     def loss(x):
         @custom_gradient(lambda v, result, slope: slope)

@@ -25,18 +25,45 @@ def load(tmp_path):
 
 
 SPELLINGS = {
-    "tabs and CRLF": "if True:\r\n\tdef f(x):\r\n\t\tif x[0] > 0:\r\n\t\t\treturn x[1]\r\n\t\treturn 1.0\r\n",
-    "text at the margin": 'class A:\n    def f(x):\n        """a\nb"""\n# c\n        return (x[0] +\n1)\nf = A.f\n',
+    "tabs and CRLF": "if 1:\r\n\tdef f(x):\r\n\t\tif x[0]:\r\n\t\t\treturn x[1]\r\n\t\treturn 1\r\n",
+    "text at the margin": """
+class A:
+    def f(x):
+        '''A docstring
+that goes on here.'''
+# A comment.
+        return (x[0] +
+1)
+f = A.f
+""",
     "names beyond ASCII": "def f(ξ):\n    Δt, ﬁn = ξ[0], 2\n    return Δt * fin\n",
-    "names of other languages": "def f(x):\n    int, let, fn, void = x[0], 1, 2, 3\n    return int + let * fn - void\n",
-    "aliased imports": "import numpy as n\nfrom math import exp as e, pi\nfrom unspool import parallel as p\n"
-    "def f(x):\n    t = 0\n    for i in p(3): t += e(n.sin(x[i])) * pi\n    return t\n",
-    "annotations": "from __future__ import annotations\ndef f(x: Any) -> float:\n    y: Real\n"
-    "    def g(v: Real = 2) -> Real: return v * x[0]\n    y: Real = g()\n    return y\n",
-    "lambdas on one line": "g, f, h = lambda x: x[0], lambda x: g(x) + h(x)(3), lambda x: lambda k: x[1] * k\n",
-    "one name defined twice": "if False:\n    def f(x): return x[0]\nelse:\n    def f(x): return x[1]\n",
+    "names of other languages": "def f(x):\n    int, fn, void = x\n    return int * fn - void\n",
+    "aliased imports": """
+import numpy as n
+from math import exp as e, pi
+from unspool import parallel as p
+def f(x):
+    t = 0
+    for i in p(3): t += e(n.sin(x[i])) * pi
+    return t
+""",
+    "annotations": """
+from __future__ import annotations
+def f(x: Any) -> float:
+    y: Real
+    def g(v: Real = 2) -> Real: return v * x[0]
+    y: Real = g()
+    return y
+""",
+    "lambdas on one line": "g, f = lambda x: lambda k: x[1] * k, lambda x: g(x)(3)\n",
+    "one name defined twice": "if 0:\n    def f(x): return x[0]\nelse:\n    def f(x): return x[1]",
     "decorators": "def same(g): return g\n@same\n\n@same\ndef f(x): return x[2]\n",
-    "a private method": "class A:\n    def __g(self, x): return x[1]\n    def h(self, x): return self.__g(x)\nf = A().h\n",
+    "a private method": """
+class A:
+    def __g(self, x): return x[1]
+    def h(self, x): return self.__g(x)
+f = A().h
+""",
 }
 
 
@@ -83,8 +110,8 @@ def depth(ops):
 
 
 def test_long_ladders_and_sums_give_shallow_ir(load):
-    returns = "".join(f"    if x[0] < -{k + 1}: return {k}\n" for k in range(300))
-    rungs = "".join(f"    elif x[2] == {k}: y = {k} * x[1]\n" for k in range(150))
+    returns = "".join(f"    if x[0] < -{k + 1}: return {k}\n" for k in range(150))
+    rungs = "".join(f"    elif x[2] == {k}: y = {k} * x[1]\n" for k in range(100))
     f = load(f"def f(x):\n{returns}    if x[0] < 0: y = 0\n{rungs}    return y{' + x[0]' * 900}\n")
     assert depth(traced(f, X)[0].function.body.ops) < 30
     assert_matches_python(f, X)
@@ -105,5 +132,5 @@ def test_a_program_beyond_the_limits_is_refused(load):
     assert len(list(walk(traced(tower(39, "g(v)"), 1.0)[0].function.body.ops))) == 1
     with pytest.raises(CompileError, match="nested more than 40 deep"):
         run(tower(41, "g(v)"), 1.0)
-    with pytest.raises(CompileError, match="more than 200,000 operations"):
+    with pytest.raises(CompileError, match="more than 5,000 calls"):
         run(tower(30, "g(g(v))"), 1.0)

@@ -61,18 +61,22 @@ def call(
         return operators.apply(cx, function, *args)
     if is_builtin(function):
         return _call_library(cx, function, args, kwargs)
-    helper, rule = getattr(function, RULE_ATTRIBUTE, (None, None))
     if isinstance(function, custom.Ruled):
-        helper, rule = function.helper, function.rule
-    elif helper is not function or function is None:
-        return _call_python(cx, function, args, kwargs)
-    return _call_ruled(cx, helper, rule, args, kwargs)
+        return _call_ruled(cx, function.helper, function.rule, args, kwargs)
+    decorated, helper, rule = getattr(function, RULE_ATTRIBUTE, (None, None, None))
+    if decorated is function and rule is not None:
+        return _call_ruled(cx, helper, rule, args, kwargs)
+    return _call_python(cx, function, args, kwargs)
 
 
 def _call_ruled(
     cx: Tracer, helper: Object, rule: Object, args: Sequence[Object], kwargs: Mapping[str, Object]
 ) -> Object:
     """The rule is given every parameter of the helper in order, defaults included."""
+    # A rule that calls its own helper needs the rule again, once for each further derivative.
+    depth = cx.rules.count(helper)
+    if depth >= 2 and depth >= cx.order:
+        return call(cx, helper, args, kwargs)
     plain = getattr(helper, "__unspool_inline__", helper)
     if not isinstance(plain, FunctionType | Closure):
         raise cx.error("only a Python function can have a custom gradient", "wrap it in one")
@@ -84,7 +88,14 @@ def _call_ruled(
             cx, plain, things[:count], dict(zip(keyword_only, things[count:], strict=True))
         )
 
-    return custom.call_with_rule(cx, name, run, rule, given)
+    def run_rule(*things: Object) -> Object:
+        cx.rules.append(helper)
+        try:
+            return call(cx, rule, things, {})
+        finally:
+            cx.rules.pop()
+
+    return custom.call_with_rule(cx, name, run, run_rule, given)
 
 
 def _call_intrinsic(

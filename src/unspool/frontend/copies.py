@@ -13,10 +13,12 @@ unless one of two arrays that Python would share is written while the other is s
 from __future__ import annotations
 
 import bisect
+import functools
 import math
+import operator
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from unspool.analysis.aliases import Aliases
@@ -111,45 +113,58 @@ class _Timeline:
         life.writes = [time for time in life.writes if time < life.birth]
         life.birth = self.now
 
-    def ancestry(self, root: Value) -> tuple[set[tuple[Value, bool]], set[Copy]]:
-        """The arrays that `root` can stand for, and the copies on the way there.
+    def origins(self) -> dict[Value, int]:
+        """For each array, a set of bits for the originals that it can stand for.
 
-        An array is marked if its `Alloc` made it on an earlier trip: that is, if it stands after
-        a `head`, the earliest copy at the head of a loop through which the array was passed.
+        An original has a second bit for what its `Alloc` made on an earlier trip of a loop.
         """
-        seen = {(root, math.inf)}
-        pending, passed = list(seen), set()
-        while pending:
-            root, head = pending.pop()
-            if root in self.copies:
-                passed.add(self.copies[root])
-                new = set(self._sources(self.copies[root], head)) - seen
-                seen |= new
-                pending += new
-        ends = [(self.lives[root], root, head) for root, head in seen if root not in self.copies]
-        return {
-            (root, life.birth > head and not life.passed_on) for life, root, head in ends
-        }, passed
+        originals = [root for root in self.lives if root not in self.copies]
+        originals.sort(key=lambda root: self.lives[root].birth)
+        births, count = [self.lives[root].birth for root in originals], len(originals)
+        bits = {root: 1 << place for place, root in enumerate(originals)}
+        ageing = sum(bit for root, bit in bits.items() if not self.lives[root].passed_on)
+        bits |= dict.fromkeys(self.copies, 0)
+        changed = True
+        while changed:
+            changed = False
+            for root, copy in self.copies.items():
+                older = bisect.bisect_right(births, self.lives[root].birth)
+                first, later = (
+                    functools.reduce(operator.or_, (bits[r] for r in self._roots(sources)), 0)
+                    for sources in (copy.sources, copy.earlier)
+                )
+                aged = later & ageing >> older << older
+                found = first | (later ^ aged) | aged << count
+                changed, bits[root] = changed or found != bits[root], found
+        return bits
 
-    def _sources(self, copy: Copy, head: float) -> Iterator[tuple[Value, float]]:
-        crossed = min(head, self.lives[copy.handle].birth)
-        for sources, time in ((copy.sources, head), (copy.earlier, crossed)):
-            yield from ((root, time) for source in sources for root in self.aliases.roots(source))
+    def _roots(self, handles: Sequence[Value]) -> list[Value]:
+        roots = (root for handle in handles for root in self.aliases.roots(handle))
+        return [root for root in roots if root in self.lives]
+
+    def sites(self, roots: Iterable[Value]) -> set[Hashable]:
+        """Where these arrays, and those that they stand for, were copied."""
+        found = {root for root in roots if root in self.copies}
+        pending = list(found)
+        while pending:
+            copy = self.copies[pending.pop()]
+            new = (self.copies.keys() & self._roots([*copy.sources, *copy.earlier])) - found
+            found |= new
+            pending += new
+        return {self.copies[root].site for root in found}
 
 
 def noticeable(function: Function, copies: Sequence[Copy], aliases: Aliases) -> set[Hashable]:
     """The sites of the copies that could change what the function computes."""
     timeline = _Timeline(function, copies, aliases)
-    lives = dict(timeline.lives)
-    ancestry = {root: timeline.ancestry(root) for root in lives}
-    holders = defaultdict(list)
-    for root, (origins, _) in ancestry.items():
-        for origin in origins:
-            holders[origin].append(root)
-    sites = set()
-    for root, (origins, passed) in ancestry.items():
-        life = lives[root]
-        for twin in {twin for origin in origins if life.writes for twin in holders[origin]}:
-            if (twin is not root or life.start < life.birth) and life.disturbs(lives[twin]):
-                sites |= {copy.site for copy in passed | ancestry[twin][1]}
-    return sites
+    lives, origins = timeline.lives, timeline.origins()
+    involved = set()
+    for root, life in lives.items():
+        candidates = (
+            () if not life.writes else lives if root in timeline.copies else timeline.copies
+        )
+        for twin in candidates:
+            distinct = twin is not root or life.start < life.birth
+            if origins[root] & origins[twin] and distinct and life.disturbs(lives[twin]):
+                involved |= {root, twin}
+    return timeline.sites(involved)

@@ -16,6 +16,7 @@ from unspool.ir.traverse import captures
 from unspool.ir.types import holds_floats
 
 _Floats = Number | ArrayValue
+_Body = Callable[..., Object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ def _handle(thing: _Floats) -> Value:
 
 
 def call_with_rule(
-    cx: Tracer, name: str, helper: Callable[..., Object], rule: Object, args: Sequence[Object]
+    cx: Tracer, name: str, helper: _Body, rule: _Body, args: Sequence[Object]
 ) -> Object:
     """`helper(*args)`, under a `Custom` whose block is the rule."""
     inputs: list[_Floats] = []
@@ -137,7 +138,7 @@ def _refuse_side_channels(
 def _rule_block(
     cx: Tracer,
     name: str,
-    rule: Object,
+    rule: _Body,
     given: Sequence[Object],
     result: Object,
     outputs: Sequence[_Floats],
@@ -158,7 +159,7 @@ def _rule_block(
     with collect(cx.new_path({}).ops) as code:
         try:
             seen = _with_scalars(cx, result, results)
-            gradients = cx.call(rule, *given, seen, _map_floats(cx, result, cotangent))
+            gradients = rule(*given, seen, _map_floats(cx, result, cotangent))
         except Unreachable:
             raise cx.error(f"the rule of `{name}` always raises", "return its gradients") from None
         yields = tuple(

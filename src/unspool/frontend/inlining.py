@@ -8,7 +8,7 @@ from types import FunctionType
 
 from unspool.frontend import merging, objects, paths, scopes, source
 from unspool.frontend.source import Definition
-from unspool.frontend.state import RESULT, Closure, Exit, Frame, Path, Tracer
+from unspool.frontend.state import RESULT, Closure, Exit, Frame, Path, Tracer, is_internal
 from unspool.frontend.values import UNBOUND, ArrayValue, Bound, Invalid, Number, Object
 
 Callee = FunctionType | Closure
@@ -50,8 +50,9 @@ def inline(
         raise cx.error(f"`{name}` is a generator", "fill an array in a loop, and return that")
     given = _bind(cx, name, node.args, args, kwargs, default)
     variables = {key: objects.storable(cx, thing) for key, thing in given.items()}
-    known = (callee, *map(_known_part, variables.values()))
+    known = (callee, len(cx.rules), *map(_known_part, variables.values()))
     _refuse_recursion(cx, name, node, known)
+    cx.calls += not is_internal(function)
     cx.active.append((node, known))
     try:
         return enter(cx, Frame(name, scope, function, parent, caller, cx.site), variables)

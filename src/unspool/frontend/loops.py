@@ -15,7 +15,7 @@ from unspool.frontend import merging, paths
 from unspool.frontend.forms import Fixed, MaybeForm, NumberForm, form_of
 from unspool.frontend.joins import Arrival, Form, Join, parts
 from unspool.frontend.scopes import LoopFacts
-from unspool.frontend.state import RESULT, Exit, Path, Tracer
+from unspool.frontend.state import RESULT, Exit, Path, Tracer, Unreachable
 from unspool.frontend.values import ANYTHING, Key, Number, Object, Struct, clock
 from unspool.frontend.views import Place, Track, View
 from unspool.ir import build, nodes, ops
@@ -28,6 +28,7 @@ Forms: TypeAlias = dict[Key, Form]
 _FREE_ATTEMPTS = 3  # After these a guess can only widen, so that the search ends.
 _MOST_ATTEMPTS = 100
 _EXIT_FLAGS = {Exit.RETURN: "<returned>", Exit.BREAK: "<broke>"}
+_AFTERWARDS = {Exit.RETURN: Exit.RETURN, Exit.BREAK: Exit.DONE, Exit.NONE: Exit.NONE}
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,20 @@ class _Attempt:
             forms[key] = form_of(self.join, (key[1],), arrivals)
         return forms
 
+    def outcomes(self) -> list[Exit]:
+        """The ways in which the loop can end. A `break` differs only if there is an `else`."""
+        limit, exits = self.loop.limit, {path.exit for path in self.ends}
+        going = [self.stops.get(path, FALSE) for path in self.ends if path.exit is Exit.NONE]
+        if is_const(limit, nodes.ENDLESS):
+            going = [stop for stop in going if stop is not FALSE]
+        broken = Exit.BREAK in exits
+        possible = {
+            Exit.RETURN: Exit.RETURN in exits,
+            Exit.BREAK: broken and self.loop.has_else,
+            Exit.NONE: going or not isinstance(limit, Const) or (broken and not self.loop.has_else),
+        }
+        return [exit for exit, can in possible.items() if can]
+
     def emit(self, forms: Forms) -> Forms:
         join = self.join
         types = [param.type for param in self.params]
@@ -230,19 +245,15 @@ def run_serial(cx: Tracer, loop: Serial) -> None:
     start.variables.update(attempt.emit(forms))
     cx.path = start
     taken = {exit: start.variables.pop(key).value for exit, key in flags.items()}
-    exits = {path.exit for path in attempt.ends}
-    endless = is_const(loop.limit, nodes.ENDLESS) and all(
-        attempt.stops.get(path, FALSE) is FALSE for path in attempt.ends if path.exit is Exit.NONE
-    )
-    if endless and Exit.BREAK not in exits and Exit.RETURN in exits:
-        start.exit = Exit.RETURN
-        return
-    for exit, flag in taken.items():
-        if flag is not FALSE:
-            left, cx.path = paths.fork(cx, cx.path, flag)
-            left.exit = Exit.DONE if exit is Exit.BREAK else exit
-            if exit is Exit.RETURN:
-                del cx.path.variables[frame, RESULT]
+    *flagged, last = attempt.outcomes() or [None]
+    if last is None:
+        raise Unreachable
+    for exit in flagged:
+        left, cx.path = paths.fork(cx, cx.path, taken[exit])
+        left.exit = _AFTERWARDS[exit]
+        if exit is Exit.RETURN:
+            del cx.path.variables[frame, RESULT]
+    cx.path.exit = _AFTERWARDS[last]
 
 
 def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Attempt, Forms]:

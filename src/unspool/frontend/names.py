@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from unspool.frontend import objects
 from unspool.frontend.state import Tracer
-from unspool.frontend.values import ANYTHING, Object
+from unspool.frontend.values import ANYTHING, Number, Object
 from unspool.frontend.views import View
+from unspool.ir.core import Value
 
 
 def peek(cx: Tracer, name: str) -> Object:
@@ -24,6 +25,12 @@ def load(cx: Tracer, name: str) -> Object:
     return objects.bound(cx, thing, name)
 
 
+def _held_values(thing: Object) -> list[Value]:
+    if isinstance(thing, Number) and thing.known is None:
+        return [thing.value]
+    return [place.base for place in thing.places] if isinstance(thing, View) else []
+
+
 def store(cx: Tracer, name: str, thing: Object) -> None:
     owner = cx.frame.owner(name)
     if owner is None:
@@ -31,7 +38,7 @@ def store(cx: Tracer, name: str, thing: Object) -> None:
             f"compiled code cannot assign `{name}`, which is a variable of Python's",
             "return the new value, or keep it in an array",
         )
-    if isinstance(thing, View) and not cx.frame.internal:
-        for place in thing.places:
-            place.base.name = place.base.name or name
+    if name.isidentifier() and not cx.frame.internal:
+        for value in _held_values(thing):
+            value.name = value.name or name
     cx.store((owner, name), thing)

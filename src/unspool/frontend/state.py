@@ -25,6 +25,7 @@ from unspool.ir.types import Scalar
 
 MOST_NESTED = 40  # Loops and calls inside one another.
 MOST_STEPS = 200_000  # Statements and operations, once calls are inlined.
+MOST_CALLS = 5_000  # Places at which one of the user's functions is inlined.
 
 RESULT = "<result>"
 
@@ -136,11 +137,12 @@ class Tracer(Context):
         self.parameters = Parameters(self, _Recorder(self))
         self.captures = Captures(self, self.parameters, history)
         self.active: list[tuple[Definition, object]] = []  # Calls, and what they know.
+        self.rules: list[Object] = []  # The helpers whose custom gradients are being traced.
         self.loops: list[int] = []  # When each loop in progress began.
         self.counters: dict[Value, ast.For] = {}  # Of the loops that could be unrolled.
         self.parallels: dict[Value, Value] = {}
         self.assignments: dict[tuple[Key, int], tuple[Object, Location]] = {}
-        self.steps = 0
+        self.steps = self.calls = 0
 
     @abstractmethod
     def evaluate(self, node: ast.expr) -> Object:
@@ -174,9 +176,10 @@ class Tracer(Context):
 
     def _count_step(self) -> None:
         self.steps += 1
-        if max(self.steps, len(self.definitions)) > MOST_STEPS:
+        if max(self.steps, len(self.definitions)) > MOST_STEPS or self.calls > MOST_CALLS:
             raise self.error(
-                f"with its calls inlined, the function has more than {MOST_STEPS:,} operations",
+                f"with its helpers inlined, the function has more than {MOST_CALLS:,} calls "
+                f"or {MOST_STEPS:,} operations",
                 "call a helper from a loop, instead of from many places",
             )
         if len(self.active) + len(self.loops) > MOST_NESTED:

@@ -12,28 +12,20 @@ from weakref import WeakKeyDictionary
 
 from unspool.analysis.aliases import Aliases
 from unspool.errors import CompileError, Location
-from unspool.frontend import calls, expressions, objects, statements, structs
+from unspool.frontend import calls, expressions, statements
 from unspool.frontend.assumptions import Assumptions, Restart
 from unspool.frontend.captures import History, adopt
 from unspool.frontend.copies import noticeable
-from unspool.frontend.state import Closure, Tracer
+from unspool.frontend.results import Result
+from unspool.frontend.state import Tracer
 from unspool.frontend.values import (
-    ArrayValue,
-    Bound,
-    Composite,
-    Intrinsic,
-    Maybe,
-    Number,
     Object,
-    Struct,
-    kind_of,
 )
-from unspool.frontend.views import View
 from unspool.ir.core import Block, Function, Value, at
 from unspool.ir.traverse import definitions
 from unspool.ir.types import Scalar
 from unspool.ir.verifier import verify, verifying
-from unspool.structure import Leaf, Node, Static, Structure
+from unspool.structure import Leaf, Structure
 
 
 @dataclass(frozen=True)
@@ -53,6 +45,8 @@ class Trace:
     dense: tuple[int, ...]  # Leaves that were offered strided, and must be passed in C order.
     # The counter of each loop written with `parallel`, and the index that the user sees.
     parallels: Mapping[Value, Value]
+    # The parts of the result that are an argument itself: their way into `result`, and its name.
+    returned: Mapping[tuple[int, ...], str]
     needs_order: bool  # Whether the IR would differ for another order of derivative.
 
 
@@ -119,6 +113,7 @@ def _settled(
 
 
 def _start_of(function: Any) -> Location:
+    function = inspect.unwrap(function)
     while not hasattr(function, "__code__") and hasattr(function, "func"):
         function = function.func
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
@@ -138,18 +133,19 @@ def _attempt(
         name: cx.parameters.argument(name, part, examples) for name, part in parameters.items()
     }
     bound = inspect.BoundArguments(inspect.signature(function), given)
-    yields: list[Value] = []
-    result: list[Structure] = [Static(None)]
+    result = Result(cx, given)
 
     def body() -> None:
         callee = cx.captures.held(function, "self")
-        result[0] = _flattened(cx, calls.call(cx, callee, bound.args, bound.kwargs), yields)
+        result.structure = result.take(calls.call(cx, callee, bound.args, bound.kwargs), ())
 
     with at(cx.location):
         cx.follow(cx.path, body)
     params = cx.parameters.values
     code = (*cx.parameters.prologue, *cx.path.ops)
-    traced = Function(cx.location.function, Block(tuple(params.values()), code, tuple(yields)))
+    traced = Function(
+        cx.location.function, Block(tuple(params.values()), code, tuple(result.yields))
+    )
     if verifying():
         verify(traced)
     _check_guesses(cx, traced)
@@ -157,12 +153,13 @@ def _attempt(
     lengths = cx.assumptions.lengths.items()
     return Trace(
         traced,
-        result[0],
+        result.structure,
         tuple(cx.captures.leaves),
         cx.captures.fetcher(),
         tuple((numbers[key], axis, length) for (key, axis), length in lengths if key in numbers),
         tuple(sorted(numbers[key] for key in cx.assumptions.dense if key in numbers)),
         cx.parallels,
+        result.returned,
         cx.needs_order,
     )
 
@@ -189,28 +186,3 @@ def _check_guesses(cx: Tracer, function: Function) -> None:
         cx.assumptions.overlapping |= overlapping
         cx.assumptions.by_reference |= copied
         raise Restart
-
-
-def _flattened(cx: Tracer, thing: Object, yields: list[Value]) -> Structure:
-    if isinstance(thing, Maybe):
-        reason = (
-            f"`{cx.location.function}` returns None on some paths and {kind_of(thing)} on others"
-        )
-        raise cx.error(reason, "return the same kind of value on every path, with a flag beside it")
-    thing = objects.ready(cx, thing)
-    if isinstance(thing, Number):
-        yields.append(thing.value)
-        return Leaf(thing.type, thing.weak)
-    if isinstance(thing, ArrayValue):
-        whole = thing if isinstance(thing, View) and thing.whole else cx.copy(thing)
-        yields.append(whole.places[0].base)
-        return Leaf(yields[-1].type)
-    if isinstance(thing, Struct | dict | tuple | list):
-        cls = thing.cls if isinstance(thing, Struct) else type(thing)
-        parts = structs.fields(cx, thing) if isinstance(thing, Struct) else thing
-        items = parts if isinstance(parts, dict) else dict(enumerate(parts))
-        return Node(cls, tuple(items), tuple(_flattened(cx, x, yields) for x in items.values()))
-    if isinstance(thing, Closure | Bound | Intrinsic | Composite | slice):
-        reason = f"a compiled function cannot return {kind_of(thing)} that it made"
-        raise cx.error(reason, "return numbers, arrays, or tuples and structs of them")
-    return Static(thing)

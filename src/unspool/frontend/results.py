@@ -1,0 +1,60 @@
+"""Taking apart what the traced function returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from unspool.frontend import objects, structs
+from unspool.frontend.state import Closure, Tracer
+from unspool.frontend.values import (
+    ArrayValue,
+    Bound,
+    Composite,
+    Intrinsic,
+    Maybe,
+    Number,
+    Object,
+    Struct,
+    kind_of,
+)
+from unspool.frontend.views import View
+from unspool.ir.core import Value
+from unspool.structure import Leaf, Node, Static, Structure
+
+
+class Result:
+    def __init__(self, cx: Tracer, arguments: Mapping[str, Object]) -> None:
+        self.cx, self.arguments = cx, arguments
+        self.structure: Structure = Static(None)
+        self.yields: list[Value] = []
+        self.returned: dict[tuple[int, ...], str] = {}
+
+    def take(self, thing: Object, way: tuple[int, ...]) -> Structure:
+        """A view of part of an array is returned as a copy."""
+        cx = self.cx
+        if isinstance(thing, Maybe):
+            raise cx.error(
+                f"`{cx.location.function}` returns {kind_of(thing)} on some paths only",
+                "return the same kind of value on every path, with a flag beside it",
+            )
+        thing = objects.ready(cx, thing)
+        if isinstance(thing, Number):
+            self.yields.append(thing.value)
+            return Leaf(thing.type, thing.weak)
+        if isinstance(thing, ArrayValue):
+            whole = thing if isinstance(thing, View) and thing.whole else cx.copy(thing)
+            self.yields.append(whole.places[0].base)
+            return Leaf(self.yields[-1].type)
+        if isinstance(thing, Struct | dict | tuple | list):
+            return self._container(thing, way)
+        if isinstance(thing, Closure | Bound | Intrinsic | Composite | slice):
+            reason = f"a compiled function cannot return {kind_of(thing)} that it made"
+            raise cx.error(reason, "return numbers, arrays, or tuples and structs of them")
+        return Static(thing)
+
+    def _container(self, thing: Object, way: tuple[int, ...]) -> Node:
+        self.returned |= {way: name for name, given in self.arguments.items() if given is thing}
+        parts = structs.fields(self.cx, thing) if isinstance(thing, Struct) else thing
+        items = parts if isinstance(parts, dict) else dict(enumerate(parts))
+        children = tuple(self.take(item, (*way, n)) for n, item in enumerate(items.values()))
+        return Node(thing.cls if isinstance(thing, Struct) else type(thing), tuple(items), children)
