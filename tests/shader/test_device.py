@@ -11,6 +11,7 @@ from shaders import vulkan, vulkan_means, wgpu_device
 
 import unspool
 from unspool import parallel
+from unspool.backends import shader
 from unspool.backends.gpu.device import DeviceError
 from unspool.backends.shader.dialects import WGSL
 
@@ -50,6 +51,12 @@ def test_a_missing_device_is_never_replaced_by_the_cpu():
     vulkan()
     with pytest.raises(RuntimeError, match=r"(?s)no Metal device.*hint"):
         unspool.jit(total, device="metal")(np.ones(3, np.float32))
+
+
+def test_a_software_driver_is_not_passed_off_as_a_gpu():
+    if vulkan().is_software and sys.platform != "darwin":
+        with pytest.warns(RuntimeWarning, match="software driver"):
+            assert shader.backend("gpu") is shader.backend("vulkan")
 
 
 def test_a_device_without_float64_refuses_it_and_runs_float32(monkeypatch):

@@ -19,7 +19,7 @@ from unspool.backends.shader.layout import comment
 
 CASES = corpus.load(Path(corpus.__file__).with_name("cases"))
 EACH_CASE = [
-    pytest.param(case, id=case.name, marks=pytest.mark.exhaustive if k % 12 else ())
+    pytest.param(case, id=case.name, marks=pytest.mark.exhaustive if k % 48 else ())
     for k, case in enumerate(CASES)
 ]
 X = np.linspace(0.1, 2, 300, dtype=np.float32)

@@ -4,16 +4,31 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import sys
+import threading
+import warnings
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from unspool.backends.gpu.backend import GpuBackend
     from unspool.ir.core import Function
 
+_opening = threading.Lock()
+
+
+def backend(name: str) -> GpuBackend:
+    """The back end for "vulkan", "metal", or "gpu", which is the system's own of the two."""
+    native = "metal" if sys.platform == "darwin" else "vulkan"
+    with _opening:
+        opened, is_software = _open(native if name == "gpu" else name)
+    if name == "gpu" and is_software:
+        message = f"no GPU was found, so device='gpu' is the software driver {opened.description}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return opened
+
 
 @functools.cache
-def backend(name: str) -> GpuBackend:
-    """The back end for "vulkan", "metal", or "gpu", which is either. Raises `DeviceError`."""
+def _open(name: str) -> tuple[GpuBackend, bool]:
     from unspool.backends.gpu.backend import GpuBackend
     from unspool.backends.gpu.device import DeviceError
 
@@ -24,7 +39,8 @@ def backend(name: str) -> GpuBackend:
         )
     from unspool.backends.shader.adapters import open_device
 
-    return GpuBackend(open_device(name))
+    device = open_device(name)
+    return GpuBackend(device), device.is_software
 
 
 def export(function: Function, target: str) -> dict[str, str | bytes]:

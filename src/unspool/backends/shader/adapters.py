@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import warnings
 from typing import Any
 
 import wgpu
@@ -17,7 +16,10 @@ from unspool.backends.shader.device import WgpuDevice, refuse_after_fork
 from unspool.backends.shader.machine import Abilities
 from unspool.backends.shader.probe import measure
 
-_INTERFACES = {"vulkan": ("Vulkan",), "metal": ("Metal",), "gpu": ("Metal", "Vulkan")}
+_WAYS_OUT = {
+    "vulkan": "install your GPU's Vulkan driver and the Vulkan loader, or use device='cpu'",
+    "metal": "Metal exists only on Apple's systems; elsewhere use device='vulkan'",
+}
 _PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _FEATURES = {
     "int64": {"shader-int64"},
@@ -39,16 +41,10 @@ def _start_wgpu() -> int:
 
 def _best_adapter(name: str) -> Any:
     refuse_after_fork(_start_wgpu())
-    interfaces = _INTERFACES[name]
     adapters = wgpu.gpu.enumerate_adapters_sync()
-    found = [adapter for adapter in adapters if adapter.info["backend_type"] in interfaces]
+    found = [adapter for adapter in adapters if adapter.info["backend_type"] == name.title()]
     if not found:
-        hint = (
-            "Metal exists only on Apple's systems; elsewhere use device='vulkan'"
-            if name == "metal"
-            else "install your GPU's Vulkan driver and the Vulkan loader, or use device='cpu'"
-        )
-        raise DeviceError(f"no {' or '.join(interfaces)} device was found\nhint: {hint}")
+        raise DeviceError(f"no {name.title()} device was found\nhint: {_WAYS_OUT[name]}")
     rank = {kind: place for place, kind in enumerate(_PREFERENCE)}
     return min(found, key=lambda adapter: rank.get(adapter.info["adapter_type"], rank["Unknown"]))
 
@@ -66,7 +62,4 @@ def open_device(name: str) -> WgpuDevice:
     # Never close it, even at exit. Closing waits for the driver's threads, which a forked child
     # lacks, and for any kernel that Ctrl-C left running.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
-    if name == "gpu" and device.is_software:
-        message = f"no GPU was found, so device='gpu' is the software driver {device.description}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return device

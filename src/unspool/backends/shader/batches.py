@@ -47,9 +47,9 @@ class Queue:
         self._groups: dict[_GroupKey, Any] = {}
         self._batch = 0
         self._running: Any = None  # Tells when the last full batch is done.
-        self._start_batch()
+        self.start_batch()
 
-    def _start_batch(self) -> None:
+    def start_batch(self) -> None:
         self._batch += 1
         self._encoder: Any = None
         self._pass: Any = None
@@ -76,7 +76,7 @@ class Queue:
                 self._device.queue.write_buffer(self._uniforms, 0, self._parameters)
             self._device.queue.submit([commands])
         finally:
-            self._start_batch()
+            self.start_batch()
 
     def _submit_full_batch(self) -> None:
         """Staying at most two batches ahead bounds the memory held, and the wait after Ctrl-C."""
@@ -98,6 +98,7 @@ class Queue:
         if memory.batch == self._batch:
             self.submit()  # A write goes ahead of whatever has not been submitted.
         self._device.queue.write_buffer(memory.buffer, 0, data)
+        self._commands()  # wgpu holds a copy of the data until something is submitted.
 
     def download(self, memory: Memory, offset: int, size: int) -> np.ndarray:
         staging = self._readback

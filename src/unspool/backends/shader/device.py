@@ -49,6 +49,8 @@ class WgpuDevice:
         self.description = f"{info['device']} ({info['description'] or info['backend_type']})"
         self.is_software = info["adapter_type"] == "CPU"
         self.bindings = limits["max-storage-buffers-per-shader-stage"]
+        if name == "metal":
+            self.bindings -= 2  # The parameters and wgpu's table of sizes take the same slots.
         largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"])
         software_threads = _SOFTWARE_THREADS_PER_CORE * (os.cpu_count() or 1)
         self.limits = Limits(
@@ -76,6 +78,9 @@ class WgpuDevice:
                 yield
                 if self._depth == 1:
                     self._queue.submit()
+            except KeyboardInterrupt:
+                self._queue.start_batch()  # The one in hand may end in half a command.
+                raise
             except wgpu.GPUOutOfMemoryError as error:
                 raise MemoryError(f"{self.description} is out of memory") from error
             except wgpu.GPUError as error:

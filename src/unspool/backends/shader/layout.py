@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from unspool.backends.shader.machine import Instruction
+from unspool.errors import Location
 from unspool.ir import nodes
 from unspool.ir.core import Apply, Block, Op, Value
 
@@ -23,13 +25,16 @@ def comment(text: str) -> str:
     return f"// {plain[:_LONGEST_COMMENT]}".rstrip()
 
 
+def short_place(location: Location) -> str:
+    return f"{os.path.basename(location.file)}:{location.line}"
+
+
 def fill(template: str, operands: Sequence[str], **fields: object) -> str:
     """`template.format`, with parentheses round each operand that might otherwise come apart."""
 
     def protect(found: re.Match[str]) -> str:
-        if (found["open"] and found["close"] is not None) or _is_whole(
-            operands[int(found["place"])]
-        ):
+        alone = found["open"] and found["close"] is not None
+        if alone or _is_whole(operands[int(found["place"])]):
             return found[0]
         return f"{found['open'] or ''}({{{found['place']}}})"
 

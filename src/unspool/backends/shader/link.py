@@ -55,6 +55,7 @@ def link(
         f"{array}  {comment(label)}" if label else array
         for array, label in zip(arrays, labels, strict=True)
     ]
+    members = ["params", *(f"array{k}" for k in range(len(arrays))), *shader["shared"]]
     module = skeleton["module"].format(
         name=shader["name"],
         size=size,
@@ -68,9 +69,7 @@ def link(
             for k, array in enumerate(arrays)
         ),
         reserved="".join(shared("reserve")),
-        members=", ".join(
-            ["params", *(f"array{k}" for k in range(len(arrays))), *shader["shared"]]
-        ),
+        members=", ".join(members),
     )
     return f"{shader['title']}\n{module}"
 

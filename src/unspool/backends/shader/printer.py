@@ -6,7 +6,6 @@ Every identifier is made up here. A user's names and lines appear only in commen
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,7 +15,7 @@ from unspool.backends.gpu.device import DeviceError
 from unspool.backends.shader import floats, integers
 from unspool.backends.shader.definitions import definition_of, is_pair
 from unspool.backends.shader.dialects import Dialect
-from unspool.backends.shader.layout import INDENT, comment, fill, nestable
+from unspool.backends.shader.layout import INDENT, comment, fill, nestable, short_place
 from unspool.backends.shader.machine import (
     Abilities,
     Definition,
@@ -46,7 +45,9 @@ class Library:
     def type(self, type: Scalar) -> str:
         if type is F64 and not self.abilities.float64:
             reason = "this needs float64, which the device or target does not have"
-            hint = "pass only float32 arrays and ask for no float64, or use another device"
+            hint = (
+                "pass float32 arrays, at least one, and no float64; or use another device"
+            )
             raise DeviceError(describe(reason, self.location, hint=hint))
         return self.dialect.types["pair" if is_pair(type, self.abilities) else str(register(type))]
 
@@ -186,8 +187,7 @@ class Printer:
     def locate(self, location: Location | None) -> None:
         if location is not None and location != self.location:
             self.location = self.library.location = location
-            place = f"{os.path.basename(location.file)}:{location.line}"
-            self.line(comment(f"{place}  {location.source}"))
+            self.line(comment(f"{short_place(location)}  {location.source}"))
 
     def compute(self, name: str, op: Op) -> None:
         result = op.result.scalar if op.results else None
