@@ -12,7 +12,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from unspool import trees
 from unspool.bridges import xla
-from unspool.bridges.operations import Kernels, Operation
+from unspool.bridges.bridged import Bridged
+from unspool.bridges.operations import Operation
 from unspool.bridges.shapes import Shape
 from unspool.ir.types import BOOL, I64, Array, Scalar
 from unspool.runtime.tracebacks import without_frames
@@ -34,30 +35,30 @@ def function(f: Any = None, *, memory: int | None = None) -> Any:
     """
     if f is None:
         return functools.partial(function, memory=memory)
-    kernels = Kernels(f, _classify, shows_writes=False, device="cpu", memory=memory)
+    return _OnArrays(f, "cpu", memory)
+
+
+class _OnArrays(Bridged):
+    shows_writes = False
 
     @without_frames
-    @functools.wraps(f, updated=())
-    def on_arrays(*args: Any, **kwargs: Any) -> Any:
-        kernel, given = kernels.find(args, kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        kernel, given = self.find(args, kwargs)
         shapes = kernel.shapes(given, _known_number)
         inputs = list(map(_operand, given, kernel.operation.inputs))
         outputs = _apply(kernel.operation, shapes, inputs)
         return kernel.result([outputs[place] for place, _ in kernel.returns])
 
-    return on_arrays
-
-
-def _classify(value: Any, precision: Scalar, path: str) -> Leaf | None:
-    """An array without axes is a number, and a weakly typed one is a Python number."""
-    if not isinstance(value, jax.Array):
-        return None
-    element = trees.element_of(str(value.dtype), path, "an array")
-    if value.ndim:
-        return Leaf(Array(element, (None,) * value.ndim))
-    if not jax.typeof(value).weak_type:
-        return Leaf(element)
-    return Leaf(precision if element.is_float else BOOL if element is BOOL else I64, weak=True)
+    def classify(self, value: Any, precision: Scalar, path: str) -> Leaf | None:
+        """An array without axes is a number, and a weakly typed one is a Python number."""
+        if not isinstance(value, jax.Array):
+            return None
+        element = trees.element_of(str(value.dtype), path, "an array")
+        if value.ndim:
+            return Leaf(Array(element, (None,) * value.ndim))
+        if not jax.typeof(value).weak_type:
+            return Leaf(element)
+        return Leaf(precision if element.is_float else BOOL if element is BOOL else I64, weak=True)
 
 
 def _known_number(value: Any) -> Any:

@@ -8,7 +8,12 @@ from typing import Any, overload
 
 import torch
 
+from unspool import trees
 from unspool.bridges import torch_calls, torch_graphs
+from unspool.bridges.bridged import Bridged
+from unspool.bridges.torch_operations import has_data
+from unspool.ir.types import BOOL, I64, Array, Scalar
+from unspool.structure import Leaf
 
 __all__ = ["function"]
 
@@ -30,13 +35,33 @@ def function(f: Any = None, *, device: str | None = None, memory: int | None = N
     """
     if f is None:
         return functools.partial(function, device=device, memory=memory)
-    kernels = torch_calls.kernels_of(f, device, memory)
-    number = torch_graphs.register(kernels)
+    return _OnTensors(f, device, memory)
 
-    @functools.wraps(f, updated=())
-    def on_tensors(*args: Any, **kwargs: Any) -> Any:
+
+class _OnTensors(Bridged):
+    shows_writes = True
+
+    def __init__(self, f: _Function, device: str | None = None, memory: int | None = None) -> None:
+        super().__init__(f, device, memory)
+        self._key = torch_graphs.register(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return torch_graphs.call(number, args, kwargs)
-        return torch_calls.call(kernels, args, kwargs)
+            return torch_graphs.call(self._key, args, kwargs)
+        return torch_calls.call(self, args, kwargs)
 
-    return on_tensors
+    def classify(self, value: Any, precision: Scalar, path: str) -> Leaf | None:
+        """A tensor without axes is a number."""
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            kinds = {torch.SymInt: I64, torch.SymFloat: precision, torch.SymBool: BOOL}
+            return Leaf(kinds[type(value)], weak=True)
+        if not isinstance(value, torch.Tensor):
+            return None
+        if value.layout != torch.strided or value.is_nested:
+            raise trees.Unsupported(path, "a sparse or nested tensor", "pass dense tensors")
+        element = trees.element_of(str(value.dtype).removeprefix("torch."), path, "a tensor")
+        if value.ndim == 0:
+            return Leaf(element)
+        return Leaf(
+            Array(element, (None,) * value.ndim, has_data(value) and not value.is_contiguous())
+        )

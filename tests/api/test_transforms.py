@@ -323,3 +323,18 @@ def test_a_custom_gradient_holds_on_either_side_of_jit():
 def test_a_namespace_is_a_struct():
     gradient = grad(lawful)(SimpleNamespace(gain=2.0, weights=X, count=3))
     assert (gradient.gain, gradient.count) == (-5.25, None)
+
+
+def test_a_struct_that_is_returned_is_the_same_object():
+    def advance(scale, law):
+        law.weights[0] *= scale
+        return law.weights[0], law
+
+    law = Law(0.1, X.copy(), 3)
+    assert jit(advance)(2.0, law)[1] is law
+    ((_, same), gradient) = value_and_grad(advance, has_aux=True)(2.0, law)
+    assert same is law
+    assert gradient == 1.0
+    (_, same), (_, tangent) = jvp(advance)(2.0, law, tangents=1.0)
+    assert same is law
+    assert tangent.weights.tolist() == [2, 0, 0]

@@ -1,5 +1,9 @@
 """Kernels in PyTorch's autograd, against PyTorch's own operations."""
 
+import math
+import pickle
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 from bridged import Law, fill, gather, relax, roughness, steps
@@ -147,3 +151,25 @@ def test_a_decomposition_is_traced_again_for_each_order():
 
     assert torch.autograd.gradcheck(function(largest), (random(2, 2),))
     assert torch.autograd.gradgradcheck(function(largest), (random(2, 2),))
+
+
+class Ends(NamedTuple):
+    first: torch.Tensor
+    last: torch.Tensor
+
+
+@function
+def ends(x, *, through=math.sin):
+    return Ends(through(x[0]), x[-1]), {"all": 2.0 * x}
+
+
+def test_named_tuples_dicts_and_functions_cross_a_compiled_graph():
+    compiled = torch.compile(ends, fullgraph=True, backend="aot_eager")
+    x = random(3)
+    same(compiled(x, through=math.cos), (Ends(x[0].cos(), x[-1]), {"all": 2 * x}))
+
+
+def test_functions_pickle_whether_decorated_or_not():
+    x = random(7)
+    same(pickle.loads(pickle.dumps(ends))(x), ends(x))
+    same(pickle.loads(pickle.dumps(rough))(x, 2.0, 1), rough(x, 2.0, 1))

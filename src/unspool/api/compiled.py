@@ -23,7 +23,7 @@ Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
 
 
-class Compiled(Generic[P, R]):
+class Compiled(pickling.Wrapper, Generic[P, R]):
     """A function that compiles itself for the types of its arguments when it is called."""
 
     __module__ = "unspool"
@@ -97,16 +97,8 @@ class Compiled(Generic[P, R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         recipe = self._dispatcher.recipe
-        owner = pickling.named_like(recipe.function)
-        if isinstance(owner, Compiled) and owner._dispatcher.recipe.function is recipe.function:
-            recipe = replace(recipe, function=owner._undecorated)
+        recipe = replace(recipe, function=pickling.findable(recipe.function))
         return _rebuild, (recipe, self._bound, pickling.sources(recipe.function))
-
-    @functools.cached_property
-    def _undecorated(self) -> Callable[..., Any]:
-        """The function under a name that pickle can find, as this object has taken its own."""
-        function = self._dispatcher.recipe.function
-        return pickling.renamed(function, f"{function.__qualname__}._undecorated")
 
 
 def _rebuild(

@@ -12,16 +12,29 @@ from types import CodeType, FunctionType
 from typing import Any
 
 
-def named_like(function: Callable[..., Any]) -> object:
-    """Whatever now has the name that pickle would look `function` up by."""
+class Wrapper:
+    """As a decorator it takes its function's name, by which pickle would look for that function."""
+
+    __wrapped__: Callable[..., Any]
+
+    @functools.cached_property
+    def _undecorated(self) -> Callable[..., Any]:
+        """A copy of the function that pickle can find, here."""
+        return _renamed(self.__wrapped__, f"{self.__wrapped__.__qualname__}._undecorated")
+
+
+def findable(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
         module = sys.modules[function.__module__]
-        return functools.reduce(getattr, function.__qualname__.split("."), module)
+        owner: object = functools.reduce(getattr, function.__qualname__.split("."), module)
     except (KeyError, AttributeError):
-        return None
+        return function
+    if isinstance(owner, Wrapper) and owner.__wrapped__ is function:
+        return owner._undecorated
+    return function
 
 
-def renamed(function: Any, qualname: str) -> FunctionType:
+def _renamed(function: Any, qualname: str) -> FunctionType:
     copy = FunctionType(
         function.__code__,
         function.__globals__,

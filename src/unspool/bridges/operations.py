@@ -10,14 +10,12 @@ from typing import Any
 from unspool import trees
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import written_roots
-from unspool.api.compiled import derive
 from unspool.bridges.shapes import Shape, result_shapes
 from unspool.ir import build
 from unspool.ir.core import Function, Value
 from unspool.ir.traverse import Rewriter
 from unspool.ir.types import Array, Type
 from unspool.runtime import stages
-from unspool.runtime.dispatch import remember
 from unspool.runtime.recipes import Recipe
 from unspool.runtime.specialization import Flattened, Traced
 from unspool.runtime.stages import Positions, Stage
@@ -144,29 +142,3 @@ def _copy(array: Value) -> Value:
     copy = build.alloc(array.array.element, build.shape(array), name=array.name)
     build.copy_into(copy, array)
     return copy
-
-
-class Kernels:
-    """The kernels of one function, found by the structure of a call's arguments."""
-
-    def __init__(
-        self, f: Callable[..., Any], classify: trees.Classifier, shows_writes: bool, **options: Any
-    ) -> None:
-        compiled = derive(f, lambda _: (), **options)
-        self._dispatcher, self._bound = compiled._dispatcher, compiled._bound
-        if self._dispatcher.recipe.steps:
-            raise TypeError("pass the function itself, and let the framework differentiate it")
-        self._classify = classify
-        self._shows_writes = shows_writes
-        self._known: dict[Any, tuple[Kernel, ...]] = {}
-
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, list[Any]]:
-        """The kernel, and its operation's inputs: the call's leaves, then the captured values."""
-        call = self._dispatcher.flattened(self._bound + args, kwargs, self._classify)
-        key = tuple(call.structures.values())
-        for kernel in self._known.get(key, ()):
-            if (given := kernel.complete(call.leaves)) is not None:
-                return kernel, given
-        kernel = Kernel(self._dispatcher.recipe, call, self._shows_writes)
-        remember(self._known, key, kernel)
-        return kernel, kernel.first_arguments(call)

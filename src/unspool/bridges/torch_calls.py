@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,7 +11,8 @@ import torch
 from torch.autograd import forward_ad
 
 from unspool import trees
-from unspool.bridges.operations import Kernel, Kernels
+from unspool.bridges.bridged import Bridged
+from unspool.bridges.operations import Kernel
 from unspool.bridges.torch_operations import (
     Runner,
     Shapes,
@@ -24,34 +25,13 @@ from unspool.bridges.torch_operations import (
     wrapped,
 )
 from unspool.errors import CompileError
-from unspool.ir.types import BOOL, I64, Array, Scalar
 from unspool.runtime.arguments import snapshot, write_back
 from unspool.runtime.tracebacks import without_frames
-from unspool.structure import Leaf
-
-
-def kernels_of(f: Callable[..., Any], device: str | None, memory: int | None) -> Kernels:
-    return Kernels(f, _classify, shows_writes=True, device=device, memory=memory)
-
-
-def _classify(value: Any, precision: Scalar, path: str) -> Leaf | None:
-    """A tensor without axes is a number."""
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        kinds = {torch.SymInt: I64, torch.SymFloat: precision, torch.SymBool: BOOL}
-        return Leaf(kinds[type(value)], weak=True)
-    if not isinstance(value, torch.Tensor):
-        return None
-    if value.layout != torch.strided or value.is_nested:
-        raise trees.Unsupported(path, "a sparse or nested tensor", "pass dense tensors")
-    element = trees.element_of(str(value.dtype).removeprefix("torch."), path, "a tensor")
-    if value.ndim == 0:
-        return Leaf(element)
-    return Leaf(Array(element, (None,) * value.ndim, has_data(value) and not value.is_contiguous()))
 
 
 @without_frames
-def call(kernels: Kernels, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    kernel, given = kernels.find(args, kwargs)
+def call(function: Bridged, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    kernel, given = function.find(args, kwargs)
     return kernel.result(leaves_of_result(kernel, given))
 
 

@@ -19,27 +19,27 @@ import torch
 
 from unspool import trees
 from unspool.bridges import torch_calls
-from unspool.bridges.operations import Kernels
+from unspool.bridges.bridged import Bridged
 from unspool.structure import Node, Static, Structure
 
 # A structure in nested tuples, which Dynamo treats as a constant: () for a leaf, (value,) for
 # something static, and (class, keys, children) for the rest.
 Outline = tuple[Any, ...]
 
-_functions: WeakValueDictionary[int, Kernels] = WeakValueDictionary()
+_functions: WeakValueDictionary[str, Bridged] = WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def register(kernels: Kernels) -> int:
-    """A number by which graphs can name the function."""
-    number = next(_numbers)
-    _functions[number] = kernels
-    return number
+def register(function: Bridged) -> str:
+    """A key for `call`. It is text because Dynamo makes symbols of ints that vary."""
+    key = str(next(_numbers))
+    _functions[key] = function
+    return key
 
 
-def call(number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves: list[Any] = []
-    site = _new_site(number, _outline((args, kwargs), leaves))
+    site = _new_site(key, _outline((args, kwargs), leaves))
     results = _node(site, *leaves)
     return _filled(_result_outline(site), iter(results))
 
@@ -65,12 +65,22 @@ def _filled(outline: Outline, leaves: Iterator[Any]) -> Any:
     if len(outline) < 3:
         return outline[0] if outline else next(leaves)
     cls, keys, parts = outline
-    return trees.assemble(cls, keys, [_filled(part, leaves) for part in parts])
+    if isinstance(cls, str):
+        cls = getattr(_ResultClasses, cls)
+    children = [_filled(part, leaves) for part in parts]
+    # Dynamo cannot follow `tuple.__new__` on a named tuple.
+    return cls(*children) if hasattr(cls, "_fields") else trees.assemble(cls, keys, children)
+
+
+class _ResultClasses:
+    """Dynamo can build an instance only of a class that it reaches from a global."""
 
 
 def _outline_of(form: Structure) -> Outline:
     if isinstance(form, Node):
-        return form.cls, form.keys, tuple(map(_outline_of, form.children))
+        name = f"class_{id(form.cls)}"
+        setattr(_ResultClasses, name, form.cls)
+        return name, form.keys, tuple(map(_outline_of, form.children))
     return (form.value,) if isinstance(form, Static) else ()
 
 
@@ -78,7 +88,7 @@ def _outline_of(form: Structure) -> Outline:
 class _Site:
     """One call in a graph."""
 
-    kernels: Kernels
+    function: Bridged
     arguments: Outline
     result: Outline = ()  # Dynamo runs the node before it asks for this.
 
@@ -87,8 +97,8 @@ _sites: list[_Site] = []
 
 
 @torch.compiler.assume_constant_result
-def _new_site(number: int, arguments: Outline) -> int:
-    _sites.append(_Site(_functions[number], arguments))
+def _new_site(key: str, arguments: Outline) -> int:
+    _sites.append(_Site(_functions[key], arguments))
     return len(_sites) - 1
 
 
@@ -101,6 +111,6 @@ def _result_outline(site: int) -> Outline:
 def _node(number: int, *leaves: Any) -> tuple[torch.Tensor, ...]:
     site = _sites[number]
     args, kwargs = _filled(site.arguments, iter(leaves))
-    kernel, given = site.kernels.find(args, kwargs)
+    kernel, given = site.function.find(args, kwargs)
     site.result = _outline_of(kernel.trace.result)
     return tuple(torch_calls.leaves_of_result(kernel, given))

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unspool import trees
+from unspool.backends.cpu import Cpu
+from unspool.backends.cpu.executable import thread_count
 from unspool.backends.protocol import Backend
 from unspool.runtime import code
 from unspool.runtime.stages import Stage, Variant
 
 if TYPE_CHECKING:
-    from unspool.backends.cpu import Cpu
     from unspool.backends.gpu.backend import GpuBackend
 
 NAMES = ("cpu", "cuda", "vulkan", "metal", "gpu")
@@ -59,14 +60,10 @@ class _Cpu(Device):
     backend: Cpu
 
     def __init__(self) -> None:
-        from unspool.backends.cpu import Cpu
-
         self.backend = Cpu()
 
     @property
     def description(self) -> str:
-        from unspool.backends.cpu.executable import thread_count
-
         return f"{self.backend.target.cpu}, {thread_count()} threads"
 
 

@@ -43,14 +43,17 @@ class Dispatcher:
             if "tangents" not in kwargs:
                 raise TypeError(f"{self.name}(): missing the keyword argument 'tangents'")
             tangents = kwargs.pop("tangents")
-        specialization, given = self.find(args, kwargs)
-        return specialization.run(given, tangents)
+        values = self._bind(args, kwargs)
+        specialization, given = self._find(values)
+        return specialization.run(given, tangents, values)
 
     def find(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Specialization, list[Any]]:
         """The specialization, and its arguments: the call's leaves, then the captured values."""
-        values = self._bind(args, kwargs)
+        return self._find(self._bind(args, kwargs))
+
+    def _find(self, values: Sequence[Any]) -> tuple[Specialization, list[Any]]:
         parts: list[Any] = []
         leaves: list[Any] = []
         try:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unspool import structure
@@ -65,27 +66,40 @@ class Plan:
     stage: Stage
     result: Structure
     returns: Location | None  # For errors about the result.
+    # The structs and containers in the result that are arguments: their paths, and their numbers.
+    arguments: Mapping[tuple[int, ...], int] = field(default_factory=dict)
     tangents: Choice | None = None  # What the call's `tangents=` stand for.
     pullback: Plan | None = None  # For `vjp`: takes a cotangent for each float result as well.
 
+    def giving(self, stage: Stage, derivative: Structure, with_value: bool) -> Plan:
+        """`stage` gives this plan's results and then the leaves of `derivative`."""
+        if with_value:
+            arguments = {(0, *path): number for path, number in self.arguments.items()}
+            result = _tuple(self.result, derivative)
+            return replace(self, stage=stage, result=result, arguments=arguments)
+        stage = stages.last(stage, len(list(structure.leaves(derivative))))
+        return replace(self, stage=stage, result=derivative, arguments={})
+
     @property
     def float_results(self) -> Positions:
-        found = tuple(place for place, is_float in enumerate(self.stage.floats) if is_float)
-        if not found:
+        self.require_floats()
+        return tuple(place for place, is_float in enumerate(self.stage.floats) if is_float)
+
+    def require_floats(self) -> None:
+        if not any(self.stage.floats):
             reason = f"the function returns {in_words(self.result)}, which has no derivative"
             hint = "return floats; if the function fills an array `out`, end it with `return out`"
             raise TypeError(describe(reason, self.returns, hint=hint))
-        return found
 
 
 @dataclass(frozen=True)
-class Step:
+class Step(ABC):
     """One transformation."""
 
     wrt: Wrt
 
-    def apply(self, plan: Plan, choice: Choice) -> Plan:
-        raise NotImplementedError
+    @abstractmethod
+    def apply(self, plan: Plan, choice: Choice) -> Plan: ...
 
 
 @dataclass(frozen=True)
@@ -106,10 +120,8 @@ class Gradient(Step):
     has_aux: bool
 
     def apply(self, plan: Plan, choice: Choice) -> Plan:
-        stage = seeded(plan.stage, self._loss(plan), choice.places)
-        if self.with_value:
-            return replace(plan, stage=stage, result=_tuple(plan.result, choice.gradient))
-        return replace(plan, stage=stages.last(stage, len(choice.places)), result=choice.gradient)
+        stage = _seeded(plan.stage, self._loss(plan), choice.places)
+        return plan.giving(stage, choice.gradient, self.with_value)
 
     def _loss(self, plan: Plan) -> Type:
         result = plan.result
@@ -127,7 +139,7 @@ class Gradient(Step):
         raise TypeError(describe(reason, plan.returns, hint=hint))
 
 
-def seeded(stage: Stage, loss: Type, wrt: Positions) -> Stage:
+def _seeded(stage: Stage, loss: Type, wrt: Positions) -> Stage:
     """Also gives the gradients of the first result, which is one float."""
     if isinstance(loss, Scalar):
         return stages.reverse(stage, wrt, (0,), unit=True)
@@ -141,12 +153,10 @@ class Tangent(Step):
     with_value: bool
 
     def apply(self, plan: Plan, choice: Choice) -> Plan:
-        count = len(plan.float_results)
+        plan.require_floats()
         stage = stages.Forward(plan.stage, choice.places)
-        tangent = derivative_of(plan.result)
-        if self.with_value:
-            return replace(plan, stage=stage, result=_tuple(plan.result, tangent), tangents=choice)
-        return replace(plan, stage=stages.last(stage, count), result=tangent, tangents=choice)
+        plan = plan.giving(stage, derivative_of(plan.result), self.with_value)
+        return replace(plan, tangents=choice)
 
 
 @dataclass(frozen=True)
@@ -166,7 +176,7 @@ class DenseJacobian(Step):
             return _map_floats(choice.structure, lambda x: _block(y, x))
 
         stage = Jacobian(plan.stage, choice.places, plan.float_results, not plan.stage.reverses)
-        return replace(plan, stage=stage, result=_map_floats(plan.result, blocks))
+        return replace(plan, stage=stage, result=_map_floats(plan.result, blocks), arguments={})
 
 
 def _block(y: Leaf, x: Leaf) -> Leaf:

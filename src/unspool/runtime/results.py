@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from unspool import trees
 from unspool.ir.types import Array
 from unspool.structure import Leaf, Static, Structure
 
+Path = tuple[int, ...]  # The position of a part within each part that holds it.
 Builder = Callable[[Sequence[Any]], Any]
 
 _PYTHON_NUMBERS = {"b": bool, "i": int, "u": int, "f": float}
 
 
-def builder(form: Structure) -> Builder:
-    """Like `trees.unflatten`, but quick to call, and it gives each number its type."""
-    return _builder(form, itertools.count())
+def builder(form: Structure, returned: Mapping[Path, int]) -> Builder:
+    """Like `trees.unflatten`, but quick to call, and it gives each number its type.
+
+    `returned` has the parts that are arguments, each with its number among them. The list of
+    arguments follows the results.
+    """
+    return _builder(form, itertools.count(), returned, ())
 
 
-def _builder(form: Structure, places: Iterator[int]) -> Builder:
+def _builder(
+    form: Structure, places: Iterator[int], returned: Mapping[Path, int], path: Path
+) -> Builder:
     if isinstance(form, Static):
         return lambda _: form.value
     if isinstance(form, Leaf):
@@ -30,7 +37,9 @@ def _builder(form: Structure, places: Iterator[int]) -> Builder:
             return operator.itemgetter(place)
         number = _PYTHON_NUMBERS[form.type.kind] if form.weak else form.type.dtype.type
         return lambda results: number(results[place])
-    parts = [_builder(child, places) for child in form.children]
+    parts = [_builder(part, places, returned, (*path, k)) for k, part in enumerate(form.children)]
+    if path in returned:
+        return lambda results: results[-1][returned[path]]
     if form.cls is tuple and len(parts) == 2:
         first, second = parts
         return lambda results: (first(results), second(results))

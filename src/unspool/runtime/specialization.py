@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from unspool import structure, trees
 from unspool.errors import describe
+from unspool.frontend.trace import Trace, trace
 from unspool.ir.types import F64, Scalar
 from unspool.runtime import places, results
 from unspool.runtime.arguments import Admission, parameters_of, snapshot
@@ -21,9 +22,6 @@ from unspool.runtime.seeds import seeds
 from unspool.runtime.stages import Source
 from unspool.runtime.tracebacks import without_frames
 from unspool.structure import Structure
-
-if TYPE_CHECKING:
-    from unspool.frontend.trace import Trace
 
 
 class Flattened:
@@ -61,8 +59,6 @@ class Traced:
     """The part that needs no device."""
 
     def __init__(self, recipe: Recipe, call: Flattened) -> None:
-        from unspool.frontend.trace import trace
-
         self.recipe = recipe
         choices = [choose(step.wrt, call.structures) for step in recipe.steps]
         shapes = [tuple(map(_example, trees.shape_of(leaf))) for leaf in call.leaves]
@@ -71,7 +67,9 @@ class Traced:
         self.names = [*call.paths, *(name for name, _ in self.trace.captures)]
         self.parameters = parameters_of(self.trace.function, self.names)
         returns = places.last_return(recipe.function)
-        self.plan = Plan(Source(self.trace.function), self.trace.result, returns)
+        numbers = {name: number for number, name in enumerate(call.structures)}
+        returned = {path: numbers[name] for path, name in self.trace.returned.items()}
+        self.plan = Plan(Source(self.trace.function), self.trace.result, returns, returned)
         for step, choice in zip(recipe.steps, choices, strict=True):
             self.plan = step.apply(self.plan, choice)
         self._captured, self._lengths = self.trace.captured, self.trace.lengths
@@ -117,22 +115,25 @@ class Specialization(Traced):
         self.device = device
         self.admission = Admission(self.parameters, device)
         self.program = Program(self.plan.stage, device, recipe.memory)
-        self._result = results.builder(self.plan.result)
+        self._result = results.builder(self.plan.result, self.plan.arguments)
         if self.plan.pullback is not None:
-            self._gradient = results.builder(self.plan.pullback.result)
+            self._gradient = results.builder(self.plan.pullback.result, {})
         self._watch = recipe.watch and recipe.watch(self)
 
-    def run(self, given: list[Any], tangents: Any) -> Any:
+    def run(self, given: list[Any], tangents: Any, values: Sequence[Any]) -> Any:
+        """`given` comes from `complete`, and `values` has the arguments as they were passed."""
         if self._watch is not None:
             self._watch(self.admission.admit(given)[0])
         if (choice := self.plan.tangents) is not None:
             shapes = [trees.shape_of(given[place]) for place in choice.places]
             given = given + seeds(tangents, choice.structure, shapes, "tangents", self.device)
         if self.plan.pullback is not None:
-            return self._run_and_save(given)
-        return self._result(self.admission.call(self.program, given))
+            return self._run_and_save(given, values)
+        return self._result([*self.admission.call(self.program, given), values])
 
-    def _run_and_save(self, given: list[Any]) -> tuple[Any, Callable[[Any], Any]]:
+    def _run_and_save(
+        self, given: list[Any], values: Sequence[Any]
+    ) -> tuple[Any, Callable[[Any], Any]]:
         saved: list[Any] = []
 
         def run(arguments: list[Any]) -> list[Any]:
@@ -147,7 +148,7 @@ class Specialization(Traced):
             cotangents = seeds(cotangent, self.plan.result, shapes, "cotangent", self.device)
             return self._gradient(self.pullback_program(self.spare(saved) + cotangents))
 
-        return self._result(yielded), without_frames(pullback)
+        return self._result([*yielded, values]), without_frames(pullback)
 
     @cached_property
     def pullback_program(self) -> Program:

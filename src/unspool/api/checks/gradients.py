@@ -58,8 +58,9 @@ def check(derivative: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any])
     call = derivative.flattened(args, kwargs)
     start = [_on_host(leaf, form) for leaf, form in zip(call.leaves, call.types, strict=True)]
     specialization, given = derivative.find(args, kwargs)
-    start += [np.array(v) if trees.is_array(v) else v for v in given[len(start) :]]
-    value, gradient = specialization.run(given, None)
+    captured = specialization.admission.admit(given)[0][len(start) :]
+    start += [np.array(v, order="C") if trees.is_array(v) else v for v in captured]
+    value, gradient = derivative.call(args, kwargs)
 
     places = choose(derivative.recipe.steps[-1].wrt, call.structures).places
     gradients = [np.asarray(leaf) for leaf in trees.flatten(gradient)[0]]

@@ -1,0 +1,61 @@
+"""What the functions of both frameworks have in common."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, ClassVar
+
+from unspool.api.compiled import Compiled, derive
+from unspool.api.pickling import Wrapper
+from unspool.bridges.operations import Kernel
+from unspool.ir.types import Scalar
+from unspool.runtime.dispatch import remember
+from unspool.structure import Leaf
+
+
+class Bridged(Wrapper, ABC):
+    """Subclasses say what their framework's arrays are, and how a kernel is applied to them."""
+
+    shows_writes: ClassVar[bool]
+
+    def __init__(
+        self, f: Callable[..., Any], device: str | None = None, memory: int | None = None
+    ) -> None:
+        self._compiled: Compiled[..., Any] = derive(f, lambda _: (), None, device, memory)
+        recipe = self._compiled._dispatcher.recipe
+        if recipe.steps:
+            raise TypeError("pass the function itself, and let the framework differentiate it")
+        self._known: dict[Any, tuple[Kernel, ...]] = {}
+        functools.update_wrapper(self, recipe.function, updated=())
+
+    @abstractmethod
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abstractmethod
+    def classify(self, value: Any, precision: Scalar, path: str) -> Leaf | None:
+        """A `trees.Classifier`."""
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, list[Any]]:
+        """The kernel, and its operation's inputs: the call's leaves, then the captured values."""
+        dispatcher = self._compiled._dispatcher
+        call = dispatcher.flattened(self._compiled._bound + args, kwargs, self.classify)
+        key = tuple(call.structures.values())
+        for kernel in self._known.get(key, ()):
+            if (given := kernel.complete(call.leaves)) is not None:
+                return kernel, given
+        kernel = Kernel(dispatcher.recipe, call, self.shows_writes)
+        remember(self._known, key, kernel)
+        return kernel, kernel.first_arguments(call)
+
+    @property
+    def __unspool_inline__(self) -> Callable[..., Any] | None:
+        return self._compiled.__unspool_inline__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._compiled,)
