@@ -150,6 +150,28 @@ def windows_of_uneven_length_are_computed_with(x, y):
 
 
 @program
+def local_sizes_come_from_memory_or_have_a_bound(x, y):
+    sizes, total = np.array([2, len(x)]), 0.0
+    for i in parallel(len(x)):
+        total += np.sum(np.full(sizes[1] * 2, x[i, 0])) + np.sum(np.arange(i % 3 + 1).copy())
+        if len(x) > 9:
+            total += np.sum(np.ones(len(x) - 9).copy()) + len(np.zeros(sizes[7]))
+        rest = y[i]
+        while len(rest) > 1:
+            rest = rest[1:] - rest[:-1]
+        total += rest[0]
+    return total
+
+
+@program
+def copy_of_a_reshape_is_its_own(x, y):
+    kept = x.T.reshape(-1).copy(), stop_gradient(y).copy(), np.array(x[:, 1:].ravel())
+    x += 1.0
+    y += 1.0
+    return kept
+
+
+@program
 def integer_vector_becomes_float(x, y):
     v, u = np.array([1, 2]), np.arange(len(x))
     for k in range(len(x)):

@@ -179,6 +179,31 @@ def closures_see_later_assignments(x, n):
     return late(2.0), early(2.0)
 
 
+@program
+def functions_and_names_are_chosen_at_run_time(x, n):
+    total = 0.0
+    for i in parallel(n):
+        f, mode, wall = math.sin, "plain", Wall.OPEN
+        for k in range(i):
+            if x[k] > 0.3:
+                f, mode = (abs if k % 2 else math.exp), "twice"
+            elif x[k] < -0.5:
+                f, wall = (lambda v, i=i: v * i), Wall.CLOSED
+        total += f(x[i]) * {"plain": 1, "twice": 2}[mode] + (wall is Wall.OPEN) + (mode == "twice")
+    return total
+
+
+@program
+def a_carried_struct_is_assigned_to(x, n):
+    ring = Ring(x[0])
+    for k in range(n):
+        ring.hole += 1.0
+        if x[k] > 0.0:
+            ring = Ring(ring.hole)
+    ring.hole *= 2.0
+    return ring.area()
+
+
 def flexible(a, /, b=2.0, *rest, c, d=4, **others):
     return a + 10 * b + 100 * c + 1000 * d + sum(rest) + others.get("e", 0.5) + len(others)
 
@@ -256,7 +281,7 @@ def test_a_field_that_python_would_see_cannot_be_assigned():
         run(age, Particle(np.ones(3)))
 
 
-def test_a_field_cannot_be_assigned_through_a_choice_of_structs():
+def test_a_field_that_may_have_been_assigned_under_another_name_cannot_be_read():
     def pick(x):
         a, b = Ring(x[0]), Ring(x[1])
         chosen = a if x[0] > 0.0 else b

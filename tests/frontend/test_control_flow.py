@@ -1,5 +1,6 @@
 """Branches, loops and early exits mean what they mean in CPython."""
 
+import itertools
 import math
 
 import numpy as np
@@ -199,6 +200,28 @@ def comprehensions(x, n):
 
 
 @program
+def variables_change_kind_in_a_loop_of_known_length(x, n):
+    total, levels = 0, [x]
+    for k in range(3):
+        total += x[k : k + n]
+        levels = [*levels, levels[-1][::2]]
+    return total, levels, sum(x[:2] * k for k in range(n + 1))
+
+
+@program
+def iterators_of_the_standard_library(x, n):
+    for k in itertools.count(2, 3):
+        if k > n:
+            break
+    total = sum(x[i] * j for i, j in itertools.combinations(range(4), 2))
+    for (i, j), v in np.ndenumerate(x.reshape(3, 4)):
+        total += v * i * (j + 1)
+    for i, j in itertools.product(range(n)[::-2], range(2)):
+        total = 0.5 * total + i - j
+    return k, total
+
+
+@program
 def reductions_in_every_spelling(x, n):
     def plus(a, b):
         return a + b
@@ -297,8 +320,8 @@ def test_print_shows_numbers_tuples_and_arrays(capsys):
     def talk(x, n):
         for k in range(n):
             print("{step}", k, (x[k], k > 0), f"{x[k]:6.2f}", sep="|", end=";")
-        print(x[:2] * 2.0)
+        print("%d%% {%.2f}" % (n, x[0]), "{1} {v:.0f}".format(0, n, v=x[1]), x[:2] * 2.0)  # noqa: UP031, UP032, F523
 
     run(talk, np.array([0.5, 1.5, 2.5]), 2)
-    wanted = "{step}|0|(0.5, False)|  0.50;{step}|1|(1.5, True)|  1.50;[1.0 3.0]\n"
+    wanted = "{step}|0|(0.5, False)|  0.50;{step}|1|(1.5, True)|  1.50;2% {0.50} 2 2 [1.0 3.0]\n"
     assert capsys.readouterr().out == wanted

@@ -10,10 +10,10 @@ from types import FunctionType, ModuleType
 
 import numpy as np
 
-from unspool.frontend import library, merging, objects, operators, structs
+from unspool.frontend import library, merging, objects, operators, structs, text
 from unspool.frontend.assumptions import Restart
 from unspool.frontend.captures import adopt
-from unspool.frontend.indexing import as_index, escaped, selection, subscript
+from unspool.frontend.indexing import as_index, escaped, selection, slice_of, subscript
 from unspool.frontend.iteration import Range, as_sequence
 from unspool.frontend.library.shapes import rearranged
 from unspool.frontend.state import Tracer
@@ -24,13 +24,14 @@ from unspool.frontend.values import (
     Lazy,
     Number,
     Object,
+    OneOf,
     Shared,
     Struct,
     integer,
     kind_of,
     known_length,
 )
-from unspool.frontend.views import Place, View
+from unspool.frontend.views import Place, View, times
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import i64
 from unspool.ir.core import Op, collect, emit_all
@@ -62,14 +63,21 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
     method = structs.special(cx, container, "__getitem__")
     if method is not None:
         return cx.call(method, index)
+    if isinstance(index, OneOf):
+        return merging.for_each_option(
+            cx, [index], lambda one: get_item(cx, container, one[0], name)
+        )
     if isinstance(container, dict):
         key = objects.constant(cx, index, f"a key of `{name}`")
         if key not in container:
             hint = f"its keys are {', '.join(map(repr, container))}"
             raise cx.misuse(container, f"`{name}` has no key {key!r}", hint)
         return container[key]
-    if isinstance(container, Range) and not isinstance(index, slice):
+    if isinstance(container, Range):
         count = ops.maximum(container.count, 0)
+        if isinstance(index, slice):
+            first, step, length = slice_of(cx, index, count)
+            return Range(container.at(first), times(step, container.step), length)
         return integer(container.at(build.index(as_index(cx, index), count, _out_of_range(name))))
     items = as_sequence(cx, container)
     if items is None or isinstance(container, str):
@@ -201,6 +209,10 @@ def get_attribute(cx: Tracer, owner: Object, name: str) -> Object:
         return Bound(method, (owner,))
     if isinstance(owner, dict) and name in _DICT_METHODS:
         return Intrinsic(functools.partial(_DICT_METHODS[name], owner))
+    if isinstance(owner, str) and name == "format":
+        return Intrinsic(functools.partial(text.formatted, owner))
+    if isinstance(owner, OneOf):
+        return merging.for_each_option(cx, [owner], lambda one: get_attribute(cx, one[0], name))
     is_namespace = isinstance(owner, ModuleType | type | FunctionType)
     if is_namespace and hasattr(owner, name):
         return objects.bound(cx, cx.captures.attribute(owner, name), name)

@@ -153,11 +153,10 @@ def _view_form(join: Join, label: Label, views: Sequence[View]) -> Form:
             whole = whole and kept is place
     places = tuple(_place_form(join, group) for group in groups.values())
     shape = _shared(join, [view.shape for view in views])
+    kernel = join.cx.current_kernel
     limits = tuple(
-        join.cx.common_limits([view.shape[axis] for view in views]) or ()
-        if join.cx.in_kernel and length is None
-        else ()
-        for axis, length in enumerate(shape)
+        kernel.common_limits([view.shape[axis] for view in views]) if kernel and n is None else None
+        for axis, n in enumerate(shape)
     )
     return ViewForm(label, views[0].element, shape, limits, places, whole and len(places) == 1)
 
@@ -169,7 +168,7 @@ class ViewForm(Form):
     label: Label
     element: Scalar
     shape: Slots
-    limits: tuple[Values, ...]  # In a kernel, for each length that varies, if any are known.
+    limits: tuple[Values | None, ...]  # In a kernel, for each length that varies, if any are known.
     places: tuple[_PlaceForm, ...]
     whole: bool
 
@@ -181,7 +180,7 @@ class ViewForm(Form):
     @property
     def portable(self) -> bool:
         held = [*self.shape, *(v for place in self.places for v in (place.base, *place.numbers))]
-        held += [limit for limits in self.limits for limit in limits]
+        held += [limit for limits in self.limits for limit in limits or ()]
         return all(isinstance(v, Const) or not isinstance(v, Value) for v in held)
 
     def _flatten(self, join: Join, thing: View) -> Row:
@@ -225,8 +224,8 @@ class ViewForm(Form):
             known = enumerate(self.shape)
             shape = [build.dim(places[0].base, axis) if n is None else n for axis, n in known]
         for length, limits in zip(shape, self.limits, strict=True):
-            if limits:
-                join.cx.set_limits(length, limits)
+            if limits and join.cx.current_kernel:
+                join.cx.current_kernel.set_limits(length, limits)
         view = View(tuple(shape), places, tag, self.whole)
         join.note_merged(self.label, view)
         return view

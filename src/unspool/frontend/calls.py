@@ -16,6 +16,7 @@ from unspool.frontend.inlining import arguments_of, inline
 from unspool.frontend.intrinsics import INTRINSICS
 from unspool.frontend.iteration import Items, Range, listed
 from unspool.frontend.library.registry import Entry
+from unspool.frontend.merging import choose_among
 from unspool.frontend.reductions import combine
 from unspool.frontend.state import Closure, Tracer
 from unspool.frontend.values import (
@@ -24,6 +25,7 @@ from unspool.frontend.values import (
     Lazy,
     Number,
     Object,
+    OneOf,
     Shared,
     Struct,
     kind_of,
@@ -48,6 +50,8 @@ def call(
     cx: Tracer, function: Object, args: Sequence[Object], kwargs: Mapping[str, Object]
 ) -> Object:
     function = objects.ready(cx, function)
+    if isinstance(function, OneOf):
+        return choose_among(cx, function.tag, function.options, lambda f: call(cx, f, args, kwargs))
     if isinstance(function, MethodType | functools.partial):
         function = cx.captures.held(function, "function")
     if isinstance(function, Bound):
@@ -145,6 +149,8 @@ def _call_library(
 def _plain(cx: Tracer, thing: Object) -> Object:
     """The library knows numbers, arrays, tuples and lists."""
     thing = objects.ready(cx, thing)
+    if isinstance(thing, OneOf):
+        raise cx.error(f"this function cannot take {kind_of(thing)}", "call it in each branch")
     if structs.is_named_tuple(thing):
         thing = tuple(listed(cx, thing))
     if isinstance(thing, Range) and known_length(thing.count) is None:

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from unspool.errors import CompileError
 from unspool.frontend import inlining, iteration, library, objects, operators, scopes
 from unspool.frontend.state import Frame, Tracer
 from unspool.frontend.values import UNBOUND, ArrayValue, Number, Object, known_length
@@ -30,6 +31,8 @@ _EXTREME = (
     "TOTAL = ITEM if TOTAL is None else FUNCTION(TOTAL, ITEM)",
     "if TOTAL is None: raise ERROR('the sequence is empty')\nreturn TOTAL",
 )
+# The sum of no arrays would be the number 0.
+_SUM_OF_ARRAYS = (_EXTREME[0], "TOTAL = 0 + ITEM if TOTAL is None else TOTAL + ITEM", _EXTREME[2])
 _REDUCERS: Mapping[object, tuple[str, str, str]] = {
     sum: ("TOTAL = 0", "TOTAL = TOTAL + ITEM", "return TOTAL"),
     math.fsum: ("TOTAL = 0.0", "TOTAL = TOTAL + ITEM", "return TOTAL"),
@@ -99,16 +102,24 @@ def is_reducer(function: Object) -> bool:
 def reduced(cx: Tracer, function: Object, node: ast.ListComp | ast.GeneratorExp) -> Object:
     """`function(comprehension)`, as the loop that it stands for."""
 
-    def body() -> list[ast.stmt]:
+    def body(template: Sequence[str]) -> list[ast.stmt]:
         fixed = {"FUNCTION": function, "ERROR": ValueError}
         names: dict[str, ast.expr] = {name: ast.Constant(value) for name, value in fixed.items()}
-        before, trip, after = (_statements(text, node, names) for text in _REDUCERS[function])
+        before, trip, after = (_statements(text, node, names) for text in template)
         item = ast.copy_location(ast.Assign([ast.Name("<item>", ast.Store())], node.elt), node.elt)
         return [*before, *_loops(node, [ast.fix_missing_locations(item), *trip]), *after]
 
+    def run(template: Sequence[str]) -> Object:
+        loop = _function(node, (function, template), lambda: body(template))
+        return objects.ready(cx, inlining.enter(cx, _frame(cx, loop), {"<first>": first}))
+
     first = cx.evaluate(node.generators[0].iter)
-    total = inlining.enter(cx, _frame(cx, _function(node, function, body)), {"<first>": first})
-    return objects.ready(cx, total)
+    try:
+        return run(_REDUCERS[function])
+    except CompileError:
+        if function is not sum:
+            raise
+    return run(_SUM_OF_ARRAYS)
 
 
 @contextmanager

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 from unspool.errors import CompileError, Location
 from unspool.frontend.assumptions import Assumptions, Restart, Site
 from unspool.frontend.copies import Copy
+from unspool.frontend.kernel import Kernel
 from unspool.frontend.stretching import unswitched
 from unspool.frontend.values import (
     ArrayValue,
@@ -24,10 +24,9 @@ from unspool.frontend.values import (
     small_shape,
 )
 from unspool.frontend.views import View
-from unspool.ir import build, nodes, ops
+from unspool.ir import build, nodes
 from unspool.ir.build import Values
-from unspool.ir.core import Apply, Const, Op, Value, collect, const, emit_all
-from unspool.ir.traverse import Rewriter
+from unspool.ir.core import Const, Op, Value, collect, const, emit_all
 from unspool.ir.types import BOOL, I64, U64, Scalar
 
 SHORT = 4  # The greatest length that is compiled in merely because that is faster.
@@ -37,31 +36,6 @@ class ArgumentError(CompileError, TypeError):
     """An argument is not of the kind or the rank that the function needs."""
 
     __module__ = "unspool"
-
-
-@dataclass
-class Kernel:
-    """The outermost parallel loop in progress, and the operations that must precede it."""
-
-    before: list[Op] = field(default_factory=list)
-    hoisted: dict[Value, Value | None] = field(default_factory=dict)
-    computed: dict[tuple[object, ...], Value] = field(default_factory=dict)
-    limits: dict[Value, Values | None] = field(default_factory=dict)
-    order: dict[Value, None] = field(default_factory=dict)
-
-    def greater(self, a: Value, b: Value) -> Value:
-        return self.compute(
-            Apply(primitive=ops.maximum, operands=(a, b), results=(Value(I64),)), (a, b)
-        )
-
-    def compute(self, op: Apply | nodes.Dim, operands: Sequence[Value]) -> Value:
-        """Equal operations give one value, so that equal lengths are seen to be equal."""
-        key = (op.primitive if isinstance(op, Apply) else op.axis, op.result.type, *operands)
-        if key not in self.computed:
-            with collect(self.before):
-                mapping = dict(zip(op.operands, operands, strict=True))
-                (self.computed[key],) = Rewriter(mapping).copy(op)
-        return self.computed[key]
 
 
 class Context(ABC):
@@ -78,12 +52,12 @@ class Context(ABC):
         self.argument_axes: dict[Value, tuple[Any, int, int]] = {}  # (leaf, axis, example length)
         self.arguments: dict[Value, Any] = {}  # The leaf behind each array parameter.
         self.first_values: dict[Value, Values] = {}  # What a merged length or handle comes from.
-        self.lengths_of: dict[Value, Values] = {}  # Of parameters and merged handles.
+        self.lengths_of: dict[Value, Values] = {}  # Of handles, where no operation says so.
         self.copies: list[Copy] = []
         self.upper_bounds: dict[Value, Value] = {}  # Of lengths.
         self.assumed_apart: list[tuple[Site, Value, Value]] = []
         self.passed: list[tuple[str, Object]] = []  # The arguments and their parts.
-        self._kernel: Kernel | None = None
+        self.current_kernel: Kernel | None = None
 
     @abstractmethod
     def call(self, function: Object, /, *args: Object, **kwargs: Object) -> Object:
@@ -117,20 +91,20 @@ class Context(ABC):
 
     @property
     def in_kernel(self) -> bool:
-        return self._kernel is not None
+        return self.current_kernel is not None
 
     @contextmanager
     def kernel(self) -> Iterator[None]:
         """Surrounds the building of a `Parallel` whose body allocates or calls."""
-        if self._kernel is not None:
+        if self.current_kernel is not None:
             yield
             return
-        self._kernel = kernel = Kernel()
+        self.current_kernel = kernel = Kernel(self.definitions, self.on_host, self.upper_bounds)
         try:
             with collect() as emitted:
                 yield
         finally:
-            self._kernel = None
+            self.current_kernel = None
         emit_all(kernel.before + emitted)
 
     def each(self, shape: Sequence[Value], body: Callable[[Values], object]) -> None:
@@ -155,12 +129,25 @@ class Context(ABC):
 
     def allocate(self, element: Scalar, shape: Sequence[Value], zeroed: bool = False) -> View:
         """A new array. The lengths are already known not to be negative."""
-        if not self.in_kernel:
+        kernel = self.current_kernel
+        if kernel is None:
             return View.of(build.alloc(element, shape, zeroed=zeroed), shape)
-        capacity = [self._capacity(length) for length in shape]
-        whole = View.of(build.alloc(element, capacity, zeroed=zeroed), shape)
-        exact = all(self.hoist(length) is not None for length in shape)
-        return whole if exact else View(whole.shape, whole.places)
+        capacity = [room for room in map(kernel.capacity, shape) if room is not None]
+        if len(capacity) < len(shape):
+            raise self.error(
+                "the size of this array can differ between iterations of the parallel loop",
+                "make it with a size that is known before the loop, and use a slice of it",
+            )
+        uneven = [
+            pair for pair in zip(shape, capacity, strict=True) if kernel.hoist(pair[0]) is None
+        ]
+        for length, room in uneven if kernel.reads_ahead else ():
+            failure = nodes.Failure(ValueError, "this size has grown to {0} since the loop began")
+            build.check(length <= room, failure, length)
+        base = build.alloc(element, capacity, zeroed=zeroed)
+        if not uneven:
+            self.lengths_of[base] = tuple(shape)
+        return replace(View.of(base, shape), whole=not uneven)
 
     def force(self, thing: Object) -> Object:
         """Give an array expression memory of its own. Anything else is returned as it is."""
@@ -179,66 +166,6 @@ class Context(ABC):
     def copy(self, array: ArrayValue) -> View:
         made: View = self.force(Lazy(array.shape, array.element, array.at))
         return made
-
-    def _capacity(self, length: Value) -> Value:
-        assert self._kernel is not None
-        limits = self.limits(length)
-        if limits is None:
-            raise self.error(
-                "the size of this array can differ between iterations of the parallel loop",
-                "make it with a size that is known before the loop, and use a slice of it",
-            )
-        return functools.reduce(self._kernel.greater, limits)
-
-    def limits(self, length: Value) -> Values | None:
-        """Values from before the kernel, the greatest of which is at least `length`."""
-        assert self._kernel is not None
-        known = self._kernel.limits
-        if length not in known:
-            shared = self.hoist(length)
-            known[length] = (shared,) if shared is not None else self._derived_limits(length)
-        return known[length]
-
-    def _derived_limits(self, length: Value) -> Values | None:
-        op = self.definitions.get(length)
-        primitive, operands = (op.primitive, op.operands) if isinstance(op, Apply) else (None, ())
-        if length in self.upper_bounds:
-            return self.limits(self.upper_bounds[length])
-        if primitive is ops.minimum:
-            return self.limits(operands[0]) or self.limits(operands[1])
-        if primitive is ops.select or primitive is ops.maximum:
-            return self.common_limits(operands[-2:])
-        return None
-
-    def common_limits(self, lengths: Sequence[Value]) -> Values | None:
-        every = [self.limits(length) or () for length in lengths]
-        found = {limit for limits in every for limit in limits}
-        # One order for equal sets, and the same in every trace.
-        assert self._kernel is not None
-        order = self._kernel.order
-        order.update(dict.fromkeys(limit for limits in every for limit in limits))
-        return tuple(limit for limit in order if limit in found) if all(every) else None
-
-    def set_limits(self, length: Value, limits: Values) -> None:
-        assert self._kernel is not None
-        if not isinstance(length, Const):
-            self._kernel.limits.setdefault(length, limits)
-
-    def hoist(self, value: Value) -> Value | None:
-        """The same value computed before the kernel, if it is the same in all iterations."""
-        assert self._kernel is not None
-        if isinstance(value, Const) or value in self.on_host:
-            return value
-        hoisted = self._kernel.hoisted
-        if value not in hoisted:
-            op = self.definitions.get(value)
-            hoisted[value] = None
-            if isinstance(op, Apply | nodes.Dim):
-                outer = [v for v in map(self.hoist, op.operands) if v is not None]
-                if len(outer) == len(op.operands):
-                    hoisted[value] = moved = self._kernel.compute(op, outer)
-                    self.on_host.add(moved)
-        return hoisted[value]
 
     def origins(self, value: Value) -> list[Value]:
         """The values from which `value` is computed by pure operations and merges."""

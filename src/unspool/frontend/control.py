@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Sequence
+from typing import NoReturn
 
 from unspool.frontend import merging, objects, paths
+from unspool.frontend.assumptions import Restart
 from unspool.frontend.expressions import condition, consumed, value_of
 from unspool.frontend.iteration import MOST_UNROLLED, Grid, Items, items_of
 from unspool.frontend.loops import Serial, run_serial
@@ -94,7 +96,13 @@ def _run_items(cx: Tracer, node: ast.For, items: Items) -> None:
         cx.bind(node.target, items.at(k))
         cx.run(node.body)
 
-    run_serial(cx, Serial(cx.frame.scope.loops[node], items.count, trip, None, bool(node.orelse)))
+    def unroll() -> NoReturn:
+        """A variable changes its kind from trip to trip, and is needed."""
+        cx.assumptions.unrolled.add(node)
+        raise Restart
+
+    facts, remedy = cx.frame.scope.loops[node], unroll if can_unroll else None
+    run_serial(cx, Serial(facts, items.count, trip, None, bool(node.orelse), remedy))
 
 
 def _unroll(cx: Tracer, node: ast.For, items: Items, most: int) -> None:

@@ -48,7 +48,7 @@ def _map_floats(cx: Tracer, thing: Object, change: Callable[[_Floats], Object]) 
         return change(thing) if _is_float(thing) else thing
     mapped = {key: _map_floats(cx, child, change) for key, child in children.items()}
     if isinstance(thing, Struct):
-        return Struct(thing.cls, mapped, merged=True)
+        return Struct(thing.cls, mapped).standing_for([thing])
     return mapped if isinstance(thing, dict) else type(thing)(mapped.values())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,23 +18,28 @@ from unspool.frontend.state import RESULT, Closure
 from unspool.frontend.values import (
     ANYTHING,
     Absent,
+    Bound,
     Invalid,
     Key,
     Maybe,
     Number,
     Object,
+    OneOf,
     Shared,
     Struct,
     kind_of,
 )
 from unspool.frontend.views import View
-from unspool.ir import build
+from unspool.ir import build, ops
 from unspool.ir.core import FALSE, TRUE, Primitive, Value
 from unspool.ir.types import BOOL, I64, U64, Scalar, Type, scalar_of
 
 
 def same(a: Object, b: Object) -> bool:
     comparable = type(a) is type(b) and isinstance(a, Number | View | Closure | str | np.dtype)
+    if isinstance(a, Bound) and isinstance(b, Bound) and not (a.kwargs or b.kwargs):
+        pairs = zip((a.function, *a.args), (b.function, *b.args), strict=False)
+        return len(a.args) == len(b.args) and all(same(*pair) for pair in pairs)
     return a is b or (comparable and bool(a == b))
 
 
@@ -145,11 +151,15 @@ def _split(thing: Object, of_none: bool) -> tuple[Value, Object]:
 
 @dataclass(frozen=True)
 class ItemsForm(Form):
-    """A tuple, a list, a dict or a struct. `sources` are the structs that it stands for."""
+    """A tuple, a list, a dict or a struct. `sources` are the structs that it stands for.
+
+    Only the `lasting` ones are the same each time that a loop is traced.
+    """
 
     cls: type
     keys: tuple[Hashable, ...]
     items: tuple[Form, ...]
+    lasting: frozenset[Struct]
     sources: tuple[Struct, ...] = field(default=(), compare=False)
 
     @property
@@ -171,8 +181,39 @@ class ItemsForm(Form):
         }
         if not self.sources:
             return items if self.cls is dict else self.cls(items.values())
-        unique = all(join.uses[s] == 1 and not join.survives(s) for s in self.sources)
-        return Struct(self.cls, items, merged=not unique or any(s.merged for s in self.sources))
+        return Struct(self.cls, items).standing_for(self.sources)
+
+
+@dataclass(frozen=True)
+class OneOfForm(Form):
+    options: tuple[Fixed, ...]
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return (I64,)
+
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        *others, tag = (build.i64(self.options.index(Fixed(x))) for x in _options(thing))
+        for position, other in enumerate(others):
+            tag = ops.select(ops.eq(thing.tag, position), other, tag)
+        return (tag,)
+
+    def build(self, join: Join, values: Iterator[Value]) -> OneOf:
+        return OneOf(next(values), tuple(option.thing for option in self.options))
+
+
+def _options(thing: Object) -> Sequence[Object]:
+    return thing.options if isinstance(thing, OneOf) else [thing]
+
+
+def _one_of_form(join: Join, things: Sequence[Object]) -> Form | None:
+    options: list[Fixed] = []
+    for option in (option for thing in things for option in _options(thing)):
+        constant = callable(option) or isinstance(option, Bound | str | enum.Enum)
+        if not (constant and join.survives(option)):
+            return None
+        options += [] if Fixed(option) in options else [Fixed(option)]
+    return OneOfForm(tuple(options))
 
 
 @dataclass(frozen=True)
@@ -255,7 +296,7 @@ def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form |
     ]
     if all(isinstance(number, Number) for number in numbers):
         return number_form(numbers, join.cx.precision)
-    return _items_form(join, label, arrivals)
+    return _items_form(join, label, arrivals) or _one_of_form(join, things)
 
 
 def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
@@ -269,13 +310,7 @@ def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form |
         for key in first
     )
     sources = tuple(dict.fromkeys(a.thing for a in arrivals if isinstance(a.thing, Struct)))
-    for struct in sources:
-        join.uses[struct] += 1
-        if join.survives(struct):
-            struct.merged = True
-            if struct.assigned_in_loop:
-                return None
-    return ItemsForm(cls, tuple(first), items, sources)
+    return ItemsForm(cls, tuple(first), items, frozenset(filter(join.survives, sources)), sources)
 
 
 def _contents(join: Join, arrival: Arrival) -> tuple[type, dict[Any, Object]] | None:
@@ -300,7 +335,7 @@ def _conflict(join: Join, arrivals: Sequence[Arrival]) -> Invalid:
         notes.append((place, f"here it is {kind}"))
     if len(kinds) > 1:
         reason = f"{subject} is {' on one path and '.join(list(kinds)[:2])} on another"
-        hint = "give it the same kind of value on every path, or use two names"
+        hint = "give it one kind of value on every path (start a sum of arrays from `np.zeros`)"
     else:
         reason = f"{subject} is {next(iter(kinds))} that would have to be chosen at run time"
         hint = "choose it outside the compiled function, or use it inside each branch"

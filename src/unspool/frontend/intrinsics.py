@@ -21,6 +21,7 @@ from unspool.frontend.values import (
     Intrinsic,
     Number,
     Object,
+    OneOf,
     Struct,
     integer,
     kind_of,
@@ -46,6 +47,8 @@ def _type(cx: Tracer, thing: Object, /) -> type:
     if isinstance(thing, Number):
         python = {"b": bool, "f": float}.get(thing.type.kind, int)
         return python if thing.weak else thing.type.dtype.type
+    if isinstance(thing, OneOf):
+        raise cx.error(f"the type of {kind_of(thing)} is not known", "test it in each branch")
     if isinstance(thing, Closure | Bound | Intrinsic):
         return type(_type)
     for kind, cls in ((ArrayValue, np.ndarray), (iteration.Range, range), (text.Text, str)):
@@ -138,6 +141,10 @@ INTRINSICS: Mapping[Hashable, Callable[..., Object]] = {
     reversed: iteration.backwards,
     map: iteration.mapped,
     itertools.product: iteration.product,
+    itertools.count: iteration.counted,
+    itertools.combinations: functools.partial(iteration.selections, itertools.combinations),
+    itertools.permutations: functools.partial(iteration.selections, itertools.permutations),
+    np.ndenumerate: iteration.indexed_elements,
     np.ndindex: iteration.grid_indices,
     tuple: functools.partial(_sequence, tuple),
     list: functools.partial(_sequence, list),

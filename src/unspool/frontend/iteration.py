@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from unspool.frontend import library, structs
 from unspool.frontend.captures import adopt
 from unspool.frontend.indexing import as_index, steps
 from unspool.frontend.linear import difference
-from unspool.frontend.objects import Transient
+from unspool.frontend.objects import Transient, constant
 from unspool.frontend.state import Tracer
 from unspool.frontend.values import (
     ArrayValue,
@@ -42,7 +45,7 @@ class Range(Composite):
 
 
 @dataclass(frozen=True, eq=False)
-class Grid(Transient):
+class Grid(Composite):
     """The result of `parallel`."""
 
     ranges: tuple[Range, ...]
@@ -200,3 +203,29 @@ def product(cx: Tracer, *iterables: Object, repeat: Object = 1) -> Items:
 def grid_indices(cx: Tracer, *shape: Object) -> Items:
     lengths = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
     return product(cx, *(make_range(cx, length) for length in lengths))
+
+
+def indexed_elements(cx: Tracer, array: Object) -> Items:
+    view: View = cx.force(cx.call(np.asarray, array))
+    indices = grid_indices(cx, *map(integer, view.shape))
+
+    def at(k: Value) -> Object:
+        index = indices.at(k)
+        return index, Number(view.at([number.value for number in index]))
+
+    return Items(indices.count, at)
+
+
+def counted(cx: Tracer, start: Object = 0, step: Object = 1) -> Items:
+    first, stride = (as_index(cx, adopt(cx, x), "an argument of `count`") for x in (start, step))
+    return items_of(cx, Range(first, stride, i64(nodes.ENDLESS)))
+
+
+def selections(
+    choose: Callable[..., Iterable[Object]], cx: Tracer, iterable: Object, r: Object = None
+) -> Items:
+    every = choose(listed(cx, iterable), constant(cx, r, "the number to choose"))
+    found = list(itertools.islice(every, MOST_UNROLLED + 1))
+    if len(found) > MOST_UNROLLED:
+        raise cx.error(f"there are more than {MOST_UNROLLED} selections", "nest `for` loops")
+    return items_of(cx, found)

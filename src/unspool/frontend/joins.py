@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -19,6 +19,7 @@ from unspool.frontend.values import (
     Maybe,
     Number,
     Object,
+    OneOf,
     Shared,
     Struct,
 )
@@ -46,6 +47,8 @@ def parts(thing: Object) -> Sequence[Object]:
             return [thing.start, thing.stop, thing.step]
         case Maybe():
             return [thing.present, thing.content]
+        case OneOf():
+            return [thing.tag, *thing.options]
         case Shared():
             return [thing.term]
         case Bound():
@@ -67,7 +70,6 @@ class Join(ABC):
         self.site = cx.site
         self.path: Path = cx.path  # The path whose objects are being flattened.
         self.returning = False  # Whether that path ends a trip.
-        self.uses: Counter[Struct] = Counter()
         self._sources: dict[tuple[Label, bool], list[Value]] = defaultdict(list)
         self.views: dict[Label, list[View]] = defaultdict(list)  # Those that have arrived.
 

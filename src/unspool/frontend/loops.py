@@ -11,12 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from unspool.errors import CompileError
 from unspool.frontend import merging, paths
 from unspool.frontend.forms import Fixed, MaybeForm, NumberForm, form_of
 from unspool.frontend.joins import Arrival, Form, Join, parts
 from unspool.frontend.scopes import LoopFacts
 from unspool.frontend.state import RESULT, Exit, Path, Tracer, Unreachable
-from unspool.frontend.values import ANYTHING, Key, Number, Object, Struct, clock
+from unspool.frontend.values import ANYTHING, Invalid, Key, Number, Object, Struct, clock
 from unspool.frontend.views import Place, Track, View
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import i64
@@ -40,6 +41,7 @@ class Serial:
     trip: Callable[[Value], object]
     test: Callable[[], Value] | None = None
     has_else: bool = False
+    unroll: Callable[[], CompileError] | None = None  # Asks for it, if the trips are few and known.
 
 
 @dataclass
@@ -261,6 +263,13 @@ def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Att
     for count in range(_MOST_ATTEMPTS):
         attempt = _Attempt(cx, loop, start, _LoopJoin(cx, cx.loops[-1], pools), forms)
         guess, forms = forms, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
+        for key, form in forms.items():
+            if (
+                loop.unroll
+                and _is_invalid(form)
+                and not _is_invalid(Fixed(merging.content(start, key)))
+            ):
+                forms[key] = Fixed(Invalid(loop.unroll))
         if _agree(start, guess, forms):
             own = {key[1]: form for key, form in forms.items() if key[0] is cx.frame}
             cx.assumptions.carried[cx.site] = {n: f for n, f in own.items() if f.portable}
@@ -269,6 +278,10 @@ def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Att
         "the types of the variables of this loop do not settle",
         "give each variable its final type before the loop",
     )
+
+
+def _is_invalid(form: Form) -> bool:
+    return isinstance(form, Fixed) and isinstance(form.thing, Invalid)
 
 
 def _agree(start: Path, guess: Forms, found: Forms) -> bool:

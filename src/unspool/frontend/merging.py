@@ -8,7 +8,7 @@ from unspool.frontend import paths
 from unspool.frontend.forms import form_of
 from unspool.frontend.joins import Arrival, Form, Join
 from unspool.frontend.state import Exit, Path, Tracer
-from unspool.frontend.values import ANYTHING, UNBOUND, Key, Object, Owner, Struct
+from unspool.frontend.values import ANYTHING, UNBOUND, Key, Object, OneOf, Owner, Struct
 from unspool.frontend.views import Place
 from unspool.ir import nodes
 from unspool.ir.core import FALSE, TRUE, Const, Value, collect
@@ -149,14 +149,31 @@ def choose(
     return cx.path.variables.pop(key)
 
 
-def choose_among(cx: Tracer, position: Value, items: Sequence[Object], first: int = 0) -> Object:
-    """`items[position - first]`, where the position is known to be in range."""
+def choose_among(
+    cx: Tracer,
+    position: Value,
+    items: Sequence[Object],
+    use: Callable[[Object], Object] = lambda item: item,
+    first: int = 0,
+) -> Object:
+    """`use(items[position - first])`, where the position is known to be in range."""
     if len(items) == 1:
-        return items[0]
+        return use(items[0])
     half = len(items) // 2
     return choose(
         cx,
         position < first + half,
-        lambda: choose_among(cx, position, items[:half], first),
-        lambda: choose_among(cx, position, items[half:], first + half),
+        lambda: choose_among(cx, position, items[:half], use, first),
+        lambda: choose_among(cx, position, items[half:], use, first + half),
     )
+
+
+def for_each_option(
+    cx: Tracer, things: Sequence[Object], use: Callable[[Sequence[Object]], Object]
+) -> Object:
+    """`use(things)`, with a branch for each option of those that are chosen at run time."""
+    for place, thing in enumerate(things):
+        if isinstance(thing, OneOf):
+            variants = [(*things[:place], option, *things[place + 1 :]) for option in thing.options]
+            return choose_among(cx, thing.tag, variants, lambda v: for_each_option(cx, v, use))
+    return use(things)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from unspool.frontend.reductions import not_a_reduction
 from unspool.frontend.state import Tracer, Unreachable
@@ -10,11 +11,13 @@ from unspool.frontend.values import (
     ANYTHING,
     Absent,
     ArrayValue,
+    Bound,
     Composite,
     Invalid,
     Maybe,
     Number,
     Object,
+    OneOf,
     Shared,
     kind_of,
 )
@@ -82,6 +85,8 @@ def storable(cx: Tracer, thing: Object) -> Object:
         return (
             thing if all(a is b for a, b in zip(items, thing, strict=True)) else type(thing)(items)
         )
+    if isinstance(thing, Bound):
+        return replace(thing, args=storable(cx, thing.args))
     return cx.force(thing)
 
 
@@ -91,7 +96,7 @@ def constant(cx: Tracer, thing: Object, what: str) -> Hashable:
         return tuple(constant(cx, item, what) for item in thing)
     value: Hashable = thing.known if isinstance(thing, Number) else thing
     unknown = isinstance(thing, Number) and value is None
-    if unknown or isinstance(thing, ArrayValue | Composite | list | dict):
+    if unknown or isinstance(thing, ArrayValue | Composite | OneOf | list | dict):
         reason = f"{what} must be known while compiling, but is {kind_of(thing)} that is not"
         raise cx.error(reason, "write it as a literal, or use an array and an index")
     return value

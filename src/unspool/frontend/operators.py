@@ -14,9 +14,10 @@ from unspool.frontend import library, objects, structs
 from unspool.frontend.captures import adopt
 from unspool.frontend.indexing import as_index
 from unspool.frontend.iteration import Range, as_sequence
+from unspool.frontend.merging import for_each_option
 from unspool.frontend.reductions import combine
 from unspool.frontend.state import Tracer
-from unspool.frontend.text import Text
+from unspool.frontend.text import Text, percent_formatted
 from unspool.frontend.values import (
     ANYTHING,
     ArrayValue,
@@ -24,6 +25,7 @@ from unspool.frontend.values import (
     Maybe,
     Number,
     Object,
+    OneOf,
     Shared,
     Struct,
     kind_of,
@@ -80,6 +82,9 @@ def truth(cx: Tracer, thing: Object) -> Value:
         return truth(cx, cx.call(method))
     if isinstance(thing, Range):
         return thing.count > 0
+    if isinstance(thing, OneOf):
+        outcome: Number = for_each_option(cx, [thing], lambda one: Number(truth(cx, one[0])))
+        return outcome.value
     return library.truth(cx, thing)
 
 
@@ -141,7 +146,8 @@ def _overloaded(cx: Tracer, function: Operator, operands: tuple[Object, ...]) ->
         result = NotImplemented if method is None else cx.call(method, *rest)
         if result is not NotImplemented:
             return result
-    if len(operands) == 1 or any(isinstance(operand, ArrayValue) for operand in operands):
+    with_array = any(isinstance(operand, ArrayValue) for operand in operands)
+    if len(operands) == 1 or (with_array and not isinstance(operands[0], str)):
         return NotImplemented
     if function in (operator.eq, operator.ne):
         equal = _equal(cx, *operands)
@@ -154,6 +160,8 @@ def _on_sequences(cx: Tracer, function: Operator, a: Object, b: Object) -> Objec
         return a + b
     if function is operator.add and isinstance(a, str | Text) and isinstance(b, str | Text):
         return Text(((a, ""), (b, "")))
+    if function is operator.mod and isinstance(a, str):
+        return percent_formatted(cx, a, b if isinstance(b, tuple) else (b,))
     if function is operator.mul and isinstance(b, tuple | list | str):
         a, b = b, a
     if function is operator.mul and isinstance(a, tuple | list | str) and isinstance(b, Number):
@@ -166,6 +174,8 @@ def _on_sequences(cx: Tracer, function: Operator, a: Object, b: Object) -> Objec
 def _equal(cx: Tracer, a: Object, b: Object) -> Value:
     if isinstance(a, Number | ArrayValue) and isinstance(b, Number | ArrayValue):
         return truth(cx, apply(cx, operator.eq, a, b))
+    if isinstance(a, OneOf) or isinstance(b, OneOf):
+        return truth(cx, compare(cx, ast.Eq(), a, b))
     if isinstance(a, Number) or isinstance(b, Number):
         if isinstance(a, tuple | list) or isinstance(b, tuple | list):
             raise cx.error("a number is compared with a sequence", "compare it with one item")
@@ -191,6 +201,8 @@ def identical(cx: Tracer, a: Object, b: Object) -> Value:
     if isinstance(a, Maybe) and b is None:
         return ~a.present
     a, b = objects.ready(cx, a), objects.ready(cx, b)
+    if isinstance(a, OneOf) or isinstance(b, OneOf):
+        return truth(cx, compare(cx, ast.Is(), a, b))
     if isinstance(a, Number) and isinstance(b, Number) and BOOL in (a.type, b.type):
         both_bools = a.weak and b.weak and a.type is b.type
         return ops.eq(a.value, b.value) if both_bools else FALSE
@@ -218,6 +230,10 @@ def contains(cx: Tracer, item: Object, container: Object) -> Value:
 
 
 def compare(cx: Tracer, op: ast.cmpop, a: Object, b: Object) -> Object:
+    return for_each_option(cx, (a, b), lambda pair: _compare(cx, op, *pair))
+
+
+def _compare(cx: Tracer, op: ast.cmpop, a: Object, b: Object) -> Object:
     if isinstance(op, ast.Is | ast.IsNot):
         outcome = identical(cx, a, b)
     elif isinstance(op, ast.In | ast.NotIn):

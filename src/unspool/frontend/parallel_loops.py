@@ -93,8 +93,10 @@ def _iteration(
         head = start.variables | {key: _marker(key, merging.content(start, key)) for key in keys}
         root = cx.new_path(head)
         cx.loops.append(birth := next(clock))
-        cx.follow(root, body)
-        cx.loops.pop()
+        try:
+            cx.follow(root, body)
+        finally:
+            cx.loops.pop()
         for cx.path in paths.leaves(root):
             cx.leave(Exit.NONE, cx.frame.scope.loops[node].between)
         changed = merging.changed_keys(head, paths.leaves(root), birth)

@@ -61,7 +61,9 @@ def _is_dense(cx: Context, base: Value) -> bool:
 def _is_length(cx: Context, length: Value, base: Value, axis: int) -> bool:
     if isinstance(length, Const):
         return known_length(length) == base.array.shape[axis]
+    if base in cx.lengths_of:
+        return cx.lengths_of[base][axis] is length
     made = cx.definitions.get(base)
     if isinstance(made, nodes.Alloc | nodes.Reshape):
-        return made.operands[axis - base.array.rank] in (length, cx.in_kernel and cx.hoist(length))
-    return base in cx.lengths_of and cx.lengths_of[base][axis] is length
+        return made.operands[axis - base.array.rank] is length
+    return False

@@ -14,6 +14,7 @@ from unspool.frontend.values import (
     Maybe,
     Number,
     Object,
+    OneOf,
     Struct,
     kind_of,
 )
@@ -47,7 +48,7 @@ class Result:
             return Leaf(self.yields[-1].type)
         if isinstance(thing, Struct | dict | tuple | list):
             return self._container(thing, way)
-        if isinstance(thing, Closure | Bound | Intrinsic | Composite | slice):
+        if isinstance(thing, Closure | Bound | Intrinsic | Composite | OneOf | slice):
             reason = f"a compiled function cannot return {kind_of(thing)} that it made"
             raise cx.error(reason, "return numbers, arrays, or tuples and structs of them")
         return Static(thing)

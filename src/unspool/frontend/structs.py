@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+from unspool.errors import CompileError
 from unspool.frontend import objects
 from unspool.frontend.forms import same
 from unspool.frontend.state import Tracer
-from unspool.frontend.values import Bound, Composite, Intrinsic, Object, Struct
+from unspool.frontend.values import Bound, Composite, Intrinsic, Invalid, Object, Struct
 
 _MISSING = object()
 
@@ -44,7 +45,7 @@ def special(cx: Tracer, thing: Object, name: str) -> Object | None:
 def _is_generated(method: Any) -> bool:
     """Whether `dataclass` or `namedtuple` made it."""
     code = getattr(inspect.unwrap(method), "__code__", None)
-    return code is None or code.co_filename == "<string>" or code.co_name == "_replace"
+    return code is None or code.co_filename == "<string>"
 
 
 def attribute(cx: Tracer, struct: Struct, name: str) -> Object:
@@ -57,6 +58,8 @@ def attribute(cx: Tracer, struct: Struct, name: str) -> Object:
         return struct.cls
     if is_named_tuple(struct) and name == "_replace":
         return Bound(Intrinsic(replaced), (struct,))
+    if is_named_tuple(struct) and name == "_asdict":
+        return Bound(Intrinsic(fields), (struct,))
     if member is _MISSING or inspect.ismemberdescriptor(member):
         reason = f"a {struct.cls.__name__} has no attribute `{name}`"
         raise cx.misuse(struct, reason, f"its fields are {', '.join(struct.fields) or 'none'}")
@@ -108,17 +111,20 @@ def assign(cx: Tracer, struct: Struct, name: str, thing: Object) -> None:
 
 
 def set_field(cx: Tracer, struct: Struct, name: str, thing: Object) -> None:
-    if struct.external or struct.merged:
+    twins = struct.twins()
+    if any(other.external for other in (struct, *twins)):
         if name in struct.fields and same(struct.fields[name], thing):
             return
-        why = "comes from Python" if struct.external else "is one of several chosen at run time"
         raise cx.error(
-            f"the field `{name}` cannot be assigned, because this {struct.cls.__name__} {why}",
+            f"the field `{name}` cannot be assigned, because this {struct.cls.__name__} "
+            "comes from Python",
             f"write into its array, as in `.{name}[:] = ...`, or use `dataclasses.replace`",
         )
-    if cx.loops and cx.loops[-1] > struct.birth:
-        struct.assigned_in_loop = True
     cx.store((struct, name), objects.storable(cx, thing))
+    notes = [(cx.location, "this assigns it in a struct that was chosen at run time")]
+    reason, hint = f"the field `{name}` may have been changed", "use `dataclasses.replace` there"
+    for twin in twins:
+        cx.store((twin, name), Invalid(lambda: CompileError(reason, cx.location, notes, hint)))
 
 
 def replaced(cx: Tracer, struct: Object, /, **changes: Object) -> Object:

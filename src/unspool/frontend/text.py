@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+import re
+import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from unspool.frontend.context import Context
 from unspool.frontend.indexing import escaped
-from unspool.frontend.values import ArrayValue, Composite, Number, Object, Struct, kind_of
+from unspool.frontend.values import (
+    ArrayValue,
+    Composite,
+    Maybe,
+    Number,
+    Object,
+    OneOf,
+    Struct,
+    kind_of,
+)
 from unspool.frontend.views import View
 from unspool.ir import build, nodes
 from unspool.ir.core import Value, emit
@@ -27,6 +39,29 @@ def joined(things: Iterable[Object], separator: str) -> Text:
     return Text(tuple(pieces))
 
 
+def formatted(pattern: str, cx: Context, /, *args: Object, **kwargs: Object) -> Text:
+    """`pattern.format(...)`, where each field is a position or a keyword."""
+    given = {str(place): thing for place, thing in enumerate(args)} | kwargs
+    automatic = map(str, itertools.count())
+    pieces: list[str | tuple[Object, str]] = []
+    try:
+        for literal, name, spec, _ in string.Formatter().parse(pattern):
+            pieces.append(literal)
+            if name is not None:
+                pieces.append((cx.force(given[name or next(automatic)]), spec or ""))
+    except (KeyError, ValueError) as refusal:
+        raise cx.error(f"bad format: {refusal}", "write it as an f-string") from None
+    return Text(tuple(pieces))
+
+
+def percent_formatted(cx: Context, pattern: str, things: Sequence[Object]) -> Text:
+    def field(found: re.Match[str]) -> str:
+        flags, kind = found.groups()
+        return "%" if kind == "%" else f"{{:{flags}{kind if kind in 'efgx' else ''}}}"
+
+    return formatted(re.sub(r"%([+0-9.]*)([defgirsx%])", field, escaped(pattern)), cx, *things)
+
+
 def _atoms(cx: Context, thing: Object, spec: str = "") -> list[str | tuple[Value, str] | View]:
     """Literal strings, numbers with their formats, and arrays."""
     if isinstance(thing, ArrayValue) and thing.rank == 0:
@@ -43,7 +78,7 @@ def _atoms(cx: Context, thing: Object, spec: str = "") -> list[str | tuple[Value
             return ["(", *_atoms(cx, joined(thing, ", ")), ",)" if len(thing) == 1 else ")"]
         case list():
             return ["[", *_atoms(cx, joined(thing, ", ")), "]"]
-        case Struct() | Composite() | dict():
+        case Struct() | Composite() | OneOf() | Maybe() | dict():
             raise cx.error(f"compiled code cannot show {kind_of(thing)}", "show its parts instead")
     return [format(thing, _checked(cx, thing, spec))]
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -135,15 +135,26 @@ Key: TypeAlias = tuple[Owner, str]
 class Struct(Owner):
     """An instance of a dataclass, a named tuple or a plain class, with the fields it began with.
 
-    An `external` one belongs to Python. A `merged` one went into a join with another struct, or
-    came out of it, so that an assignment to a field would not reach all the names for it.
+    An `external` one belongs to Python. One that comes out of a join is a stand-in, which may be
+    any of its `originals`.
     """
 
     cls: type
     fields: Mapping[str, Object]
     external: bool = False
-    merged: bool = False
-    assigned_in_loop: bool = False
+    originals: tuple[Struct, ...] = ()
+    stand_ins: list[Struct] = field(default_factory=list)
+
+    def standing_for(self, sources: Iterable[Struct]) -> Struct:
+        self.originals = tuple(dict.fromkeys(o for s in sources for o in s.originals or [s]))
+        for original in self.originals:
+            original.stand_ins.append(self)
+        return self
+
+    def twins(self) -> list[Struct]:
+        """The other structs that may be this one."""
+        every = (twin for o in self.originals or [self] for twin in (o, *o.stand_ins))
+        return [twin for twin in dict.fromkeys(every) if twin is not self]
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,6 +205,14 @@ class Maybe:
 
 
 @dataclass(frozen=True, eq=False)
+class OneOf:
+    """A function, a string or another constant, whose position in `options` is `tag`."""
+
+    tag: Value
+    options: tuple[Object, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Shared:
     """An outer variable inside a parallel loop that assigns it. Only a reduction may read it.
 
@@ -221,6 +240,8 @@ def kind_of(thing: Object) -> str:
         return f"a {type(thing).__name__} of {len(thing)}"
     if isinstance(thing, Maybe):
         return kind_of(thing.content)
+    if isinstance(thing, OneOf):
+        return f"{kind_of(thing.options[0])} that is chosen at run time"
     if isinstance(thing, type):
         return f"the class {thing.__name__}"
     if isinstance(thing, Bound | Intrinsic) or callable(thing):
