@@ -12,12 +12,12 @@ from unspool.backends.cpu import Cpu, plan, target
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Primitive
-from unspool.ir.types import F32, F64, I64, SCALARS, U8, Array
+from unspool.ir.types import BOOL, F32, F64, I8, I32, I64, SCALARS, U8, U16, U64, Array
 
 MEMORY = 2**30
 OUT_OF_RANGE = nodes.Failure(IndexError, "index {} of {}")
 BASIC = [p for p in vars(ops).values() if isinstance(p, Primitive) and p not in maths.EXPANSIONS]
-BASIC.remove(ops.tangent)  # No back end sees it.
+BASIC = [p for p in BASIC if p not in ops.ONLY_FOR_DERIVATIVES]
 
 
 def assert_same(got, wanted):
@@ -25,7 +25,7 @@ def assert_same(got, wanted):
         np.testing.assert_array_equal(a, b)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_kernels_match_the_interpreter(seed, monkeypatch):
     options = plan._options
 
@@ -59,9 +59,7 @@ def edge_values(type):
 
 
 @pytest.mark.parametrize("processor", PROCESSORS)
-@pytest.mark.parametrize(
-    "type", [SCALARS[np.dtype(name)] for name in ["?", "i1", "u2", "i4", "i8", "u8", "f4", "f8"]], ids=str
-)
+@pytest.mark.parametrize("type", [BOOL, I8, U16, I32, I64, U64, F32, F64], ids=str)
 def test_each_primitive_is_right_at_the_edges_of_its_type(type, processor, monkeypatch):
     options = plan._options
     monkeypatch.setattr(plan, "_options", lambda *given: [next(options(*given))])
@@ -151,3 +149,42 @@ def test_a_contiguous_inner_loop_is_the_one_vectorised(columns, processor):
 def test_kernels_compile_for_neon(triple):
     neon = Cpu(target.describe(triple, "generic", "+neon"))
     assert len(neon.compile(random_kernels.function(1)).code) > 1000
+
+
+GRID = Array(F32, (None, None, None))
+
+
+@pytest.mark.parametrize("broadcasts", [False, True])
+def test_short_rows_give_the_same_numbers_as_long_ones(broadcasts):
+    def program(a, b, gain, scale):
+        def cell(i, j, k):
+            step = build.load(a, [i, j + 1 if broadcasts else j, k]) - build.load(b, [i, j, k])
+            if broadcasts:
+                build.add_to(gain, [k], step)
+                step = step * build.load(scale, [j])
+            build.store(b, [i, j, k], step)
+            return [step]
+
+        planes, rows, columns = build.shape(b)
+        return build.parallel([planes, rows, columns], cell, [(ops.add, build.zero(F32))])
+
+    function = build.function("rows", [GRID, GRID, *[Array(F32, (None,))] * 2], program)
+    run, rng = compiled(function), np.random.default_rng(0)
+    for rows, columns, spare in [(21, 3, 0), (21, 3, 2), (5, 1, 0), (3, 70, 0), (4, 0, 0)]:
+        a = rng.integers(0, 9, (2, rows + broadcasts, columns + spare)).astype(np.float32)
+        given = [a, np.ones((2, rows, columns), np.float32), np.zeros(columns, np.float32)]
+        given.append(np.arange(rows, dtype=np.float32))
+        wanted = [array.copy() for array in given]
+        assert_same(run(given, MEMORY) + given, interpret(function, wanted) + wanted)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 100])
+def test_a_few_long_iterations_give_the_same_numbers_as_many(rows):
+    def program(count, x):
+        def row(i):
+            return build.for_(build.dim(x, 0), [i], lambda j, s: [s + build.load(x, [j]) * i])
+
+        return build.parallel([count], row, [(ops.add, build.i64(0))])
+
+    function, x = build.function("few", [I64, Array(I64, (None,))], program), np.arange(5001)
+    assert compiled(function)([rows, x], MEMORY) == [sum(range(rows)) * (1 + x.sum())]

@@ -15,6 +15,7 @@ from unspool.ad.activity import active_values
 from unspool.ad.companions import Accompanied
 from unspool.ad.extremes import select_extremes
 from unspool.ad.partials import scaled, slopes
+from unspool.ad.probes import resolve_probes
 from unspool.analysis.effects import written_parameters
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Function, Op, Value, const, emit
@@ -32,6 +33,7 @@ def forward(function: Function, wrt: Sequence[int]) -> Function:
         inputs = [body.params[place] for place in wrt]
         return active_values(function, inputs, [*body.yields, *exposed])
 
+    function = resolve_probes(function)
     function = select_extremes(function, activity(function))
     source = function.body
     tangents = _Tangents(function, activity(function))

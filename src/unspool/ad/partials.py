@@ -59,7 +59,15 @@ def _bell(x: Value) -> Value:
 
 # These are constant wherever they are continuous, or are told to be.
 FLAT = frozenset(
-    {ops.floor, ops.ceil, ops.trunc, ops.rint, ops.bitcast, ops.stop_gradient, ops.tangent}
+    {
+        ops.floor,
+        ops.ceil,
+        ops.trunc,
+        ops.rint,
+        ops.bitcast,
+        ops.stop_gradient,
+        *ops.ONLY_FOR_DERIVATIVES,
+    }
 )
 
 PARTIALS: dict[Primitive, Callable[..., Sequence[Slope]]] = {

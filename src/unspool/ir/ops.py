@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from enum import IntEnum
 from fractions import Fraction
 from typing import Any
 
@@ -13,6 +14,14 @@ from unspool.ir import special
 from unspool.ir.core import Primitive
 
 _ANY, _NUMBER, _INTEGER, _BITS, _FLOAT = "biuf", "iuf", "iu", "biu", "f"
+
+
+class Role(IntEnum):
+    """What a `probe` stands for."""
+
+    ANGLE = 1  # By which two bases turn.
+    GAP = 2  # Between two values that count as equal.
+    APART = 3  # This one becomes 1 if such values must be moved apart.
 
 
 def _fused(a: Any, b: Any, c: Any) -> Any:
@@ -77,6 +86,9 @@ wrap = Primitive("wrap", "TTT", "i", lambda i, n: i + n if i < 0 else i)
 stop_gradient = Primitive("stop_gradient", "TT", _FLOAT, lambda x: x, 0)
 # In forward mode, the tangent of the operand as a plain value. Elsewhere it is zero.
 tangent = Primitive("tangent", "TT", _FLOAT, lambda x: 0, 0)
+# probe(weight, role) is zero, and marks a place for `unspool.ad.probes`.
+probe = Primitive("probe", "TiT", _FLOAT, lambda weight, role: 0, 0)
+ONLY_FOR_DERIVATIVES = frozenset({tangent, probe})  # No back end sees these.
 
 sqrt = Primitive("sqrt", "TT", _FLOAT, np.sqrt, 8)
 floor = Primitive("floor", "TT", _FLOAT, np.floor)

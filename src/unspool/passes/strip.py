@@ -25,7 +25,10 @@ def strip_prints(function: Function) -> Function:
 
 
 def _is_mark(op: Op) -> bool:
-    scalar = isinstance(op, Apply) and op.primitive in (ops.stop_gradient, ops.tangent)
+    scalar = isinstance(op, Apply) and op.primitive in {
+        ops.stop_gradient,
+        *ops.ONLY_FOR_DERIVATIVES,
+    }
     return scalar or isinstance(op, nodes.Custom)
 
 
@@ -33,7 +36,7 @@ class _WithoutMarks(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if isinstance(op, nodes.Custom):
             return self.map(output for output in op.outputs if not output.is_array)
-        if isinstance(op, Apply) and op.primitive is ops.tangent:
+        if isinstance(op, Apply) and op.primitive in ops.ONLY_FOR_DERIVATIVES:
             return [build.zero(op.result.scalar)]
         return self.map(op.operands) if _is_mark(op) else self.copy(op)
 

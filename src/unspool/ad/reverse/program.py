@@ -10,6 +10,7 @@ from unspool.ad import arrays
 from unspool.ad.activity import active_values
 from unspool.ad.companions import Accompanied
 from unspool.ad.extremes import select_extremes
+from unspool.ad.probes import resolve_probes
 from unspool.analysis.aliases import Aliases, handle_flows
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Note, Op, Value
@@ -36,6 +37,7 @@ class Program:
             inputs = [function.body.params[place] for place in wrt]
             return active_values(function, inputs, [function.body.yields[place] for place in of])
 
+        function = resolve_probes(function)
         function = select_extremes(function, activity(function))
         source, active = function.body, activity(function)
         paired = {v for v in active.union(source.params[place] for place in wrt) if v.is_array}

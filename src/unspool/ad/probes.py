@@ -1,0 +1,182 @@
+"""Derivatives that are 0 / 0 in the chain rule, found by L'Hôpital's rule.
+
+Turning the bases of an SVD has the slope 1 / (s[i] - s[j]). Where the two values are equal, a
+result that has a derivative at all does not depend on that turn. The quotient's limit is then the
+result's mixed second derivative, by the angle and by the gap. The library marks those two with a
+pair of probes, and this pass adds `weight * d2y / (d angle * d gap)` to each later value y.
+
+That mixed derivative arises only where a value that depends on one probe is multiplied by one that
+depends on the other. From there the ordinary chain rule carries it on. Probes are followed through
+arithmetic and branches. If they could meet beyond a loop or memory, the library is told to move
+equal values slightly apart instead, which costs half the digits.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from enum import IntEnum
+from functools import reduce
+
+from unspool.ad.partials import FLAT, PARTIALS, scaled, slopes
+from unspool.analysis.aliases import Aliases
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Apply, Block, Const, Function, Op, Value, const, emit
+from unspool.ir.ops import Role
+from unspool.ir.traverse import Rewriter, definitions, walk
+from unspool.passes.dead_code import remove_dead_code
+
+_Probe = tuple[Value, Role]  # The two of a pair share their weight.
+_PARTNERS = {Role.ANGLE: Role.GAP, Role.GAP: Role.ANGLE}
+_PRODUCTS = (ops.mul, ops.fma, ops.div)
+
+
+def resolve_probes(function: Function) -> Function:
+    """a = probe(w, ANGLE); b = probe(w, GAP); y = f(a) * g(b)   ->   y + w * f'(a) * g'(b)"""
+    roles = set(filter(None, map(_role, walk(function.body.ops))))
+    if not roles:
+        return function
+    apart = roles >= _PARTNERS.keys() and _Tracker(function).lost
+    return remove_dead_code(_Mixer(apart).function(function))
+
+
+def _role(op: Op) -> Role | None:
+    if not isinstance(op, Apply) or op.primitive is not ops.probe:
+        return None
+    role = op.operands[1]
+    assert isinstance(role, Const)
+    return Role(int(role.value))
+
+
+class _Trace(IntEnum):
+    """How a value depends on probes. Of several ways, the greatest counts."""
+
+    NONE = 0
+    GAP = 1
+    LOST_GAP = 2  # It has been through a loop or through memory.
+    BASIS = 3  # It turns with the bases. A product of two such values no longer does.
+    ANGLE = 4  # It is the probe itself.
+
+
+class _Tracker:
+    """Finds out whether the two probes of a pair can meet where their rates are not known."""
+
+    def __init__(self, function: Function) -> None:
+        self.aliases = Aliases(function)
+        self.traces: dict[Value, _Trace] = {}
+        self.lost = False
+        self.run(function.body)
+        self.leave(function.body.yields, ())
+
+    def of(self, values: Iterable[Value]) -> _Trace:
+        return max((self.traces.get(value, _Trace.NONE) for value in values), default=_Trace.NONE)
+
+    def leave(self, sources: Iterable[Value], targets: Iterable[Value]) -> None:
+        trace = self.of(sources)
+        self.lost |= trace >= _Trace.BASIS
+        if trace:
+            self.traces.update(dict.fromkeys(targets, _Trace.LOST_GAP))
+
+    def run(self, block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, nodes.Loop):
+                self.leave(op.operands, op.body.params)
+            for inner in op.blocks:
+                self.run(inner)
+            ends = [inner.yields for inner in op.blocks]
+            match op:
+                case Apply() if op.result.scalar.is_float:
+                    self.traces[op.result] = self.arithmetic(op)
+                case nodes.If() if any(map(_role, walk([op]))):
+                    self.leave(ends[0] + ends[1], op.results)  # Its weights end with it.
+                case nodes.If():
+                    for result, *yielded in zip(op.results, *ends, strict=True):
+                        self.traces[result] = self.of(yielded)
+                case nodes.Load():
+                    self.leave(self.aliases.roots(op.array), op.results)
+                case nodes.Write():
+                    self.leave([op.value], self.aliases.roots(op.array))
+                case nodes.Repeat() | nodes.Custom():
+                    self.leave([*op.operands, *ends[0]], op.results)
+
+    def arithmetic(self, op: Apply) -> _Trace:
+        if op.primitive in FLAT:
+            role = _role(op)
+            return _Trace[role.name] if role in _PARTNERS else _Trace.NONE
+        if op.primitive is ops.neg:
+            return self.of(op.operands)
+        if op.primitive in _PRODUCTS:
+            factors = {self.of([operand]) for operand in op.operands[:2]}
+            self.lost |= factors == {_Trace.BASIS, _Trace.LOST_GAP}
+            if factors == {_Trace.BASIS}:
+                return self.of(op.operands[2:])
+        return min(self.of(op.operands), _Trace.BASIS)
+
+
+class _Mixer(Rewriter):
+    def __init__(self, apart: bool) -> None:
+        super().__init__()
+        self.apart = apart
+        self.rates: dict[Value, dict[_Probe, Value]] = {}  # Of old values, by each probe.
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, nodes.If):
+            return self.branch(op)
+        if not isinstance(op, Apply) or not op.result.scalar.is_float:
+            return self.copy(op)
+        role = _role(op)
+        if role is not None:
+            type = op.result.scalar
+            if role is not Role.APART and not self.apart:
+                self.rates[op.result] = {(self[op.operands[0]], role): const(type, 1)}
+            return [const(type, role is Role.APART and self.apart)]
+        (result,) = self.copy(op)
+        if op.primitive in PARTIALS and any(operand in self.rates for operand in op.operands):
+            self.follow(op, result)
+            if op.primitive in _PRODUCTS:
+                return [reduce(operator.add, self.mixed_terms(op), result)]
+        return [result]
+
+    def follow(self, op: Apply, result: Value) -> None:
+        rates: dict[_Probe, Value] = {}
+        pairs = zip(op.operands, slopes(op, self.map(op.operands), result), strict=True)
+        for operand, slope in pairs:
+            for probe, rate in self.rates.get(operand, {}).items():
+                if slope is not None:
+                    term = scaled(rate, slope, result.scalar)
+                    rates[probe] = rates[probe] + term if probe in rates else term
+        self.rates[op.result] = rates
+
+    def mixed_terms(self, op: Apply) -> Iterator[Value]:
+        left, right = (self.rates.get(operand, {}) for operand in op.operands[:2])
+        for (weight, role), rate in left.items():
+            if (weight, _PARTNERS[role]) in right:
+                mixed = rate * right[weight, _PARTNERS[role]]
+                if op.primitive is ops.div:
+                    mixed = -mixed / self[op.operands[1]] / self[op.operands[1]]
+                yield ops.mulz(build.cast(weight, mixed.scalar), mixed)
+
+    def branch(self, op: nodes.If) -> Sequence[Value]:
+        """Yield the rates too, by the probes that are in scope here."""
+        arms = [self.block(arm) for arm in op.blocks]
+        inside = definitions([replace(op, blocks=tuple(arms))])
+        extra = dict.fromkeys(
+            (place, probe)
+            for arm in op.blocks
+            for place, value in enumerate(arm.yields)
+            for probe in self.rates.get(value, ())
+            if probe[0] not in inside
+        )
+
+        def widened(old: Block, new: Block) -> Block:
+            ends = [(old.yields[place], probe) for place, probe in extra]
+            rates = [self.rates.get(v, {}).get(probe, build.zero(v.scalar)) for v, probe in ends]
+            return replace(new, yields=(*new.yields, *rates))
+
+        blocks = tuple(map(widened, op.blocks, arms))
+        results = build.fresh(blocks[0].yields)
+        emit(replace(op, operands=self.map(op.operands), blocks=blocks, results=results))
+        for (place, probe), rate in zip(extra, results[len(op.results) :], strict=True):
+            self.rates.setdefault(op.results[place], {})[probe] = rate
+        return results[: len(op.results)]
