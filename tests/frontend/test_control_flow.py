@@ -196,6 +196,8 @@ def comprehensions(x, n):
     table = np.array([[x[i] * j for j in range(n + 1)] for i in range(n + 2)])
     extremes = max(abs(v) for v in x), min(x[k] for k in range(n + 1))
     found = any(v > 1.0 for v in x[:n]), all(v > -1.0 for v in x[:n])
+    last = 9.0
+    pairs += sum(last := x[k] for k in range(n)) + last
     return a, b, pairs, table, extremes, found, {k: k * a for k in (1, 2)}[2]
 
 

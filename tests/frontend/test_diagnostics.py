@@ -216,6 +216,18 @@ def shape_is_unpacked_into_too_many(x, out, idx, n):
     return rows * columns
 
 
+@raises(TypeError, "the argument `x`", "1 axis", "`x[0]`")
+def element_is_indexed(x, out, idx, n):
+    return x[0][1]  # here
+
+
+@raises(TypeError, "the argument `x`", "`total` is a number")
+def array_is_added_to_a_reduction(x, out, idx, n):
+    total = 0.0
+    for _ in parallel(n):
+        total += x  # here
+
+
 @raises(TypeError, "the argument `n` is an int")
 def number_is_indexed(x, out, idx, n):
     return n[0]  # here
@@ -235,10 +247,10 @@ def recursion(x, out, idx, n):
     return power(x[0], n)  # here
 
 
-@raises(CompileError, "cannot call `sorted`")
+@raises(CompileError, "cannot call `id`")
 def unknown_function(x, out, idx, n):
     def smallest(values):
-        return sorted(values)[0]  # here
+        return id(values)[0]  # here
 
     return smallest(x)  # here
 

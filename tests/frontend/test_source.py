@@ -25,7 +25,7 @@ def load(tmp_path):
 
 
 SPELLINGS = {
-    "tabs and CRLF": "if 1:\r\n\tdef f(x):\r\n\t\tif x[0]:\r\n\t\t\treturn x[1]\r\n\t\treturn 1\r\n",
+    "tabs and CRLF": "if 1:\r\n\tdef f(x):\r\n\t\treturn x[1]\r\n",
     "text at the margin": """
 class A:
     def f(x):

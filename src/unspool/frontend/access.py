@@ -80,7 +80,7 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
             return Range(container.at(first), times(step, container.step), length)
         return integer(container.at(build.index(as_index(cx, index), count, _out_of_range(name))))
     items = as_sequence(cx, container)
-    if items is None or isinstance(container, str):
+    if items is None:
         reason = f"`{name}` is {kind_of(container)}, and cannot be indexed"
         raise cx.misuse(container, reason, "only arrays, tuples, lists and dicts can")
     if isinstance(index, slice):

@@ -20,6 +20,7 @@ from unspool.frontend.merging import choose_among
 from unspool.frontend.reductions import combine
 from unspool.frontend.state import Closure, Tracer
 from unspool.frontend.values import (
+    ArrayValue,
     Bound,
     Intrinsic,
     Lazy,
@@ -138,12 +139,17 @@ def _call_library(
     try:
         return adopt(cx, entry(cx, *things, **options))
     except CompileError as error:
-        reason = str(error).partition("\n")[0]
+        reason, hint = str(error).partition("\n")[0], str(error).partition("\nhint: ")[2]
         for thing in things[:1]:
-            blame = cx.misuse(thing, reason, "pass a number or an array")
-            if isinstance(thing, str | Struct | dict) and isinstance(blame, ArgumentError):
+            blame = cx.misuse(thing, reason, hint or "pass a number or an array")
+            misfit = isinstance(thing, str | Struct | dict) or _is_math_on_array(function, thing)
+            if misfit and isinstance(blame, ArgumentError):
                 raise blame from None
         raise
+
+
+def _is_math_on_array(function: Object, thing: Object) -> bool:
+    return isinstance(thing, ArrayValue) and getattr(function, "__module__", None) == "math"
 
 
 def _plain(cx: Tracer, thing: Object) -> Object:

@@ -62,7 +62,7 @@ def adopt(cx: Context, value: Any) -> Object:
 
 @dataclass
 class History:
-    """The ints and bools that a function has captured. One that changes becomes a parameter."""
+    """The ints and tuples that a function has compiled in. One that changes is not, again."""
 
     seen: dict[Hashable, Any] = field(default_factory=dict)
     changing: set[Hashable] = field(default_factory=set)
@@ -192,6 +192,13 @@ class Captures:
             return Bound(*(self._take(self._attribute(source, n), part) for n, part in parts))
         if isinstance(value, bool | int | np.bool_ | np.integer):
             return self._integer(source, value)
+        if (
+            type(value) is tuple
+            and _is_literal(value)
+            and not self.history.changes(source.key, value)
+        ):
+            self._require(f"{source.code} is {self._constant(value)}")
+            return adopt(self.cx, value)
         if type(value) in (tuple, dict) or (type(value) is list and not _is_table(value)):
             return self._container(source, value)
         names = _field_names(value)
@@ -251,6 +258,13 @@ class Captures:
             return f"{same_type} and {dtype} and {layout}"
         flatten = self._constant(functools.partial(trees.flatten, precision=self.cx.precision))
         return f"{flatten}({variable})[1] == {self._constant(leaf)}"
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether nothing inside it can change, so that one test of identity covers it all."""
+    return (
+        all(map(_is_literal, value)) if type(value) is tuple else type(value) in (int, float, str)
+    )
 
 
 def _is_table(items: list[Any]) -> bool:

@@ -73,7 +73,8 @@ def _function(
     if key not in known:
         (function,) = ast.parse("def comprehension(first): pass").body
         assert isinstance(function, ast.FunctionDef)
-        function.args.args[0].arg, function.body = "<first>", body()
+        outer = ast.copy_location(ast.Nonlocal(sorted(scopes.assigned([node]))), node)  # By `:=`.
+        function.args.args[0].arg, function.body = "<first>", [outer, *body()]
         known[key] = function
     return known[key]
 

@@ -74,11 +74,21 @@ class Context(ABC):
 
     def misuse(self, thing: Object, reason: str, hint: str | None = None) -> CompileError:
         """The error for `thing` being of the wrong kind, which is the caller's if it passed it."""
-        name = next((name for name, passed in self.passed if passed is thing), None)
-        if name is None:
+        found = self._argument_behind(thing)
+        if found is None:
             return self.error(reason, hint)
-        reason = f"the argument `{name}` is {kind_of(thing)}, which this line cannot use: {reason}"
-        return ArgumentError(reason, self.location, hint=hint)
+        blame = f"the argument `{found[0]}` is {kind_of(found[1])}, which this line cannot use"
+        return ArgumentError(f"{blame}: {reason}", self.location, hint=hint)
+
+    def _argument_behind(self, thing: Object) -> tuple[str, Object] | None:
+        """The argument that `thing` is, or is a row or an element of."""
+        op = self.definitions.get(thing.value) if isinstance(thing, Number) else None
+        base = op.array if isinstance(op, nodes.Load) else None
+        base = thing.places[0].base if isinstance(thing, View) else base
+        for name, passed in self.passed:
+            if passed is thing or (isinstance(passed, View) and passed.places[0].base is base):
+                return name, passed
+        return None
 
     def literal(self, number: bool | int | float) -> Number:
         """A Python number. An int from 2**63 up is held as a weak uint64."""

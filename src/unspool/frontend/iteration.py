@@ -89,7 +89,7 @@ def as_sequence(cx: Tracer, thing: Object) -> Sequence[Object] | None:
         return list(structs.fields(cx, thing).values())
     if isinstance(thing, tuple | list):
         return thing
-    return [adopt(cx, key) for key in thing] if isinstance(thing, dict | str) else None
+    return [adopt(cx, key) for key in thing] if isinstance(thing, dict) else None
 
 
 def items_of(cx: Tracer, thing: Object) -> Items:

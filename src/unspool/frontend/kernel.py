@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
@@ -46,7 +47,7 @@ class Kernel:
                 outer = [v for v in (self.hoist(v, reading) for v in op.operands) if v is not None]
                 if len(outer) == len(op.operands):
                     kind = [getattr(op, name, None) for name in ("primitive", "axis")]
-                    key = (type(op), *kind, value.type, *outer)
+                    key: tuple[Any, ...] = (type(op), *kind, value.type, *outer)
                     self._hoisted[value, reading] = self._compute(key, lambda: _harmless(op, outer))
         return self._hoisted[value, reading]
 

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from unspool.errors import CompileError
 from unspool.frontend import merging, paths
-from unspool.frontend.forms import Fixed, MaybeForm, NumberForm, form_of
+from unspool.frontend.forms import Fixed, MaybeForm, NumberForm, SharedForm, form_of
 from unspool.frontend.joins import Arrival, Form, Join, parts
 from unspool.frontend.scopes import LoopFacts
 from unspool.frontend.state import RESULT, Exit, Path, Tracer, Unreachable
-from unspool.frontend.values import ANYTHING, Invalid, Key, Number, Object, Struct, clock
+from unspool.frontend.values import ANYTHING, Invalid, Key, Number, Object, Shared, Struct, clock
 from unspool.frontend.views import Place, Track, View
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import i64
@@ -219,7 +219,14 @@ def _title(key: Key) -> str:
 
 def _first_guess(cx: Tracer, start: Path, keys: Sequence[Key]) -> Forms:
     remembered: Mapping[str, Form] = cx.assumptions.carried.get(cx.site, {})
-    forms: Forms = {(cx.frame, name): form for name, form in remembered.items()}
+    forms: Forms = {}
+    for name, form in remembered.items():
+        key: Key = (cx.frame, name)
+        first = merging.content(start, key)
+        if not isinstance(form, SharedForm):
+            forms[key] = form
+        elif isinstance(first, Shared):
+            forms[key] = replace(form, key=first.key, outer=first.outer)
     for key in keys:
         first = merging.content(start, key)
         if key in forms:
@@ -247,9 +254,10 @@ def run_serial(cx: Tracer, loop: Serial) -> None:
     start.variables.update(attempt.emit(forms))
     cx.path = start
     taken = {exit: start.variables.pop(key).value for exit, key in flags.items()}
-    *flagged, last = attempt.outcomes() or [None]
-    if last is None:
+    outcomes = attempt.outcomes()
+    if not outcomes:
         raise Unreachable
+    *flagged, last = outcomes
     for exit in flagged:
         left, cx.path = paths.fork(cx, cx.path, taken[exit])
         left.exit = _AFTERWARDS[exit]
@@ -272,7 +280,11 @@ def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Att
                 forms[key] = Fixed(Invalid(loop.unroll))
         if _agree(start, guess, forms):
             own = {key[1]: form for key, form in forms.items() if key[0] is cx.frame}
-            cx.assumptions.carried[cx.site] = {n: f for n, f in own.items() if f.portable}
+            cx.assumptions.carried[cx.site] = {
+                name: form
+                for name, form in own.items()
+                if form.portable or isinstance(form, SharedForm)
+            }
             return attempt, forms
     raise cx.error(
         "the types of the variables of this loop do not settle",

@@ -180,7 +180,7 @@ def _equal(cx: Tracer, a: Object, b: Object) -> Value:
         if isinstance(a, tuple | list) or isinstance(b, tuple | list):
             raise cx.error("a number is compared with a sequence", "compare it with one item")
         return FALSE
-    left, right = (None if isinstance(x, dict | str) else as_sequence(cx, x) for x in (a, b))
+    left, right = (None if isinstance(x, dict) else as_sequence(cx, x) for x in (a, b))
     if left is not None and right is not None:
         if len(left) != len(right) or isinstance(a, list) != isinstance(b, list):
             return FALSE

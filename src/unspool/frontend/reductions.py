@@ -10,7 +10,7 @@ import numpy as np
 
 from unspool.errors import CompileError, Location
 from unspool.frontend.context import Context
-from unspool.frontend.values import Absent, Number, Object, Shared
+from unspool.frontend.values import Absent, ArrayValue, Number, Object, Shared, kind_of
 from unspool.ir import build, ops
 from unspool.ir.core import Primitive, is_const
 from unspool.ir.types import BOOL, I64
@@ -35,6 +35,11 @@ def combine(cx: Context, function: Object, operands: Sequence[Object]) -> Shared
         (c for spellings, c in _COMBINERS if any(function is f for f in spellings)), None
     )
     subtracted = position > 0 and (function is operator.sub or function is np.subtract)
+    arrays = [thing for thing in others if isinstance(thing, ArrayValue) and thing.rank]
+    if arrays and isinstance(shared.outer, Number):
+        name = shared.key[1]
+        reason = f"`{name}` is a number, but this combines it with {kind_of(arrays[0])}"
+        raise cx.misuse(arrays[0], reason, f"take one element, or start `{name}` from `np.zeros`")
     numbers = all(isinstance(thing, Number) for thing in (shared.outer, *others))
     if combiner is None or shared.combiner not in (None, combiner) or subtracted or not numbers:
         raise not_a_reduction(cx, shared)

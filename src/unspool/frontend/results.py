@@ -54,7 +54,9 @@ class Result:
         return Static(thing)
 
     def _container(self, thing: Object, way: tuple[int, ...]) -> Node:
-        self.returned |= {way: name for name, given in self.arguments.items() if given is thing}
+        for name, given in self.arguments.items():
+            if given is thing:
+                self.returned[way] = name
         parts = structs.fields(self.cx, thing) if isinstance(thing, Struct) else thing
         items = parts if isinstance(parts, dict) else dict(enumerate(parts))
         children = tuple(self.take(item, (*way, n)) for n, item in enumerate(items.values()))

@@ -44,8 +44,10 @@ def special(cx: Tracer, thing: Object, name: str) -> Object | None:
 
 def _is_generated(method: Any) -> bool:
     """Whether `dataclass` or `namedtuple` made it."""
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    return code is None or code.co_filename == "<string>"
+    if not isinstance(method, FunctionType):
+        return True
+    by_namedtuple = str(method.__globals__.get("__name__")).startswith("namedtuple_")
+    return by_namedtuple or method.__code__.co_qualname.startswith("__create_fn__")
 
 
 def attribute(cx: Tracer, struct: Struct, name: str) -> Object:
