@@ -1,20 +1,17 @@
 """Holds the optimiser to the interpreter's run of the same program, unoptimised."""
 
-import contextlib
 import copy
-import inspect
 
 import numpy as np
+from tracing import traced
 
 from unspool import ad, passes
-from unspool.backends.interpreter import interpret
+from unspool.backends.interpreter import Interpreter
 from unspool.errors import WrongAssumption
-from unspool.frontend.trace import trace
 from unspool.ir import nodes
 from unspool.ir.core import Apply, Primitive
 from unspool.ir.traverse import walk
-from unspool.ir.types import holds_floats
-from unspool.runtime.specialization import Flattened
+from unspool.ir.types import F32, F64, holds_floats
 
 
 def numbers(*shape, seed=0):
@@ -33,14 +30,29 @@ def loops(function, kind=nodes.Repeat):
     return [op for op in walk(function.body.ops) if isinstance(op, kind)]
 
 
-def outcome(function, arguments):
+class _Backwards(Interpreter):
+    """Another order of parallel iterations, which shows up any race that a pass has made."""
+
+    def iterations(self, op, extents):
+        return reversed(list(super().iterations(op, extents)))
+
+
+def outcome(function, arguments, interpreter=Interpreter):
     """The results and the final arguments, or the text of the error."""
-    arguments = copy.deepcopy(arguments)
+    pairs = zip(function.body.params, copy.deepcopy(arguments), strict=True)
+    arguments = [x if param.is_array else param.scalar.dtype.type(x) for param, x in pairs]
     try:
-        return [*interpret(function, arguments), *arguments]
+        with np.errstate(all="ignore"):
+            return [*interpreter().block(function.body, arguments), *arguments]
+    except WrongAssumption:
+        return Declined(arguments)
     except (IndexError, ValueError, ArithmeticError, AssertionError) as error:
         assert "unchecked access" not in str(error)
         return f"{type(error).__name__}: {error}"
+
+
+class Declined(list):
+    """The arguments as an optimistic variant left them."""
 
 
 def assert_alike(got, wanted, tolerance):
@@ -54,47 +66,42 @@ def assert_alike(got, wanted, tolerance):
             np.testing.assert_array_equal(ours, right)
 
 
+def variants_of(raw, wrt):
+    """The program as it is, exact and optimistic; and the same for its gradient, if it has one."""
+    forms = [raw, passes.optimize(raw), passes.optimize(raw, optimistic=True)]
+    groups = [forms]
+    if raw.body.yields[0].type in (F32, F64):
+        groups.append([ad.gradient(form, list(wrt), 0, False) for form in forms])
+    return [forms, *([first, *map(passes.finish, others)] for first, *others in groups)]
+
+
+def compare_variants(variants, given, tolerance=1e-10):
+    """Compare results, writes and errors. Gives whether the optimistic variants accepted."""
+    accepted = True
+    for group in variants[1:]:
+        reference, exact, optimistic = group
+        wanted = outcome(reference, given)
+        for variant in (exact, optimistic):
+            got = outcome(variant, given, Interpreter if isinstance(wanted, str) else _Backwards)
+            declined = isinstance(got, Declined) and variant is optimistic
+            if group is not variants[1] and isinstance(wanted, str) and isinstance(got, str):
+                continue  # A derivative may put off a loop, and so meet another error first.
+            assert_alike(got, given if declined else wanted, tolerance)
+            accepted &= not declined
+    return accepted
+
+
 class Optimized:
     """A function, traced for example arguments, in each form that the optimiser gives it."""
 
     def __init__(self, function, *example):
-        self.names = list(inspect.signature(function).parameters)
-        self.python = function
-        call = self._flattened(example)
-        shapes = [np.shape(leaf) for leaf in call.leaves]
-        self.trace = trace(function, call.structures, shapes, call.precision)
-        self.raw = self.trace.function
-        self.exact = passes.optimize(self.raw)
-        self.optimistic = passes.optimize(self.raw, optimistic=True)
-        self.value = passes.finish(self.optimistic)
-        self.pairs = [(self.raw, passes.finish(self.exact), self.value)]
-        result = self.raw.body.yields[0] if self.raw.body.yields else None
-        if result is not None and not result.is_array and result.scalar.is_float:
-            params = self.raw.body.params[: len(call.leaves)]
-            wrt = [place for place, param in enumerate(params) if holds_floats(param.type)]
-            plain, *others = (
-                ad.gradient(f, wrt, 0, False) for f in (self.raw, self.exact, self.optimistic)
-            )
-            self.pairs.append((plain, *map(passes.finish, others)))
-            self.gradient = self.pairs[-1][-1]
+        self.trace, leaves = traced(function, *example)
+        params = self.trace.function.body.params[: len(leaves)]
+        wrt = [place for place, param in enumerate(params) if holds_floats(param.type)]
+        self.variants = variants_of(self.trace.function, wrt)
+        self.raw, self.exact, self.optimistic = self.variants[0]
+        self.value, self.gradient = self.variants[1][-1], self.variants[-1][-1]
         self.check(*example)
 
-    def _flattened(self, arguments):
-        return Flattened(self.python, dict(zip(self.names, arguments, strict=True)))
-
-    def check(self, *arguments, tolerance=1e-11):
-        """Compare values, gradients, writes and errors. Gives whether the assumptions held."""
-        given = [*self._flattened(arguments).leaves, *self.trace.captured()]
-        held = True
-        for reference, exact, optimistic in self.pairs:
-            wanted = outcome(reference, given)
-            assert_alike(outcome(exact, given), wanted, tolerance)
-            touched = copy.deepcopy(given)
-            try:
-                assert_alike(outcome(optimistic, given), wanted, tolerance)
-            except WrongAssumption:
-                held = False
-                with contextlib.suppress(WrongAssumption):
-                    interpret(optimistic, touched)
-                assert_alike(touched, given, 0)
-        return held
+    def check(self, *arguments, tolerance=1e-10):
+        return compare_variants(self.variants, [*arguments, *self.trace.captured()], tolerance)

@@ -7,9 +7,7 @@ import pytest
 from optimizer import Optimized, count, loops, numbers
 
 from unspool import ad, parallel, passes
-from unspool.analysis.affine import Affines
-from unspool.analysis.aliases import Aliases
-from unspool.analysis.dependence import owned_arrays
+from unspool.analysis.dependence import Dependences
 from unspool.backends.interpreter import interpret
 from unspool.errors import InfiniteSlope
 from unspool.ir import nodes, ops
@@ -20,11 +18,9 @@ def kernels(function):
 
 
 def assert_no_iterations_add_to_one_element(function):
-    forms, aliases = Affines(function), Aliases(function)
+    known = Dependences(function)
     for kernel in kernels(function):
-        assert {add.array for add in loops(kernel, nodes.AddTo)} <= owned_arrays(
-            kernel, forms, aliases
-        )
+        assert all(known.owns(kernel, add.array) for add in loops(kernel, nodes.AddTo))
 
 
 def wave(c, start, steps):
@@ -230,11 +226,17 @@ def test_rounding_changes_only_where_no_decision_depends_on_it():
     assert count(ops.fma, program.value) == count(ops.rsqrt, program.value) == 1
 
 
-def test_a_vector_crossed_with_itself_is_exactly_zero():
+def test_equal_products_cancel_exactly():
     def cross(x):
         return x[0] * x[1] - x[2] * x[3]
 
-    Optimized(cross, numbers(5)).check(np.array([0.1, 0.7, 0.7, 0.1, 0.0]), tolerance=0)
+    def deviation(x):
+        return math.sqrt(x[1] - x[0] * x[0]), x[0]
+
+    for a in (0.1, 0.7, 1.1):
+        assert interpret(Optimized(cross, numbers(5)).value, [np.array([a, 0.3, 0.3, a])]) == [0]
+        program = Optimized(deviation, np.array([1.0, 2.0, 0, 0, 0]))
+        assert interpret(program.value, [np.array([a, a * a])])[0] == 0
 
 
 def test_a_skipped_term_costs_nothing_in_reverse():

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
 
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.ir import nodes
-from unspool.ir.core import Op, Value
+from unspool.ir.core import Function, Op, Value
 from unspool.ir.traverse import uses, walk
 
 
@@ -87,13 +88,54 @@ class Footprint:
         others = [handle for handle in self.accesses if handle is not array]
         return not any(self.reaches(handle, array) for handle in others + self._customised)
 
+    def only_adds_to(self, array: Value) -> bool:
+        return only_adds(self.accesses[array]) and self.is_only_route_to(array)
+
     def owns(self, array: Value, counters: Sequence[Value], forms: Affines) -> bool:
-        """Whether no two trips of the region, which is a loop, touch one element of `array`."""
+        """Whether no two trips of the region, a loop, touch one element of a captured array."""
         return (
             array not in self.inside
             and separates(counters, self.accesses[array], self.inside, forms)
             and self.is_only_route_to(array)
         )
+
+
+class Dependences:
+    """The analyses of one function that passes ask about memory, each made when first needed."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._footprints: dict[Op, Footprint] = {}
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self._function)
+
+    @cached_property
+    def forms(self) -> Affines:
+        return Affines(self._function)
+
+    def footprint(self, region: Op) -> Footprint:
+        if region not in self._footprints:
+            self._footprints[region] = Footprint(region, self.aliases)
+        return self._footprints[region]
+
+    def is_local(self, loop: nodes.Repeat, array: Value) -> bool:
+        return self.aliases.roots(array) <= self.footprint(loop).inside
+
+    def owns(self, loop: nodes.Repeat, array: Value) -> bool:
+        """Whether no two trips or iterations touch one element of `array`."""
+        counters = loop.body.params[:1] if isinstance(loop, nodes.Loop) else loop.body.params
+        return self.is_local(loop, array) or self.footprint(loop).owns(array, counters, self.forms)
+
+    def shared_writes(self, loop: nodes.Repeat) -> list[Value]:
+        """The arrays of which one trip may write an element that another touches."""
+        return [array for array in self.footprint(loop).written if not self.owns(loop, array)]
+
+    def may_meet(self, a: nodes.Access, b: nodes.Access) -> bool:
+        if a.array is b.array:
+            return not apart(a.indices, b.indices, self.forms)
+        return self.aliases.may_alias(a.array, b.array)
 
 
 def owned_arrays(loop: nodes.Parallel, forms: Affines, aliases: Aliases) -> set[Value]:

@@ -33,7 +33,10 @@ class Flows:
         """
         applies = (op for op in self._ops if isinstance(op, Apply))
         abrupt = (op for op in applies if op.primitive in _ABRUPT or not op.result.scalar.is_float)
-        return _reachable((value for op in abrupt for value in op.operands), self._edges)
+        return self.upstream(value for op in abrupt for value in op.operands)
+
+    def upstream(self, values: Iterable[Value]) -> set[Hashable]:
+        return _reachable(values, self._edges)
 
     def downstream(self, values: Iterable[Value]) -> set[Hashable]:
         edges = ((source, [target]) for target, sources in self._edges for source in sources)

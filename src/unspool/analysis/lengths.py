@@ -28,7 +28,7 @@ class Lengths:
         self._copies: dict[Value, list[Origin]] = {}  # Integers that are one of these lengths.
         self._sources: dict[Value, tuple[Value, ...]] = {}
         self._popped: set[Value] = set()
-        self._origins: dict[Axis, list[Origin]] = {}
+        self._origins: dict[Origin, list[Origin]] = {}
         records = defaultdict(list)
         pops = []
         for op in walk(function.body.ops):
@@ -50,7 +50,7 @@ class Lengths:
                 zip(pop.results, zip(*records[pop.slot], strict=True), strict=False)
             )
 
-    def origins(self, axis: Axis) -> list[Origin]:
+    def origins(self, axis: Origin) -> list[Origin]:
         """The i64 values and axes of parameters that the length can be; none if that is unknown.
 
         If they are all one value, it is in scope wherever the array is, and is the length.
@@ -59,7 +59,7 @@ class Lengths:
             self._origins[axis] = self._search(axis)
         return self._origins[axis]
 
-    def _search(self, axis: Axis) -> list[Origin]:
+    def _search(self, axis: Origin) -> list[Origin]:
         found: list[Origin] = []
         reached: dict[Origin, None] = {axis: None}
         pending: list[Origin] = [axis]

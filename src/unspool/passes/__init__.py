@@ -16,6 +16,7 @@ from unspool.ir.printer import show
 from unspool.ir.verifier import InvalidIR, verify, verifying
 from unspool.passes.assumptions import assume_equal_lengths, assume_indices_in_range
 from unspool.passes.branches import flatten_branches
+from unspool.passes.collapse import collapse_nests
 from unspool.passes.dead_code import remove_dead_code
 from unspool.passes.finite_slopes import assume_finite_slopes
 from unspool.passes.fixed_addresses import carry_fixed_addresses
@@ -24,7 +25,7 @@ from unspool.passes.hoist import hoist_invariants
 from unspool.passes.local_arrays import dissolve_small_arrays
 from unspool.passes.memory import merge_writes, reuse_loads
 from unspool.passes.needless_writes import drop_unread_writes, skip_zero_fills
-from unspool.passes.parallelize import collapse_nests, parallelize_host_loops
+from unspool.passes.parallelize import parallelize_host_loops
 from unspool.passes.rounding import fuse_multiply_adds, multiply_by_inverse_roots
 from unspool.passes.rows import stage_rows
 from unspool.passes.simplify import simplify

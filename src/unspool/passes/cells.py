@@ -6,19 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Block, Op, Value, const, emit
+from unspool.ir.core import Block, Op, Value, emit
 from unspool.ir.traverse import Rewriter, walk
+from unspool.passes.editing import empty_sum
 
 Cell = tuple[Value, ...]  # An array and its indices, as the program had them.
 
 
 def cell_of(access: nodes.Access) -> Cell:
     return access.operands[: 1 + access.array.array.rank]
-
-
-def empty_sum(like: Value) -> Value:
-    """Adding to -0.0 changes no float, not even a zero, so `simplify` drops that addition."""
-    return const(like.array.element if like.is_array else like.scalar, -0.0)
 
 
 class CellRewriter(Rewriter):

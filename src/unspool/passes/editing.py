@@ -1,4 +1,4 @@
-"""Ways to change a few operations cheaply. Each gives back the same function if nothing changes."""
+"""Tools that the passes share. An edit that changes nothing gives back the same function."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from unspool.errors import Location
 from unspool.ir import build, nodes
-from unspool.ir.core import TRUE, Block, Function, Note, Op, Value, at, collect
+from unspool.ir.core import TRUE, Block, Function, Note, Op, Value, at, collect, const
+
+Notes = list[tuple[Location | None, str]]
 
 
 def edit(function: Function, change: Callable[[Op], Sequence[Value] | None]) -> Function:
@@ -54,9 +56,14 @@ def rename(function: Function, renamed: Mapping[Value, Value]) -> Function:
     return replace(function, body=visit(function.body)) if renamed else function
 
 
-def noted(function: Function, notes: Sequence[tuple[Location | None, str]]) -> Function:
+def noted(function: Function, notes: Notes) -> Function:
     new = dict.fromkeys((*function.notes, *(Note(*note) for note in notes)))
     return replace(function, notes=tuple(new)) if notes else function
+
+
+def empty_sum(like: Value) -> Value:
+    """Adding to -0.0 changes no float, not even a zero, so `simplify` drops that addition."""
+    return const(like.array.element if like.is_array else like.scalar, -0.0)
 
 
 def counts_of(loop: nodes.Repeat) -> tuple[Value, ...]:

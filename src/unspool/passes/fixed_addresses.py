@@ -6,14 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from unspool.analysis.affine import Affines
-from unspool.analysis.aliases import Aliases
-from unspool.analysis.dependence import Footprint, apart, only_adds
+from unspool.analysis.dependence import Dependences, only_adds
 from unspool.ir import build, nodes
 from unspool.ir.core import Block, Function, Op, Value
 from unspool.ir.traverse import walk
-from unspool.passes.cells import Cell, CellRewriter, cell_of, empty_sum
-from unspool.passes.editing import in_bounds, load_or_zero
+from unspool.passes.cells import Cell, CellRewriter, cell_of
+from unspool.passes.editing import empty_sum, in_bounds, load_or_zero
 
 _MOST_CELLS = 32  # For one array in one loop.
 
@@ -40,63 +38,55 @@ class _Promotion:
 
 class _Planner:
     def __init__(self, function: Function) -> None:
-        self.aliases = Aliases(function)
-        self.forms = Affines(function)
+        self.known = Dependences(function)
         self.promoted: dict[Op, Cell] = {}
         self.plans: dict[Op, list[_Promotion]] = defaultdict(list)
-        self.footprints: dict[Op, Footprint] = {}
 
     def visit(self, block: Block, kernel: nodes.Parallel | None) -> None:
         for op in block.ops:
             if isinstance(op, nodes.Repeat):
-                footprint = self.footprints[op] = Footprint(op, self.aliases)
-                for array in footprint.written:
-                    if array not in footprint.inside:
-                        self.plan(op, array, kernel)
+                for group in self.fixed_elements(op):
+                    if plan := self.plan(op, group, kernel):
+                        self.plans[op].append(plan)
+                        self.promoted.update(dict.fromkeys(group, plan.cell))
             for inner in op.blocks:
                 self.visit(inner, op if isinstance(op, nodes.Parallel) else kernel)
 
-    def fixed_cells(self, loop: Op, array: Value) -> Iterator[tuple[Cell, list[nodes.Access]]]:
-        footprint = self.footprints[loop]
-        groups: dict[Cell, list[nodes.Access]] = defaultdict(list)
-        for access in footprint.accesses.get(array, ()):
-            if access not in self.promoted and footprint.inside.isdisjoint(access.indices):
-                groups[cell_of(access)].append(access)
-        if 0 < len(groups) <= _MOST_CELLS and footprint.is_only_route_to(array):
-            yield from groups.items()
+    def fixed_elements(self, loop: nodes.Repeat) -> Iterator[list[nodes.Access]]:
+        """The accesses to each element that has the same address on all trips."""
+        footprint = self.known.footprint(loop)
+        for array in footprint.written:
+            groups: dict[Cell, list[nodes.Access]] = defaultdict(list)
+            for access in footprint.accesses[array]:
+                if access not in self.promoted and footprint.inside.isdisjoint(cell_of(access)):
+                    groups[cell_of(access)].append(access)
+            if 0 < len(groups) <= _MOST_CELLS and footprint.is_only_route_to(array):
+                yield from groups.values()
 
-    def plan(self, loop: nodes.Repeat, array: Value, kernel: nodes.Parallel | None) -> None:
-        for cell, group in self.fixed_cells(loop, array):
-            writes = [access for access in group if isinstance(access, nodes.Write)]
-            rivals = [
-                access
-                for access in self.footprints[loop].accesses[array]
-                if cell_of(access) != cell and not apart(access.indices, cell[1:], self.forms)
-            ]
-            in_kernels = set(_inside_kernels(loop)).intersection(writes)
-            reorderable = array.array.gradient or bool(in_kernels) or self.is_shared(array, kernel)
-            is_sum = reorderable and only_adds(group + rivals)
-            if not writes or (not is_sum and (rivals or in_kernels)):
-                continue
-            needs_a_trip = not self.is_ours(array, kernel)
-            claims = [write for write in writes if is_sum or isinstance(write, nodes.Store)]
-            if not needs_a_trip or not set(claims).isdisjoint(loop.body.ops):
-                self.plans[loop].append(_Promotion(cell, is_sum, needs_a_trip))
-                self.promoted.update(dict.fromkeys(group, cell))
-
-    def is_shared(self, array: Value, kernel: nodes.Parallel | None) -> bool:
-        return (
-            kernel is not None and not self.aliases.roots(array) <= self.footprints[kernel].inside
+    def plan(
+        self, loop: nodes.Repeat, group: list[nodes.Access], kernel: nodes.Parallel | None
+    ) -> _Promotion | None:
+        known, array, cell = self.known, group[0].array, cell_of(group[0])
+        writes = {access for access in group if isinstance(access, nodes.Write)}
+        others = (
+            other for other in known.footprint(loop).accesses[array] if cell_of(other) != cell
         )
-
-    def is_ours(self, array: Value, kernel: nodes.Parallel | None) -> bool:
-        """Whether an access that the program would not have made can do no harm."""
-        if kernel is None or not self.is_shared(array, kernel):
-            return True
-        footprint = self.footprints[kernel]
-        if only_adds(footprint.accesses[array]) and footprint.is_only_route_to(array):
-            return True
-        return footprint.owns(array, kernel.body.params, self.forms)
+        rivals = [other for other in others if known.may_meet(other, group[0])]
+        launched = not writes.isdisjoint(_inside_kernels(loop))
+        shared = kernel is not None and not known.is_local(kernel, array)
+        is_sum = (array.array.gradient or launched or shared) and only_adds(group + rivals)
+        if not writes or (not is_sum and (rivals or launched)):
+            return None
+        if (
+            kernel is None
+            or known.owns(kernel, array)
+            or known.footprint(kernel).only_adds_to(array)
+        ):
+            return _Promotion(cell, is_sum, needs_a_trip=False)
+        # Only a write that every trip makes shows that the element is this iteration's to write.
+        claims = (write for write in writes if is_sum or isinstance(write, nodes.Store))
+        claimed = any(write in loop.body.ops for write in claims)
+        return _Promotion(cell, is_sum, needs_a_trip=True) if claimed else None
 
 
 def _inside_kernels(loop: Op) -> Iterator[Op]:

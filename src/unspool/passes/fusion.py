@@ -46,30 +46,20 @@ class _Fuser:
                 held = None
             if isinstance(op, nodes.Parallel):
                 held = op
+            elif op.blocks:
+                done.append(replace(op, blocks=tuple(map(self.block, op.blocks))))
             else:
-                done.append(
-                    replace(op, blocks=tuple(map(self.block, op.blocks))) if op.blocks else op
-                )
+                done.append(op)
         return replace(block, ops=(*done, held) if held else tuple(done))
 
     def can_fuse(self, first: nodes.Parallel, second: nodes.Parallel) -> bool:
         if first.extents != second.extents or not set(first.results).isdisjoint(uses(second)):
             return False
-        if (_is_observable(first) and _is_observable(second)) or (
-            sum(1 for _ in walk([first, second])) > _LARGEST_KERNEL
-        ):
+        too_large = sum(1 for _ in walk([first, second])) > _LARGEST_KERNEL
+        if too_large or (_is_observable(first) and _is_observable(second)):
             return False
         before, after = Footprint(first, self.aliases), Footprint(second, self.aliases)
-        shared = [
-            array
-            for array in before.written
-            if array not in before.inside and after.may_touch(array)
-        ]
-        shared += [
-            array
-            for array in after.written
-            if array not in after.inside and before.may_touch(array)
-        ]
+        shared = _handed_over(before, after) + _handed_over(after, before)
         both = Footprint(Op(blocks=(first.body, second.body)), self.aliases)
         self.learn_on_one_grid(first, second)
         return all(
@@ -94,6 +84,10 @@ class _Fuser:
             results=first.results + second.results,
             reductions=first.reductions + second.reductions,
         )
+
+
+def _handed_over(writer: Footprint, other: Footprint) -> list[Value]:
+    return [a for a in writer.written if a not in writer.inside and other.may_touch(a)]
 
 
 def _pairs(a: nodes.Parallel, b: nodes.Parallel) -> Sequence[tuple[Value, Value]]:

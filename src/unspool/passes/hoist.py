@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
-from unspool.analysis.affine import Affines
-from unspool.analysis.aliases import Aliases
-from unspool.analysis.dependence import Footprint
+from unspool.analysis.dependence import Dependences
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Function, Op, Value, at, collect
 from unspool.passes.editing import counts_of, in_bounds, load_or_zero, rename
@@ -39,25 +36,11 @@ class _Frame:
 
 class _Hoister:
     def __init__(self, function: Function) -> None:
-        self.function = function
+        self.known = Dependences(function)
         self.frames: list[_Frame] = []
         self.depths: dict[Value, int] = {}
         self.renamed: dict[Value, Value] = {}
-        self.footprints: dict[Op, Footprint] = {}
         self.moved = False
-
-    @cached_property
-    def aliases(self) -> Aliases:
-        return Aliases(self.function)
-
-    @cached_property
-    def forms(self) -> Affines:
-        return Affines(self.function)
-
-    def footprint(self, op: Op) -> Footprint:
-        if op not in self.footprints:
-            self.footprints[op] = Footprint(op, self.aliases)
-        return self.footprints[op]
 
     def block(self, owner: Op | None, block: Block) -> Block:
         self.depths.update(dict.fromkeys(block.params, len(self.frames)))
@@ -106,17 +89,12 @@ class _Hoister:
         return target
 
     def can_load_before(self, load: nodes.Load, loop: nodes.Repeat) -> bool:
-        if isinstance(loop, nodes.Parallel) or self.footprint(loop).may_write(load.array):
+        known, array = self.known, load.array
+        if isinstance(loop, nodes.Parallel) or known.footprint(loop).may_write(array):
             return False
         # A load that the program would not have made must not meet another iteration's write.
-        for frame in self.frames:
-            if isinstance(frame.owner, nodes.Parallel):
-                kernel = self.footprint(frame.owner)
-                return not kernel.may_write(load.array) or (
-                    self.aliases.roots(load.array) <= kernel.inside
-                    or kernel.owns(load.array, frame.owner.body.params, self.forms)
-                )
-        return True
+        kernels = [frame.owner for frame in self.frames if isinstance(frame.owner, nodes.Parallel)]
+        return all(known.owns(k, array) or not known.footprint(k).may_write(array) for k in kernels)
 
     def stand_in(self, old: Value, new: Value) -> None:
         self.renamed[old] = new

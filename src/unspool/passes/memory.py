@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 
-from unspool.analysis.affine import Affines
-from unspool.analysis.aliases import Aliases
-from unspool.analysis.dependence import Footprint, apart
+from unspool.analysis.dependence import Dependences, Footprint, only_adds
 from unspool.ir import build, nodes
 from unspool.ir.core import Block, Function, Op, Value
 from unspool.passes.cells import Cell, cell_of
@@ -49,19 +47,9 @@ def merge_writes(function: Function) -> Function:
 
 class _Finder:
     def __init__(self, function: Function) -> None:
-        self.function = function
-        self.aliases = Aliases(function)
+        self.known = Dependences(function)
         self.loaded: dict[Op, Sequence[Value]] = {}
         self.earlier: dict[Op, Op] = {}  # The write that each write absorbs.
-
-    @cached_property
-    def forms(self) -> Affines:
-        return Affines(self.function)
-
-    def may_meet(self, a: nodes.Access, b: nodes.Access) -> bool:
-        if a.array is b.array:
-            return not apart(a.indices, b.indices, self.forms)
-        return self.aliases.may_alias(a.array, b.array)
 
     def find_loads(self, block: Block, recent: _Recent) -> None:
         for op in block.ops:
@@ -69,7 +57,7 @@ class _Finder:
                 self.loaded[op] = source.results or source.operands[-1:]
             elif isinstance(op, nodes.Access):
                 if isinstance(op, nodes.Write):
-                    _forget(recent, partial(self.may_meet, op))
+                    _forget(recent, partial(self.known.may_meet, op))
                 if not isinstance(op, nodes.AddTo):
                     _remember(recent, op)
             elif op.blocks:
@@ -89,16 +77,13 @@ class _Finder:
                     self.find_writes(inner, in_kernel or isinstance(op, nodes.Parallel))
 
     def note_access(self, op: nodes.Access, unread: _Recent, sums_commute: bool) -> None:
-        def commutes(other: Op) -> bool:
-            return isinstance(op, nodes.AddTo) and isinstance(other, nodes.AddTo)
+        def stands_between(other: nodes.Access) -> bool:
+            return not (sums_commute and only_adds([op, other])) and self.known.may_meet(op, other)
 
         previous = unread.pop(cell_of(op), None)
-        _forget(
-            unread,
-            lambda other: not (sums_commute and commutes(other)) and self.may_meet(other, op),
-        )
+        _forget(unread, stands_between)
         if isinstance(op, nodes.Write):
-            if previous and (sums_commute or not commutes(previous)):
+            if previous and (sums_commute or not only_adds([previous, op])):
                 self.earlier[op] = previous
             _remember(unread, op)
 
@@ -106,7 +91,7 @@ class _Finder:
         self, recent: _Recent, region: Op, affects: Callable[[Footprint, Value], bool]
     ) -> None:
         if recent:
-            footprint = Footprint(region, self.aliases)
+            footprint = self.known.footprint(region)
             _forget(recent, lambda access: affects(footprint, access.array))
 
 

@@ -11,6 +11,8 @@ from unspool.ir.core import Apply, Function, Op, Primitive, Value
 from unspool.ir.traverse import uses, walk
 from unspool.passes.editing import edit
 
+_POSITIVE = (ops.sqrt, ops.rsqrt, ops.log, ops.log2, ops.log10, ops.pow_)  # By their domain.
+
 
 def multiply_by_inverse_roots(function: Function) -> Function:
     """x / sqrt(y)   ->   x * rsqrt(y), whose derivative needs no further division."""
@@ -38,12 +40,17 @@ def fuse_multiply_adds(function: Function) -> Function:
     """a * b + c   ->   fma(a, b, c)
 
     Whether a product has other uses plays no part, so a replay that records more than the first
-    run still rounds alike. A difference of two products stays: it must be 0 if they are equal.
+    run still rounds alike. Fused, `a * b - c` is not 0 when `c` is that product rounded. So it
+    stays as it is if `c` is evidently a product too, or if a root or logarithm depends on it.
     """
     products = _results_of(function, ops.mul, ops.mulz)
     if not products:
         return function
-    decisive = Flows(function).decisive()
+    flows = Flows(function)
+    decisive = flows.decisive()
+    sign_matters = flows.upstream(
+        op.operands[0] for op in _results_of(function, *_POSITIVE).values()
+    )
 
     def change(op: Op) -> Sequence[Value] | None:
         if not isinstance(op, Apply) or op.primitive not in (ops.add, ops.sub):
@@ -54,7 +61,7 @@ def fuse_multiply_adds(function: Function) -> Function:
         if op.primitive is ops.add:
             product, other = (right, left) if right in products else (left, right)
             return [_fused(products[product], other)]
-        if left in products and right in products:
+        if (left in products and right in products) or op.result in sign_matters:
             return None
         if left in products:
             return [_fused(products[left], -right)]

@@ -6,14 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from unspool.analysis.affine import Affine, Affines
-from unspool.analysis.aliases import Aliases
-from unspool.analysis.dependence import Footprint, only_adds, scattered_accesses
-from unspool.errors import Location
+from unspool.analysis.affine import Affine
+from unspool.analysis.dependence import Dependences, scattered_accesses
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Function, Op, Value, at, collect, emit_all
+from unspool.ir.core import Function, Op, Value, at, collect, emit
 from unspool.ir.traverse import Rewriter, definitions, edited, walk
-from unspool.passes.editing import edit, in_bounds, load_or_zero, noted
+from unspool.passes.editing import Notes, edit, in_bounds, load_or_zero, noted
 
 _LONGEST = 256  # Each lane has a copy of its own, so the rest of a longer row stays where it is.
 
@@ -27,30 +25,21 @@ def stage_rows(function: Function) -> Function:
 
     Likewise, additions to the row are summed locally and added once.
     """
-    kernels = [op for op in walk(function.body.ops) if isinstance(op, nodes.Parallel)]
-    nests = {
-        kernel: [loop for loop in _outermost_loops(kernel) if _is_nest(loop)] for kernel in kernels
-    }
-    if not any(nests.values()):
-        return function
-    forms, aliases = Affines(function), Aliases(function)
-    notes: list[tuple[Location | None, str]] = []
+    known = Dependences(function)
+    notes: Notes = []
 
     def change(op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, nodes.Parallel) or not nests[op]:
+        if not isinstance(op, nodes.Parallel):
             return None
-        finder = _Finder(op, forms, aliases)
         staged: dict[Op, Sequence[Op]] = {}
-        for nest in nests[op]:
-            if rows := finder.rows_in(nest):
+        for nest in _outermost_loops(op):
+            if any(_outermost_loops(nest)) and (rows := _Finder(op, nest, known).rows()):
                 staged[nest] = _stage(nest, rows)
-                notes.extend(
-                    (nest.location, f"a row of `{row.array.name}` is staged") for row in rows
-                )
+                notes.append((nest.location, "a row that this loop revisits is staged locally"))
         if not staged:
             return None
-        emit_all([replace(op, blocks=(replace(op.body, ops=edited(op.body.ops, staged.get)),))])
-        return op.results
+        body = replace(op.body, ops=edited(op.body.ops, staged.get))
+        return emit(replace(op, blocks=(body,))).results
 
     return noted(edit(function, change), notes)
 
@@ -66,64 +55,54 @@ class _Row:
     adds: bool
 
     def element(self, step: Value) -> list[Value]:
-        return [
-            (form + Affine({step: 1}) * (axis == self.axis)).emit()
-            for axis, form in enumerate(self.first)
-        ]
+        indices = [form.emit() for form in self.first]
+        indices[self.axis] += step
+        return indices
 
 
 _Rows = dict[_Row, dict[Op, Value]]  # The accesses to each row, with their step along it.
 
 
 class _Finder:
-    def __init__(self, kernel: nodes.Parallel, forms: Affines, aliases: Aliases) -> None:
-        self.forms = forms
-        self.kernel = Footprint(kernel, aliases)
-        self.scattered = set(scattered_accesses(kernel, kernel.body.params[-1], forms))
+    def __init__(self, kernel: nodes.Parallel, nest: nodes.Loop, known: Dependences) -> None:
+        self.forms = known.forms
+        self.kernel = known.footprint(kernel)
+        self.inside = definitions([nest])
+        repeated = set(walk(_outermost_loops(nest)))
+        scattered = scattered_accesses(kernel, kernel.body.params[-1], known.forms)
+        self.candidates = [access for access in scattered if access in repeated]
 
-    def rows_in(self, nest: nodes.Loop) -> _Rows:
-        inside = definitions([nest])
+    def rows(self) -> _Rows:
         rows: _Rows = {}
-        for inner in _outermost_loops(nest):
-            for op in walk([inner]):
-                if (
-                    isinstance(op, nodes.Access)
-                    and self.suits(op)
-                    and (found := self.row(op, inside))
-                ):
-                    rows.setdefault(found[0], {})[op] = found[1]
+        for access in self.candidates:
+            array = access.array
+            free = self.kernel.only_adds_to(array) or not self.kernel.may_write(array)
+            if free and array not in self.kernel.inside and (found := self.row(access)):
+                rows.setdefault(found[0], {})[access] = found[1]
         return rows
 
-    def suits(self, access: nodes.Access) -> bool:
-        array = access.array
-        if access not in self.scattered or array in self.kernel.inside:
-            return False
-        summed = only_adds(self.kernel.accesses[array]) and self.kernel.is_only_route_to(array)
-        return summed or not self.kernel.may_write(array)
-
-    def row(self, access: nodes.Access, inside: dict[Value, Op]) -> tuple[_Row, Value] | None:
+    def row(self, access: nodes.Access) -> tuple[_Row, Value] | None:
         first = [self.forms[index] for index in access.indices]
-        moving = [
-            (axis, atom) for axis, form in enumerate(first) for atom in form.terms if atom in inside
-        ]
+        atoms = [(axis, atom) for axis, form in enumerate(first) for atom in form.terms]
+        moving = [(axis, atom) for axis, atom in atoms if atom in self.inside]
         if len(moving) != 1:
             return None
         ((axis, step),) = moving
-        length = self.greatest_limit(step, inside)
+        length = self.greatest_limit(step)
         if length is None or first[axis].factor(step) != 1:
             return None
         first[axis] = first[axis].without(step)
         return _Row(access.array, tuple(first), axis, length, isinstance(access, nodes.AddTo)), step
 
-    def greatest_limit(self, counter: Value, inside: dict[Value, Op]) -> Affine | None:
+    def greatest_limit(self, counter: Value) -> Affine | None:
         """How far a counter can go, in terms that all iterations share. A guess will do."""
-        loop = inside.get(counter)
+        loop = self.inside.get(counter)
         if not isinstance(loop, nodes.Loop) or counter is not loop.counter:
             return None
         limit = self.forms[loop.limit]
         for atom, factor in limit.terms.items():
             if atom in self.kernel.inside:
-                if (outer := self.greatest_limit(atom, inside)) is None:
+                if (outer := self.greatest_limit(atom)) is None:
                     return None
                 limit = limit.without(atom) + outer * max(factor, 0)
         return limit
@@ -132,10 +111,6 @@ class _Finder:
 def _outermost_loops(op: Op) -> Iterator[nodes.Loop]:
     for inner in (inner for block in op.blocks for inner in block.ops):
         yield from [inner] if isinstance(inner, nodes.Loop) else _outermost_loops(inner)
-
-
-def _is_nest(loop: nodes.Loop) -> bool:
-    return any(_outermost_loops(loop))
 
 
 def _stage(nest: nodes.Loop, rows: _Rows) -> list[Op]:
@@ -162,10 +137,8 @@ def _fill(row: _Row, local: Value, step: Value) -> None:
 
 def _flush(row: _Row, local: Value, step: Value) -> None:
     element = row.element(step)
-    build.if_(
-        in_bounds(row.array, element),
-        lambda: build.add_to(row.array, element, build.load(local, [step])),
-    )
+    add = partial(build.add_to, row.array, element, build.load(local, [step]))
+    build.if_(in_bounds(row.array, element), add)
 
 
 def _redirect(access: Op, local: Value, step: Value, length: Value) -> None:
@@ -176,4 +149,4 @@ def _redirect(access: Op, local: Value, step: Value, length: Value) -> None:
         return [build.load(local, [step])]
 
     arms = build.block((), staged), build.block((), lambda: Rewriter().copy(access))
-    emit_all([nodes.If(operands=(step < length,), blocks=arms, results=access.results)])
+    emit(nodes.If(operands=(step < length,), blocks=arms, results=access.results))

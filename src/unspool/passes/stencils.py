@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
 
-from unspool.analysis.affine import Affine, Affines
-from unspool.analysis.aliases import Aliases
-from unspool.analysis.dependence import Footprint, only_adds
-from unspool.errors import Location
+from unspool.analysis.dependence import Dependences
+from unspool.analysis.stencils import Stencil, Term, stencils_of
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, collect, emit_all
-from unspool.ir.traverse import definitions, edited, walk
-from unspool.passes.cells import empty_sum
-from unspool.passes.editing import in_bounds, noted
+from unspool.ir.core import Block, Function, Op, Value, at, collect, emit
+from unspool.ir.traverse import definitions, edited
+from unspool.passes.editing import Notes, empty_sum, in_bounds, noted
 
 _MOST_BUFFERS = 12  # For one array. Beyond that, the scatter moves less memory.
-_WIDEST = 65  # The span of the offsets along one axis.
+
+_Around = list[tuple[Op, list[Op]]]  # Each enclosing operation, with what precedes it in its block.
 
 
 def gather_stencils(function: Function) -> Function:
@@ -33,231 +30,112 @@ def gather_stencils(function: Function) -> Function:
     No two iterations then add to one element. The margins of `t` stay zero, so the gather needs
     no tests, and `t` is made once, outside any loop over time steps.
     """
-    if not any(isinstance(op, nodes.AddTo) for op in walk(function.body.ops)):
-        return function
-    gatherer = _Gatherer(function)
-    body = gatherer.block(function.body, [])
-    return noted(replace(function, body=body), gatherer.notes) if gatherer.notes else function
+    known = Dependences(function)
+    notes: Notes = []
 
-
-@dataclass(frozen=True)
-class _Axis:
-    """How a stencil indexes one axis of its array: `base`, plus a loop index, plus an offset."""
-
-    index: int | None  # The position of the loop index. With none, the axis holds components.
-    base: Affine
-    offsets: range
-
-
-@dataclass(frozen=True)
-class _Term:
-    """One addition of the stencil. Its value is `source` after the operations of `scaling`."""
-
-    write: nodes.AddTo
-    offsets: tuple[int, ...]
-    source: Value
-    scaling: tuple[Apply, ...]
-    home: Block
-
-    @property
-    def buffer(self) -> tuple[Value, Block]:
-        """Terms that run together and have one source share a buffer."""
-        return self.source, self.home
-
-
-@dataclass(frozen=True)
-class _Stencil:
-    array: Value
-    axes: list[_Axis]
-    terms: list[_Term]
-
-    @property
-    def margins(self) -> list[int]:
-        """For each loop index, the distance between the furthest neighbours."""
-        spans = {axis.index: len(axis.offsets) - 1 for axis in self.axes if axis.index is not None}
-        return [spans[index] for index in range(len(spans))]
-
-
-class _Gatherer:
-    def __init__(self, function: Function) -> None:
-        self.aliases = Aliases(function)
-        self.forms = Affines(function)
-        self.producers = definitions(function.body.ops)
-        self.notes: list[tuple[Location | None, str]] = []
-
-    def block(self, block: Block, around: list[tuple[Op, list[Op]]]) -> Block:
-        """`around` has each enclosing operation, outermost first, and the operations before it."""
+    def visit(block: Block, around: _Around) -> Block:
         with collect() as emitted:
             for op in block.ops:
                 here = [*around, (op, emitted)]
                 if isinstance(op, nodes.Parallel):
                     with at(op.location):
-                        self.kernel(op, here)
+                        notes.extend(_split(op, known, here))
+                elif op.blocks:
+                    emit(replace(op, blocks=tuple(visit(inner, here) for inner in op.blocks)))
                 else:
-                    blocks = tuple(self.block(inner, here) for inner in op.blocks)
-                    emitted.append(replace(op, blocks=blocks) if blocks else op)
+                    emit(op)
         return replace(block, ops=tuple(emitted))
 
-    def kernel(self, op: nodes.Parallel, around: list[tuple[Op, list[Op]]]) -> None:
-        footprint = Footprint(op, self.aliases)
-        stencils = [found for a in footprint.written if (found := self.find(op, footprint, a))]
-        if not stencils:
-            emit_all([op])
-            return
-        early = next(
-            ops for outer, ops in around if definitions([outer]).keys().isdisjoint(op.extents)
-        )
-        with collect(early):
-            buffers = [_allocate(stencil, op.extents) for stencil in stencils]
-        for stencil, own in zip(stencils, buffers, strict=True):
-            op = _fill_buffers(op, stencil, own)
-        emit_all([op])
-        for stencil, own in zip(stencils, buffers, strict=True):
-            _gather(stencil, own, op.extents)
-            what = "the gradient of " * stencil.array.array.gradient + f"`{stencil.array.name}`"
-            text = f"{what} is gathered from neighbouring iterations"
-            self.notes.append((stencil.terms[0].write.location, text))
-
-    def find(self, op: nodes.Parallel, footprint: Footprint, array: Value) -> _Stencil | None:
-        writes = footprint.accesses.get(array, [])
-        if len(writes) < 2 or array in footprint.inside or not only_adds(writes):
-            return None
-        columns = zip(*(write.indices for write in writes), strict=True)
-        axes = [axis for column in columns if (axis := self.axis(column, op, footprint))]
-        indices = sorted(axis.index for axis in axes if axis.index is not None)
-        if len(axes) < array.array.rank or indices != list(range(len(op.extents))):
-            return None
-        terms = [
-            self.term(write, block, footprint)
-            for inner in walk([op])
-            for block in inner.blocks
-            for write in block.ops
-            if isinstance(write, nodes.AddTo) and write.array is array
-        ]
-        stencil = _Stencil(array, axes, _without_centre(terms, axes))
-        affordable = len({term.buffer for term in stencil.terms}) <= _MOST_BUFFERS
-        return (
-            stencil
-            if any(stencil.margins) and affordable and footprint.is_only_route_to(array)
-            else None
-        )
-
-    def axis(
-        self, column: Sequence[Value], op: nodes.Parallel, footprint: Footprint
-    ) -> _Axis | None:
-        forms = [self.forms[index] for index in column]
-        terms = forms[0].terms
-        moving = [atom for atom in terms if atom in footprint.inside]
-        offsets = range(min(f.offset for f in forms), max(f.offset for f in forms) + 1)
-        if any(form.terms != terms for form in forms) or len(offsets) > _WIDEST:
-            return None
-        if not moving:
-            return _Axis(None, Affine(terms), offsets)
-        if len(moving) > 1 or moving[0] not in op.body.params or terms[moving[0]] != 1:
-            return None
-        return _Axis(op.body.params.index(moving[0]), Affine(terms).without(moving[0]), offsets)
-
-    def term(self, write: nodes.AddTo, home: Block, footprint: Footprint) -> _Term:
-        """Peel off the factors that all iterations share, as long as they keep a zero zero."""
-        source = write.value
-        scaling: list[Apply] = []
-        while source in footprint.inside and isinstance(op := self.producers[source], Apply):
-            factor = op.operands[-1]
-            literal = (
-                op.primitive is ops.mul
-                and isinstance(factor, Const)
-                and abs(factor.value) < math.inf
-            )
-            shared = op.primitive is ops.mulz and factor not in footprint.inside
-            if not (literal or shared or op.primitive is ops.neg):
-                break
-            source = op.operands[0]
-            scaling.insert(0, op)
-        offsets = tuple(self.forms[index].offset for index in write.indices)
-        return _Term(write, offsets, source, tuple(scaling), home)
+    body = visit(function.body, [])
+    return noted(replace(function, body=body), notes) if notes else function
 
 
-def _without_centre(terms: list[_Term], axes: list[_Axis]) -> list[_Term]:
-    """One offset can stay in the loop, as it meets no other: the one that saves most buffers."""
-
-    def place(term: _Term) -> tuple[int, ...]:
-        return tuple(
-            o for o, axis in zip(term.offsets, axes, strict=True) if axis.index is not None
-        )
-
-    def others(centre: tuple[int, ...] | None) -> list[_Term]:
-        return [term for term in terms if place(term) != centre]
-
-    choices = map(others, [None, *dict.fromkeys(map(place, terms))])
-    return min(choices, key=lambda rest: len({term.buffer for term in rest}))
-
-
-_Buffers = dict[tuple[Value, Block], Value]
+def _split(kernel: nodes.Parallel, known: Dependences, around: _Around) -> Notes:
+    """Emit the kernel, and after it a gather for each of its stencils."""
+    gathers = []
+    for stencil in map(_without_centre, stencils_of(kernel, known)):
+        if len(_sources(stencil.terms)) <= _MOST_BUFFERS:
+            with collect(_earliest(kernel.extents, around)):
+                gathers.append(_Gather(stencil, kernel.extents))
+    for gather in gathers:
+        kernel = gather.filling_buffers(kernel)
+    emit(kernel)
+    for gather in gathers:
+        gather.emit()
+    text = "these additions are gathered from neighbouring iterations"
+    return [(gather.stencil.terms[0].write.location, text) for gather in gathers]
 
 
-def _allocate(stencil: _Stencil, extents: Sequence[Value]) -> _Buffers:
-    lengths = [
-        ops.maximum(n, 0) + 2 * margin for n, margin in zip(extents, stencil.margins, strict=True)
-    ]
-    keys = dict.fromkeys(term.buffer for term in stencil.terms)
-    return {key: build.alloc(stencil.array.array.element, lengths, zeroed=True) for key in keys}
+def _earliest(values: Sequence[Value], around: _Around) -> list[Op]:
+    return next(ops for outer, ops in around if definitions([outer]).keys().isdisjoint(values))
 
 
-def _fill_buffers(op: nodes.Parallel, stencil: _Stencil, buffers: _Buffers) -> nodes.Parallel:
-    """Each iteration clears its own element of each buffer, and adds the sources to it."""
-    with collect() as prologue:
-        own = [
-            index + margin for index, margin in zip(op.body.params, stencil.margins, strict=True)
-        ]
-        for buffer in buffers.values():
-            build.store(buffer, own, empty_sum(buffer))
-    first_terms = {term.buffer: term for term in reversed(stencil.terms)}
-    replacements: dict[Op, list[Op]] = {term.write: [] for term in stencil.terms}
-    for key, term in first_terms.items():
-        with collect(replacements[term.write]):
-            build.add_to(buffers[key], own, term.source)
-    body = replace(op.body, ops=(*prologue, *edited(op.body.ops, replacements.get)))
-    return replace(op, blocks=(body,))
+def _sources(terms: Sequence[Term]) -> dict[tuple[Value, Block], Term]:
+    """Terms that run together and have one source share a buffer. This has one term for each."""
+    return {(term.source, term.home): term for term in terms}
 
 
-def _gather(stencil: _Stencil, buffers: _Buffers, extents: Sequence[Value]) -> None:
-    """Visit only what lies in the array: the additions at its edges may have been conditional."""
-    starts, counts, corners = {}, {}, {}
-    for number, axis in enumerate(stencil.axes):
-        if axis.index is not None:
-            corner = corners[axis.index] = (axis.base + axis.offsets[0]).emit()
-            reach = ops.maximum(extents[axis.index], 0) + (len(axis.offsets) - 1)
-            starts[axis.index] = ops.maximum(-corner, 0)
-            room = build.dim(stencil.array, number) - corner
-            counts[axis.index] = ops.minimum(reach, room) - starts[axis.index]
-    components = defaultdict(list)
-    for term in stencil.terms:
-        pairs = zip(stencil.axes, term.offsets, strict=True)
-        components[tuple(offset for axis, offset in pairs if axis.index is None)].append(term)
+def _without_centre(stencil: Stencil) -> Stencil:
+    """One offset can stay in the kernel, as it meets no other: the one that saves most buffers."""
+    centres = [None, *dict.fromkeys(term.shifts for term in stencil.terms)]
+    choices = ([term for term in stencil.terms if term.shifts != centre] for centre in centres)
+    return replace(stencil, terms=min(choices, key=lambda terms: len(_sources(terms))))
 
-    def element(*steps: Value) -> None:
-        places = [step + starts[index] for index, step in enumerate(steps)]
-        for terms in components.values():
+
+class _Gather:
+    def __init__(self, stencil: Stencil, extents: Sequence[Value]) -> None:
+        """Emits the buffers."""
+        self.stencil = stencil
+        self.margins = [stencil.axes[number].span for number in stencil.grid]
+        pairs = list(zip(extents, self.margins, strict=True))
+        self.reaches = [ops.maximum(extent, 0) + margin for extent, margin in pairs]
+        lengths = [ops.maximum(extent, 0) + 2 * margin for extent, margin in pairs]
+        buffer = partial(build.alloc, stencil.array.array.element, lengths, zeroed=True)
+        self.buffers = {source: buffer() for source in _sources(stencil.terms)}
+
+    def filling_buffers(self, kernel: nodes.Parallel) -> nodes.Parallel:
+        """Each iteration clears its own element of each buffer, and adds the sources to it."""
+        with collect() as prologue:
+            own = [i + margin for i, margin in zip(kernel.body.params, self.margins, strict=True)]
+            for buffer in self.buffers.values():
+                build.store(buffer, own, empty_sum(buffer))
+        replacements: dict[Op, list[Op]] = {term.write: [] for term in self.stencil.terms}
+        for source, term in _sources(self.stencil.terms).items():
+            with collect(replacements[term.write]):
+                build.add_to(self.buffers[source], own, term.source)
+        body = (*prologue, *edited(kernel.body.ops, replacements.get))
+        return replace(kernel, blocks=(replace(kernel.body, ops=body),))
+
+    def emit(self) -> None:
+        """Visit only what lies in the array: additions at its edges may have been conditional."""
+        starts, counts = [], []
+        for number, reach in zip(self.stencil.grid, self.reaches, strict=True):
+            axis = self.stencil.axes[number]
+            corner = (axis.base + axis.offsets[0]).emit()
+            end = ops.minimum(reach, build.dim(self.stencil.array, number) - corner)
+            starts.append(ops.maximum(-corner, 0))
+            counts.append(end - starts[-1])
+        build.parallel(counts, lambda *steps: self.element(list(map(ops.add, steps, starts))))
+
+    def element(self, places: Sequence[Value]) -> None:
+        array, axes = self.stencil.array, self.stencil.axes
+        fetched = defaultdict(list)
+        for term in self.stencil.terms:
+            fetched[term.component].append(self.fetch(term, places))
+        fixed = [number for number, axis in enumerate(axes) if axis.index is None]
+        for component, values in fetched.items():
+            offsets = dict(zip(fixed, component, strict=True))
             target = [
-                (axis.base + offset).emit()
-                if axis.index is None
-                else places[axis.index] + corners[axis.index]
-                for axis, offset in zip(stencil.axes, terms[0].offsets, strict=True)
+                (axis.base + offsets.get(number, axis.offsets[0])).emit()
+                + (0 if axis.index is None else places[axis.index])
+                for number, axis in enumerate(axes)
             ]
-            total = reduce(ops.add, [_fetch(term, stencil, buffers, places) for term in terms])
-            fixed = [n for n, axis in enumerate(stencil.axes) if axis.index is None]
-            exists = in_bounds(stencil.array, target, fixed)
-            build.if_(exists, partial(build.add_to, stencil.array, target, total))
+            add = partial(build.add_to, array, target, reduce(ops.add, values))
+            build.if_(in_bounds(array, target, fixed), add)
 
-    build.parallel([counts[index] for index in range(len(extents))], element)
-
-
-def _fetch(term: _Term, stencil: _Stencil, buffers: _Buffers, places: Sequence[Value]) -> Value:
-    indices = list(places)
-    for axis, offset in zip(stencil.axes, term.offsets, strict=True):
-        if axis.index is not None:
-            indices[axis.index] += axis.offsets[-1] - offset
-    value = build.load(buffers[term.buffer], indices)
-    for op in term.scaling:
-        value = op.primitive(value, *op.operands[1:])
-    return value
+    def fetch(self, term: Term, places: Sequence[Value]) -> Value:
+        buffer = self.buffers[term.source, term.home]
+        value = build.load(buffer, list(map(ops.add, places, term.shifts)))
+        for op in term.scaling:
+            value = op.primitive(value, *op.operands[1:])
+        return value
