@@ -19,8 +19,11 @@ def with_values(values):
     return rotation(rng, len(values)) @ np.diag(values) @ rotation(rng, len(values))
 
 
-def assert_two_derivatives(function, at, dtype=np.float64, second=True):
-    """Against central differences of the uncompiled function in float64."""
+def assert_two_derivatives(function, at, dtype=np.float64, parted=False):
+    """Against central differences of the uncompiled function in float64.
+
+    Where equal singular values are `parted`, that changes the value and limits the second order.
+    """
     direction = np.random.default_rng(3).normal(size=at.shape)
     basis = np.eye(at.size).reshape(-1, *at.shape)
 
@@ -34,14 +37,14 @@ def assert_two_derivatives(function, at, dtype=np.float64, second=True):
 
     x, tangent = at.astype(dtype), direction.astype(dtype)
     value, reverse = transformed(unspool.value_and_grad, function)(x)
-    close(value, function(at), 1e-12)
+    close(value, function(at), 1e-8 if parted else 1e-12)
     close(reverse, gradient(at), 1e-6)
     close(
         transformed(unspool.jvp, function)(x, tangents=tangent)[1],
         np.sum(gradient(at) * direction),
         1e-6,
     )
-    if second:
+    if not parted:
         curvature = (gradient(at + 1e-4 * direction) - gradient(at - 1e-4 * direction)) / 2e-4
         close(transformed(unspool.hvp, function)(x, tangents=tangent), curvature, 1e-5)
 
@@ -57,45 +60,73 @@ def elastic(f):
     return np.sum(np.sin(u @ vt + WEIGHTS)) + np.sum(np.log(s) ** 2 + s**3 / 9) + np.prod(s)
 
 
-def stress(f):
+def plastic(f):
+    """A stress that is a function of the singular values, in the bases of the matrix."""
     u, s, vt = np.linalg.svd(f)
-    return np.sum(np.sin(u @ np.diag(np.log(s)) @ vt + WEIGHTS[: len(f), : len(f)]))
+    if np.linalg.det(u) < 0:
+        u[:, -1] *= -1
+        vt[-1] *= -1
+    strain = np.log(np.clip(s, 0.6, 1.6))
+    stress = u @ np.diag(2 * strain + strain.sum()) @ u.T + (u / s) @ vt
+    return np.sum(np.sin(stress + WEIGHTS[: len(f), : len(f)]))
+
+
+def through_a_loop(f):
+    u, s, vt = np.linalg.svd(f)
+    for _ in range(int(abs(f).sum() > 0) + 1):
+        s = np.sqrt(s + 1)
+    return np.sum(np.sin(u * s @ vt + WEIGHTS[: len(f), : len(f)]))
+
+
+def through_memory(f):
+    u, s, vt = np.linalg.svd(f * np.ones((5, 1, 1)))
+    return np.mean(np.sin(u * np.log(s)[:, None] @ vt + WEIGHTS[: len(f), : len(f)]))
+
+
+def out_of_a_branch(f):
+    u, s, vt = f, f[0], f
+    if abs(f).sum() > 0:
+        u, s, vt = np.linalg.svd(f)
+    return np.sum(np.sin(u * np.log(s) @ vt + WEIGHTS[: len(f), : len(f)]))
 
 
 def matrix_exponential(f):
     w, v = np.linalg.eigh(f + f.T)
-    return np.sum((v * np.exp(w)) @ v.T * WEIGHTS[: len(f), : len(f)])
+    return np.sum((v * np.exp(w)) @ v.T * WEIGHTS[: len(f), : len(f)]) + np.sum(np.sin(w))
 
 
-def spectral_energy(f):
-    return np.sum(np.exp(np.linalg.eigvalsh(f + f.T)))
+def repeated(size):
+    """The identity, and matrices with gaps on both sides of each threshold."""
+    gaps = (0, 1e-12, 2e-8, 4e-6, 8e-6, 2e-4, 4e-4, 6e-3, 0.3)
+    spectra = [[1 + gap, 1.0, 1 - gap] for gap in gaps] + [[0.7, 0.7, -2.0]]
+    return [np.eye(size), *(with_values(values[:size]) for values in spectra)]
 
 
-REPEATED = {
-    "identity": np.eye(3),
-    "rotation": with_values([1.0, 1.0, 1.0]),
-    "pair": with_values([2.0, 0.7, 0.7]),
-    **{
-        f"gap {gap}": with_values([1 + gap, 1.0, 1 - gap])
-        for gap in (1e-12, 2e-8, 8e-6, 4e-4, 6e-3)
-    },
-    "distinct": with_values([2.0, 1.2, -0.5]),
-}
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(
-    ("function", "dtype"),
-    [(elastic, np.float64), (elastic, np.float32), (spectral_energy, np.float64)],
+    ("function", "size", "dtype"),
+    [
+        (elastic, 3, np.float32),
+        (plastic, 2, np.float64),
+        (matrix_exponential, 2, np.float64),
+        slow(elastic, 3, np.float64),
+        slow(plastic, 3, np.float64),
+        slow(plastic, 3, np.float32),
+        slow(matrix_exponential, 3, np.float32),
+    ],
 )
-def test_derivatives_are_right_at_and_near_repeated_values(function, dtype):
-    for name, matrix in REPEATED.items():
-        print(name)
+def test_derivatives_are_right_at_and_near_repeated_values(function, size, dtype):
+    for matrix in repeated(size):
         assert_two_derivatives(function, matrix, dtype)
 
 
-@pytest.mark.parametrize("function", [stress, matrix_exponential])
-def test_functions_of_a_matrix_are_differentiated_through_its_factors(function):
-    assert_two_derivatives(function, with_values([1.5, 0.6]))
+@pytest.mark.parametrize("function", [through_a_loop, through_memory, out_of_a_branch])
+def test_factors_that_cannot_be_followed_still_give_the_gradient(function):
+    for matrix in repeated(2):
+        assert_two_derivatives(function, matrix, parted=True)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 3), (3, 2), (2, 4)])

@@ -4,16 +4,16 @@ The iteration that finds the factors is hidden from differentiation. Derivatives
 expansion of the order needed in `a - stop_gradient(a)`: that is zero, so it changes no value.
 
 Turning both bases of an SVD alike takes a division by s[i] - s[j], and turning them apart one by
-s[i] + s[j]. Where two values coincide the first turn is left out: any basis of their plane will do,
-and neither `U @ Vt` nor the slope of a symmetric function of the values depends on it. Other things
-do, unless the basis also diagonalises the change of the matrix. So in forward mode, which knows
-that change, we choose such a basis.
+s[i] + s[j]. Where two values coincide the first turn is left out, and probes mark the place, so
+that `unspool.ad.probes` can take the limit of the quotient. A second derivative needs more, unless
+the basis also diagonalises the direction of differentiation. Any basis of the values' plane will
+do, so we then choose that one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -22,6 +22,7 @@ from unspool.frontend.library import jacobi, matrices
 from unspool.frontend.library.matrices import Matrix
 from unspool.ir import build, ops
 from unspool.ir.core import TRUE, Value
+from unspool.ir.ops import Role
 
 HIGHEST_ORDER = 2
 
@@ -54,33 +55,46 @@ class _Expansion:
 
     def attach(self, a: Matrix, left: Matrix, right: Matrix) -> tuple[Matrix, Matrix, Matrix]:
         """The factors of `a`, given those of `stop_gradient(a)`."""
-        repeated = self.repeated(1)
-        free = repeated if self.symmetric else repeated & ~self.null()
-        alignment = _alignment(left.T @ matrices.apply(ops.tangent, a) @ right, free)
-        left, right = left @ alignment, right @ alignment
+        apart = ops.probe(self.values[0], Role.APART) > 0.0
+        repeated = self.repeated()
+        parted = replace(self, values=self.values + _omitting(~apart, self.parting(repeated)))
+        tied = matrices.apply(lambda gap: ~apart | ops.eq(gap, 0.0), parted.gaps())
+        return parted.factors(a, left, right, repeated & tied)
+
+    def factors(
+        self, a: Matrix, left: Matrix, right: Matrix, repeated: Matrix
+    ) -> tuple[Matrix, Matrix, Matrix]:
         change = left.T @ (a - matrices.apply(ops.stop_gradient, a)) @ right
-        shift, turn_left, turn_right = self.expand(change, repeated)
-        if self.order > 1:  # The vectors are divided by each gap twice, and the values once.
-            _, turn_left, turn_right = self.expand(change, self.repeated(2))
-        return left + left @ turn_left, self.values + shift, right + right @ turn_right
+        if self.order > 1:
+            free = repeated if self.symmetric else repeated & ~self.null()
+            basis = _alignment(left.T @ matrices.apply(ops.tangent, a) @ right, free)
+            left, right = left @ basis, right @ basis
+            # Values that only count as equal leave a little off the diagonal in the new basis.
+            change = basis.T @ (change @ basis + basis * self.gaps())
+        rest, turn_left, turn_right = self.expand(change, repeated)
+        turn, widening = _probes(rest, repeated)
+        left, right = left + left @ turn_left, right + right @ turn_right
+        return left + left @ turn, self.values + rest.diagonal() + widening, right + right @ turn
 
     def expand(self, change: Matrix, repeated: Matrix) -> tuple[Matrix, Matrix, Matrix]:
-        """(d, L, R) such that (I + L).T (diag(s) + change) (I + R) = diag(s + d)."""
+        """(D, L, R) such that (I + L).T (diag(s) + change) (I + R) = diag(s) + D.
+
+        Only the diagonal of D counts, and its symmetric part where values are repeated.
+        """
         x, y, cancelled = self.turns(change, repeated)
         if self.order == 1:
-            return change.diagonal(), x, y
+            return change, x, y
         # Written out in x and y, this would be a difference of terms in 1 / gap**2.
         midway = change - 0.5 * cancelled
         rest = midway @ y - x @ midway
         more_x, more_y, _ = self.turns(rest, repeated)
-        shift = change.diagonal() + rest.diagonal()
-        return shift, x + 0.5 * (x @ x) + more_x, y + 0.5 * (y @ y) + more_y
+        return change + rest, x + 0.5 * (x @ x) + more_x, y + 0.5 * (y @ y) + more_y
 
     def turns(self, error: Matrix, repeated: Matrix) -> tuple[Matrix, Matrix, Matrix]:
         """Infinitesimal rotations of the two bases, and the part of `error` that they cancel."""
         s = self.values
         even = _omitting(repeated, 0.5 * (error + error.T))
-        alike = _antisymmetric(even, -np.subtract.outer(s, s), repeated)
+        alike = _antisymmetric(even, -self.gaps(), repeated)
         if self.symmetric:
             return alike, alike, even
         odd = _omitting(self.null(), 0.5 * (error - error.T))
@@ -91,10 +105,27 @@ class _Expansion:
     def eps(self) -> float:
         return float(np.finfo(self.values[0].scalar.dtype).eps)
 
-    def repeated(self, divisions: int) -> Matrix:
-        """Which values count as one: taking them so errs less than dividing by their gap would."""
-        s = self.values
-        margin = matrices.largest(s) * self.eps ** (1 / (divisions + 1))
+    def gaps(self) -> Matrix:
+        gaps: Matrix = np.subtract.outer(self.values, self.values)
+        return gaps
+
+    def margin(self) -> Value:
+        """Dividing by a smaller gap, once for each order, errs more than ignoring the gap does."""
+        size = matrices.largest(self.values)
+        return ops.select(size > 0.0, size, 1.0) * self.eps ** (1 / (self.order + 1))
+
+    def parting(self, repeated: Matrix) -> Matrix:
+        """Shifts that separate repeated values, and keep their sum, their order and their sign."""
+        s, margin = self.values, self.margin()
+        shifts = np.full_like(s, build.zero(margin.scalar))
+        for i, j in combinations(range(len(s)), 2):
+            step = -margin if self.symmetric else ops.minimum(margin, s[j])
+            step = ops.select(repeated[i, j], 0.25 * step, 0.0)
+            shifts[i], shifts[j] = shifts[i] + step, shifts[j] - step
+        return shifts
+
+    def repeated(self) -> Matrix:
+        s, margin = self.values, self.margin()
         close = matrices.apply(lambda gap: ops.absolute(gap) <= margin, s[1:] - s[:-1])
         same = np.full((len(s), len(s)), TRUE)
         for i, j in combinations(range(len(s)), 2):
@@ -107,7 +138,19 @@ class _Expansion:
         return matrices.apply(lambda s: s <= rounding, np.add.outer(self.values, self.values))
 
 
-def _omitting(omitted: Matrix, a: Matrix) -> Matrix:
+def _probes(rest: Matrix, repeated: Matrix) -> tuple[Matrix, Matrix]:
+    """Zeros that mark, for each pair of values, the turn that is left out and their gap."""
+    turn = np.full_like(rest, build.zero(rest[0, 0].scalar))
+    widening = turn[0].copy()
+    for i, j in combinations(range(len(rest)), 2):
+        weight = ops.select(repeated[i, j], -0.25 * (rest[i, j] + rest[j, i]), 0.0)
+        angle, gap = ops.probe(weight, Role.ANGLE), ops.probe(weight, Role.GAP)
+        turn[i, j], turn[j, i] = angle, -angle
+        widening[i], widening[j] = widening[i] + gap, widening[j] - gap
+    return turn, widening
+
+
+def _omitting(omitted: Matrix | Value, a: Matrix) -> Matrix:
     kept: Matrix = np.frompyfunc(ops.select, 3, 1)(omitted, 0.0, a)
     return kept
 
