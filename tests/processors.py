@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from unspool.backends import sites
 from unspool.backends.cpu import Cpu, target
+from unspool.backends.cpu.executable import Executable
 from unspool.ir.verifier import verify
 
 
@@ -23,6 +24,4 @@ PROCESSORS = dict(_runnable())
 def compiled(function, processor=None, threads=3):
     verify(function)
     backend = Cpu(PROCESSORS[processor]) if processor else Cpu()
-    executable = backend.load(backend.compile(function), sites.raisable(function))
-    executable.threads = threads
-    return executable
+    return Executable(backend.compile(function), sites.raisable(function), threads)

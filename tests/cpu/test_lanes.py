@@ -188,3 +188,18 @@ def test_a_few_long_iterations_give_the_same_numbers_as_many(rows):
 
     function, x = build.function("few", [I64, Array(I64, (None,))], program), np.arange(5001)
     assert compiled(function)([rows, x], MEMORY) == [sum(range(rows)) * (1 + x.sum())]
+
+
+def test_one_running_lane_reaches_a_row_far_from_where_the_idle_ones_point():
+    def program(x):
+        def iteration(i):
+            row = (i - 63) * 1000
+            return build.if_(ops.eq(row, 0), lambda: [build.load(x, [row, 5])], lambda: [zero])
+
+        zero = build.zero(U8)
+        return build.parallel([64], iteration, [(ops.add, zero)])
+
+    x = np.zeros((1, 2**26), np.uint8)
+    x[0, 5] = 7
+    strided = Array(U8, (None, None), strided=True)
+    assert compiled(build.function("far", [strided], program))([x], MEMORY) == [7]

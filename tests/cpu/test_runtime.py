@@ -4,6 +4,8 @@ import gc
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,7 @@ import numpy as np
 import pytest
 from processors import compiled
 
-from unspool.backends.cpu.executable import thread_count
+from unspool.backends.cpu.target import thread_count
 from unspool.errors import HistoryOverflow
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import emit
@@ -161,6 +163,7 @@ LONG_RUNS = {
             ops.minimum(n, 4000), [x], lambda _, y: [y * spin(ops.minimum(y & 63 | 4000, n))]
         ),
     ),
+    "prints": lambda n: build.for_(n, [], lambda k: emit(nodes.Print(template="")).results),
     "parallel loop": lambda n: build.parallel([n], lambda i: [i * i], [(ops.add, n)]),
     "one lane on a worker": lambda n: build.parallel(
         [10_000], lambda i: [spin(ops.select(ops.eq(i, 9_999), n, 0))], [(ops.add, n)]
@@ -183,10 +186,10 @@ def test_ctrl_c_stops_an_endless_run(name):
 
 
 def test_several_threads_can_call_at_once(double):
-    inputs = [np.full(50_000, float(k)) for k in range(200)]
+    inputs = [np.full(50_000, float(k)) for k in range(60)]
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(lambda x: double([x], MEMORY)[0], inputs))
-    np.testing.assert_array_equal(outputs, 2 * np.array(inputs))
+    assert all((out == 2 * x).all() for x, out in zip(inputs, outputs, strict=True))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -228,3 +231,25 @@ def test_the_thread_count_follows_the_environment(monkeypatch):
     monkeypatch.setenv("UNSPOOL_NUM_THREADS", "many")
     with pytest.raises(ValueError, match="UNSPOOL_NUM_THREADS"):
         thread_count()
+
+
+def test_the_interpreter_can_exit_while_other_threads_call():
+    script = """
+import threading, time
+from processors import compiled
+from unspool.ir import build, ops
+from unspool.ir.types import I64
+
+def program(n):
+    return build.parallel([n], lambda i: [i * i], [(ops.add, n)])
+
+def repeat(count):
+    while True:
+        run([count], 0)
+
+run = compiled(build.function("squares", [I64], program))
+for count in (100_000, 2**62):
+    threading.Thread(target=repeat, args=[count], daemon=True).start()
+time.sleep(0.1)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)

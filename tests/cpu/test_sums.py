@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from processors import PROCESSORS, compiled
 
+from unspool.backends.cpu import Cpu
+from unspool.backends.cpu.executable import Executable
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, ops
 from unspool.ir.core import const
@@ -109,11 +111,11 @@ def test_every_term_arrives_on_any_number_of_threads(program):
     x = np.random.default_rng(0).integers(0, 9, (41, 333)).astype(np.float32)
     wanted = np.ones_like(x)
     interpret(function, [x, wanted, 3])
-    for processor in PROCESSORS:
-        run = compiled(function, processor)
-        for run.threads in (1, 2, 5):
+    for processor in PROCESSORS.values():
+        artifact = Cpu(processor).compile(function)
+        for threads in (1, 2, 5):
             out = np.ones_like(x)
-            run([x, out, 3], MEMORY)
+            Executable(artifact, {}, threads)([x, out, 3], MEMORY)
             np.testing.assert_array_equal(out, wanted)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from unspool.backends.cpu.target import Target, native
+from unspool.backends.cpu.target import Target, native, thread_count
 from unspool.backends.protocol import Artifact
 from unspool.ir.core import Function, Note
 
@@ -36,7 +36,7 @@ class Cpu:
     def load(self, artifact: Artifact, raisable: Mapping[str, type[BaseException]]) -> Executable:
         from unspool.backends.cpu.executable import Executable
 
-        return Executable(artifact, raisable)
+        return Executable(artifact, raisable, thread_count())
 
     def explain(self, function: Function) -> Sequence[Note]:
         from unspool.backends.cpu.compiler import explain

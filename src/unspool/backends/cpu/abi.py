@@ -17,10 +17,8 @@ from itertools import accumulate
 from unspool.backends.cpu.records import WORD, Field, Record
 from unspool.backends.llvm.instructions import Symbol
 from unspool.backends.llvm.values import PTR
-from unspool.ir.types import I64
 
 ENTRY = Symbol("unspool_entry", None, (PTR,))
-PRINTER = Symbol("printer", None, (I64, PTR))  # Takes a site and the words of its details.
 
 
 class Status(IntEnum):
@@ -29,7 +27,7 @@ class Status(IntEnum):
     DONE = 0
     NO_MEMORY = 1
     HISTORY_OVERFLOW = 2
-    INTERRUPTED = 3
+    INTERRUPTED = 3  # Python raised an exception, in a signal handler or a print.
     FAILED = 4
 
 
@@ -37,11 +35,11 @@ class Call(Record):
     # Given by the caller.
     memory = Field()  # The budget for history.
     threads = Field()
-    printer = Field(PTR)
+    printer = Field(PTR)  # A Python function of a site and the address of its details.
     # Given back.
     status = Field()
     peak_history = Field()
-    exception = Field(PTR, words=3)  # After `INTERRUPTED`, what `PyErr_Fetch` gave.
+    exception = Field(PTR, words=3)  # What `PyErr_Fetch` gave, if `INTERRUPTED`.
     # The runtime's own.
     checkpointed = Field()
     details = Field(PTR)
@@ -65,6 +63,38 @@ class Result(Record):
     # For argument n this is 2n + 1. Any other array is the caller's, at this address: it passes
     # each distinct one to `unspool_recycle` when done.
     owner = Field(PTR)
+
+
+class Kind(IntEnum):
+    ARRAY, BOOL, SIGNED, UNSIGNED, FLOAT32, FLOAT64 = range(6)
+
+
+class Slot(Record):
+    """An argument or a result."""
+
+    kind = Field()
+    offset = Field()  # In the frame.
+    extent = Field()  # The bytes of a scalar, or the rank of an array.
+    dtype = Field(PTR)
+
+
+class Signature(Record):
+    """What the runtime needs to call a function for Python. Its slots follow it."""
+
+    entry = Field(PTR)
+    printer = Field(PTR)
+    threads = Field()
+    frame_bytes = Field()
+    arguments = Field()
+    results = Field()
+    ndarray = Field(PTR)
+    # Python functions of the frame's address, the arguments and the results so far.
+    fail = Field(PTR)  # Raises what ended the call.
+    known_array = Field(PTR)  # Gives the next result, which is an argument or an earlier result.
+    peak_history = Field()  # Of the last call.
+
+    def slots(self) -> Slot:
+        return Slot(self.address + Signature.size)
 
 
 def result_offsets(arguments: int, ranks: Sequence[int | None]) -> list[int]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from operator import add
+from functools import reduce
+from operator import add, or_
 
 from unspool.backends.cpu import costs, memory
 from unspool.backends.cpu.group import fold, stashed
@@ -61,6 +62,24 @@ def wide_lanes(plan: Plan, shared: Shared) -> int:
     )
 
 
+@dataclass
+class _Batch:
+    """The additions of one block that wait for its end, to share a branch or a pass over lanes."""
+
+    scattered: list[tuple[Place, Reg]] = field(default_factory=list)
+    wide: list[tuple[Place, Reg, Reg]] = field(default_factory=list)  # With terms and memory.
+
+    def add_wide(self) -> None:
+        for place, terms, wide in self.wide:
+            strides = tuple(stride * terms.lanes for stride in place.view.strides)
+            spaced = replace(place.view, data=wide, strides=strides)
+            update(spaced.address([index.base for index in place.indices]), terms, adds=True)
+
+    def add_across_lanes(self) -> None:
+        for place, terms, _ in self.wide:
+            update(place.start(), fold(add, terms), adds=True)
+
+
 class Accumulator:
     """Made at the start of a kernel."""
 
@@ -77,7 +96,7 @@ class Accumulator:
             for op, way in self.ways.items()
             if way is Way.REGISTER
         }
-        self.batches: list[list[tuple[Place, Reg]]] = []
+        self.batches: list[_Batch] = []
 
     def _zeros(self, op: Op) -> Reg:
         return literal(op.operands[-1].scalar, 0, self.plan.lanes)
@@ -120,37 +139,31 @@ class Accumulator:
             address.set(own.start())
             total.set(place.group.blend(total.get() + value, total.get()))
         elif way is Way.WIDE:
-            self._add_wide(shared, own, value)
+            terms = fold(add, place.group.blend(value, 0), wide_lanes(self.plan, shared))
+            self.batches[-1].wide.append((own, terms, self.wide[shared]))
         elif shared.can_wait and not own.compact:
             self._put_off(own, splat(value, place.group.lanes))
         else:
             own.write(value, adds=True)
 
-    def _add_wide(self, shared: Shared, place: Place, value: Reg) -> None:
-        lanes, wide = wide_lanes(self.plan, shared), self.wide[shared]
-        terms = fold(add, place.group.blend(value, 0), lanes)
-        spaced = replace(
-            place.view, data=wide, strides=tuple(n * lanes for n in place.view.strides)
-        )
-        flow.if_(
-            wide.eq(0),
-            lambda: update(place.start(), fold(add, terms), adds=True),
-            lambda: update(spaced.address([i.base for i in place.indices]), terms, adds=True),
-        )
-
     def _put_off(self, place: Place, value: Reg) -> None:
         stashed(value)
-        self.batches[-1].append((place, value))
-        if len(self.batches[-1]) == _MOST_IN_ONE_PASS:
-            memory.scatter(self.batches[-1], adds=True)
-            self.batches[-1].clear()
+        waiting = self.batches[-1].scattered
+        waiting.append((place, value))
+        if len(waiting) == _MOST_IN_ONE_PASS:
+            memory.scatter(waiting, adds=True)
+            waiting.clear()
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        self.batches.append([])
+        self.batches.append(batch := _Batch())
         yield
-        if waiting := self.batches.pop():
-            memory.scatter(waiting, adds=True)
+        self.batches.pop()
+        if batch.scattered:
+            memory.scatter(batch.scattered, adds=True)
+        if batch.wide:
+            missing = reduce(or_, [wide.eq(0) for _, _, wide in batch.wide])
+            flow.if_(missing, batch.add_across_lanes, batch.add_wide)
 
     def end_row(self) -> None:
         for op, (address, total) in self.registers.items():

@@ -206,7 +206,7 @@ class Application:
         if bits is None or bits > 31:
             return None
         if primitive in _DIVISIONS and values[1].number is None:
-            guard &= self.group.all(values[1].ne(0))
+            guard &= self.group.all(values[1] > 0)
             narrow = _divided(primitive, *alike(*values))
         else:
             choice = [self.group.register(self.operands[0])] * chooses

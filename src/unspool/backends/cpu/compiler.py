@@ -9,6 +9,7 @@ from typing import Any
 from unspool import maths
 from unspool.backends.cpu import abi, notes
 from unspool.backends.cpu.facts import Program
+from unspool.backends.cpu.flatten import flatten_short_rows
 from unspool.backends.cpu.host import Host, result_offsets
 from unspool.backends.cpu.plan import Plans
 from unspool.backends.cpu.runtime import calls, system
@@ -21,6 +22,7 @@ from unspool.ir.core import Function, Note, Value
 
 
 def _program(function: Function, target: Target) -> Program:
+    function = flatten_short_rows(Program(function, target))
     return Program(maths.expand(function, [maths.scale] * target.has_mask_registers), target)
 
 
@@ -41,15 +43,10 @@ def lower(function: Function, target: Target) -> tuple[Module, Sites]:
 def export_text(function: Function, target: Target) -> dict[str, str]:
     machine = target_machine(target.triple, target.cpu, target.features)
     modules = {
-        function.name: lower(function, target)[0],
-        "runtime": calls.module(target.architecture),
+        f"{function.name}.ll": lower(function, target)[0],
+        "unspool_runtime.ll": calls.module(target.triple),
     }
-    return {
-        f"{'unspool_' * (name == 'runtime')}{name}.ll": str(
-            toolchain.optimized(module.text(), machine)
-        )
-        for name, module in modules.items()
-    }
+    return {name: str(toolchain.optimized(made.text(), machine)) for name, made in modules.items()}
 
 
 def target_machine(triple: str, cpu: str, features: str, level: int = 2) -> Any:
@@ -59,10 +56,10 @@ def target_machine(triple: str, cpu: str, features: str, level: int = 2) -> Any:
 
 
 @cache
-def _runtime(triple: str, architecture: str) -> tuple[bytes, list[str]]:
+def _runtime(triple: str) -> tuple[bytes, list[str]]:
     """Its object code, and what it needs from Python."""
-    module, machine = calls.module(architecture), target_machine(triple, "", "", level=1)
-    imports = [name for name in module.entities if name.startswith(("Py_", "Py"))]
+    module, machine = calls.module(triple), target_machine(triple, "", "", level=1)
+    imports = [name for name in module.entities if name.startswith("Py")]
     return machine.emit_object(toolchain.optimized(module.text(), machine)), imports
 
 
@@ -78,7 +75,7 @@ def compile_function(function: Function, target: Target) -> Artifact:
     module, sites = lower(function, target)
     machine = target_machine(target.triple, target.cpu, target.features)
     code = machine.emit_object(toolchain.optimized(module.text(), machine))
-    runtime, imports = _runtime(target.triple, target.architecture)
+    runtime, imports = _runtime(target.triple)
     manifest = {
         "runtime_bytes": len(runtime),
         "imports": imports,

@@ -1,52 +1,24 @@
-"""Calling compiled code from Python. `abi` describes the frame that this fills and reads."""
+"""A compiled function as Python holds it. The call itself is `runtime.python`."""
 
 from __future__ import annotations
 
 import ctypes
-import os
-import struct
-import sys
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
 from unspool.backends import sites
 from unspool.backends.cpu import abi, linker
-from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.abi import Call, Kind, Status
 from unspool.backends.cpu.records import WORD
 from unspool.backends.protocol import Artifact
 from unspool.errors import HistoryOverflow
 
-_ARRAY_FIELDS = object.__basicsize__  # Where an ndarray has the layout of an `abi.Argument`.
-_Printer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
 _restore_exception = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(
     ("PyErr_Restore", ctypes.pythonapi)
 )
-
-
-def thread_count() -> int:
-    setting = os.environ.get("UNSPOOL_NUM_THREADS", "").strip()
-    if not setting:
-        usable = getattr(os, "sched_getaffinity", None)
-        return len(usable(0)) if usable else os.cpu_count() or 1
-    if not setting.isdecimal() or int(setting) < 1:
-        raise ValueError(f"UNSPOOL_NUM_THREADS must be a positive integer, not {setting!r}")
-    return int(setting)
-
-
-def _word(dtype: str) -> str:
-    """The `struct` format of a scalar at the start of a word."""
-    type = np.dtype(dtype)
-    letter = {"int64": "q", "uint64": "Q"}.get(dtype, type.char)
-    return f"{letter}{WORD - type.itemsize}x"
-
-
-def _fitted(word: Any, dtype: str) -> Any:
-    """A Python float too large for a float32 is an infinity."""
-    with np.errstate(over="ignore"):
-        return np.dtype(dtype).type(word).item()
 
 
 def _details(site: sites.Site, address: int) -> list[Any]:
@@ -54,90 +26,61 @@ def _details(site: sites.Site, address: int) -> list[Any]:
     return [np.frombuffer(words, dtype, 1, WORD * k)[0] for k, dtype in enumerate(site["details"])]
 
 
-def _printer(all_sites: Sequence[sites.Site]) -> Any:
-    def write(number: int, address: int) -> None:
-        site = all_sites[number]
-        print(site["message"].format(*_details(site, address)), end="")
+def _slot(dtype: np.dtype[Any], rank: int | None, offset: int) -> list[int]:
+    if rank is not None:
+        return abi.Slot.words(kind=Kind.ARRAY, offset=offset, extent=rank, dtype=id(dtype))
+    floating = Kind.FLOAT32 if dtype.itemsize == 4 else Kind.FLOAT64
+    kind = {"b": Kind.BOOL, "i": Kind.SIGNED, "u": Kind.UNSIGNED, "f": floating}[dtype.kind]
+    return abi.Slot.words(kind=kind, offset=offset, extent=dtype.itemsize)
 
-    return _Printer(write)
+
+def _word(address: int) -> int:
+    return ctypes.c_int64.from_address(address).value
 
 
-class Executable:
-    """For callers without Python: `entry`, `recycle` and `printer` are native addresses."""
+class _Frame:
+    """The layout of a function's frame, and the rare cases that the runtime leaves to Python."""
 
-    def __init__(self, artifact: Artifact, raisable: Mapping[str, type[BaseException]]) -> None:
-        manifest, split = artifact.manifest, artifact.manifest["runtime_bytes"]
-        runtime = linker.runtime(artifact.code[:split], manifest["imports"], manifest["exports"])
-        self._library = runtime.link(artifact.code[split:], abi.ENTRY.name)
-        self._to_numpy = runtime.to_numpy
-        runtime.add_user()
-        weakref.finalize(self, runtime.drop_user).atexit = False
-
-        self._sites, self._raisable = manifest["sites"], raisable
-        self._print = _printer(self._sites)
-        self.entry: int = self._library[abi.ENTRY.name]
-        self.recycle = runtime.address("recycle")
-        self.printer = ctypes.cast(self._print, ctypes.c_void_p).value
-        self.threads = thread_count()
-        self.peak_history = 0  # Bytes, in the last run.
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.entry)
-        self._lay_out(manifest["params"], manifest["results"])
-
-    def _lay_out(self, params: list[list[Any]], results: list[list[Any]]) -> None:
-        """Each parameter and result is a dtype and a rank, which is None for a scalar."""
-        ranks = [rank for _, rank in results]
-        *self.result_offsets, self._details_offset = abi.result_offsets(len(params), ranks)
-        most_details = max((len(site["details"]) for site in self._sites), default=0)
-        self.frame_bytes = self._details_offset + WORD * most_details
-        self._frame = ctypes.c_int64 * (self.frame_bytes // WORD)
-
-        def words(values: list[list[Any]]) -> str:
-            return "".join(_word(dtype) if rank is None else "Q" for dtype, rank in values)
-
-        self._pack = struct.Struct(
-            f"=qqQ{Call.size - Call.status.offset}x{words(params)}"
-        ).pack_into
-        skipped = self._details_offset if not results else self.result_offsets[0]
-        layout = f"={Call.status.offset}xqq{skipped - Call.exception.offset}x"
-        layout += "".join(f"{words([result])}{WORD * (result[1] or 0)}x" for result in results)
-        self._unpack = struct.Struct(layout).unpack_from
-        self._param_types = [dtype if rank is None else "uint64" for dtype, rank in params]
-        self._array_params = [k for k, (_, rank) in enumerate(params) if rank is not None]
-        self._array_results = [
-            (k, self.result_offsets[k], np.dtype(dtype), rank)
-            for k, (dtype, rank) in enumerate(results)
-            if rank is not None
+    def __init__(
+        self, manifest: dict[str, Any], raisable: Mapping[str, type[BaseException]]
+    ) -> None:
+        self.sites, self.raisable = manifest["sites"], raisable
+        self.ranks = [rank for _, rank in manifest["results"]]
+        count = len(manifest["params"])
+        *self.results, self.details = abi.result_offsets(count, self.ranks)
+        self.size = self.details + WORD * max((len(s["details"]) for s in self.sites), default=0)
+        offsets = [*range(Call.size, Call.size + WORD * count, WORD), *self.results]
+        self.slots = [
+            (np.dtype(dtype), rank, offset)
+            for (dtype, rank), offset in zip(
+                manifest["params"] + manifest["results"], offsets, strict=True
+            )
         ]
 
-    def __call__(self, arguments: Sequence[Any], memory: int) -> list[Any]:
-        words = list(arguments)
-        for k in self._array_params:
-            words[k] = id(words[k]) + _ARRAY_FIELDS
-        frame = self._frame()
-        try:
-            self._pack(frame, 0, memory, self.threads, self.printer, *words)
-        except (OverflowError, struct.error):
-            words = list(map(_fitted, words, self._param_types))
-            self._pack(frame, 0, min(memory, sys.maxsize), self.threads, self.printer, *words)
-        self._run(frame)
-        status, self.peak_history, *results = self._unpack(frame)
-        if status:
-            raise self.exception(ctypes.addressof(frame))
-        made: dict[int, Any] = {}
-        for k, offset, dtype, rank in self._array_results:
-            owner = results[k]
-            if owner & 1 or owner in made:
-                array = arguments[owner >> 1] if owner & 1 else made[owner]
-                shape = struct.unpack_from(f"{rank}q", frame, offset + abi.Result.size)
-                results[k] = array if array.shape == shape else array.reshape(shape)
-            else:
-                place = ctypes.addressof(frame) + offset
-                results[k] = made[owner] = self._to_numpy(place, np.ndarray, dtype, rank)
-        return results
+    def known_array(self, frame: int, arguments: Sequence[Any], results: list[Any]) -> Any:
+        place = frame + self.results[len(results)]
+        owner = _word(place)
+        if owner & 1:
+            array = arguments[owner >> 1]
+        else:
+            earlier = zip(results, self.ranks, self.results, strict=False)
+            array = next(
+                a for a, rank, at in earlier if rank is not None and _word(frame + at) == owner
+            )
+        lengths = place + abi.Result.size
+        shape = tuple(_word(lengths + WORD * axis) for axis in range(self.ranks[len(results)]))
+        return array if array.shape == shape else array.reshape(shape)
+
+    def print(self, number: int, details: int) -> None:
+        site = self.sites[number]
+        print(site["message"].format(*_details(site, details)), end="")
+
+    def fail(self, frame: int, *_: object) -> NoReturn:
+        raise self.exception(frame)
 
     def exception(self, frame: int) -> BaseException:
         """What ended the call whose frame is at this address."""
-        status = ctypes.c_int64.from_address(frame + Call.status.offset).value
+        status = _word(frame + Call.status.offset)
         if status == Status.NO_MEMORY:
             return MemoryError("the compiled function could not allocate the memory that it needs")
         if status == Status.HISTORY_OVERFLOW:
@@ -149,6 +92,49 @@ class Executable:
                 )
             except BaseException as raised_by_handler:
                 return raised_by_handler.with_traceback(None)
-        site = self._sites[status - Status.FAILED]
-        details = _details(site, frame + self._details_offset)
-        return sites.exception_at(site, details, self._raisable)
+        site = self.sites[status - Status.FAILED]
+        return sites.exception_at(site, _details(site, frame + self.details), self.raisable)
+
+
+class Executable:
+    """For callers without Python: `entry`, `recycle` and `printer` are native addresses."""
+
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # A call goes straight to native code.
+    __call__: Callable[[Sequence[Any], int], list[Any]]
+
+    def __init__(
+        self, artifact: Artifact, raisable: Mapping[str, type[BaseException]], threads: int
+    ) -> None:
+        manifest, split = artifact.manifest, artifact.manifest["runtime_bytes"]
+        runtime = linker.runtime(artifact.code[:split], manifest["imports"], manifest["exports"])
+        library = runtime.link(artifact.code[split:], abi.ENTRY.name)
+        runtime.add_user()
+        weakref.finalize(self, runtime.drop_user).atexit = False
+
+        frame = _Frame(manifest, raisable)
+        printer, fail, known_array = frame.print, frame.fail, frame.known_array
+        self.entry: int = library[abi.ENTRY.name]
+        self.recycle = runtime.address("recycle")
+        self.printer = id(printer)
+        self.threads, self.frame_bytes, self.result_offsets = threads, frame.size, frame.results
+        self.exception = frame.exception
+        words = abi.Signature.words(
+            entry=self.entry,
+            printer=self.printer,
+            threads=threads,
+            frame_bytes=frame.size,
+            arguments=len(manifest["params"]),
+            results=len(frame.results),
+            ndarray=id(np.ndarray),
+            fail=id(fail),
+            known_array=id(known_array),
+        )
+        words += [word for slot in frame.slots for word in _slot(*slot)]
+        self._signature = signature = (ctypes.c_uint64 * len(words))(*words)
+        needed = (signature, library, printer, fail, known_array)
+        self.__call__ = runtime.builtin((ctypes.addressof(signature), needed))
+
+    @property
+    def peak_history(self) -> int:
+        """Bytes, in the last run."""
+        return int(self._signature[abi.Signature.peak_history.offset // WORD])

@@ -37,6 +37,9 @@ class Program:
     def history(self) -> set[Value]:
         return {op.result for op in self.ops if isinstance(op, nodes.Alloc) and op.history}
 
+    def is_history(self, array: Value) -> bool:
+        return not self.history.isdisjoint(self.aliases.roots(array))
+
 
 class Nest:
     """A loop and everything inside it."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from unspool.backends.cpu import abi, views
 from unspool.backends.cpu.facts import Program
-from unspool.backends.cpu.launch import Launch
+from unspool.backends.cpu.launch import launch
 from unspool.backends.cpu.plan import Plans
 from unspool.backends.cpu.records import WORD
 from unspool.backends.cpu.runtime import arrays
@@ -117,7 +117,7 @@ class Host(Serial):
             case nodes.Alloc():
                 self._allocate(op)
             case nodes.Parallel():
-                Launch(self, op, self.plans.kernels[op], f"kernel{self.kernel_numbers[op]}").run()
+                launch(self, op, self.plans.kernels[op], f"kernel{self.kernel_numbers[op]}")
             case nodes.Loop() if op in self.plans.host_loops:
                 Vector(self, self.plans.host_loops[op], self.program, Direct()).across(op)
             case nodes.HistoryUsed():

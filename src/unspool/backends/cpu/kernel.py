@@ -41,9 +41,12 @@ def captured(loop: nodes.Parallel, plan: Plan) -> list[Value]:
     ]
 
 
-def partial_type(combiner: Primitive, result: Value) -> Scalar:
+def partial_reductions(loop: nodes.Parallel) -> list[tuple[Primitive, Scalar]]:
     """Float32 sums go on in float64 after each block."""
-    return F64 if combiner is ops.add and result.scalar is F32 else result.scalar
+    return [
+        (combiner, F64 if combiner is ops.add and result.scalar is F32 else result.scalar)
+        for combiner, result in zip(loop.reductions, loop.results, strict=True)
+    ]
 
 
 def scratch_layout(plan: Plan, serial: Serial) -> tuple[dict[Op, Reg], Reg]:
@@ -79,8 +82,8 @@ class Kernel(Serial):
         self.scratch, _ = scratch_layout(plan, self)
         self.memory = Accumulator(plan, self)
         self.vector = plan.vectors and Vector(self, plan.vectors, program, self.memory)
-        self.reductions = list(zip(loop.reductions, loop.results, strict=True))
-        self.totals = [flow.variable(identity(c, v.scalar, plan.lanes)) for c, v in self.reductions]
+        reductions = zip(loop.reductions, loop.results, strict=True)
+        self.totals = [flow.variable(identity(c, v.scalar, plan.lanes)) for c, v in reductions]
 
     def run(self, begin: Reg, end: Reg) -> None:
         """A row is a run of the fastest axis. The first and the last may be cut short."""
@@ -126,14 +129,10 @@ class Kernel(Serial):
             total.set(self.vector.group.blend(primitives.binary(combiner)(old, term), old))
 
     def _hand_in_totals(self) -> None:
-        for k, (total, (combiner, result)) in enumerate(
-            zip(self.totals, self.reductions, strict=True)
-        ):
-            combine, scalar = primitives.binary(combiner), partial_type(combiner, result)
-            address = self.services.strand.partials + WORD * k
-            store(
-                address, combine(load(scalar, address), convert(fold(combine, total.get()), scalar))
-            )
+        for k, (combiner, scalar) in enumerate(partial_reductions(self.op)):
+            combine, address = primitives.binary(combiner), self.services.strand.partials + WORD * k
+            total = convert(fold(combine, self.totals[k].get()), scalar)
+            store(address, combine(load(scalar, address), total))
 
     def lower(self, op: Op) -> None:
         match op:

@@ -37,6 +37,7 @@ from unspool.ir.types import F32, F64, I64, Scalar
 
 # The most terms that a float32 is trusted to sum before they move on to a float64.
 _TERMS_PER_BLOCK = 256
+_WORTH_A_CHANGE = 2.0
 
 
 def _helper(kind: Symbol, name: str, body: Callable[..., None]) -> Reg:
@@ -54,48 +55,60 @@ def _write_wide_drain(element: Scalar, lanes: int, near: Reg, wide: Reg, count: 
         store(terms, literal(element, 0, lanes))
 
 
-class Launch:
+def _words(regs: Sequence[Reg]) -> Reg:
+    address = stack(WORD * len(regs))
+    for k, reg in enumerate(regs):
+        store(address + WORD * k, reg)
+    return address
+
+
+def launch(host: Serial, loop: nodes.Parallel, plans: Sequence[Plan], name: str) -> None:
+    """Run the loop by whichever of its one or two plans promises to end first."""
+    reductions = kernel.partial_reductions(loop)
+    partials = _words([identity(*reduction) for reduction in reductions])
+    first, *others = (_Launch(host, loop, plan, name + ".few" * k) for k, plan in enumerate(plans))
+    if others:
+        (few,) = others
+        faster = few.duration() * _WORTH_A_CHANGE < first.duration()
+        flow.if_(faster, lambda: few.run(partials), lambda: first.run(partials))
+    else:
+        first.run(partials)
+    for k, (combiner, scalar) in enumerate(reductions):
+        init, total = convert(host[loop.inits[k]], scalar), load(scalar, partials + WORD * k)
+        result = loop.results[k]
+        host.regs[result] = convert(primitives.binary(combiner)(init, total), result.scalar)
+
+
+class _Launch:
     def __init__(self, host: Serial, loop: nodes.Parallel, plan: Plan, name: str) -> None:
         self.host, self.loop, self.plan, self.name = host, loop, plan, name
         self.nest = plan.nest
         self.ways = accumulate.ways(plan)
+        self.partials = kernel.partial_reductions(loop)
         self.extents = [maximum(host[loop.extents[axis]], 0) for axis in plan.order]
-        self.unit_counts = [
+        self.units_per_axis = [
             *self.extents[:-1],
             (self.extents[-1] - 1 >> plan.lanes.bit_length() - 1) + 1,
         ]
-        self.partials = [
-            (combiner, kernel.partial_type(combiner, result))
-            for combiner, result in zip(loop.reductions, loop.results, strict=True)
-        ]
-        self.known: set[Value] = set()
+        self.units = views.saturated_product(self.units_per_axis)
+        self.unit_work = self._work(plan.work)
 
-    def run(self) -> None:
-        host, partials = self.host, self._words([identity(*partial) for partial in self.partials])
-        units = views.saturated_product(self.unit_counts)
-        with flow.when(units > 0):
-            host.services.publish()
-            jobs.launch(host.services.strand.address, self._job(units, partials).address)
-            host.services.leave_if(host.services.call.status.ne(0))
-        for k, ((combiner, scalar), init) in enumerate(
-            zip(self.partials, self.loop.inits, strict=True)
-        ):
-            total = primitives.binary(combiner)(
-                convert(host[init], scalar), load(scalar, partials + WORD * k)
-            )
-            host.regs[self.loop.results[k]] = convert(total, init.scalar)
+    def duration(self) -> Reg:
+        turns = (self.units - 1) // self.host.services.call.threads + 1
+        return convert(turns, F64) * self.unit_work
 
-    def _words(self, regs: Sequence[Reg]) -> Reg:
-        address = stack(WORD * len(regs))
-        for k, reg in enumerate(regs):
-            store(address + WORD * k, reg)
-        return address
+    def run(self, partials: Reg) -> None:
+        services = self.host.services
+        with flow.when(self.units > 0):
+            services.publish()
+            jobs.launch(services.strand.address, self._job(partials).address)
+            services.leave_if(services.call.status.ne(0))
 
-    def _job(self, units: Reg, partials: Reg) -> jobs.Job:
+    def _job(self, partials: Reg) -> jobs.Job:
         job, plan, nest = jobs.Job.on_stack(), self.plan, self.nest
         job.kernel = _helper(jobs.KERNEL, self.name, self._write_kernel)
-        job.captures = self._words(self.host.read(kernel.captured(self.loop, plan)))
-        job.units, job.lanes, job.unit_work = units, plan.lanes, self._work(plan.work)
+        job.captures = _words(self.host.read(kernel.captured(self.loop, plan)))
+        job.units, job.lanes, job.unit_work = self.units, plan.lanes, self.unit_work
         job.most_parts = select(self._needs_one_thread(), 1, self.host.services.call.threads)
         collides = any(way is Way.SCATTER for way in self.ways.values())
         job.block = _TERMS_PER_BLOCK // (plan.lanes // 2 if collides and plan.lanes > 1 else 1)
@@ -124,16 +137,16 @@ class Launch:
 
     def _early(self, value: Value) -> Reg:
         """An invariant of the loop, worked out before it. No index has been checked yet."""
-        self._prepare(value)
+        self._prepare(value, set())
         return self.host[value]
 
-    def _prepare(self, value: Value) -> None:
+    def _prepare(self, value: Value, known: set[Value]) -> None:
         op = self.nest.inside.get(value)
-        if op is None or value in self.known:
+        if op is None or value in known:
             return
-        self.known.add(value)
+        known.add(value)
         for operand in op.operands:
-            self._prepare(operand)
+            self._prepare(operand, known)
         if isinstance(op, nodes.Index):
             self.host.regs[value] = primitives.apply(ops.wrap, self.host.read(op.operands), I64)
         else:
@@ -198,4 +211,4 @@ class Launch:
         apart = minimum(width // band.slope, extent)
         if len(self.extents) == 1:
             return select(known, apart // self.plan.lanes + 1, -1)
-        return select(known, (apart + 1) * views.product(self.unit_counts[1:]), -1)
+        return select(known, (apart + 1) * views.product(self.units_per_axis[1:]), -1)

@@ -17,6 +17,12 @@ _RUNTIME = "unspool.runtime"
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 
 
+_METH_VARARGS = 1
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
 def _python_symbol(name: str) -> int:
     if name not in _NUMPY_FUNCTIONS:
         return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
@@ -40,13 +46,15 @@ class Runtime:
         for name in exports:
             builder.export_symbol(name)
         self.symbols = builder.link(self._jit, _RUNTIME)
-        for immortal in (self._jit, self.symbols):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
         self.add_user = self._function("add_user")
         self.drop_user = self._function("drop_user")
-        wrapping = (ctypes.c_void_p, ctypes.py_object, ctypes.py_object, ctypes.c_int)
-        self.to_numpy = ctypes.PYFUNCTYPE(ctypes.py_object, *wrapping)(self.address("to_numpy"))
+        # A `PyMethodDef`: its name, its code, and that it takes a tuple.
+        self._name = ctypes.create_string_buffer(b"compiled function")
+        self._method = (ctypes.c_void_p * 4)(
+            ctypes.addressof(self._name), self.address("call_from_python"), _METH_VARARGS, None
+        )
         self._note_main_thread()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -63,6 +71,10 @@ class Runtime:
         self._function("forget_threads")()
         self._function("unlock_buffers")()
         self._note_main_thread()
+
+    def builtin(self, owner: tuple[object, ...]) -> Any:
+        """`call_from_python` as a Python function, which keeps its `owner` alive."""
+        return _new_builtin(self._method, owner, None)
 
     def link(self, code: bytes, entry: str) -> Any:
         """The symbols of a compiled function, which stays loaded while they are referred to."""

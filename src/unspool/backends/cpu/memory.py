@@ -8,6 +8,7 @@ from functools import cached_property
 from operator import add
 
 from unspool.backends.cpu.group import Group, Lanes, Spread, at, fold, stashed
+from unspool.backends.cpu.records import CACHE_LINE
 from unspool.backends.cpu.views import View
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.code import current
@@ -37,6 +38,7 @@ from unspool.ir.types import BOOL, I32, I64, U8, Scalar
 # are left out of the indices so that neighbouring elements share one vector of offsets.
 _NARROW_SPAN = 2**27
 _MOST_LEFT_OUT = 15
+_PREFETCH_BYTES = 4096
 
 
 def _masked_load(name: str, element: Scalar, address: Reg, group: Group) -> Reg:
@@ -122,13 +124,22 @@ class Place:
         for index, stride in zip(self.indices, self.view.strides, strict=True):
             base = index.base
             if index.narrow is not None or index.step:
+                if index.narrow is None:
+                    left_out = self.group.full  # The base is lane 0's index, so it is in bounds.
+                elif left_out := base.number is not None and abs(base.number) <= room:
+                    room -= abs(int(base.number or 0))
                 part = self.group.offsets(index)
-                if index.narrow is not None and (base.number is None or abs(base.number) > room):
+                if not left_out:
                     part, base = part + convert(base, I32), i64(0)
-                room -= abs(int(base.number or 0)) if index.narrow is not None else 0
                 offsets += part * convert(stride, I32)
             bases.append(base)
         return self.view.address(bases), offsets
+
+    def prefetch(self) -> None:
+        """For memory that is far from the cache, where the processor stops at each page's end."""
+        for line in range(0, self.group.lanes * self.element.bytes, CACHE_LINE):
+            ahead = self.start() + (_PREFETCH_BYTES + line)
+            current().write(f"call void @llvm.prefetch({ahead}, i32 0, i32 3, i32 1)")
 
     def _ordered(self, vector: Reg) -> Reg:
         """From the order of the lanes to that of memory, or back."""

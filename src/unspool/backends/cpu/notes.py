@@ -12,9 +12,14 @@ from unspool.ir.core import Note, Value
 
 
 def notes(plans: Plans) -> list[Note]:
-    found = [note for plan in plans.kernels.values() for note in _kernel_notes(plan)]
-    for loop, vectors in plans.host_loops.items():
-        found.append(Note(loop.location, f"serial loop vectorised, {_width(vectors)}"))
+    found: list[Note] = []
+    for loop, (plan, *for_few) in plans.kernels.items():
+        found += _kernel_notes(plan)
+        if for_few:
+            text = "with too few iterations to fill the lanes, inner loops are vectorised instead"
+            found.append(Note(loop.location, text))
+    for serial, vectors in plans.host_loops.items():
+        found.append(Note(serial.location, f"serial loop vectorised, {_width(vectors)}"))
     return list(dict.fromkeys(found))
 
 
@@ -25,8 +30,9 @@ def _width(vectors: Vectors) -> str:
 
 
 def _name(array: Value) -> str:
-    name = f"`{array.name}`" if array.name else "a temporary array"
-    return f"the gradient of {name}" if array.array.gradient else name
+    if not array.name:
+        return "a temporary gradient" if array.array.gradient else "a temporary array"
+    return f"the gradient `{array.name}`" if array.array.gradient else f"`{array.name}`"
 
 
 def _kernel_notes(plan: Plan) -> Iterator[Note]:

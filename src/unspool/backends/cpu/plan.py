@@ -11,11 +11,13 @@ from unspool.backends.cpu.facts import Nest, Program, has_effects
 from unspool.backends.cpu.shapes import Shapes
 from unspool.backends.cpu.sharing import Shared, shared_arrays
 from unspool.ir import nodes
-from unspool.ir.core import Const, Value
+from unspool.ir.core import FALSE, Const, Value
 from unspool.ir.traverse import walk
 from unspool.ir.types import F32, F64
 
+_MOST_DIVERGING_LANES = 16
 _MOST_OPS_TO_PEEL = 120
+_MOST_OPS_TO_REPEAT = 400
 _MOST_INSTRUCTIONS = 2400  # From widening and peeling. LLVM's time grows faster than the code.
 _SHORTEST_CHAIN = 40  # The processor overlaps the groups of a shorter kernel by itself.
 _WORTH_A_CHANGE = 0.9  # Against the default, a choice must win by more than the model's noise.
@@ -35,20 +37,40 @@ class Plan:
         return self.vectors.lanes if self.vectors and self.nest.loop in self.vectors.loops else 1
 
 
-def plan_kernel(loop: nodes.Parallel, program: Program) -> Plan:
+def plan_kernel(loop: nodes.Parallel, program: Program) -> list[Plan]:
+    """The plan for many iterations, and perhaps one for too few to fill the lanes and threads."""
     nest = Nest(loop, program)
-    best, best_cycles = None, float("inf")
-    for option in _options(loop, nest):
+    options = list(_options(loop, nest))
+    chosen = [_cheapest(options, loop)]
+    extent_is_known = isinstance(loop.extents[chosen[0].order[-1]], Const)
+    if chosen[0].lanes > 1 and not extent_is_known and len(nest.ops) <= _MOST_OPS_TO_REPEAT:
+        chosen += [plan for plan in options if _has_long_inner_vectors(plan)]
+    return [_completed(plan, loop) for plan in chosen]
+
+
+def _cheapest(options: Sequence[Plan], loop: nodes.Parallel) -> Plan:
+    best, best_cycles = options[0], float("inf")
+    for option in options:
         extent = loop.extents[option.order[-1]]
         busy: float = option.lanes
         if isinstance(extent, Const) and extent.value > 0:
             busy = int(extent.value) / -(-int(extent.value) // option.lanes)
         if (cycles := option.work.typical() / busy) < best_cycles * _WORTH_A_CHANGE:
             best, best_cycles = option, cycles
-    assert best is not None
-    vectors = best.vectors and _tuned(best.vectors, nest, loop.extents[best.order[-1]])
-    shared = shared_arrays(nest, loop.body.params[best.order[0]])
-    return Plan(nest, best.order, vectors, Estimator(nest, vectors).unit(), shared)
+    return best
+
+
+def _has_long_inner_vectors(plan: Plan) -> bool:
+    loops = plan.vectors.loops if plan.vectors else ()
+    inner = [loop for loop in loops if isinstance(loop, nodes.Loop)]
+    return any(plan.nest.is_regular(op) and not isinstance(op.limit, Const) for op in inner)
+
+
+def _completed(plan: Plan, loop: nodes.Parallel) -> Plan:
+    nest = plan.nest
+    vectors = plan.vectors and _tuned(plan.vectors, nest, loop.extents[plan.order[-1]])
+    shared = shared_arrays(nest, loop.body.params[plan.order[0]])
+    return Plan(nest, plan.order, vectors, Estimator(nest, vectors).unit(), shared)
 
 
 def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Plan]:
@@ -69,13 +91,15 @@ def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Plan]:
 
 def _must_replay_exactly(nest: Nest) -> bool:
     """History that one kernel saves in a branch is read by another, which must branch alike."""
-    roots = {root for array in nest.accesses for root in nest.program.aliases.roots(array)}
+
     branches = (
         op
         for op in nest.ops
         if op.blocks and not (isinstance(op, nodes.Loop) and isinstance(op.stop, Const))
     )
-    return not roots.isdisjoint(nest.program.history) and any(has_effects([op]) for op in branches)
+    return any(map(nest.program.is_history, nest.accesses)) and any(
+        has_effects([op]) for op in branches
+    )
 
 
 def plan_host_loops(program: Program) -> dict[nodes.Loop, Vectors]:
@@ -117,8 +141,10 @@ def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
 def _registers(vectors: Vectors, nest: Nest) -> int:
     """More registers hide the latency of a long chain, and share out a trip's scalar work."""
     loops = [op for op in nest.ops if isinstance(op, nodes.Loop) and has_effects([op])]
-    if any(map(vectors.shapes.diverges, loops)):
-        return 1
+    if diverging := [op for op in loops if vectors.shapes.diverges(op)]:
+        # The more lanes, the longer they wait for the slowest.
+        only_stop = all(op.stop is not FALSE for op in diverging)
+        return 2 if only_stop and vectors.width < _MOST_DIVERGING_LANES else 1
     if not loops:
         return 1 if len(nest.ops) < _SHORTEST_CHAIN else 2
     return 4

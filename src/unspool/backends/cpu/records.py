@@ -49,5 +49,13 @@ class Record:
         clear(address, cls.size * count)
         return cls(address)
 
+    @classmethod
+    def words(cls, **fields: int) -> list[int]:
+        """The contents of a record that Python fills in."""
+        words = [0] * (cls.size // WORD)
+        for name, value in fields.items():
+            words[getattr(cls, name).offset // WORD] = value
+        return words
+
     def __getitem__(self, index: Operand) -> Self:
         return type(self)(self.address + index * self.size)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from unspool.backends import sites
 from unspool.backends.cpu import abi
 from unspool.backends.cpu.records import WORD
-from unspool.backends.cpu.runtime import strands, tapes
+from unspool.backends.cpu.runtime import python, strands, tapes
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.instructions import load, maximum, stack, store
 from unspool.backends.llvm.values import Operand, Reg
@@ -58,7 +58,7 @@ class Services:
         flow.return_()
 
     def print(self, op: nodes.Print, details: Sequence[Reg]) -> None:
-        abi.PRINTER.call_at(self.call.printer, self.sites[op], self._details(details))
+        self.leave_if(python.print_(self.strand.address, self.sites[op], self._details(details)))
 
     def leave_if(self, failed: Reg) -> None:
         with flow.when(failed, rare=True):

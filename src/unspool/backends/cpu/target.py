@@ -1,9 +1,13 @@
-"""What the code generator needs to know about a processor."""
+"""What the back end needs to know about a processor."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,6 @@ class Target:
     def has_fast_gathers(self) -> bool:
         """AMD's are microcoded, and lose to a load for each lane."""
         return self.has_mask_registers and not self.cpu.startswith("znver")
-
-    @property
-    def architecture(self) -> str:
-        return self.triple.split("-")[0].replace("arm64", "aarch64")
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:
@@ -45,3 +45,21 @@ def native() -> Target:
     except RuntimeError:  # Some systems name only the processor.
         features = ""
     return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def thread_count() -> int:
+    setting = os.environ.get("UNSPOOL_NUM_THREADS", "").strip()
+    if not setting:
+        return _usable_processors()
+    if not setting.isdecimal() or int(setting) < 1:
+        raise ValueError(f"UNSPOOL_NUM_THREADS must be a positive integer, not {setting!r}")
+    return min(int(setting), sys.maxsize)
+
+
+def _usable_processors() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # A container's quota, if there is one.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, -(-quota // period))
+    return count

@@ -198,7 +198,10 @@ class Vector:
             self.values[value] = held
 
     def place(self, op: nodes.Access) -> Place:
-        return Place(self.group, self.serial.views[op.array], [self[i] for i in op.indices])
+        place = Place(self.group, self.serial.views[op.array], [self[i] for i in op.indices])
+        if place.step == 1 and self.program.is_history(op.array):
+            place.prefetch()
+        return place
 
     def greatest(self, value: Value) -> Reg:
         vector = self.group.vector(self[value])

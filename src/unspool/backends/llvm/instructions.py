@@ -78,7 +78,8 @@ def _extreme(name: str, left: Operand, right: Operand) -> Reg:
     if not a.scalar.is_float and b.number is None:
         return intrinsic(("s" if a.scalar.kind == "i" else "u") + name, b, a)
     chosen = select(a < b if name == "min" else a > b, a, b)  # One instruction; it passes b's NaN.
-    return chosen if a.number is not None else select(compare("uno", a, a), a, chosen)
+    known = a.number is not None and a.number == a.number
+    return chosen if known else select(compare("uno", a, a), a, chosen)
 
 
 def minimum(a: Operand, b: Operand) -> Reg:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unspool.backends.cpu.abi import Call, Result, Status
+from unspool.backends.cpu.abi import Call, Status
 from unspool.backends.cpu.records import CACHE_LINE, Field, Record
 from unspool.backends.cpu.runtime import buffers, tapes, threads
 from unspool.backends.cpu.runtime.buffers import header
@@ -10,28 +10,18 @@ from unspool.backends.cpu.runtime.strands import Strand, abandon, poll
 from unspool.backends.cpu.runtime.system import routine
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.instructions import (
-    Symbol,
     below,
     clear,
     convert,
-    load,
     maximum,
     minimum,
     store,
 )
 from unspool.backends.llvm.values import NULL, PTR, Reg, select
-from unspool.ir.types import BOOL, I32, I64
+from unspool.ir.types import BOOL, I64
 
 _BYTES_CLEARED_PER_PART = 1 << 16
 _BYTES_PER_FUEL = 256
-
-_new_capsule = Symbol("PyCapsule_New", PTR, (PTR, PTR, PTR))
-_capsule_pointer = Symbol("PyCapsule_GetPointer", PTR, (PTR, PTR))
-_incref = Symbol("Py_IncRef", None, (PTR,))
-_decref = Symbol("Py_DecRef", None, (PTR,))
-_new_array = Symbol("PyArray_NewFromDescr", PTR, (PTR, PTR, I32, PTR, PTR, PTR, I32, PTR))
-_set_base = Symbol("PyArray_SetBaseObject", I32, (PTR, PTR))
-_WRITEABLE = 0x400
 
 
 class _Clearing(Record):
@@ -122,25 +112,3 @@ def release_all(call: Call) -> None:
         leave_if(data.eq(0))
         call.buffers = header(data).next
         buffers.recycle(data)
-
-
-@routine(None, PTR)
-def _free_capsule(capsule: Reg) -> None:
-    buffers.recycle(_capsule_pointer(capsule, NULL))
-
-
-@routine(PTR, PTR, PTR, PTR, I32)
-def to_numpy(result: Reg, kind: Reg, dtype: Reg, rank: Reg) -> Reg:
-    """With the GIL: an `ndarray` that gives the result's buffer back when it dies."""
-    data = load(PTR, Result.owner.of(Result(result)))
-    capsule = _new_capsule(data, NULL, _free_capsule.address)
-    with flow.when(capsule.eq(0)):
-        buffers.recycle(data)
-        flow.return_(NULL)
-    _incref(dtype)
-    array = _new_array(kind, dtype, rank, result + Result.size, NULL, data, _WRITEABLE, NULL)
-    with flow.when(array.eq(0)):
-        _decref(capsule)
-        flow.return_(NULL)
-    _set_base(array, capsule)
-    return array

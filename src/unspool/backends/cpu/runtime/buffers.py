@@ -17,6 +17,7 @@ from unspool.ir.types import BOOL, I64
 LARGEST = 2**56
 _MOST_IDLE = 1 << 30
 _SLACK = 24 << 20  # Idle bytes that are kept even while the pool grows.
+_HUGE_FROM = 4 << 20
 _STEPS = 3  # Sizes are rounded up to 2**_STEPS classes for each power of two.
 _TAPE_BIN = 2 * 64 << _STEPS  # Before it, each class has a bin of dirty and one of zeroed buffers.
 # Large blocks all start at one place in a page, where they would contend for the same cache sets.
@@ -80,6 +81,11 @@ def _evict(size: Reg, keep: Reg) -> None:
         discard(data)
 
 
+def _advise(block: Reg, size: Reg) -> None:
+    with flow.when(size >= _HUGE_FROM):
+        system.prefer_huge_pages(block, size)
+
+
 def _data_in(block: Reg, padding: Operand) -> Reg:
     return block + (-convert(block, I64) & CACHE_LINE - 1) + (padding + Header.size)
 
@@ -102,6 +108,7 @@ def take(size: Reg, zeroed: Reg) -> Reg:
     (block,) = flow.if_(zeroed, lambda: [system.calloc(1, total)], lambda: [system.malloc(total)])
     with flow.when(block.eq(0)):
         flow.return_(NULL)
+    _advise(block, capacity)
     data = _data_in(block, padding)
     made = header(data)
     made.block, made.capacity, made.bin, made.zeroed = block, capacity, bin, convert(zeroed, I64)

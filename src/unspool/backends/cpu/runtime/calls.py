@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from unspool.backends.cpu.abi import Call
-from unspool.backends.cpu.runtime import arrays, buffers, jobs, strands, system, tapes, threads
+from unspool.backends.cpu.runtime import (
+    arrays,
+    buffers,
+    jobs,
+    python,
+    strands,
+    system,
+    tapes,
+    threads,
+)
 from unspool.backends.cpu.runtime.strands import Strand
 from unspool.backends.cpu.runtime.system import routine
-from unspool.backends.llvm.code import Module, current
+from unspool.backends.llvm.code import Module
 from unspool.backends.llvm.instructions import Symbol, maximum, minimum
 from unspool.backends.llvm.values import PTR, Reg
 from unspool.ir.types import I64
 
-__all__ = ["HOST", "jobs", "module", "run"]
+__all__ = ["HOST", "jobs", "module", "python", "run"]  # Importing a module defines its routines.
 
 HOST = Symbol("host", None, (PTR, PTR))  # Takes the call and the host's strand.
-_SPIN_HINTS = {"x86_64": "x86.sse2.pause()", "aarch64": "aarch64.hint(i32 1)"}
 
 
 @routine(None, PTR, PTR, I64, PTR)
@@ -31,11 +39,9 @@ def run(address: Reg, host: Reg, checkpointed: Reg, details: Reg) -> None:
     tapes.close(strand.address)
 
 
-def module(architecture: str) -> Module:
+def module(triple: str) -> Module:
     made = Module()
-    with system.relax.define(made):
-        if architecture in _SPIN_HINTS:
-            current().write(f"call void @llvm.{_SPIN_HINTS[architecture]}")
+    system.define_for_platform(triple, made)
     for symbol, body in system.ROUTINES.items():
         system.define(symbol, body, made)
     return made

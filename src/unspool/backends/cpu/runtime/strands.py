@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from unspool.backends.cpu.abi import Call, Status
 from unspool.backends.cpu.records import WORD, Field, Record
 from unspool.backends.cpu.runtime import system
@@ -19,6 +22,7 @@ _thread_ident = Symbol("PyThread_get_thread_ident", I64, ())
 _take_gil = Symbol("PyGILState_Ensure", I32, ())
 _drop_gil = Symbol("PyGILState_Release", None, (I32,))
 _check_signals = Symbol("PyErr_CheckSignals", I32, ())
+python_error = Symbol("PyErr_Occurred", PTR, ())
 _fetch_exception = Symbol("PyErr_Fetch", None, (PTR, PTR, PTR))
 
 
@@ -82,13 +86,17 @@ def poll(address: Reg) -> Reg:
         due = ~below(now - call.last_signal_check, _SIGNAL_CHECK_MICROSECONDS)
         with flow.when(due & call.status.ne(Status.INTERRUPTED)):
             call.last_signal_check = now
-            _run_signal_handlers(strand)
+            with in_python(strand):
+                _check_signals()
     return must_stop(strand)
 
 
-def _run_signal_handlers(strand: Strand) -> None:
+@contextmanager
+def in_python(strand: Strand) -> Iterator[None]:
+    """Hold the GIL. An exception that is left set ends the call."""
     state = _take_gil()
-    with flow.when(_check_signals().ne(0)):
+    yield
+    with flow.when(python_error().ne(0)):
         exception = Call.exception.of(Call(strand.call))
         _fetch_exception(exception, exception + WORD, exception + 2 * WORD)
         abandon(strand, Status.INTERRUPTED)

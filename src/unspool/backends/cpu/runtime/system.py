@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from unspool.backends.cpu.records import CACHE_LINE, WORD
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.code import Module, current
-from unspool.backends.llvm.instructions import Symbol, load, stack
+from unspool.backends.llvm.instructions import Symbol, convert, load, stack
 from unspool.backends.llvm.values import PTR, Operand, Reg, effect, i64
 from unspool.ir.types import BOOL, I32, I64, Scalar
 
@@ -23,15 +23,29 @@ memmove = Symbol("memmove", PTR, (PTR, PTR, I64))
 sched_yield = Symbol("sched_yield", I32, ())
 usleep = Symbol("usleep", I32, (I32,))
 _clock_gettime = Symbol("clock_gettime", I32, (I32, PTR))
-# One moment of a busy wait. Its body depends on the processor.
-relax = Symbol("unspool_relax", None, ())
+_madvise = Symbol("madvise", I32, (PTR, I64, I32))
+
+relax = Symbol("unspool_relax", None, ())  # One moment of a busy wait.
+prefer_huge_pages = Symbol("unspool_prefer_huge_pages", None, (PTR, I64))
+_PAGE, _MADV_HUGEPAGE = 1 << 16, 14
+
+
+def define_for_platform(triple: str, module: Module) -> None:
+    with relax.define(module):
+        if triple.startswith("x86"):
+            current().write("call void @llvm.x86.sse2.pause()")
+        elif triple.startswith(("aarch64", "arm64")):
+            current().write("call void @llvm.aarch64.hint(i32 1)")
+    with prefer_huge_pages.define(module) as (data, size):
+        if "linux" in triple:
+            _madvise(data + (-convert(data, I64) & _PAGE - 1), size - _PAGE, _MADV_HUGEPAGE)
 
 
 def routine(result: Scalar | None, *params: Scalar, rare: bool = False) -> Callable[[Body], Symbol]:
     """Make a Python function the body of a native one. Calling the result writes a call."""
 
     def register(body: Body) -> Symbol:
-        name = "unspool_" + body.__name__.lstrip("_")
+        name = "unspool_" + body.__name__.strip("_")
         symbol = Symbol(name, result, params, "nounwind" + " cold" * rare)
         ROUTINES[symbol] = body
         return symbol
