@@ -101,6 +101,9 @@ np.interp(x[0], [0, 1], [2, 5]), np.polyval(x, m), np.polyval([2, 0, 1], 3), np.
 np.convolve(x, y[:4]), np.convolve(x[:4], y, "same"), np.convolve(x, [1, -2, 1], mode="valid")
 np.bincount(np.abs(k)), np.bincount(np.abs(k), x[:6], minlength=9), np.array_equal(x, y[:3])
 np.average(x, weights=y), np.average(m, 0, x[:6]), np.average(m), math.dist(x, y), math.fsum(x)
+tuple(sorted(x[:4])), sorted((x[0], 0.5, y[0]), key=abs, reverse=True)[1]
+m.flat[7], max(x, key=abs)
+min((x[0], 1), (x[0], 0), (9.0, 2)), max(m, key=np.sum), min(range(3), key=lambda i: y[i])
 np.linalg.eigvalsh(t[:, :, :3]), np.abs(np.linalg.eigh(t[0, :, :3], "U").eigenvectors)
 np.linalg.svdvals(t[:, :, :2]), np.abs(np.linalg.svd(t[0, :, :3]).Vh)
 """.strip().splitlines()

@@ -91,7 +91,11 @@ def _asarray(cx: Context, a: Object, dtype: Object = None) -> ArrayValue:
 @implements(np.array)
 def _array(cx: Context, object: Object, dtype: Object = None) -> ArrayValue:
     array = _asarray(cx, object, dtype)
-    return cx.copy(array) if array is object and isinstance(array, View) else array
+    if array is not object:
+        return array
+    if isinstance(array, View):
+        return cx.copy(array)
+    return Lazy(array.shape, array.element, array.at, array.reads)
 
 
 @implements(np.ascontiguousarray)

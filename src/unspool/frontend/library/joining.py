@@ -112,7 +112,7 @@ _SOURCES: dict[str, Callable[[Value, Value], Value]] = {  # For an index beyond 
 }
 
 
-def _margins(cx: Context, pad_width: Object, rank: int) -> list[Values]:
+def _margins(cx: Context, pad_width: Object, rank: int) -> list[tuple[Value, Value]]:
     """The width before and after each axis."""
     nested = any(isinstance(item, tuple | list) for item in as_tuple(pad_width))
     pairs = [as_shape(cx, pair) for pair in (pad_width if nested else [pad_width])]

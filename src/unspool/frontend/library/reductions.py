@@ -1,11 +1,9 @@
-"""Sums, extremes and statistics: NumPy's over axes, and Python's over sequences."""
+"""NumPy's sums, extremes and statistics, over any axes."""
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
@@ -26,12 +24,11 @@ from unspool.frontend.library.operands import (
     as_literal,
     as_number,
 )
-from unspool.frontend.library.promotion import choice_type
-from unspool.frontend.library.registry import FUNCTIONS, implements
+from unspool.frontend.library.registry import implements
 from unspool.frontend.library.scalars import truth
 from unspool.frontend.library.shapes import flatten, with_new_axes
 from unspool.frontend.library.ufuncs import RULES, isclose
-from unspool.frontend.values import ArrayValue, Lazy, Number, Object, kind_of
+from unspool.frontend.values import ArrayValue, Lazy, Number, Object
 from unspool.frontend.views import plus, times
 from unspool.ir import build, ops
 from unspool.ir.build import Values
@@ -106,7 +103,7 @@ implements(np.min, np.amin, method="min")(partial(extreme, ops.minimum))
 implements(np.max, np.amax, method="max")(partial(extreme, ops.maximum))
 
 
-def _quantified(
+def quantified(
     combiner: Primitive, cx: Context, a: Object, axis: Object = None, *, keepdims: Object = False
 ) -> Operand:
     array, axes = _operand(cx, a, axis)
@@ -115,8 +112,8 @@ def _quantified(
     )
 
 
-_all = implements(np.all, method="all")(partial(_quantified, ops.minimum))
-implements(np.any, method="any")(partial(_quantified, ops.maximum))
+_all = implements(np.all, method="all")(partial(quantified, ops.minimum))
+implements(np.any, method="any")(partial(quantified, ops.maximum))
 
 
 @implements(np.allclose)
@@ -225,74 +222,3 @@ def _running(
 
 implements(np.cumsum, method="cumsum")(partial(_running, ops.add))
 implements(np.cumprod, method="cumprod")(partial(_running, ops.mul))
-
-
-def _items(cx: Context, sequence: Object) -> Sequence[Object]:
-    if not isinstance(sequence, tuple | list):
-        hint = "pass an array, a tuple or a comprehension"
-        raise cx.error(f"cannot iterate over {kind_of(sequence)}", hint)
-    return sequence
-
-
-def _vector(cx: Context, array: ArrayValue, name: str) -> ArrayValue:
-    if array.rank != 1:
-        raise cx.error(f"`{name}` needs an array with one axis", f"use `np.{name}`")
-    return array
-
-
-def _python_total(
-    combiner: Primitive, cx: Context, iterable: Object, /, start: Object = None
-) -> Object:
-    combine = FUNCTIONS[operator.add if combiner is ops.add else operator.mul]
-    first = cx.literal(int(combiner is ops.mul)) if start is None else start
-    if not isinstance(iterable, ArrayValue):
-        items = _items(cx, iterable)
-        if start is None and items and isinstance(items[0], Number) and items[0].type.is_float:
-            first, *items = items
-        return reduce(partial(combine, cx), items, first)
-    # Python adds element by element, so narrow integers stay narrow.
-    dtype = None if iterable.element is BOOL else iterable.element.dtype
-    result = total(combiner, cx, iterable, 0, dtype)
-    return result if start is None else combine(cx, start, result)
-
-
-implements(sum)(partial(_python_total, ops.add))
-implements(math.prod)(partial(_python_total, ops.mul))
-
-
-def _python_extreme(combiner: Primitive, cx: Context, first: Object, /, *rest: Object) -> Object:
-    if not rest and isinstance(first, ArrayValue):
-        return extreme(combiner, cx, _vector(cx, first, combiner.name[:3]))
-    hint = f"use `np.{combiner.name}` on arrays"
-    numbers = [as_number(cx, x, hint) for x in ((first, *rest) if rest else _items(cx, first))]
-    if not numbers:
-        raise cx.error("an empty sequence has no least or greatest item", "give it an item")
-    type, weak = choice_type(cx, numbers)
-
-    def pick(held: Value, challenger: Value) -> Value:
-        """Python keeps what it holds unless that is beaten, which decides ties and NaNs."""
-        if type is BOOL:
-            return held | challenger if combiner is ops.maximum else held & challenger
-        if type.is_integer:
-            return combiner(held, challenger)
-        beaten = challenger > held if combiner is ops.maximum else challenger < held
-        return ops.select(beaten, challenger, held)
-
-    return Number(reduce(pick, [build.cast(number.value, type) for number in numbers]), weak)
-
-
-implements(min)(partial(_python_extreme, ops.minimum))
-implements(max)(partial(_python_extreme, ops.maximum))
-
-
-def _python_quantified(every: bool, cx: Context, iterable: Object, /) -> Number:
-    if isinstance(iterable, ArrayValue):
-        vector = _vector(cx, iterable, "all" if every else "any")
-        iterable = [_quantified(ops.minimum if every else ops.maximum, cx, vector)]
-    truths = [truth(cx, item) for item in _items(cx, iterable)]
-    joined = reduce(ops.and_ if every else ops.or_, truths) if truths else const(BOOL, every)
-    return Number(joined, weak=True)
-
-
-implements(all)(partial(_python_quantified, True))
-implements(any)(partial(_python_quantified, False))

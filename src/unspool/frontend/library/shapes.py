@@ -275,7 +275,7 @@ def _reshape_method(cx: Context, a: Object, *shape: Object) -> ArrayValue:
     return reshape(cx, a, shape[0] if len(shape) == 1 else shape)
 
 
-@implements(np.ravel, method="ravel")
+@implements(np.ravel, method="ravel", attribute="flat")
 def ravel(cx: Context, a: Object) -> ArrayValue:
     return reshape(cx, a, -1)
 

@@ -38,8 +38,10 @@ FORMULAS: dict[str, Callable[..., Value]] = {
 
 
 def special_function(function: object) -> Entry | None:
-    module = sys.modules.get("scipy.special")
+    if not isinstance(function, np.ufunc):
+        return None
+    module, arity = sys.modules.get("scipy.special"), function.nin
     for name, formula in FORMULAS.items():
-        if isinstance(function, np.ufunc) and function is getattr(module, name, None):
-            return Entry(f"scipy.special.{name}", on_arrays(on_floats(formula), function.nin))
+        if function is getattr(module, name, None):
+            return Entry(f"scipy.special.{name}", on_arrays(on_floats(formula), arity))
     return None

@@ -12,6 +12,7 @@ do, so we then choose that one.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -57,7 +58,8 @@ class _Expansion:
         """The factors of `a`, given those of `stop_gradient(a)`."""
         apart = ops.probe(self.values[0], Role.APART) > 0.0
         repeated = self.repeated()
-        parted = replace(self, values=self.values + _omitting(~apart, self.parting(repeated)))
+        shifts = self.parting(matrices.apply(lambda close: close & apart, repeated))
+        parted = replace(self, values=self.values + shifts)
         tied = matrices.apply(lambda gap: ~apart | ops.eq(gap, 0.0), parted.gaps())
         return parted.factors(a, left, right, repeated & tied)
 
@@ -112,7 +114,7 @@ class _Expansion:
     def margin(self) -> Value:
         """Dividing by a smaller gap, once for each order, errs more than ignoring the gap does."""
         size = matrices.largest(self.values)
-        return ops.select(size > 0.0, size, 1.0) * self.eps ** (1 / (self.order + 1))
+        return ops.select(size > 0.0, size, 1.0) * math.pow(self.eps, 1 / (self.order + 1))
 
     def parting(self, repeated: Matrix) -> Matrix:
         """Shifts that separate repeated values, and keep their sum, their order and their sign."""
@@ -150,9 +152,8 @@ def _probes(rest: Matrix, repeated: Matrix) -> tuple[Matrix, Matrix]:
     return turn, widening
 
 
-def _omitting(omitted: Matrix | Value, a: Matrix) -> Matrix:
-    kept: Matrix = np.frompyfunc(ops.select, 3, 1)(omitted, 0.0, a)
-    return kept
+def _omitting(omitted: Matrix, a: Matrix) -> Matrix:
+    return matrices.tabulate(a.shape, lambda *at: ops.select(omitted.item(at), 0.0, a.item(at)))
 
 
 def _antisymmetric(numerator: Matrix, denominator: Matrix, omitted: Matrix) -> Matrix:
@@ -166,9 +167,10 @@ def _antisymmetric(numerator: Matrix, denominator: Matrix, omitted: Matrix) -> M
 def _alignment(direction: Matrix, free: Matrix) -> Matrix:
     """The rotation, within the planes that are `free`, that diagonalises `direction` there."""
     blocks = _omitting(~free, direction + direction.T)
-    element = direction[0, 0].scalar
-    still = matrices.identity(element, len(free))
-    needed = matrices.largest(np.where(np.eye(len(free)), build.zero(element), blocks)) > 0.0
+    still = matrices.identity(direction[0, 0].scalar, len(free))
+    if len(free) == 1:
+        return still
+    needed = matrices.largest(blocks[np.tril_indices(len(free), -1)]) > 0.0
     entries = build.if_(needed, lambda: [*jacobi.eigen(blocks)[1].flat], lambda: [*still.flat])
     return np.array(entries, object).reshape(free.shape)
 
