@@ -1,6 +1,8 @@
 """Arrays that stay on a device, and the memory behind them."""
 
+import copy
 import gc
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -49,6 +51,16 @@ def test_device_arrays_are_written_in_place_and_results_stay_beside_them(device)
     assert_array_equal(np.asarray(x), 4 * np.arange(5))
     assert_array_equal(np.asarray(first), 2 * np.arange(5) + 1)
     assert_array_equal(np.asarray(second), 4 * np.arange(5) + 1)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_has_memory_of_its_own_and_a_pickle_is_refused(duplicate, device):
+    x = unspool.to_device(np.arange(5.0), device)
+    other = duplicate(x)
+    unspool.jit(double)(x)
+    assert_array_equal(np.asarray(other), np.arange(5))
+    with pytest.raises(TypeError, match="asarray"):
+        pickle.dumps(x)
 
 
 def test_a_numpy_view_is_copied_there_and_back(device):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -31,19 +30,28 @@ def c_order(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-@dataclass(eq=False, repr=False, slots=True)
 class DeviceArray:
-    """An array in a GPU's memory. Pass it to compiled functions; `np.asarray` brings it back."""
+    """An array in a GPU's memory. Pass it to compiled functions; `np.asarray` brings it back.
 
-    backend: Owner
-    allocation: Allocation
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    # The rest describes an array borrowed from another library.
-    steps: tuple[int, ...] | None = None  # In elements; None in C order.
-    offset: int = 0  # Of the first element in the allocation, in elements.
-    writeable: bool = True
-    stream: int | None = None
+    It is no dataclass, since code that walks structs would take it for one.
+    """
+
+    def __init__(
+        self,
+        backend: Owner,
+        allocation: Allocation,
+        dtype: np.dtype[Any],
+        shape: tuple[int, ...],
+        steps: tuple[int, ...] | None = None,
+        offset: int = 0,
+        writeable: bool = True,
+        stream: int | None = None,
+    ) -> None:
+        self.backend, self.allocation, self.dtype, self.shape = backend, allocation, dtype, shape
+        # The rest describes an array borrowed from another library.
+        self.steps = steps  # In elements; None in C order.
+        self.offset = offset  # Of the first element in the allocation, in elements.
+        self.writeable, self.stream = writeable, stream
 
     @property
     def device(self) -> str:
@@ -80,6 +88,22 @@ class DeviceArray:
     def copy(self) -> DeviceArray:
         """A dense copy on the same device."""
         return self.backend.duplicate(self)
+
+    def __copy__(self) -> DeviceArray:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> DeviceArray:
+        return self.copy()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"an array on {self.device} cannot be pickled\nhint: use `np.asarray` first"
+        )
+
+    def unchecked_reshape(self, shape: tuple[int, ...]) -> DeviceArray:
+        """The same dense memory under other lengths, which the caller has checked."""
+        layout = (self.dtype, shape, None, 0, self.writeable, self.stream)
+        return DeviceArray(self.backend, self.allocation, *layout)
 
     def overlaps(self, other: DeviceArray) -> bool:
         """Whether the two share memory. Interleaved views of one array count as sharing it."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -179,4 +178,4 @@ def _deliver(result: DeviceArray, known: dict[Allocation, Any], stay: bool) -> A
     whole = known[result.allocation]
     if tuple(whole.shape) == result.shape:
         return whole
-    return replace(whole, shape=result.shape) if _is_array(whole) else whole.reshape(result.shape)
+    return result if _is_array(whole) else whole.reshape(result.shape)

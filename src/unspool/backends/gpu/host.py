@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -82,7 +81,7 @@ class Host:
             case "alloc":
                 return [self.alloc(step, operands)]
             case "reshape":
-                return [replace(operands[0], shape=_lengths(operands[1:]))]
+                return [operands[0].unchecked_reshape(_lengths(operands[1:]))]
             case "move":
                 return operands
             case "fetch":
