@@ -1,7 +1,8 @@
-"""Draw the race from the figures that `run.py --json` saved, and print it as a Markdown table."""
+"""Turn the figures that `run.py --json` saved into a chart and Markdown tables."""
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -39,22 +40,89 @@ def draw(race, hardware):
     return figure
 
 
-def table(race):
-    yield "| Workload | " + " | ".join(label for label, *_ in TOOLS.values()) + " |"
-    yield "|---|" + "---:|" * len(TOOLS)
-    for name, times in race.items():
-        cells = (f"{times[tool] * 1e3:.1f}" if tool in times else "-" for tool in TOOLS)
-        yield f"| {name} | " + " | ".join(cells) + " |"
+def table(head, rows, rule="---:"):
+    lines = [head, ["---", *[rule] * (len(head) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def shown(number, scale=1, digits=2):
+    return "-" if number is None else f"{number * scale:.{digits}f}"
+
+
+def race_table(race):
+    rows = [[name, *(shown(times.get(t), 1e3, 1) for t in TOOLS)] for name, times in race.items()]
+    return table(["Milliseconds", *(label for label, *_ in TOOLS.values())], rows)
+
+
+def plain_table(plain):
+    def cells(row):
+        times = (shown(row.get(tool), 1e3) for tool in ("numba", "jit", "unspool"))
+        return *times, shown(row["unspool"] / row["jit"], digits=1)
+
+    head = ["Milliseconds", "Numba", "`jit`", "`value_and_grad`", "Gradient over value"]
+    return table(head, [[name, *cells(row)] for name, row in plain.items()])
+
+
+def threads_table(threads):
+    rows = [[name, shown(gain)] for name, gain in threads.items()]
+    return table(["Workload", "Speed on two threads over one"], rows)
+
+
+def size_table(size):
+    rows = [[name, *(shown(r, digits=1) for r in row.values())] for name, row in size.items()]
+    return table(["Ten times the input", "Time grows by", "Memory grows by"], rows)
+
+
+def startup_table(startup):
+    firsts = {name: row for name, row in startup.items() if name != "tiny"}
+    rows = [
+        [n, *(shown(row.get(key)) for key in ("cold", "warm", "warp"))] for n, row in firsts.items()
+    ]
+    ours, jax = (shown(startup["tiny"][tool], 1e6, 1) for tool in ("unspool", "jax"))
+    calls = f"Calling a tiny compiled gradient takes {ours} µs, and a jitted one in JAX {jax} µs."
+    return (
+        table(["First call, seconds", "Empty cache", "Full cache", "Warp"], rows) + f"\n\n{calls}"
+    )
+
+
+def memory_table(memory):
+    rows = [
+        [name, str(row["budget"]), shown(row["growth"], digits=0), shown(row["seconds"])]
+        for name, row in memory.items()
+    ]
+    return table(["Gradient of", "Budget, MiB", "Growth of the process, MiB", "Seconds"], rows)
+
+
+SECTIONS = {
+    "hardware": lambda name: f"Measured on: {name}.",
+    "targets": lambda rows: table(["Measure", "Target", "Worst figure", "Missed on"], rows, "---"),
+    "race": race_table,
+    "plain": plain_table,
+    "threads": threads_table,
+    "size": size_table,
+    "startup": startup_table,
+    "memory": memory_table,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=Path)
     parser.add_argument("picture", type=Path)
+    parser.add_argument("--page", type=Path, help="a page whose marked tables to replace")
     options = parser.parse_args()
     figures = json.loads(options.figures.read_text())
-    draw(figures["race"], figures["hardware"]).savefig(options.picture, dpi=130)
-    print(*table(figures["race"]), sep="\n")
+    if "race" in figures:
+        draw(figures["race"], figures["hardware"]).savefig(options.picture, dpi=130)
+    tables = {name: write(figures[name]) for name, write in SECTIONS.items() if name in figures}
+    if options.page is None:
+        print(*tables.values(), sep="\n\n")
+        return
+    text = options.page.read_text(encoding="utf-8")
+    for name, content in tables.items():
+        marked = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, re.DOTALL)
+        text = f"{text[: marked.start(1)]}\n{content}\n\n{text[marked.end(1) :]}"
+    options.page.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -164,7 +164,7 @@ def long_wave(tool, steps, mib):
     idle = _peak_mib()
     compiled(*grids, steps)
     seconds = _median_seconds(lambda: compiled(*grids, steps))
-    return {"seconds": seconds, "growth": _peak_mib() - idle}
+    return {"budget": mib, "seconds": seconds, "growth": _peak_mib() - idle}
 
 
 def long_loop(tool, kind, trips, mib):
@@ -181,7 +181,7 @@ def long_loop(tool, kind, trips, mib):
     seconds = _seconds(lambda: compiled(gain, trips))
     growth = _peak_mib() - idle
     _, tangent = unspool.jvp(LONG_LOOPS[kind])(gain, trips, tangents=np.ones(2))
-    return {"seconds": seconds, "growth": growth, "error": abs(slope / tangent - 1)}
+    return {"budget": mib, "seconds": seconds, "growth": growth, "error": abs(slope / tangent - 1)}
 
 
 if __name__ == "__main__":

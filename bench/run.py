@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import probes
+import targets
 from more_workloads import MORE_WORKLOADS
 from probes import NoResult, isolated
 from workloads import WORKLOADS
@@ -37,9 +38,8 @@ def worst_error(numbers, name):
     """The largest relative error of the value or of any one gradient that is there."""
     wanted = reference(name)
     ends = np.cumsum(wanted["sizes"])[:-1] if len(numbers) > 1 else []
-    pairs = zip(
-        np.split(numbers, ends), np.split(wanted["numbers"][: len(numbers)], ends), strict=True
-    )
+    expected = wanted["numbers"][: len(numbers)]
+    pairs = zip(np.split(numbers, ends), np.split(expected, ends), strict=True)
     return np.max([np.linalg.norm(ours - right) / np.linalg.norm(right) for ours, right in pairs])
 
 
@@ -49,7 +49,6 @@ class Session:
     def __init__(self, names, tools, caches):
         self.names, self.tools, self.caches = names, tools, Path(caches)
         self.cells = {}
-        self.missed = []
 
     def own(self, name, scale=1, tool="unspool", threads=None):
         """Runs of one workload share a cache, so only the first is cold."""
@@ -78,60 +77,43 @@ class Session:
     def ours(self, name, tool="unspool"):
         return self.cell(tool, name) or sys.exit(f"{tool} has no right result for {name}")
 
-    def target(self, what, figure, least=None, most=None):
-        met = figure >= least if most is None else figure <= most
-        bound = f"at least {least}" if most is None else f"at most {most}"
-        print(f"  {what}: {figure:.3g} ({bound}){'' if met else '  MISSED'}")
-        if not met:
-            self.missed.append(what)
-        return figure
-
     def race(self):
         """Value and gradient, against the peers and against tuned C."""
-        table, leads, lags = {}, [], []
+        table, lags = {}, []
         for name in self.names:
             cells = {"unspool": self.ours(name)} | {t: self.cell(t, name) for t in self.tools}
             row = table[name] = {tool: cell["seconds"] for tool, cell in cells.items() if cell}
-            if best := min(row.keys() & PEERS, key=row.get, default=None):
-                leads.append(
-                    self.target(f"{name}, speed over {best}", row[best] / row["unspool"], least=1)
-                )
+            if peers := [row[tool] for tool in PEERS if tool in row]:
+                targets.LEAD.record(name, min(peers) / row["unspool"])
             if "limit" in row:
                 lags.append(row["unspool"] / row["limit"])
-        if leads:
-            self.target(
-                "speed over the fastest peer, geometric mean",
-                statistics.geometric_mean(leads),
-                least=3,
-            )
+        if leads := targets.LEAD.figures.values():
+            targets.MEAN_LEAD.record("geometric mean", statistics.geometric_mean(leads))
         if lags:
-            self.target(
-                "time over tuned C, geometric mean", statistics.geometric_mean(lags), most=1.5
-            )
+            targets.TUNED_C.record("geometric mean", statistics.geometric_mean(lags))
         return table
 
     def plain(self):
         """The value alone, against Numba; and what the gradient costs on top."""
         table = {}
         for name in (*self.names, *(MORE_WORKLOADS if self.names == list(WORKLOADS) else ())):
-            row = table[name] = {
-                tool: self.ours(name, tool)["seconds"] for tool in ("jit", "unspool")
-            }
+            row = table[name] = {t: self.ours(name, t)["seconds"] for t in ("jit", "unspool")}
             if name in WORKLOADS and (numba := self.cell("numba", name)):
                 row["numba"] = numba["seconds"]
-                self.target(f"{name}, speed over Numba", row["numba"] / row["jit"], least=1)
-            self.target(f"{name}, gradient over value", row["unspool"] / row["jit"], most=3)
+                targets.NUMBA.record(name, row["numba"] / row["jit"])
+            targets.GRADIENT.record(name, row["unspool"] / row["jit"])
         return table
 
     def threads(self):
         """The gain from a second thread, and what the workers use when there is no work."""
-        table = {}
         for name in (name for name in self.names if name in THREADED):
             self.ours(name)
             one, two = (self.own(name, threads=count)["seconds"] for count in (1, 2))
-            table[name] = self.target(f"{name}, two threads over one", one / two, least=1.7)
-        share = isolated(probes.idle_share, "unspool")["share"]
-        return table | {"idle": self.target("cores in use while idle", share, most=0.01)}
+            targets.THREADS.record(name, one / two)
+        targets.IDLE.record(
+            "the second after a call", isolated(probes.idle_share, "unspool")["share"]
+        )
+        return targets.THREADS.figures
 
     def size(self):
         """Ten times the work."""
@@ -140,10 +122,8 @@ class Session:
             self.ours(name)
             small, large = self.own(name), self.own(name, scale=10)
             table[name] = {
-                key: self.target(
-                    f"{name}, {what} for ten times the input", large[key] / small[key], most=13
-                )
-                for key, what in (("seconds", "time"), ("growth", "memory"))
+                "time": targets.TIME_GROWTH.record(name, large["seconds"] / small["seconds"]),
+                "memory": targets.MEMORY_GROWTH.record(name, large["growth"] / small["growth"]),
             }
         return table
 
@@ -155,30 +135,24 @@ class Session:
             row = table[name] = {"cold": cold["first"], "warm": warm["first"]}
             if "warp" in self.tools and (warp := self.cell("warp", name)):
                 row["warp"] = warp["first"]
-                self.target(f"{name}, cold call over Warp's", row["cold"] / row["warp"], most=0.5)
-            self.target(f"{name}, warm first call over cold", row["warm"] / row["cold"], most=0.2)
-            differing = np.count_nonzero(cold["numbers"] != warm["numbers"])
-            self.target(f"{name}, numbers that differ between two runs", differing, most=0)
+                targets.COLD.record(name, row["cold"] / row["warp"])
+            targets.WARM.record(name, row["warm"] / row["cold"])
+            targets.REPEATS.record(name, np.count_nonzero(cold["numbers"] != warm["numbers"]))
         calls = {tool: isolated(probes.tiny_call, tool)["seconds"] for tool in ("unspool", "jax")}
-        for tool, seconds in calls.items():
-            print(f"tiny call  {tool:10}{seconds * 1e6:9.2f} us")
-        self.target("a tiny call over JAX's", calls["unspool"] / calls["jax"], most=1)
+        targets.TINY_CALL.record("a gradient", calls["unspool"] / calls["jax"])
         return table | {"tiny": calls}
 
     def memory(self):
         """Histories far larger than the budget."""
-        short, long = (isolated(probes.long_wave, "unspool", steps, 256) for steps in (200, 20_000))
-        print(f"wave, 20,000 steps in 256 MiB: {long['seconds']:.2f} s")
-        self.target("wave, growth in MiB", long["growth"], most=350)
-        long["step"] = long["seconds"] / 100 / short["seconds"]
-        self.target("wave, cost of a step over that at 200 steps", long["step"], most=2.5)
-        table = {"wave": long}
+        short, long = (isolated(probes.long_wave, "unspool", n, 256) for n in (200, 20_000))
+        targets.WAVE_MEMORY.record("wave", long["growth"])
+        targets.WAVE_STEP.record("wave", long["seconds"] / 100 / short["seconds"])
+        table = {"wave, 20,000 steps": long}
         for kind in ("for", "while", "parallel"):
-            row = table[kind] = isolated(probes.long_loop, "unspool", kind, 100_000_000, 64)
-            print(f"{kind} loop, 100 million trips in 64 MiB: {row['seconds']:.2f} s")
-            # The first call also compiles the variant that checkpoints.
-            self.target(f"{kind} loop, growth in MiB", row["growth"], most=96)
-            self.target(f"{kind} loop, error of the gradient", row["error"], most=1e-6)
+            row = isolated(probes.long_loop, "unspool", kind, 100_000_000, 64)
+            targets.LOOP_MEMORY.record(kind, row["growth"])
+            targets.LOOP_ERROR.record(kind, row["error"])
+            table[f"`{kind}` loop, 100 million trips"] = row
         return table
 
 
@@ -195,10 +169,8 @@ def hardware():
 def main():
     def names(known):
         def split(text):
-            if unknown := set(filter(None, text.split(","))) - set(known):
-                raise argparse.ArgumentTypeError(
-                    f"{', '.join(unknown)}: choose from {', '.join(known)}"
-                )
+            if not set(text.split(",")) <= {"", *known}:
+                raise argparse.ArgumentTypeError(f"choose from {', '.join(known)}")
             return [name for name in known if name in text.split(",")]
 
         return {"type": split, "default": list(known), "help": f"some of {','.join(known)}"}
@@ -218,10 +190,12 @@ def main():
             section = getattr(session, name)
             print(f"\n{section.__doc__}")
             figures[name] = section()
+    figures["targets"] = targets.summaries()
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps(figures, indent=1) + "\n")
-    print("\nMissed: " + "; ".join(session.missed) if session.missed else "\nNo target was missed.")
+    missed = [f"\n  {what}: {where}" for what, *_, where in figures["targets"] if where]
+    print("\nMissed:" + "".join(missed) if missed else "\nNo target was missed.")
 
 
 if __name__ == "__main__":
