@@ -64,3 +64,17 @@ def test_explain_goes_by_source_line():
     text = jit(relax).explain(START.copy(), 1)
     assert history_bytes(text) == 0
     assert re.search(r"test_history\.py:\d+: for i in parallel\(len\(x\)\):\n    \w", text)
+
+
+def test_an_infinite_slope_under_a_zero_gradient_changes_nothing():
+    def roots(x, w):
+        total = 0.0
+        for i in parallel(len(x)):
+            for j in range(len(x)):
+                total += w[j] * math.sqrt(x[i] * w[j])
+        return total
+
+    f, w = grad(roots), np.linspace(0, 1, len(START))
+    for weights in (w + 1, w, w):
+        assert_allclose(f(START, weights), 0.5 * np.sum(weights**1.5) / np.sqrt(START))
+    assert history_bytes(f.explain(START, w)) == 0

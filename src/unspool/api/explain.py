@@ -49,7 +49,7 @@ def _history(
 ) -> str:
     """Measured by a run on copies, since trip counts can depend on the data."""
     with compiling():
-        function = Quiet(program.stage).finished(replace(variant, optimistic=False))
+        function = Quiet(program.stage).finished(Variant(checkpointed=variant.checkpointed))
         if not keeps_history(function):
             return "0 bytes"
         meter = Source(metered(function))

@@ -15,13 +15,14 @@ from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import written_parameters
 from unspool.backends import sites
 from unspool.backends.protocol import Artifact, Backend, Executable
-from unspool.errors import CompileError, WrongAssumption
+from unspool.errors import CompileError, InfiniteSlope, WrongAssumption
 from unspool.ir import nodes
 from unspool.ir.core import Function
 from unspool.ir.traverse import walk
 from unspool.runtime import cache
 from unspool.runtime.stages import Stage, Variant
 
+_RAISED_BY_PASSES = (WrongAssumption, InfiniteSlope)
 _REFUSALS = (CompileError, MemoryError, RuntimeError)
 
 _compiler = threading.RLock()
@@ -66,7 +67,7 @@ def load(stage: Stage, variant: Variant, backend: Backend) -> Code:
     with compiling():
         key = cache.key(repr(stage), repr(variant), backend.identity())
         raisable = sites.raisable(stage.source.function)
-        raisable[f"{WrongAssumption.__module__}.{WrongAssumption.__name__}"] = WrongAssumption
+        raisable |= {f"{kind.__module__}.{kind.__name__}": kind for kind in _RAISED_BY_PASSES}
         identity = (key, id(backend), *raisable.values())
         if (code := _loaded.get(identity)) is None:
             entry = _entry(key, stage, variant, backend)

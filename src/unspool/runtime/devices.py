@@ -13,7 +13,7 @@ import numpy as np
 
 from unspool import trees
 from unspool.backends.cpu import Cpu
-from unspool.backends.cpu.executable import thread_count
+from unspool.backends.cpu.target import thread_count
 from unspool.backends.protocol import Backend
 from unspool.runtime import code
 from unspool.runtime.stages import Stage, Variant

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unspool.backends.protocol import Executable
-from unspool.errors import HistoryOverflow, WrongAssumption
+from unspool.errors import HistoryOverflow, InfiniteSlope, WrongAssumption
 from unspool.ir import nodes
 from unspool.runtime.code import Code
 from unspool.runtime.devices import Device
@@ -31,7 +31,9 @@ class Program:
         self.memory = device.default_memory if memory is None else memory
         # A second attempt would print again.
         cautious = self.memory < _TINY_BUDGET or stage.source.holds(nodes.Print)
-        self.variant = Variant(checkpointed=cautious and stage.reverses, optimistic=True)
+        self.variant = Variant(
+            checkpointed=cautious and stage.reverses, optimistic=True, finite_slopes=device.is_host
+        )
         self._attempts: dict[Variant, _Attempt] = {}
         self._first: _Attempt | None = None
 
@@ -45,11 +47,15 @@ class Program:
             attempt = self._attempt(variant)
 
     def variant_after(self, failure: Exception, failed: Variant) -> Variant:
-        """An overflow is costly, so it is remembered. A wrong assumption shows at once."""
-        if isinstance(failure, WrongAssumption):
+        """A wrong assumption shows at once. Other failures waste a run, so they are remembered."""
+        if isinstance(failure, InfiniteSlope):
+            change = {"finite_slopes": False}
+        elif isinstance(failure, HistoryOverflow):
+            change = {"checkpointed": True}
+        else:
             return replace(failed, optimistic=False)
-        self.variant, self._first = replace(self.variant, checkpointed=True), None
-        return replace(failed, checkpointed=True)
+        self.variant, self._first = replace(self.variant, **change), None
+        return replace(failed, **change)
 
     def code(self, variant: Variant) -> Code:
         return self._attempt(variant).code

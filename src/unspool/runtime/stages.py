@@ -27,6 +27,7 @@ class Variant:
 
     checkpointed: bool = False  # Never raises `HistoryOverflow`.
     optimistic: bool = False  # Has fewer bounds checks, but may raise `WrongAssumption` on entry.
+    finite_slopes: bool = False  # Multiplies faster, but may raise `InfiniteSlope` at the end.
 
 
 class Stage(ABC):
@@ -62,7 +63,7 @@ class Stage(ABC):
         """Its IR as a back end takes it."""
         from unspool import passes
 
-        return passes.finish(self.build(variant))
+        return passes.finish(self.build(variant), variant.finite_slopes)
 
     @property
     def reverses(self) -> bool:
