@@ -37,6 +37,9 @@ class Vec:
     def __abs__(self):
         return math.hypot(self.x, self.y)
 
+    def __iter__(self):
+        return iter((self.x, self.y))
+
     @property
     def angle(self):
         return math.atan2(self.y, self.x)
@@ -57,7 +60,7 @@ def operators_and_members_of_a_struct(x, n):
         p = Vec.up()
         for k in range(i):
             p = 0.5 * p + -Vec.polar(x[k]) if x[k] > 0.0 else dataclasses.replace(p, x=x[i])
-        total += abs(p) + p.angle
+        total += abs(p) + p.angle + max(*p)
     return total, Vec(total)
 
 
@@ -145,6 +148,18 @@ class Ring(Shape):
 def plain_classes_inherit(x, n):
     shapes = (Shape(x[0]), Ring(x[1]), Ring(2, hole=n))
     return sum(shape(2.0) for shape in shapes), [isinstance(shape, Ring) for shape in shapes]
+
+
+@program
+def structs_of_several_classes_are_chosen_at_run_time(x, n):
+    shapes, total = (Shape(x[0]), Ring(x[1]), Ring(x[2], 0.1)), 0.0
+    for i in parallel(n):
+        nearest = shapes[0]
+        for k in range(i):
+            if x[k] > 0.0:
+                nearest = shapes[k % 3]
+        total += nearest.area() * nearest.SCALE + nearest(x[i])
+    return total
 
 
 def rk4(f, y, dt):

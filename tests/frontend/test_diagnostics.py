@@ -287,6 +287,12 @@ def iterator_is_used_twice(x, out, idx, n):
     return sum(a for a, _ in pairs) + sum(b for _, b in pairs)
 
 
+@raises(CompileError, "a generator here")
+def generator_would_see_the_loops_writes(x, out, idx, n):
+    for v in (x[k] for k in range(3)):  # here
+        x[1] += v
+
+
 @raises(CompileError, "can differ between iterations")
 def local_array_has_an_unbounded_size(x, out, idx, n):
     for i in parallel(n):

@@ -96,8 +96,10 @@ def _frame(cx: Tracer, function: ast.FunctionDef) -> Frame:
     )
 
 
-def is_reducer(function: Object) -> bool:
-    return any(function is reducer for reducer in _REDUCERS)
+def can_reduce(function: Object, node: ast.ListComp | ast.GeneratorExp) -> bool:
+    """`any` and `all` stop early, which the making of a list does not."""
+    stops = isinstance(node, ast.ListComp) and (function is any or function is all)
+    return not stops and any(function is reducer for reducer in _REDUCERS)
 
 
 def reduced(cx: Tracer, function: Object, node: ast.ListComp | ast.GeneratorExp) -> Object:

@@ -35,8 +35,6 @@ SHORT = 4  # The greatest length that is compiled in merely because that is fast
 class ArgumentError(CompileError, TypeError):
     """An argument is not of the kind or the rank that the function needs."""
 
-    __module__ = "unspool"
-
 
 class Context(ABC):
     def __init__(

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from unspool.frontend import merging, objects, paths
 from unspool.frontend.assumptions import Restart
-from unspool.frontend.expressions import condition, consumed, value_of
+from unspool.frontend.expressions import condition, evaluate, value_of
 from unspool.frontend.iteration import MOST_UNROLLED, Grid, Items, items_of
 from unspool.frontend.loops import Serial, run_serial
 from unspool.frontend.parallel_loops import run_parallel
@@ -69,7 +69,7 @@ def run_if(node: ast.If, cx: Tracer) -> None:
 
 
 def run_for(node: ast.For, cx: Tracer) -> None:
-    root, iterable = cx.path, consumed(cx, node.iter)
+    root, iterable = cx.path, evaluate(cx, node.iter)
     cx.frame.loops.append(isinstance(iterable, Grid))
     try:
         if isinstance(iterable, Grid):
@@ -181,7 +181,7 @@ def run_return(node: ast.Return, cx: Tracer) -> None:
         raise _refuse_leaving(cx, "return")
     result = None if node.value is None else value_of(cx, node.value)
     # With no join ahead, an array expression can still be fused into what the caller does with it.
-    fusable = isinstance(result, ArrayValue) and cx.path is cx.frame.root
+    fusable = isinstance(result, ArrayValue | Items) and cx.path is cx.frame.root
     passed_on = fusable or isinstance(result, Invalid)
     cx.store((cx.frame, RESULT), result if passed_on else objects.storable(cx, result))
     cx.leave(Exit.RETURN, frozenset())

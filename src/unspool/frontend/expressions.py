@@ -19,9 +19,10 @@ from unspool.ir.core import FALSE, TRUE, Value
 _ALTERNATIVES: dict[type[ast.AST], tuple[str, str]] = {
     ast.Set: ("a set", "use a tuple"),
     ast.SetComp: ("a set", "use an array of flags"),
-    ast.GeneratorExp: ("a generator that is kept for later", "pass it straight to a function"),
+    ast.GeneratorExp: ("a generator here", "make it a list, or pass it straight to `sum` or `max`"),
     ast.Starred: ("`*` here", "put it in a tuple or in a call"),
 }
+_COLLECTORS = (tuple, list, dict)
 
 
 def evaluate(cx: Tracer, node: ast.expr) -> Object:
@@ -291,8 +292,9 @@ def _(node: ast.Call, cx: Tracer) -> Object:
         function = evaluate(cx, node.func)
     first = node.args[0] if node.args else None
     args: list[Object]
-    if isinstance(first, ast.ListComp | ast.GeneratorExp):
-        if comprehensions.is_reducer(function) and len(rest) == 1:
+    at_once = calls.is_builtin(function) or any(function is f for f in _COLLECTORS)
+    if isinstance(first, ast.ListComp) or (isinstance(first, ast.GeneratorExp) and at_once):
+        if comprehensions.can_reduce(function, first) and len(rest) == 1:
             return comprehensions.reduced(cx, function, first)
         items = comprehensions.built(cx, first, for_library=calls.is_builtin(function))
         args = [items, *_each(cx, node.args[1:], node.keywords)]

@@ -209,7 +209,7 @@ def _options(thing: Object) -> Sequence[Object]:
 def _one_of_form(join: Join, things: Sequence[Object]) -> Form | None:
     options: list[Fixed] = []
     for option in (option for thing in things for option in _options(thing)):
-        constant = callable(option) or isinstance(option, Bound | str | enum.Enum)
+        constant = callable(option) or isinstance(option, Bound | Struct | str | enum.Enum)
         if not (constant and join.survives(option)):
             return None
         options += [] if Fixed(option) in options else [Fixed(option)]

@@ -136,6 +136,7 @@ def _slice(cx: Tracer, *bounds: Object) -> slice:
 INTRINSICS: Mapping[Hashable, Callable[..., Object]] = {
     len: _len,
     range: iteration.make_range,
+    iter: iteration.items_of,
     enumerate: iteration.enumerated,
     zip: iteration.zipped,
     reversed: iteration.backwards,

@@ -105,6 +105,9 @@ def items_of(cx: Tracer, thing: Object) -> Items:
         return Items(view.shape[0], view.item if view.rank > 1 else lambda k: Number(view.at([k])))
     if isinstance(thing, Items):
         return thing
+    method = structs.special(cx, thing, "__iter__")
+    if method is not None:
+        return items_of(cx, cx.call(method))
     if isinstance(thing, Grid):
         raise cx.error("`parallel` must stand alone in a `for`", "write `for i in parallel(n):`")
     hint = "loop over a `range`, an array or a tuple"

@@ -13,7 +13,7 @@ from unspool.errors import CompileError
 from unspool.frontend import objects
 from unspool.frontend.forms import same
 from unspool.frontend.state import Tracer
-from unspool.frontend.values import Bound, Composite, Intrinsic, Invalid, Object, Struct
+from unspool.frontend.values import Bound, Composite, Intrinsic, Invalid, Object, Struct, kind_of
 
 _MISSING = object()
 
@@ -63,7 +63,7 @@ def attribute(cx: Tracer, struct: Struct, name: str) -> Object:
     if is_named_tuple(struct) and name == "_asdict":
         return Bound(Intrinsic(fields), (struct,))
     if member is _MISSING or inspect.ismemberdescriptor(member):
-        reason = f"a {struct.cls.__name__} has no attribute `{name}`"
+        reason = f"{kind_of(struct)} has no attribute `{name}`"
         raise cx.misuse(struct, reason, f"its fields are {', '.join(struct.fields) or 'none'}")
     return member_of(cx, struct, struct.cls, name)
 
@@ -107,7 +107,7 @@ def assign(cx: Tracer, struct: Struct, name: str, thing: Object) -> None:
         return
     frozen = getattr(getattr(struct.cls, "__dataclass_params__", None), "frozen", False)
     if frozen or is_named_tuple(struct) or isinstance(member, property):
-        reason = f"the field `{name}` of a {struct.cls.__name__} cannot be assigned"
+        reason = f"the field `{name}` of {kind_of(struct)} cannot be assigned"
         raise cx.error(reason, f"make a new {struct.cls.__name__}, or write into its arrays")
     set_field(cx, struct, name, thing)
 
@@ -174,7 +174,7 @@ def initialise(cx: Tracer, cls: Any, struct: Struct, /, *args: Object, **kwargs:
         given = dict(signature.bind(*args, **kwargs).arguments)
     except TypeError as mismatch:
         hint = f"it takes ({', '.join(signature.parameters)})"
-        raise cx.error(f"cannot make a {cls.__name__} like this: {mismatch}", hint) from None
+        raise cx.error(f"cannot make {kind_of(struct)} like this: {mismatch}", hint) from None
     declared = {f.name: f for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
     for name, parameter in signature.parameters.items():
         if name not in given and name not in declared:

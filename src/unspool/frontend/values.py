@@ -206,7 +206,7 @@ class Maybe:
 
 @dataclass(frozen=True, eq=False)
 class OneOf:
-    """A function, a string or another constant, whose position in `options` is `tag`."""
+    """A function, a string, or a struct of one of several classes: `options[tag]`."""
 
     tag: Value
     options: tuple[Object, ...]
@@ -225,6 +225,10 @@ class Shared:
     term: Number | None = None
 
 
+def with_article(noun: str) -> str:
+    return f"{'an' if noun[0].lower() in 'aeio' else 'a'} {noun}"
+
+
 def kind_of(thing: Object) -> str:
     """A phrase for messages, such as "an array of float32 with 2 axes"."""
     if isinstance(thing, Number):
@@ -235,7 +239,7 @@ def kind_of(thing: Object) -> str:
         axes = "1 axis" if thing.rank == 1 else f"{thing.rank} axes"
         return f"an array of {thing.element.dtype.name} with {axes}"
     if isinstance(thing, Struct):
-        return f"a {thing.cls.__name__}"
+        return with_article(thing.cls.__name__)
     if isinstance(thing, tuple | list):
         return f"a {type(thing).__name__} of {len(thing)}"
     if isinstance(thing, Maybe):
@@ -246,4 +250,4 @@ def kind_of(thing: Object) -> str:
         return f"the class {thing.__name__}"
     if isinstance(thing, Bound | Intrinsic) or callable(thing):
         return "a function"
-    return "None" if thing is None else f"a {type(thing).__name__.lower()}"
+    return "None" if thing is None else with_article(type(thing).__name__.lower())
