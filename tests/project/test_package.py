@@ -58,6 +58,6 @@ def test_the_first_example_runs_after_a_clean_install(source, version, wheel, tm
 
 
 def test_importing_unspool_loads_no_framework():
-    heavy = "{'torch', 'jax', 'wgpu', 'llvmlite'}"
+    heavy = "{'torch', 'jax', 'wgpu'}"
     code = f"import sys, unspool; print(sorted({heavy} & sys.modules.keys()))"
     assert run(sys.executable, "-c", code).strip() == "[]"

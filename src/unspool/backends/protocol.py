@@ -18,7 +18,7 @@ class Artifact:
 
 
 class Executable(Protocol):
-    def __call__(self, arguments: Sequence[Any], memory: int) -> list[Any]:
+    def __call__(self, arguments: Sequence[Any], memory: int, /) -> list[Any]:
         """Run with one argument for each IR parameter, and a budget in bytes for the history.
 
         Arrays have their parameter's dtype and layout, and are written in place. An array result
