@@ -104,6 +104,15 @@ np.average(x, weights=y), np.average(m, 0, x[:6]), np.average(m), math.dist(x, y
 tuple(sorted(x[:4])), sorted((x[0], 0.5, y[0]), key=abs, reverse=True)[1]
 m.flat[7], max(x, key=abs)
 min((x[0], 1), (x[0], 0), (9.0, 2)), max(m, key=np.sum), min(range(3), key=lambda i: y[i])
+np.add.reduce(m), np.multiply.reduce(x), np.minimum.reduce(m, 1), np.maximum.reduce(t, None)
+np.add.outer(x, m), np.subtract.outer(x, y), np.multiply.outer(k, 2.0), np.linalg.outer(x, y)
+np.max(x[:0], initial=1.0), m.min(axis=0, initial=-1), x[0].is_integer(), np.array(x, copy=True)
+np.sort(m, 0), np.median(m, axis=1), np.median(m), np.take_along_axis(m, k[:, None], 1)
+z = np.where(m > 0, np.nan, m); np.nansum(z, 1), np.nanmean(z), np.select([x > 0, y > 0], [x, y])
+np.gradient(x, 0.1), np.gradient(m, 2, 3), np.gradient(t, axis=2), np.trapezoid(m, x[:6], axis=0)
+np.indices(m.shape), np.unravel_index(m.argmax(), m.shape), np.flipud(m), np.fliplr(m)
+np.atleast_1d(x[0]), np.atleast_2d(x), np.linalg.matrix_power(m[:5], k[2] - 1)
+np.einsum("...j,...j->...", t, m[:3]), np.einsum("...ij,kj", t, m)
 np.linalg.eigvalsh(t[:, :, :3]), np.abs(np.linalg.eigh(t[0, :, :3], "U").eigenvectors)
 np.linalg.svdvals(t[:, :, :2]), np.abs(np.linalg.svd(t[0, :, :3]).Vh)
 """.strip().splitlines()
@@ -141,7 +150,7 @@ out[k] += p[i]
 out[k[:3], 1] -= p[i]
 np.add.at(out, k, p[i])
 z = w[i].copy(); z[1:] += z[:-1]; z[z < 0] = 0.0; out[i] = z[:6].reshape(2, 3).T @ w[0, :2]
-out[i] = np.linalg.det(np.outer(w[i], w[0]) + np.eye(6)) * np.diag(np.diag(p[i]))
+out[i] = np.linalg.det(np.outer(w[i, :5], w[0, :5]) + np.eye(5)) * np.diag(np.diag(p[i]))
 """.strip().splitlines()
 
 

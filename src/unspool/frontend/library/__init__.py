@@ -1,6 +1,14 @@
 """What Python's operators, builtins, `math` and NumPy mean in compiled code."""
 
-from unspool.frontend.library import composed, creation, draws, linalg, products, sequences
+from unspool.frontend.library import (
+    composed,
+    creation,
+    draws,
+    linalg,
+    products,
+    searching,
+    sequences,
+)
 from unspool.frontend.library.assignment import assign, update
 from unspool.frontend.library.gathering import gather, scatter
 from unspool.frontend.library.promotion import convert
@@ -21,7 +29,7 @@ __all__ = [
 ]
 
 # Importing a module enters its functions in the registry. These bring in all the others.
-_MODULES = (composed, creation, draws, linalg, products, sequences)
+_MODULES = (composed, creation, draws, linalg, products, searching, sequences)
 
 
 def lookup(function: object) -> Entry | None:

@@ -1,56 +1,39 @@
-"""Functions that are simplest to write in the language itself. They are inlined as helpers are."""
+"""Functions that are simplest to write in the language itself."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from unspool.frontend.context import Context
-from unspool.frontend.library.broadcasting import as_array, elementwise
-from unspool.frontend.library.registry import implements
-from unspool.frontend.values import Number, Object
+from unspool.frontend.library.registry import composes
 from unspool.language import parallel
 
-_Source = Callable[..., Any]
 
-
-def _stands_for(*functions: object, method: str | None = None) -> Callable[[_Source], _Source]:
-    def register(source: _Source) -> _Source:
-        def implementation(cx: Context, /, *args: Object, **kwargs: Object) -> Object:
-            return cx.call(source, *args, **kwargs)
-
-        implements(*functions, method=method, like=source)(implementation)
-        return source
-
-    return register
-
-
-@_stands_for(math.fsum)
+@composes(math.fsum)
 def _fsum(seq: Any, /) -> Any:
     return float(sum(seq))
 
 
-@_stands_for(math.dist)
+@composes(math.dist)
 def _dist(p: Any, q: Any, /) -> Any:
     if len(p) != len(q):
         raise ValueError("both points must have the same number of dimensions")
     return float(np.linalg.norm(np.subtract(p, q)))
 
 
-@_stands_for(np.array_equal)
+@composes(np.array_equal)
 def _array_equal(a1: Any, a2: Any) -> Any:
     return np.shape(a1) == np.shape(a2) and bool(np.all(np.equal(a1, a2)))
 
 
-@_stands_for(np.ptp)
+@composes(np.ptp)
 def _ptp(a: Any, axis: Any = None) -> Any:
     return np.max(a, axis) - np.min(a, axis)
 
 
-@_stands_for(np.average)
+@composes(np.average)
 def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
     if weights is None:
         return np.mean(a, axis)
@@ -61,12 +44,12 @@ def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
     return np.sum(np.multiply(a, weights), axis) / np.sum(weights, axis)
 
 
-@_stands_for(np.copyto)
+@composes(np.copyto)
 def _copyto(dst: Any, src: Any) -> None:
     dst[...] = src
 
 
-@_stands_for(np.convolve)
+@composes(np.convolve)
 def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     x, y = np.asarray(a), np.asarray(v)
     short, long = min(len(x), len(y)), max(len(x), len(y))
@@ -82,7 +65,7 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     return out
 
 
-@_stands_for(np.bincount)
+@composes(np.bincount)
 def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     if np.any(x < 0) or (weights is not None and len(weights) != len(x)):
         raise ValueError("np.bincount takes no negative bin, and one weight for each")
@@ -92,96 +75,91 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     return counts
 
 
-def _precedes(a: Any, b: Any) -> Any:
-    """NumPy's order, in which NaN is last."""
-    return a < b or (np.isnan(b) and not np.isnan(a))
+@composes(np.nansum)
+def _nansum(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return np.sum(np.where(np.isnan(a), 0, a), axis, keepdims=keepdims)
 
 
-@_stands_for(np.argsort, method="argsort")
-def _argsort(a: Any) -> Any:
-    """A heap sort. Ties are settled by position, which makes it stable."""
-    keys = np.asarray(a)
-    (size,) = keys.shape
-    order = np.arange(size)
-
-    def before(i: Any, j: Any) -> Any:
-        return _precedes(keys[i], keys[j]) or (i < j and not _precedes(keys[j], keys[i]))
-
-    for step in range(size + size // 2 - 1, 0, -1):
-        parent, end = max(step - size, 0), min(step, size)
-        if step < size:
-            order[0], order[end] = order[end], order[0]
-        while 2 * parent + 1 < end:
-            child = 2 * parent + 1
-            if child + 1 < end and before(order[child], order[child + 1]):
-                child += 1
-            if before(order[child], order[parent]):
-                break
-            order[parent], order[child] = order[child], order[parent]
-            parent = child
-    return order
+@composes(np.nanmean)
+def _nanmean(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _nansum(a, axis, keepdims=keepdims) / np.sum(~np.isnan(a), axis, keepdims=keepdims)
 
 
-@_stands_for(np.sort)
-def _sort(a: Any) -> Any:
-    return np.asarray(a)[_argsort(a)]
+@composes(np.trapezoid)
+def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
+    heights = np.moveaxis(y, axis, -1)
+    widths = dx if x is None else np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
+    return np.sum(widths * (heights[..., 1:] + heights[..., :-1]), axis=-1) / 2
 
 
-def _insertion_point(table: Any, right: bool, value: Any) -> Any:
-    low, high = 0, len(table)
-    while low < high:
-        middle = (low + high) >> 1
-        passed = not _precedes(value, table[middle]) if right else _precedes(table[middle], value)
-        low, high = (middle + 1, high) if passed else (low, middle)
-    return low
+def _slope_along(f: Any, spacing: Any, axis: Any) -> Any:
+    g = np.moveaxis(f, axis, 0)
+    slope = np.empty(g.shape, np.result_type(g, 1.0))
+    slope[1:-1] = (g[2:] * 1.0 - g[:-2]) / (2 * spacing)
+    slope[0] = (g[1] * 1.0 - g[0]) / spacing
+    slope[-1] = (g[-1] * 1.0 - g[-2]) / spacing
+    return np.moveaxis(slope, 0, axis)
 
 
-def _interpolated(xp: Any, fp: Any, x: Any) -> Any:
-    if len(xp) != len(fp) or len(xp) == 0:
-        raise ValueError("np.interp takes as many values as points, and at least one")
-    k = _insertion_point(xp, True, x)
-    if np.isnan(x):
-        return x * 1.0
-    if k == 0 or k == len(xp):
-        return fp[max(k - 1, 0)] * 1.0
-    return fp[k - 1] + (x - xp[k - 1]) * ((fp[k] * 1.0 - fp[k - 1]) / (xp[k] - xp[k - 1]))
+@composes(np.gradient)
+def _gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
+    axes = range(np.ndim(f)) if axis is None else (axis,)
+    steps = varargs if len(varargs) > 1 else (varargs or (1.0,)) * len(axes)
+    slopes = [_slope_along(f, float(h), k) for h, k in zip(steps, axes, strict=True)]
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
-def _horner(coefficients: Any, x: Any) -> Any:
-    total = np.result_type(coefficients, x).type(0)
-    for coefficient in coefficients:
-        total = total * x + coefficient
-    return total
+@composes(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    chosen = default
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        chosen = np.where(condition, choice, chosen)
+    return chosen
 
 
-def _at_each(cx: Context, source: _Source, tables: list[Object], x: Object) -> Object:
-    """`source(*tables, number)` for each number in `x`."""
-
-    def rule(cx: Context, number: Number) -> Number:
-        return Number(cx.call(source, *tables, number).value)
-
-    return cx.force(elementwise(cx, rule, x))
+@composes(np.indices)
+def _indices(dimensions: Any) -> Any:
+    return np.stack(np.meshgrid(*[np.arange(n) for n in dimensions], indexing="ij"))
 
 
-def _table(cx: Context, thing: Object) -> Object:
-    table = cx.force(as_array(cx, thing))
-    if table.rank != 1:
-        raise cx.misuse(thing, "the table must have one axis", "pass one row of it")
-    return table
+@composes(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any) -> Any:
+    if np.any((indices < 0) | (indices >= math.prod(shape))):
+        raise ValueError("an index is out of bounds for an array of this shape")
+    return tuple([indices // math.prod(shape[k + 1 :]) % n for k, n in enumerate(shape)])
 
 
-@implements(np.searchsorted, method="searchsorted")
-def _searchsorted(cx: Context, a: Object, v: Object, side: Object = "left") -> Object:
-    if side not in ("left", "right"):
-        raise cx.error("`side` must be 'left' or 'right'", "write it as a literal")
-    return _at_each(cx, _insertion_point, [_table(cx, a), cx.literal(side == "right")], v)
+@composes(np.flipud)
+def _flipud(m: Any) -> Any:
+    return np.flip(m, 0)
 
 
-@implements(np.interp)
-def _interp(cx: Context, x: Object, xp: Object, fp: Object) -> Object:
-    return _at_each(cx, _interpolated, [_table(cx, xp), _table(cx, fp)], x)
+@composes(np.fliplr)
+def _fliplr(m: Any) -> Any:
+    return np.flip(m, 1)
 
 
-@implements(np.polyval)
-def _polyval(cx: Context, p: Object, x: Object) -> Object:
-    return _at_each(cx, _horner, [_table(cx, p)], x)
+@composes(np.atleast_1d)
+def _atleast_1d(a: Any, /) -> Any:
+    return np.asarray(a)[(None,) * (1 - np.ndim(a)) + (...,)]
+
+
+@composes(np.atleast_2d)
+def _atleast_2d(a: Any, /) -> Any:
+    return np.asarray(a)[(None,) * (2 - np.ndim(a)) + (...,)]
+
+
+@composes(np.linalg.matrix_power)
+def _matrix_power(a: Any, n: Any) -> Any:
+    base = np.linalg.inv(a) if a.dtype.kind == "f" and n < 0 else a.copy()
+    if n < 0 and a.dtype.kind != "f":
+        raise ValueError("a negative power needs a matrix of floats")
+    power = np.zeros_like(a) + np.eye(a.shape[-1], dtype=a.dtype)
+    for _ in range(abs(n)):
+        power = power @ base
+    return power
+
+
+@composes(method="is_integer")
+def _is_integer(x: Any, /) -> Any:
+    return bool(np.isfinite(x) and np.floor(x) == x)

@@ -89,9 +89,9 @@ def _asarray(cx: Context, a: Object, dtype: Object = None) -> ArrayValue:
 
 
 @implements(np.array)
-def _array(cx: Context, object: Object, dtype: Object = None) -> ArrayValue:
+def _array(cx: Context, object: Object, dtype: Object = None, *, copy: Object = True) -> ArrayValue:
     array = _asarray(cx, object, dtype)
-    if array is not object:
+    if array is not object or copy is None or not as_literal(cx, copy, "`copy`"):
         return array
     if isinstance(array, View):
         return cx.copy(array)

@@ -76,6 +76,25 @@ def _signbit(x: Value) -> Value:
     return ops.bitcast(ops.stop_gradient(x), to=scalar_of(f"i{x.scalar.bytes}")) < 0
 
 
+def _next_after(x: Value, towards: Value) -> Value:
+    """Neighbouring floats of one sign have neighbouring bits. The slope is that of `x`."""
+    still, bits = ops.stop_gradient(x), scalar_of(f"i{x.scalar.bytes}")
+    outwards = ops.eq(towards > x, x > 0.0)
+    step = ops.select(outwards, const(bits, 1), -1)
+    moved = ops.bitcast(ops.bitcast(still, to=bits) + step, to=x.scalar)
+    least = ops.copysign(float(np.finfo(x.scalar.dtype).smallest_subnormal), towards)
+    moved = ops.select(ops.eq(x, 0.0), least, moved) - ops.select(isinf(x), 0.0, still - x)
+    settled = ops.select(ops.isnan(x), x, towards)
+    return ops.select((x < towards) | (x > towards), moved, settled)
+
+
+def _ulp(x: Value) -> Value:
+    limits = np.finfo(x.scalar.dtype)
+    power = ops.exponent(ops.maximum(ops.absolute(x), float(limits.tiny)))
+    gap = ops.ldexp(const(x.scalar, limits.eps / 2), power)
+    return ops.select(isfinite(x), gap, ops.absolute(x))
+
+
 def _heaviside(x: Value, at_zero: Value) -> Value:
     step = ops.select(ops.isnan(x), math.nan, build.cast(x > 0.0, x.scalar))
     return ops.select(ops.eq(x, 0.0), at_zero, step)
@@ -135,6 +154,8 @@ FORMULAS = (
     Formula(ops.fmod, math.fmod, None),
     Formula(ops.remainder, math.remainder, None),
     Formula(ops.fma, getattr(math, "fma", None), None),  # New in Python 3.13.
+    Formula(_next_after, math.nextafter, np.nextafter),
+    Formula(_ulp, math.ulp, None),
     Formula(ops.rint, None, np.rint),
     Formula(_heaviside, None, np.heaviside),
     Formula(ops.isnan, math.isnan, np.isnan),

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
+import re
+import string
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -161,22 +163,35 @@ def _vdot(cx: Context, a: Object, b: Object, /) -> Object:
 def _einsum(cx: Context, subscripts: Object, /, *operands: Object) -> Object:
     arrays = [_factor(cx, operand) for operand in operands]
     inputs, arrow, output = str(subscripts).replace(" ", "").partition("->")
-    labels = inputs.split(",")
-    letters = "".join(labels)
     if not arrow:
-        output = "".join(sorted(letter for letter in letters if letters.count(letter) == 1))
-    well_formed = isinstance(subscripts, str) and all(map(str.isalpha, letters))
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    legible = isinstance(subscripts, str) and re.fullmatch(r"([A-Za-z,]|\.\.\.)*", inputs)
+    # Digits name the axes that `...` stands for, counting back from the last of them.
+    terms = inputs.split(",")
+    spans = [a.rank + 3 - len(t) if "..." in t else 0 for t, a in zip(terms, arrays, strict=False)]
+    spelled = [string.digits[:span][::-1] for span in spans]
+    labels = [term.replace("...", axes) for term, axes in zip(terms, spelled, strict=False)]
+    letters, output = "".join(labels), output.replace("...", max(spelled, key=len, default=""))
+    well_formed = legible and len(terms) == len(arrays)
     distinct = sorted(output) == sorted(set(output) & set(letters))
     if not (well_formed and distinct and list(map(len, labels)) == [a.rank for a in arrays]):
-        hint = "give one letter for each axis of each operand, without `...`"
+        hint = "give one letter for each axis of each operand"
         raise cx.error("these subscripts do not fit the operands of `np.einsum`", hint)
     return _contract(cx, arrays, labels, output)
 
 
-@implements(np.outer)
+def _each_with_each(ufunc: np.ufunc, cx: Context, a: Object, b: Object, /) -> Object:
+    x, y = (cx.force(as_array(cx, operand)) for operand in (a, b))
+    return elementwise(cx, RULES[ufunc], with_new_axes(x, range(x.rank, x.rank + y.rank)), y)
+
+
+for _ufunc in (np.add, np.subtract, np.multiply):
+    implements(_ufunc.outer)(partial(_each_with_each, _ufunc))
+
+
+@implements(np.outer, np.linalg.outer)
 def _outer(cx: Context, a: Object, b: Object) -> Object:
-    column, row = (ravel(cx, cx.force(as_array(cx, x))) for x in (a, b))
-    return elementwise(cx, arithmetic.multiply, with_new_axes(column, [1]), row)
+    return _each_with_each(np.multiply, cx, ravel(cx, a), ravel(cx, b))
 
 
 @implements(np.trace, method="trace")

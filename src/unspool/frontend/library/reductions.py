@@ -24,7 +24,7 @@ from unspool.frontend.library.operands import (
     as_literal,
     as_number,
 )
-from unspool.frontend.library.registry import implements
+from unspool.frontend.library.registry import FUNCTIONS, Implementation, implements
 from unspool.frontend.library.scalars import truth
 from unspool.frontend.library.shapes import flatten, with_new_axes
 from unspool.frontend.library.ufuncs import RULES, isclose
@@ -92,11 +92,22 @@ def _fold_extreme(
 
 
 def extreme(
-    combiner: Primitive, cx: Context, a: Object, axis: Object = None, *, keepdims: Object = False
+    combiner: Primitive,
+    cx: Context,
+    a: Object,
+    axis: Object = None,
+    *,
+    keepdims: Object = False,
+    initial: Object = None,
 ) -> Operand:
     array, axes = _operand(cx, a, axis)
-    _require_elements(array, axes)
-    return _finish(cx, _fold_extreme(cx, combiner, array, axes), axes, keepdims)
+    if initial is None:
+        _require_elements(array, axes)
+    found = _finish(cx, _fold_extreme(cx, combiner, array, axes), axes, keepdims)
+    if initial is None:
+        return found
+    bound = converted(cx, as_number(cx, initial), array.element)
+    return elementwise(cx, RULES[getattr(np, combiner.name)], bound, found)
 
 
 implements(np.min, np.amin, method="min")(partial(extreme, ops.minimum))
@@ -222,3 +233,23 @@ def _running(
 
 implements(np.cumsum, method="cumsum")(partial(_running, ops.add))
 implements(np.cumprod, method="cumprod")(partial(_running, ops.mul))
+
+
+def _reduce(
+    reduction: Implementation,
+    cx: Context,
+    array: Object,
+    axis: Object = 0,
+    *,
+    keepdims: Object = False,
+) -> Object:
+    return reduction(cx, array, axis, keepdims=keepdims)
+
+
+for _ufunc, _function in (
+    (np.add, np.sum),
+    (np.multiply, np.prod),
+    (np.minimum, np.min),
+    (np.maximum, np.max),
+):
+    implements(_ufunc.reduce)(partial(_reduce, FUNCTIONS[_function]))

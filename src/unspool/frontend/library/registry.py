@@ -23,13 +23,13 @@ class Entry:
 
     name: str
     implementation: Implementation
-    like: Callable[..., object] | None = None  # Has the signature, if the implementation has not.
+    declared: inspect.Signature | None = None  # If the implementation takes any arguments.
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        whole = inspect.signature(self.like or self.implementation)
+        whole = self.declared or inspect.signature(self.implementation)
         shown = [p.replace(annotation=p.empty) for p in whole.parameters.values()]
-        return inspect.Signature(shown if self.like else shown[1:])
+        return inspect.Signature(shown if self.declared else shown[1:])
 
     def __call__(self, cx: Context, /, *args: Object, **kwargs: Object) -> Object:
         try:
@@ -61,16 +61,16 @@ def implements(
     *functions: object,
     method: str | None = None,
     attribute: str | None = None,
-    like: Callable[..., object] | None = None,
+    signature: inspect.Signature | None = None,
 ) -> Callable[[_Decorated], _Decorated]:
     """Register the decorated function, also as a method or an attribute of arrays and numbers."""
 
     def register(implementation: _Decorated) -> _Decorated:
         for function in functions:
-            FUNCTIONS[function] = Entry(_spelling(function), implementation, like)
+            FUNCTIONS[function] = Entry(_spelling(function), implementation, signature)
         for table, name in ((METHODS, method), (ATTRIBUTES, attribute)):
             if name is not None:
-                table[name] = Entry(f".{name}", implementation, like)
+                table[name] = Entry(f".{name}", implementation, signature)
         return implementation
 
     return register
@@ -82,3 +82,16 @@ def method(owner: Object, name: str) -> Entry | None:
 
 def attribute(owner: Object, name: str) -> Entry | None:
     return ATTRIBUTES.get(name) if isinstance(owner, ArrayValue | Number) else None
+
+
+def composes(*functions: object, method: str | None = None) -> Callable[[_Decorated], _Decorated]:
+    """Register a function that is written in the language itself, and is inlined as helpers are."""
+
+    def register(source: _Decorated) -> _Decorated:
+        def inline(cx: Context, /, *args: Object, **kwargs: Object) -> Object:
+            return cx.call(source, *args, **kwargs)
+
+        implements(*functions, method=method, signature=inspect.signature(source))(inline)
+        return source
+
+    return register

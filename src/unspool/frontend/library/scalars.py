@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -170,7 +171,9 @@ def _register(function: Callable[..., Any], formula: Callable[..., Value]) -> No
     def implementation(cx: Context, *operands: Object) -> Number:
         return _python(cx, formula(*_floats(cx, *operands)))
 
-    implements(function, like=function)(implementation)
+    parameters = inspect.signature(function).parameters.values()
+    required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+    implements(function, signature=inspect.Signature(required))(implementation)
 
 
 for _function in formulas.FORMULAS:

@@ -1,0 +1,134 @@
+"""Sorting, and looking numbers up in tables. Most of this is compiled, as a user's code is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unspool.frontend.context import Context
+from unspool.frontend.library.broadcasting import as_array, elementwise
+from unspool.frontend.library.registry import composes, implements
+from unspool.frontend.values import Number, Object
+from unspool.language import parallel
+
+
+def _precedes(a: Any, b: Any) -> Any:
+    """NumPy's order, in which NaN is last."""
+    return a < b or (np.isnan(b) and not np.isnan(a))
+
+
+def _ranking(keys: Any) -> Any:
+    """A heap sort. Ties are settled by position, which makes it stable."""
+    size = len(keys)
+    order = np.arange(size)
+
+    def before(i: Any, j: Any) -> Any:
+        return _precedes(keys[i], keys[j]) or (i < j and not _precedes(keys[j], keys[i]))
+
+    for step in range(size + size // 2 - 1, 0, -1):
+        parent, end = max(step - size, 0), min(step, size)
+        if step < size:
+            order[0], order[end] = order[end], order[0]
+        while 2 * parent + 1 < end:
+            child = 2 * parent + 1
+            if child + 1 < end and before(order[child], order[child + 1]):
+                child += 1
+            if before(order[child], order[parent]):
+                break
+            order[parent], order[child] = order[child], order[parent]
+            parent = child
+    return order
+
+
+@composes(np.argsort, method="argsort")
+def _argsort(a: Any, axis: Any = -1) -> Any:
+    keys = np.moveaxis(np.asarray(a), axis, -1)
+    if keys.ndim == 1:
+        return _ranking(keys)
+    order = np.empty(keys.shape, np.int64)
+    for row in parallel(keys.shape[:-1]):
+        order[row] = _ranking(keys[row])
+    return np.moveaxis(order, -1, axis)
+
+
+@composes(np.take_along_axis)
+def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    rank = np.ndim(arr)
+    if np.ndim(indices) != rank:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    grid = [np.arange(n).reshape((-1,) + (1,) * (rank - 1 - k)) for k, n in enumerate(arr.shape)]
+    return arr[(*grid[: axis % rank], indices, *grid[axis % rank + 1 :])]
+
+
+@composes(np.sort)
+def _sort(a: Any, axis: Any = -1) -> Any:
+    return _take_along_axis(np.asarray(a), _argsort(a, axis), axis)
+
+
+@composes(np.median)
+def _median(a: Any, axis: Any = None) -> Any:
+    ranked = np.moveaxis(_sort(np.ravel(a)) if axis is None else _sort(a, axis), axis or 0, 0)
+    middle = np.mean(ranked[(len(ranked) - 1) // 2 : len(ranked) // 2 + 1], axis=0)
+    return np.where(np.isnan(ranked[-1]), np.nan, middle)
+
+
+def _insertion_point(table: Any, right: bool, value: Any) -> Any:
+    low, high = 0, len(table)
+    while low < high:
+        middle = (low + high) >> 1
+        passed = not _precedes(value, table[middle]) if right else _precedes(table[middle], value)
+        low, high = (middle + 1, high) if passed else (low, middle)
+    return low
+
+
+def _interpolated(xp: Any, fp: Any, x: Any) -> Any:
+    if len(xp) != len(fp) or len(xp) == 0:
+        raise ValueError("np.interp takes as many values as points, and at least one")
+    k = _insertion_point(xp, True, x)
+    if np.isnan(x):
+        return x * 1.0
+    if k == 0 or k == len(xp):
+        return fp[max(k - 1, 0)] * 1.0
+    return fp[k - 1] + (x - xp[k - 1]) * ((fp[k] * 1.0 - fp[k - 1]) / (xp[k] - xp[k - 1]))
+
+
+def _horner(coefficients: Any, x: Any) -> Any:
+    total = np.result_type(coefficients, x).type(0)
+    for coefficient in coefficients:
+        total = total * x + coefficient
+    return total
+
+
+def _at_each(cx: Context, source: Callable[..., Any], tables: list[Object], x: Object) -> Object:
+    """`source(*tables, number)` for each number in `x`."""
+
+    def rule(cx: Context, number: Number) -> Number:
+        return Number(cx.call(source, *tables, number).value)
+
+    return cx.force(elementwise(cx, rule, x))
+
+
+def _table(cx: Context, thing: Object) -> Object:
+    table = cx.force(as_array(cx, thing))
+    if table.rank != 1:
+        raise cx.misuse(thing, "the table must have one axis", "pass one row of it")
+    return table
+
+
+@implements(np.searchsorted, method="searchsorted")
+def _searchsorted(cx: Context, a: Object, v: Object, side: Object = "left") -> Object:
+    if side not in ("left", "right"):
+        raise cx.error("`side` must be 'left' or 'right'", "write it as a literal")
+    return _at_each(cx, _insertion_point, [_table(cx, a), cx.literal(side == "right")], v)
+
+
+@implements(np.interp)
+def _interp(cx: Context, x: Object, xp: Object, fp: Object) -> Object:
+    return _at_each(cx, _interpolated, [_table(cx, xp), _table(cx, fp)], x)
+
+
+@implements(np.polyval)
+def _polyval(cx: Context, p: Object, x: Object) -> Object:
+    return _at_each(cx, _horner, [_table(cx, p)], x)
