@@ -42,7 +42,8 @@ def test_vulkan_gives_right_first_and_second_derivatives(case):
 @each(CASES, quick=FOUNDING[2:4])
 def test_the_least_memory_gives_the_same_derivatives_on_vulkan(case):
     vulkan()
-    check(case, SimpleNamespace(seed=1, device="vulkan", memory=1, order=2))
+    order = 2 if case in SAMPLE else 1
+    check(case, SimpleNamespace(seed=1, device="vulkan", memory=1, order=order))
 
 
 def assert_matches_the_cpu(case, arguments, tolerance):

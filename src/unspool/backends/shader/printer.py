@@ -45,9 +45,7 @@ class Library:
     def type(self, type: Scalar) -> str:
         if type is F64 and not self.abilities.float64:
             reason = "this needs float64, which the device or target does not have"
-            hint = (
-                "pass float32 arrays, at least one, and no float64; or use another device"
-            )
+            hint = "pass float32 arrays, at least one, and no float64; or use another device"
             raise DeviceError(describe(reason, self.location, hint=hint))
         return self.dialect.types["pair" if is_pair(type, self.abilities) else str(register(type))]
 
