@@ -157,7 +157,7 @@ def structs_of_several_classes_are_chosen_at_run_time(x, n):
         nearest = shapes[0]
         for k in range(i):
             if x[k] > 0.0:
-                nearest = shapes[k % 3]
+                nearest = shapes[k % 3] if k < 4 else Ring(x[k])
         total += nearest.area() * nearest.SCALE + nearest(x[i])
     return total
 

@@ -186,34 +186,49 @@ class ItemsForm(Form):
 
 @dataclass(frozen=True)
 class OneOfForm(Form):
-    options: tuple[Fixed, ...]
+    """A tag, then the form of each kind of option."""
+
+    kinds: tuple[object, ...]
+    options: tuple[Form, ...]
 
     @property
     def types(self) -> Sequence[Type]:
-        return (I64,)
+        return [I64, *(type for option in self.options for type in option.types)]
 
     def _flatten(self, join: Join, thing: Object) -> Row:
-        *others, tag = (build.i64(self.options.index(Fixed(x))) for x in _options(thing))
+        held = {self.kinds.index(_kind(option)): option for option in _options(thing)}
+        *others, tag = map(build.i64, held)
         for position, other in enumerate(others):
             tag = ops.select(ops.eq(thing.tag, position), other, tag)
-        return (tag,)
+        rows = (form.flatten(join, held.get(n, ANYTHING)) for n, form in enumerate(self.options))
+        return [tag, *(value for row in rows for value in row)]
 
     def build(self, join: Join, values: Iterator[Value]) -> OneOf:
-        return OneOf(next(values), tuple(option.thing for option in self.options))
+        return OneOf(next(values), tuple(option.build(join, values) for option in self.options))
 
 
 def _options(thing: Object) -> Sequence[Object]:
     return thing.options if isinstance(thing, OneOf) else [thing]
 
 
-def _one_of_form(join: Join, things: Sequence[Object]) -> Form | None:
-    options: list[Fixed] = []
-    for option in (option for thing in things for option in _options(thing)):
-        constant = callable(option) or isinstance(option, Bound | Struct | str | enum.Enum)
-        if not (constant and join.survives(option)):
+def _kind(option: Object) -> object:
+    """Structs of one class are one option, and each constant is its own."""
+    return option.cls if isinstance(option, Struct) else Fixed(option)
+
+
+def _one_of_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+    spread = [replace(a, thing=option) for a in arrivals for option in _options(a.thing)]
+    kinds: list[object] = []
+    for option in (arrival.thing for arrival in spread):
+        constant = callable(option) or isinstance(option, Bound | str | enum.Enum)
+        if not (isinstance(option, Struct) or (constant and join.survives(option))):
             return None
-        options += [] if Fixed(option) in options else [Fixed(option)]
-    return OneOfForm(tuple(options))
+        kinds += [] if _kind(option) in kinds else [_kind(option)]
+    if len(kinds) == 1:
+        return None
+    groups = [[arrival for arrival in spread if _kind(arrival.thing) == kind] for kind in kinds]
+    options = tuple(form_of(join, (*label, n), group) for n, group in enumerate(groups))
+    return OneOfForm(tuple(kinds), options)
 
 
 @dataclass(frozen=True)
@@ -296,7 +311,7 @@ def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form |
     ]
     if all(isinstance(number, Number) for number in numbers):
         return number_form(numbers, join.cx.precision)
-    return _items_form(join, label, arrivals) or _one_of_form(join, things)
+    return _items_form(join, label, arrivals) or _one_of_form(join, label, arrivals)
 
 
 def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
