@@ -8,7 +8,7 @@ import random_kernels
 from processors import PROCESSORS, compiled
 
 from unspool import maths
-from unspool.backends.cpu import Cpu, plan, target
+from unspool.backends.cpu import Cpu, compiler, outline, plan, target
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Primitive
@@ -203,3 +203,27 @@ def test_one_running_lane_reaches_a_row_far_from_where_the_idle_ones_point():
     x[0, 5] = 7
     strided = Array(U8, (None, None), strided=True)
     assert compiled(build.function("far", [strided], program))([x], MEMORY) == [7]
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_a_huge_program_gives_the_same_bits_with_calls_and_without_optimising(
+    processor, monkeypatch
+):
+    def program(x, scale):
+        out = build.alloc(F32, build.shape(x))
+
+        def iteration(i):
+            v = build.load(x, [i])
+            chosen = build.if_(v > 0.5, lambda: [ops.pow_(v, scale)], lambda: [ops.sin(v * 1e6)])
+            build.store(out, [i], ops.ldexp(chosen[0], i & 3) + ops.exp(scale))
+
+        build.parallel(build.shape(x), iteration)
+        return [out, ops.tanh(build.cast(scale, F64))]
+
+    function = build.function("huge", [Array(F32, (None,)), F32], program)
+    arguments = [np.random.default_rng(0).random(100, np.float32), 1.5]
+    wanted = compiled(function, processor)(arguments, MEMORY)
+    monkeypatch.setattr(outline, "_MOST_EXPANDED_COST", 100)
+    monkeypatch.setattr(outline, "_FEWEST_USES", 1)
+    monkeypatch.setattr(compiler, "_MOST_LINES_TO_OPTIMIZE", 60)
+    assert_same(compiled(function, processor)(arguments, MEMORY), wanted)

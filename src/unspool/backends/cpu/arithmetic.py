@@ -28,6 +28,10 @@ _COMPARISONS = (ops.eq, ops.ne, ops.lt, ops.le)
 _DIVISIONS = (ops.floordiv, ops.mod)
 
 
+def is_outlined(primitive: Primitive) -> bool:
+    return primitive in maths.EXPANSIONS and primitive is not maths.scale
+
+
 def apply_to_registers(primitive: Primitive, operands: Sequence[Reg], to: Scalar) -> Reg:
     if primitive is maths.scale:
         return _scalef(*alike(*operands))

@@ -2,42 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from unspool import maths
-from unspool.backends.cpu import abi, notes
+from unspool.backends import sites
+from unspool.backends.cpu import abi, notes, outline
 from unspool.backends.cpu.facts import Program
 from unspool.backends.cpu.flatten import flatten_short_rows
 from unspool.backends.cpu.host import Host, result_offsets
 from unspool.backends.cpu.plan import Plans
 from unspool.backends.cpu.runtime import calls, system
-from unspool.backends.cpu.strand import Services, Sites
+from unspool.backends.cpu.strand import Registry, Services
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm import toolchain
 from unspool.backends.llvm.code import Module
 from unspool.backends.protocol import Artifact
 from unspool.ir.core import Function, Note, Value
 
+# LLVM's register allocator takes more than linear time, so a function of more lines goes without.
+_MOST_LINES_TO_OPTIMIZE = 25_000
+
 
 def _program(function: Function, target: Target) -> Program:
-    function = flatten_short_rows(Program(function, target))
-    return Program(maths.expand(function, [maths.scale] * target.has_mask_registers), target)
+    return outline.expanded(flatten_short_rows(Program(function, target)), target)
 
 
 def explain(function: Function, target: Target) -> list[Note]:
     return notes.notes(Plans(_program(function, target)))
 
 
-def lower(function: Function, target: Target) -> tuple[Module, Sites]:
-    program, module, sites = _program(function, target), Module(), Sites()
-    with calls.HOST.define(module, "internal") as (frame, strand):
-        Host(Services(strand, sites), program, Plans(program)).run(frame)
+def lower(function: Function, target: Target) -> tuple[Module, list[sites.Site]]:
+    program, module, registry = _program(function, target), Module(), Registry()
+    with calls.HOST.define(module) as (frame, strand):
+        Host(Services(strand, registry), program, Plans(program)).run(frame)
     with abi.ENTRY.define(module) as (frame,):
         details = frame + result_offsets(function)[-1]
         calls.run(frame, calls.HOST.address, int(function.checkpointed), details)
-    return module, sites
+    for wanted in registry.outlined:
+        outline.define(wanted, target, module)
+    return module, [sites.site_of(op) for op in registry.sites]
 
 
 def export_text(function: Function, target: Target) -> dict[str, str]:
@@ -70,18 +74,25 @@ def _signature(values: Sequence[Value]) -> list[list[Any]]:
     ]
 
 
+def _objects(module: Module, target: Target) -> Iterator[bytes]:
+    huge = {n for n, text in module.entities.items() if text.count("\n") > _MOST_LINES_TO_OPTIMIZE}
+    for names, level in ((module.entities.keys() - huge, 2), (huge, 0)):
+        if names:
+            machine = target_machine(target.triple, target.cpu, target.features, level)
+            yield machine.emit_object(toolchain.optimized(module.only(names).text(), machine))
+
+
 def compile_function(function: Function, target: Target) -> Artifact:
-    """The artifact carries the runtime too, so that a warm start compiles nothing."""
-    module, sites = lower(function, target)
-    machine = target_machine(target.triple, target.cpu, target.features)
-    code = machine.emit_object(toolchain.optimized(module.text(), machine))
+    """The artifact starts with the runtime, so that a warm start compiles nothing."""
+    module, all_sites = lower(function, target)
     runtime, imports = _runtime(target.triple)
+    objects = [runtime, *_objects(module, target)]
     manifest = {
-        "runtime_bytes": len(runtime),
+        "objects": [len(code) for code in objects],
         "imports": imports,
         "exports": [symbol.name for symbol in system.ROUTINES],
         "params": _signature(function.body.params),
         "results": _signature(function.body.yields),
-        "sites": sites.listed(),
+        "sites": all_sites,
     }
-    return Artifact(runtime + code, manifest)
+    return Artifact(b"".join(objects), manifest)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -105,9 +106,11 @@ class Executable:
     def __init__(
         self, artifact: Artifact, raisable: Mapping[str, type[BaseException]], threads: int
     ) -> None:
-        manifest, split = artifact.manifest, artifact.manifest["runtime_bytes"]
-        runtime = linker.runtime(artifact.code[:split], manifest["imports"], manifest["exports"])
-        library = runtime.link(artifact.code[split:], abi.ENTRY.name)
+        manifest = artifact.manifest
+        bounds = pairwise(accumulate(manifest["objects"], initial=0))
+        shared, *own = (artifact.code[start:end] for start, end in bounds)
+        runtime = linker.runtime(shared, manifest["imports"], manifest["exports"])
+        library = runtime.link(own, abi.ENTRY.name)
         runtime.add_user()
         weakref.finalize(self, runtime.drop_user).atexit = False
 

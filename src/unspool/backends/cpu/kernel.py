@@ -13,7 +13,7 @@ from unspool.backends.cpu.memory import update
 from unspool.backends.cpu.plan import Plan
 from unspool.backends.cpu.records import CACHE_LINE, WORD
 from unspool.backends.cpu.serial import Serial
-from unspool.backends.cpu.strand import Services, Sites
+from unspool.backends.cpu.strand import Registry, Services
 from unspool.backends.cpu.vector import Vector
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.instructions import (
@@ -70,11 +70,11 @@ def _local_bytes(op: nodes.Alloc, plan: Plan, serial: Serial) -> Reg:
 
 class Kernel(Serial):
     def __init__(
-        self, loop: nodes.Parallel, plan: Plan, sites: Sites, captures: Reg, strand: Reg
+        self, loop: nodes.Parallel, plan: Plan, registry: Registry, captures: Reg, strand: Reg
     ) -> None:
         program = plan.nest.program
         grain = program.target.register_bits // 8 if plan.lanes > 1 else WORD
-        super().__init__(Services(strand, sites, grain))
+        super().__init__(Services(strand, registry, grain))
         self.op, self.plan = loop, plan
         outside = captured(loop, plan)
         types = enumerate(views.types_of(outside))

@@ -44,7 +44,7 @@ def _helper(kind: Symbol, name: str, body: Callable[..., None]) -> Reg:
     """The address of a function of this module, which is written on first use."""
     symbol, module = replace(kind, name=name), current().module
     if name not in module.entities:
-        system.define(symbol, body, module, "internal")
+        system.define(symbol, body, module)
     return symbol.address
 
 
@@ -127,8 +127,8 @@ class _Launch:
         return job
 
     def _write_kernel(self, captures: Reg, strand: Reg, begin: Reg, end: Reg) -> None:
-        sites = self.host.services.sites
-        kernel.Kernel(self.loop, self.plan, sites, captures, strand).run(begin, end)
+        registry = self.host.services.registry
+        kernel.Kernel(self.loop, self.plan, registry, captures, strand).run(begin, end)
 
     def _write_combine(self, into: Reg, terms: Reg) -> None:
         for k, (combiner, scalar) in enumerate(self.partials):

@@ -76,10 +76,12 @@ class Runtime:
         """`call_from_python` as a Python function, which keeps its `owner` alive."""
         return _new_builtin(self._method, owner, None)
 
-    def link(self, code: bytes, entry: str) -> Any:
+    def link(self, objects: Iterable[bytes], entry: str) -> Any:
         """The symbols of a compiled function, which stays loaded while they are referred to."""
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_jit_library(_RUNTIME)
-        builder.add_current_process().export_symbol(entry)
+        builder = llvm.JITLibraryBuilder()
+        for code in objects:
+            builder.add_object_img(code)
+        builder.add_jit_library(_RUNTIME).add_current_process().export_symbol(entry)
         return builder.link(self._jit, f"unspool.{next(self._libraries)}")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from unspool.backends.cpu import views
-from unspool.backends.cpu.arithmetic import apply_to_registers
+from unspool.backends.cpu.arithmetic import apply_to_registers, is_outlined
 from unspool.backends.cpu.memory import update
 from unspool.backends.cpu.strand import Services
 from unspool.backends.cpu.views import View
@@ -42,6 +42,10 @@ class Serial(Lowering):
 
     def lower(self, op: Op) -> None:
         match op:
+            case Apply() if is_outlined(op.primitive):
+                self.regs[op.result] = self.services.elementary(
+                    op.primitive, self.read(op.operands)
+                )
             case Apply():
                 operands = self.read(op.operands)
                 self.regs[op.result] = apply_to_registers(op.primitive, operands, op.result.scalar)

@@ -3,40 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
 
-from unspool.backends import sites
 from unspool.backends.cpu import abi
-from unspool.backends.cpu.records import WORD
+from unspool.backends.cpu.records import CACHE_LINE, WORD
 from unspool.backends.cpu.runtime import python, strands, tapes
 from unspool.backends.llvm import flow
-from unspool.backends.llvm.instructions import load, maximum, stack, store
-from unspool.backends.llvm.values import Operand, Reg
+from unspool.backends.llvm.instructions import Symbol, load, maximum, stack, store
+from unspool.backends.llvm.values import PTR, Operand, Reg, alike
 from unspool.ir import nodes
+from unspool.ir.core import Primitive
 from unspool.ir.types import Scalar
 
 TRIPS_PER_POLL = 4096
+OPERAND_BYTES = 512  # Room for the widest vector.
 Layout = Sequence[tuple[Scalar, int]]  # The type and lane count of each field of a record.
 
 
-class Sites:
-    """The checks and prints of a function, numbered as they are met."""
+class Outlined(NamedTuple):
+    """An elementary function. It finds its operands, and then room for its result, in memory."""
+
+    primitive: Primitive
+    scalar: Scalar
+    lanes: int
+
+    @property
+    def symbol(self) -> Symbol:
+        return Symbol(f"{self.primitive}.{self.scalar}.{self.lanes}", None, (PTR, PTR))
+
+
+class Registry:
+    """What the native functions of one program refer to, in the order in which it is met."""
 
     def __init__(self) -> None:
-        self.numbers: dict[nodes.Check | nodes.Index | nodes.Print, int] = {}
+        self.sites: dict[nodes.Check | nodes.Index | nodes.Print, int] = {}
+        self.outlined: dict[Outlined, None] = {}
 
-    def __getitem__(self, op: nodes.Check | nodes.Index | nodes.Print) -> int:
-        return self.numbers.setdefault(op, len(self.numbers))
-
-    def listed(self) -> list[sites.Site]:
-        return [sites.site_of(op) for op in self.numbers]
+    def site(self, op: nodes.Check | nodes.Index | nodes.Print) -> int:
+        return self.sites.setdefault(op, len(self.sites))
 
 
 class Services:
     """One for each native function. Records are padded to `grain`, which keeps vectors aligned."""
 
-    def __init__(self, address: Reg, sites: Sites, grain: int = WORD) -> None:
+    def __init__(self, address: Reg, registry: Registry, grain: int = WORD) -> None:
         self.strand = strands.Strand(address)
-        self.sites = sites
+        self.registry = registry
         self.grain = grain
         self.top = flow.variable(self.strand.top)
         self._words: dict[int, Reg] = {}
@@ -53,12 +66,28 @@ class Services:
         return self._words[len(details)]
 
     def fail(self, op: nodes.Check | nodes.Index, details: Sequence[Reg]) -> None:
-        status = abi.Status.FAILED + self.sites[op]
+        status = abi.Status.FAILED + self.registry.site(op)
         strands.fail(self.strand.address, status, self._details(details), WORD * len(details))
         flow.return_()
 
     def print(self, op: nodes.Print, details: Sequence[Reg]) -> None:
-        self.leave_if(python.print_(self.strand.address, self.sites[op], self._details(details)))
+        self.leave_if(
+            python.print_(self.strand.address, self.registry.site(op), self._details(details))
+        )
+
+    @cached_property
+    def _operands(self) -> Reg:
+        return stack(3 * OPERAND_BYTES, CACHE_LINE)
+
+    def elementary(self, primitive: Primitive, operands: Sequence[Reg]) -> Reg:
+        """Call a function that was not expanded in place."""
+        operands = alike(*operands)
+        wanted = Outlined(primitive, operands[0].scalar, operands[0].lanes)
+        self.registry.outlined[wanted] = None
+        for k, operand in enumerate(operands):
+            store(self._operands + k * OPERAND_BYTES, operand)
+        wanted.symbol(self.strand.address, self._operands)
+        return load(wanted.scalar, self._operands + len(operands) * OPERAND_BYTES, wanted.lanes)
 
     def leave_if(self, failed: Reg) -> None:
         with flow.when(failed, rare=True):

@@ -26,7 +26,7 @@ from unspool.ir.core import FALSE, Apply, Block, Op, Value, is_const
 from unspool.ir.traverse import walk
 from unspool.ir.types import I32, I64
 
-_MOST_OPS_UNSKIPPED = 12  # So short an arm costs less than asking whether any lane takes it.
+_MOST_COST_UNSKIPPED = 12  # So short an arm costs less than asking whether any lane takes it.
 
 
 class Accessor(Protocol):
@@ -176,6 +176,9 @@ class Vector:
                 self.serial.lower(op)
             case _ if self.shapes.uniform(*op.operands):
                 self.serial.lower(op)
+            case Apply() if arithmetic.is_outlined(op.primitive):
+                registers = [self.register(value) for value in op.operands]
+                self.define(op.result, self.services.elementary(op.primitive, registers))
             case Apply():
                 operands = [self[value] for value in op.operands]
                 applied = arithmetic.Application(
@@ -260,7 +263,7 @@ class Vector:
 
     @contextmanager
     def if_any(self, taken: Reg, arm: Block) -> Iterator[None]:
-        if len(arm.ops) <= _MOST_OPS_UNSKIPPED and self.is_plain(arm):
+        if self.is_plain(arm):
             yield
         else:
             with flow.when(self.group.any(taken)), self.under(self.group.where(taken)):
@@ -268,7 +271,9 @@ class Vector:
 
     def is_plain(self, arm: Block) -> bool:
         """Whether it costs little and does no harm to run it for lanes that did not take it."""
-        return all(isinstance(op, Apply) and op.result.type is not I64 for op in arm.ops)
+        applied = [op for op in arm.ops if isinstance(op, Apply) and op.result.type is not I64]
+        cost = sum(op.primitive.cost for op in applied)
+        return len(applied) == len(arm.ops) and cost <= _MOST_COST_UNSKIPPED
 
     def loop(self, op: nodes.Loop) -> None:
         if op.descending:

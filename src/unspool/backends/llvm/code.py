@@ -7,7 +7,7 @@ optimiser, whose time would otherwise dominate a compile, little to do but promo
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -20,6 +20,14 @@ class Module:
     """Top-level entities by symbol, each as its finished text."""
 
     entities: dict[str, str] = field(default_factory=dict)
+
+    def only(self, names: Container[str]) -> Module:
+        """The module with only these functions defined, to be linked with the rest."""
+
+        def declared(text: str) -> str:
+            return "declare" + text[len("define") : text.index(" {\n")] if text[-1] == "}" else text
+
+        return Module({n: t if n in names else declared(t) for n, t in self.entities.items()})
 
     def text(self) -> str:
         weights = '!0 = !{!"branch_weights", i32 1, i32 100000}'

@@ -53,8 +53,8 @@ def routine(result: Scalar | None, *params: Scalar, rare: bool = False) -> Calla
     return register
 
 
-def define(symbol: Symbol, body: Body, module: Module, linkage: str = "") -> None:
-    with symbol.define(module, linkage) as params:
+def define(symbol: Symbol, body: Body, module: Module) -> None:
+    with symbol.define(module) as params:
         flow.return_(body(*params))
 
 

@@ -1,0 +1,61 @@
+"""Elementary functions as native functions, for programs too large to expand each use."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from unspool import maths
+from unspool.backends.cpu import views
+from unspool.backends.cpu.costs import Vectors
+from unspool.backends.cpu.facts import Program
+from unspool.backends.cpu.serial import Serial
+from unspool.backends.cpu.shapes import Shapes
+from unspool.backends.cpu.strand import OPERAND_BYTES, Outlined, Registry, Services
+from unspool.backends.cpu.target import Target
+from unspool.backends.cpu.vector import Direct, Vector
+from unspool.backends.llvm.code import Module
+from unspool.backends.llvm.values import i64
+from unspool.ir import build, nodes
+from unspool.ir.core import Apply, Function, Primitive, Value
+from unspool.ir.traverse import walk
+from unspool.ir.types import Array
+
+_MOST_EXPANDED_COST = 3000
+_FEWEST_USES, _LEAST_COST = 8, 12
+
+
+def expanded(function: Function, target: Target) -> Program:
+    """Expand the elementary functions, but for those that are better called."""
+    applied = (op.primitive for op in walk(function.body.ops) if isinstance(op, Apply))
+    uses = Counter(p for p in applied if p in maths.EXPANSIONS and p.cost >= _LEAST_COST)
+    keep: list[Primitive] = [maths.scale] * target.has_mask_registers
+    if sum(primitive.cost * count for primitive, count in uses.items()) > _MOST_EXPANDED_COST:
+        keep += [primitive for primitive, count in uses.items() if count >= _FEWEST_USES]
+    return Program(maths.expand(function, keep), target)
+
+
+def define(wanted: Outlined, target: Target, module: Module) -> None:
+    def apply_to_all(*arrays: Value) -> None:
+        def one(i: Value) -> None:
+            operands = [build.load(array, [i]) for array in arrays[:-1]]
+            build.store(arrays[-1], [i], wanted.primitive(*operands))
+
+        build.parallel([wanted.lanes], one)
+
+    types = [Array(scalar, (wanted.lanes,)) for scalar in wanted.primitive.types(wanted.scalar)]
+    program = expanded(build.function("outlined", types, apply_to_all), target)
+    (loop,) = (op for op in program.ops if isinstance(op, nodes.Parallel))
+    with wanted.symbol.define(module) as (strand, operands):
+        serial = Serial(Services(strand, Registry()))
+        for k, param in enumerate(program.function.body.params):
+            data = operands + k * OPERAND_BYTES
+            serial.views[param] = views.dense(param.array.element, data, [i64(wanted.lanes)])
+        if wanted.lanes == 1:
+            serial.bind(loop.body.params, [i64(0)])
+            serial.block(loop.body)
+        else:
+            shapes = Shapes([loop], loop.body.params)
+            vectors = Vectors([loop], shapes, wanted.scalar.bits, wanted.lanes)
+            vector = Vector(serial, vectors, program, Direct())
+            vector.bind(loop.body.params, [i64(0)])
+            vector.block(loop.body)
