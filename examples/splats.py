@@ -83,7 +83,7 @@ def main(arguments=None):
     figure, axes = plt.subplots(1, 3, figsize=(10, 4.2), layout="constrained")
     panels = {"Target": target, "Start": start, f"{count} splats, {psnr:.1f} dB": image.detach()}
     for axis, (title, pixels) in zip(axes, panels.items(), strict=True):
-        axis.imshow(pixels.clamp(0, 1))
+        axis.imshow(pixels.clamp(0, 1).numpy())
         axis.set(title=title, xticks=[], yticks=[])
     options.picture.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(options.picture, dpi=110)
