@@ -51,7 +51,7 @@ def ways(plan: Plan) -> dict[Op, Way]:
             return Way.ACROSS
         if all(index in per_row or nest.invariant(index) for index in op.indices):
             return Way.REGISTER
-        return Way.ACROSS if shared.array.array.strided else Way.WIDE
+        return Way.ACROSS if shared.band or shared.array.array.strided else Way.WIDE
 
     return {op: way(op, shared) for shared in plan.shared for op in shared.additions}
 

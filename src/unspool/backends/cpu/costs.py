@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from unspool.backends.cpu.facts import Nest, has_effects
 from unspool.backends.cpu.shapes import UNIFORM, Shapes
-from unspool.ir import nodes
-from unspool.ir.core import Apply, Const, Op, Value
+from unspool.ir import nodes, ops
+from unspool.ir.core import FALSE, Apply, Const, Op, Value
 from unspool.ir.traverse import walk
 
 _ARITHMETIC = 0.4  # For each addition that a primitive is worth.
@@ -18,7 +18,7 @@ _ACROSS_LANES = 6.0
 _LOOP, _MISPREDICTION = 3.0, 12.0
 _IDLE_LANES = 1.5  # A divergent loop runs so many times the trips of its average lane.
 _RARE = 0.2  # Arithmetic behind a branch is mostly the rare path of an elementary function.
-_REGULAR_TRIPS, _OPEN_TRIPS, _TRIANGULAR_TRIPS, _RAGGED_TRIPS = 64, 32, 16, 8
+REGULAR_TRIPS, _OPEN_TRIPS, _TRIANGULAR_TRIPS, _RAGGED_TRIPS = 64, 32, 16, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +88,9 @@ class Estimator:
         return self.vectors if self.vectors and loop in self.vectors.loops else around
 
     def _add(
-        self, work: Work, ops: Sequence[Op], vectors: Vectors | None, share: float = 1
+        self, work: Work, block: Sequence[Op], vectors: Vectors | None, share: float = 1
     ) -> None:
-        for op in ops:
+        for op in block:
             if isinstance(op, nodes.Loop):
                 self._add_loop(work, op, vectors, share)
             elif isinstance(op, nodes.If):
@@ -106,7 +106,7 @@ class Estimator:
         vectors, regular = self._entered(op, around), self.nest.is_regular(op)
         body = Work(share)
         self._add(body, op.body.ops, vectors, share)
-        guess: float = self._guess(op)
+        guess: float = usual_trips(op, self.nest)
         lanes = 1
         if vectors is not around and vectors is not None:
             lanes = vectors.lanes
@@ -117,18 +117,18 @@ class Estimator:
         work.cycles += share * (_LOOP + _MISPREDICTION * surprising)
         work.loops.append(Trips(op.limit if regular else None, guess, lanes, body))
 
-    def _guess(self, op: nodes.Loop) -> int:
-        if not isinstance(op.stop, Const):
-            return (
-                min(int(op.limit.value), _OPEN_TRIPS)
-                if isinstance(op.limit, Const)
-                else _OPEN_TRIPS
-            )
-        if isinstance(op.limit, Const):
-            return max(int(op.limit.value), 0)
-        if self.nest.invariant(op.limit):
-            return _REGULAR_TRIPS
-        return _RAGGED_TRIPS if self.nest.is_ragged(op) else _TRIANGULAR_TRIPS
+
+def usual_trips(op: nodes.Loop, nest: Nest) -> int:
+    if isinstance(op.limit, Const):
+        limit = max(int(op.limit.value), 0)
+        return limit if op.stop is FALSE else min(limit, _OPEN_TRIPS)
+    if op.stop is not FALSE:
+        return _OPEN_TRIPS
+    if nest.is_ragged(op):
+        return _RAGGED_TRIPS
+    source = nest.program.producers.get(op.limit)
+    in_blocks = source is not None and source.primitive is ops.minimum
+    return REGULAR_TRIPS if in_blocks or nest.invariant(op.limit) else _TRIANGULAR_TRIPS
 
 
 def _cycles(op: Op, vectors: Vectors | None) -> float:
@@ -150,5 +150,5 @@ def _cycles(op: Op, vectors: Vectors | None) -> float:
     return _WRITE * registers if step in (-1, 1) else _SCATTER * vectors.lanes
 
 
-def size(ops: Sequence[Op]) -> int:
-    return sum(1 for _ in walk(ops))
+def size(block: Sequence[Op]) -> int:
+    return sum(1 for _ in walk(block))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
 
-from unspool.backends import sites
+from unspool.backends import protocol, sites
 from unspool.backends.cpu import abi, linker
 from unspool.backends.cpu.abi import Call, Kind, Status
 from unspool.backends.cpu.records import WORD
@@ -101,7 +101,7 @@ class Executable:
     """For callers without Python: `entry`, `recycle` and `printer` are native addresses."""
 
     __slots__ = ("__call__", "__dict__", "__weakref__")  # A call goes straight to native code.
-    __call__: Callable[[Sequence[Any], int], list[Any]]
+    __call__: protocol.Executable
 
     def __init__(
         self, artifact: Artifact, raisable: Mapping[str, type[BaseException]], threads: int

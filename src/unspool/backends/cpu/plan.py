@@ -63,7 +63,7 @@ def _cheapest(options: Sequence[Plan], loop: nodes.Parallel) -> Plan:
 def _has_long_inner_vectors(plan: Plan) -> bool:
     loops = plan.vectors.loops if plan.vectors else ()
     inner = [loop for loop in loops if isinstance(loop, nodes.Loop)]
-    return any(plan.nest.is_regular(op) and not isinstance(op.limit, Const) for op in inner)
+    return any(costs.usual_trips(op, plan.nest) >= costs.REGULAR_TRIPS for op in inner)
 
 
 def _completed(plan: Plan, loop: nodes.Parallel) -> Plan:
