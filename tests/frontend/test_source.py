@@ -117,11 +117,17 @@ def test_long_ladders_and_sums_give_shallow_ir(load):
     assert_matches_python(f, X)
 
 
-def test_a_deep_nest_is_traced_without_blowing_up(load):
+@pytest.mark.parametrize(("start", "field"), [("0", ""), ("Sum(0, x)", ".value")])
+def test_a_deep_nest_is_traced_without_blowing_up(load, start, field):
     """Each level widens its own variable, so naive retracing would take 2**18 passes."""
-    down = "".join(f"{' ' * k} s{k} = 0\n{' ' * k} for i{k} in range(n):\n" for k in range(18))
-    up = "".join(f"{' ' * k}  s{k} += s{k + 1}\n" for k in reversed(range(18)))
-    assert run(load(f"def f(x, n):\n{down}{' ' * 19}s18 = x[0]\n{up} return s0\n"), X, 1) == 0.5
+    down = "".join(f"{' ' * k} s{k} = {start}\n{' ' * k} for i in range(n):\n" for k in range(18))
+    up = "".join(
+        f"{' ' * k}  s{k} = {start.replace('0', f's{k}{field} + s{k + 1}{field}')}\n"
+        for k in reversed(range(18))
+    )
+    head = "import collections\nSum = collections.namedtuple('Sum', 'value data')\ndef f(x, n):\n"
+    last = f"{' ' * 19}s18 = {start.replace('0', 'x[0]')}\n"
+    assert run(load(f"{head}{down}{last}{up} return s0{field}\n"), X, 1) == 0.5
 
 
 def test_a_program_beyond_the_limits_is_refused(load):
@@ -132,5 +138,5 @@ def test_a_program_beyond_the_limits_is_refused(load):
     assert len(list(walk(traced(tower(39, "g(v)"), 1.0)[0].function.body.ops))) == 1
     with pytest.raises(CompileError, match="nested more than 40 deep"):
         run(tower(41, "g(v)"), 1.0)
-    with pytest.raises(CompileError, match="more than 5,000 calls"):
+    with pytest.raises(CompileError, match="more than 10,000 calls"):
         run(tower(30, "g(g(v))"), 1.0)

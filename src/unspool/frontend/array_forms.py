@@ -12,7 +12,7 @@ import numpy as np
 from unspool.frontend.context import SHORT
 from unspool.frontend.joins import Form, Join, Label
 from unspool.frontend.paths import Row, placeholder
-from unspool.frontend.values import Lazy, positions, small_shape
+from unspool.frontend.values import Lazy, Object, positions, small_shape
 from unspool.frontend.views import ZERO, Place, Track, View
 from unspool.ir import build, ops
 from unspool.ir.build import Values, i64
@@ -72,10 +72,6 @@ class ElementsForm(Form):
     @property
     def types(self) -> Sequence[Type]:
         return [self.element] * math.prod(self.shape)
-
-    @property
-    def portable(self) -> bool:
-        return True
 
     def _flatten(self, join: Join, thing: View) -> Row:
         join.note_source(self.label, thing)
@@ -177,11 +173,10 @@ class ViewForm(Form):
         numbers = (0 if self.whole else self.shape.count(None)) + (len(self.places) > 1)
         return [*[I64] * numbers, *(type for place in self.places for type in place.types)]
 
-    @property
-    def portable(self) -> bool:
+    def as_guess(self, first: Object) -> Form | None:
         held = [*self.shape, *(v for place in self.places for v in (place.base, *place.numbers))]
         held += [limit for limits in self.limits for limit in limits or ()]
-        return all(isinstance(v, Const) or not isinstance(v, Value) for v in held)
+        return self if all(isinstance(v, Const) or not isinstance(v, Value) for v in held) else None
 
     def _flatten(self, join: Join, thing: View) -> Row:
         view = thing

@@ -60,9 +60,11 @@ class Fixed(Form):
     def types(self) -> Sequence[Type]:
         return ()
 
-    @property
-    def portable(self) -> bool:
-        return self.thing is None or self.thing is ANYTHING
+    def as_guess(self, first: Object) -> Form | None:
+        if first is not ANYTHING:
+            return Fixed(first)
+        is_literal = isinstance(self.thing, Number) and self.thing.known is not None
+        return self if is_literal or self.thing is None or self.thing is ANYTHING else None
 
     def _flatten(self, join: Join, thing: Object) -> Row:
         return ()
@@ -79,10 +81,6 @@ class NumberForm(Form):
     @property
     def types(self) -> Sequence[Type]:
         return (self.type,)
-
-    @property
-    def portable(self) -> bool:
-        return True
 
     def _flatten(self, join: Join, thing: Number | View) -> Row:
         return (build.cast(thing.value if isinstance(thing, Number) else thing.at(()), self.type),)
@@ -125,9 +123,9 @@ class MaybeForm(Form):
     def types(self) -> Sequence[Type]:
         return (BOOL, *self.content.types)
 
-    @property
-    def portable(self) -> bool:
-        return self.content.portable and (self.otherwise is None or not self.otherwise.error)
+    def as_guess(self, first: Object) -> Form | None:
+        content = self.content.as_guess(_split(first, self.of_none)[1])
+        return content and replace(self, content=content)
 
     def _flatten(self, join: Join, thing: Object) -> Row:
         present, content = _split(thing, self.of_none)
@@ -166,9 +164,19 @@ class ItemsForm(Form):
     def types(self) -> Sequence[Type]:
         return [type for item in self.items for type in item.types]
 
-    @property
-    def portable(self) -> bool:
-        return not self.sources and all(item.portable for item in self.items)
+    def as_guess(self, first: Object) -> Form | None:
+        """The old sources stay, so that variables that shared one are still known as twins."""
+        structs = [first] if isinstance(first, Struct) else []
+        content = dict(enumerate(first)) if isinstance(first, tuple | list) else first
+        content = first.fields if structs else content if isinstance(content, dict) else {}
+        pairs = zip(self.keys, self.items, strict=True)
+        items = [
+            guess for key, item in pairs if (guess := item.as_guess(content.get(key, ANYTHING)))
+        ]
+        if len(items) < len(self.items):
+            return None
+        sources = (*structs, *self.sources) if self.sources else ()
+        return replace(self, items=tuple(items), lasting=frozenset(structs), sources=sources)
 
     def _flatten(self, join: Join, thing: Object) -> Row:
         content: Any = join.fields(thing, join.path) if isinstance(thing, Struct) else thing
@@ -194,6 +202,9 @@ class OneOfForm(Form):
     @property
     def types(self) -> Sequence[Type]:
         return [I64, *(type for option in self.options for type in option.types)]
+
+    def as_guess(self, first: Object) -> Form | None:
+        return None
 
     def _flatten(self, join: Join, thing: Object) -> Row:
         held = {self.kinds.index(_kind(option)): option for option in _options(thing)}
@@ -243,6 +254,11 @@ class SharedForm(Form):
     @property
     def types(self) -> Sequence[Type]:
         return self.term.types
+
+    def as_guess(self, first: Object) -> Form | None:
+        return (
+            replace(self, key=first.key, outer=first.outer) if isinstance(first, Shared) else None
+        )
 
     def _flatten(self, join: Join, thing: Shared) -> Row:
         return self.term.flatten(join, thing.term or identity_term(self.outer, self.combiner))

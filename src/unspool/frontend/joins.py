@@ -142,10 +142,12 @@ class Form(ABC):
     @abstractmethod
     def build(self, join: Join, values: Iterator[Value]) -> Object: ...
 
-    @property
-    def portable(self) -> bool:
-        """Whether it holds nothing from one attempt at tracing, so that another can use it."""
-        return False
+    def as_guess(self, first: Object) -> Form | None:
+        """This form, found on an earlier trace of a loop, for a variable that now starts as `first`.
+
+        None if it holds values of that trace, which have been discarded.
+        """
+        return self
 
     def flatten(self, join: Join, thing: Object) -> Row:
         return [None] * len(self.types) if thing is ANYTHING else self._flatten(join, thing)

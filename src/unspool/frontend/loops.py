@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from unspool.errors import CompileError
 from unspool.frontend import merging, paths
-from unspool.frontend.forms import Fixed, MaybeForm, NumberForm, SharedForm, form_of
+from unspool.frontend.forms import Fixed, MaybeForm, NumberForm, form_of
 from unspool.frontend.joins import Arrival, Form, Join, parts
 from unspool.frontend.scopes import LoopFacts
 from unspool.frontend.state import RESULT, Exit, Path, Tracer, Unreachable
-from unspool.frontend.values import ANYTHING, Invalid, Key, Number, Object, Shared, Struct, clock
+from unspool.frontend.values import ANYTHING, Invalid, Key, Number, Object, Struct, clock
 from unspool.frontend.views import Place, Track, View
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import i64
@@ -222,11 +222,9 @@ def _first_guess(cx: Tracer, start: Path, keys: Sequence[Key]) -> Forms:
     forms: Forms = {}
     for name, form in remembered.items():
         key: Key = (cx.frame, name)
-        first = merging.content(start, key)
-        if not isinstance(form, SharedForm):
-            forms[key] = form
-        elif isinstance(first, Shared):
-            forms[key] = replace(form, key=first.key, outer=first.outer)
+        guess = form.as_guess(merging.content(start, key))
+        if guess is not None:
+            forms[key] = guess
     for key in keys:
         first = merging.content(start, key)
         if key in forms:
@@ -268,7 +266,9 @@ def run_serial(cx: Tracer, loop: Serial) -> None:
 
 def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Attempt, Forms]:
     pools: dict[object, _Pool] = {}
+    size = (cx.steps, cx.calls)
     for count in range(_MOST_ATTEMPTS):
+        cx.steps, cx.calls = size
         attempt = _Attempt(cx, loop, start, _LoopJoin(cx, cx.loops[-1], pools), forms)
         guess, forms = forms, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
         for key, form in forms.items():
@@ -280,11 +280,7 @@ def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Att
                 forms[key] = Fixed(Invalid(loop.unroll))
         if _agree(start, guess, forms):
             own = {key[1]: form for key, form in forms.items() if key[0] is cx.frame}
-            cx.assumptions.carried[cx.site] = {
-                name: form
-                for name, form in own.items()
-                if form.portable or isinstance(form, SharedForm)
-            }
+            cx.assumptions.carried[cx.site] = own
             return attempt, forms
     raise cx.error(
         "the types of the variables of this loop do not settle",

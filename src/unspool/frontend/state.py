@@ -25,7 +25,7 @@ from unspool.ir.types import Scalar
 
 MOST_NESTED = 40  # Loops and calls inside one another.
 MOST_STEPS = 200_000  # Statements and operations, once calls are inlined.
-MOST_CALLS = 5_000  # Places at which one of the user's functions is inlined.
+MOST_CALLS = 10_000  # Places at which one of the user's functions is inlined.
 
 RESULT = "<result>"
 
@@ -116,6 +116,7 @@ class _Recorder(list[Op]):
     def append(self, op: Op) -> None:
         super().append(op)
         for result in op.results:
+            self.cx.steps += result not in self.cx.definitions
             self.cx.definitions[result] = op
         if not self.cx.in_kernel:
             self.cx.on_host.update(op.results)
@@ -142,7 +143,8 @@ class Tracer(Context):
         self.counters: dict[Value, ast.For] = {}  # Of the loops that could be unrolled.
         self.parallels: dict[Value, Value] = {}
         self.assignments: dict[tuple[Key, int], tuple[Object, Location]] = {}
-        self.steps = self.calls = 0
+        self.steps = self.calls = 0  # The size of the program so far.
+        self._effort = 0  # Statements and calls traced, in discarded attempts too.
 
     @abstractmethod
     def evaluate(self, node: ast.expr) -> Object:
@@ -176,7 +178,8 @@ class Tracer(Context):
 
     def _count_step(self) -> None:
         self.steps += 1
-        if max(self.steps, len(self.definitions)) > MOST_STEPS or self.calls > MOST_CALLS:
+        self._effort += 1
+        if max(self.steps, self._effort // 2) > MOST_STEPS or self.calls > MOST_CALLS:
             raise self.error(
                 f"with its helpers inlined, the function has more than {MOST_CALLS:,} calls "
                 f"or {MOST_STEPS:,} operations",
