@@ -143,7 +143,7 @@ class Form(ABC):
     def build(self, join: Join, values: Iterator[Value]) -> Object: ...
 
     def as_guess(self, first: Object) -> Form | None:
-        """This form, found on an earlier trace of a loop, for a variable that now starts as `first`.
+        """This form, from an earlier trace of a loop, for a variable that now starts as `first`.
 
         None if it holds values of that trace, which have been discarded.
         """
