@@ -37,6 +37,7 @@ TEMPLATES = {
         *["{smooth}"] * 8, *["{piecewise}"] * 3, *["{f} if {c} else {f}", "{of_vector}"] * 2,
         "-{f}", "{f} / {P}", "0.25 * {k} * {f}", "math.cos(0.3 * {i})", "{function}({f})",
         "{of_array}", "{of_array}", "{of_window}", "{law}.response({f})",
+        "Law({f}, {array}, Spring({u}, {k})).response({f})",
         "{f} * random.uniform(7, {i})", "{f} + 0.2 * random.normal({k}, {i})",
     ],
     "smooth": SMOOTH,
@@ -67,7 +68,7 @@ TEMPLATES = {
         "{same_k} > 0 and 6 // {same_k} > 2",
     ],
     "v": ["{view}", "{new_vector}"],
-    "view": ["{vector}", "{row}", "{v}[::-1]"],
+    "view": ["{vector}", "{row}", "{v}[::-1]", "{row} if {c} else {v}"],
     "new_vector": [
         "np.array([{f}, {f}, {f}])", "{v} * {u}", "{v} + {v}", "{v} - {f}", "np.sin({v})",
         "{v} * np.tanh({v})", "{v} / {P}", "{v}.copy()", "0.5 * np.cross({v}, {v})", "{M} @ {v}",

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 IMPORTS = """\
 import math
 import numpy as np
-from fuzz.world import kepler, twice
+from fuzz.world import Law, Spring, kepler, twice
 from unspool import parallel, random, stop_gradient
 """
 MOST_TRIPS, DEEPEST = 40, 4
@@ -88,6 +88,7 @@ class Writer(Expressions):
         repeat = nest and scope.trips * 4 <= MOST_TRIPS
         assignable = [kind for kind in ("float", "int", "vector", "scratch") if scope["=" + kind]]
         writable = any(buffer.access in ("free", "own", "add") for buffer in scope.buffers)
+        rebindable = scope.host and scope.whole_program and scope.unaliased
         weights = {
             self.reduce: 4,
             self.define: 4,
@@ -100,13 +101,14 @@ class Writer(Expressions):
             self.parallel_loop: 16 * (nest and scope.host),
             self.short_parallel_loop: repeat and scope.loop == "parallel",
             self.long_serial_loop: 2 * (nest and scope.host),
-            self.time_steps: 5 * (repeat and scope.host and scope.unaliased),
+            self.time_steps: 5 * (repeat and rebindable),
             self.leave: 3 * bool(scope.loop) + (scope.result is not None),
             self.whole_array: 4 * scope.host,
-            self.rebind: 2 * (scope.host and scope.unaliased),
+            self.rebind: 2 * rebindable,
             self.alias: 2 * scope.host,
-            self.call: 2 * (nest and scope.whole_program and self.possible("array", scope)),
+            self.call: 3 * (nest and scope.whole_program and self.possible("array", scope)),
             self.closure: 1,
+            self.view: not scope.host and bool(scope["vector"] or self.possible("row", scope)),
         }
         return [statement for statement, weight in weights.items() for _ in range(weight)]
 
@@ -127,6 +129,11 @@ class Writer(Expressions):
         )
         (value,) = self.one_of(templates, scope)
         return [f"{scope.add(self.name(stem), kind, '=' + kind)} = {value}"]
+
+    def view(self, scope):
+        """Another name for a vector or a row, through which later writes show."""
+        (value,) = self.one_of(["{vector}", "{row}", "{view}[::-1]", "{view}"], scope, 1)
+        return [f"{scope.add(self.name('v'), 'vector')} = {value}"]
 
     def assign(self, scope):
         # fmt: off
@@ -226,14 +233,16 @@ class Writer(Expressions):
             inner.names["function"] = ()
         return inner
 
-    def share(self, scope, places, rows_too):
+    def share(self, scope, places, cell):
         """Decide what the iterations may do to each array, and hide what overlaps a written one."""
         shared = list(scope.buffers)
         for _ in range(self.pick([0, 1, 1, 1, 2])):
             free = [buffer for buffer in shared if buffer.access == "free"]
-            if len(free) > 1:
+            if free:
                 chosen = self.pick(free)
-                place = self.pick([*places, *places, ""]) if rows_too or not chosen.rows else ""
+                place = self.pick([*places, *places, ""])
+                if cell and chosen.rows:
+                    chosen, place = replace(chosen, rows=False), cell
                 shared = [buffer for buffer in shared if not buffer.memory & chosen.memory]
                 shared.append(replace(chosen, access="own" if place else "add", place=place))
         return tuple(replace(b, access="read") if b.access == "free" else b for b in shared)
@@ -243,7 +252,7 @@ class Writer(Expressions):
         form = self.pick(["n", "n", "n", "r, n - r", "1, n", "1, n, r", "(n, 3)", "(r, n)"])
         grid = form.startswith("(")
         places = [] if grid else [i, i, i, f"order[{i}]", f"n - 1 - {i}", f"{i} - 1"]
-        inner = self.kernel(scope, self.share(scope, places, not grid))
+        inner = self.kernel(scope, self.share(scope, places, f"{i}, {k}" * (form == "(n, 3)")))
         inner.add(i, "position")
         first = []
         if grid:
@@ -316,7 +325,7 @@ class Writer(Expressions):
         name, source = self.name("helper"), self.pick(self.leaves("array", scope))
         writes = scope.host and self.chance(50)
         array = Buffer("h", frozenset("h"), access="free" if writes else "read")
-        inner = Scope((array,), "", host=False, trips=scope.trips, whole_program=False)
+        inner = Scope((array,), "", host=writes, trips=scope.trips, whole_program=False)
         inner.depth = scope.depth + 1
         inner.add("a", "float", "=float")
         inner.add("k", "small")
