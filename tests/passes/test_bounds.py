@@ -169,3 +169,18 @@ def test_every_integer_stays_within_its_interval(f):
             return super().execute(op, operands)
 
     Watcher().block(function.body, [numbers(7)])
+
+
+def test_a_length_from_an_earlier_trip_is_not_taken_for_this_trips():
+    def resized(x, sizes):
+        u = x.copy()
+        total = 0.0
+        for k in range(len(sizes)):
+            size = sizes[k]
+            if k == 1:
+                assert len(x) == size
+                total += len(u) * x[0]
+            u = np.ones(size)
+        return total
+
+    Optimized(resized, numbers(5), np.array([7, 5]))

@@ -24,6 +24,7 @@ class Lengths:
     def __init__(self, function: Function) -> None:
         self._parameters = set(function.body.params)
         self._computed_once = {result for op in function.body.ops for result in op.results}
+        self._computed_once |= self._parameters
         self._made_with: dict[Value, tuple[Value, ...]] = {}
         self._copies: dict[Value, list[Origin]] = {}  # Integers that are one of these lengths.
         self._sources: dict[Value, tuple[Value, ...]] = {}
@@ -53,7 +54,7 @@ class Lengths:
     def origins(self, axis: Origin) -> list[Origin]:
         """The i64 values and axes of parameters that the length can be; none if that is unknown.
 
-        If they are all one value, it is in scope wherever the array is, and is the length.
+        If they are all equal, that value is in scope wherever the array is, and is the length.
         """
         if axis not in self._origins:
             self._origins[axis] = self._search(axis)
@@ -73,10 +74,10 @@ class Lengths:
                 if step not in reached:
                     reached[step] = None
                     pending.append(step)
-        # A record outlives the trip that pushed it, and so the values of that trip.
+        # An array can outlive the trip that made it, through the tape or beside another origin.
         taped = any(isinstance(place, Axis) and place.array in self._popped for place in reached)
         lasting = all(isinstance(o, Axis | Const) or o in self._computed_once for o in found)
-        return found if lasting or not taped else []
+        return found if lasting or (len(found) == 1 and not taped) else []
 
     def _steps_back(self, place: Origin) -> list[Origin] | None:
         """None at an origin, and no steps where the trail is lost."""

@@ -99,13 +99,14 @@ class _Entry:
 
     def leaves(self, value: Value, primitive: Primitive) -> list[Value]:
         """The operands of a nest of one primitive, from left to right."""
-        found, pending = [], [value]
+        found, pending, opened = [], [value], set()
         while pending:
             op = self.producers.get(value := pending.pop())
-            if isinstance(op, Apply) and op.primitive is primitive:
-                pending += reversed(op.operands)
-            else:
+            if not isinstance(op, Apply) or op.primitive is not primitive:
                 found.append(value)
+            elif op not in opened:
+                opened.add(op)
+                pending += reversed(op.operands)
         return found
 
 

@@ -17,15 +17,14 @@ _POSITIVE = (ops.sqrt, ops.rsqrt, ops.log, ops.log2, ops.log10, ops.pow_)  # By 
 def multiply_by_inverse_roots(function: Function) -> Function:
     """x / sqrt(y)   ->   x * rsqrt(y), whose derivative needs no further division."""
     roots = _results_of(function, ops.sqrt)
-    quotients = {op for op in _results_of(function, ops.div).values() if op.operands[1] in roots}
-    if not quotients:
+    by_roots = [op for op in _results_of(function, ops.div).values() if op.operands[1] in roots]
+    if not by_roots:
         return function
     # A root that is needed anyway is better divided by, unless that happens more than once.
-    divisions = Counter(op.operands[1] for op in quotients)
+    divisions = Counter(op.operands[1] for op in by_roots)
     all_uses = Counter(value for op in function.body.ops for value in uses(op))
-    quotients = {
-        op for op in quotients if divisions[root := op.operands[1]] > 1 or all_uses[root] == 1
-    }
+    inverted = {root for root, count in divisions.items() if count > 1 or all_uses[root] == 1}
+    quotients = {op for op in by_roots if op.operands[1] in inverted}
     decisive = Flows(function).decisive()
 
     def change(op: Op) -> Sequence[Value] | None:
@@ -48,9 +47,8 @@ def fuse_multiply_adds(function: Function) -> Function:
         return function
     flows = Flows(function)
     decisive = flows.decisive()
-    sign_matters = flows.upstream(
-        op.operands[0] for op in _results_of(function, *_POSITIVE).values()
-    )
+    restricted = _results_of(function, *_POSITIVE).values()
+    sign_matters = flows.upstream(op.operands[0] for op in restricted)
 
     def change(op: Op) -> Sequence[Value] | None:
         if not isinstance(op, Apply) or op.primitive not in (ops.add, ops.sub):
