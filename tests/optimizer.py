@@ -3,7 +3,7 @@
 import copy
 
 import numpy as np
-from tracing import traced
+from support.tracing import traced
 
 from unspool import ad, passes
 from unspool.backends.interpreter import Interpreter

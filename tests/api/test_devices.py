@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from shaders import vulkan
+from support.shaders import vulkan
 
 from unspool import check_grad, check_races, grad, jit, jvp, parallel, to_device, vjp
 

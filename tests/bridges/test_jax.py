@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from bridged import Law, fill, gather, relax, roughness, steps
 from numpy.testing import assert_allclose, assert_array_equal
+from support.bridged import Law, fill, gather, relax, roughness, steps
 
 import unspool
 

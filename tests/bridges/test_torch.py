@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from bridged import Law, fill, gather, relax, roughness, steps
+from support.bridged import Law, fill, gather, relax, roughness, steps
 
 torch = pytest.importorskip("torch")
 

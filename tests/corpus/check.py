@@ -17,7 +17,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from corpus import load
+from corpus import CASES_FOLDER, load
 
 import unspool
 
@@ -182,7 +182,7 @@ def passes(case, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="cases to run, with tracebacks; all by default")
-    parser.add_argument("--cases", type=Path, default=Path(__file__).with_name("cases"))
+    parser.add_argument("--cases", type=Path, default=CASES_FOLDER)
     parser.add_argument(
         "--tier", choices=["core", "full"], default="full", help="full includes core"
     )

@@ -1,13 +1,12 @@
 """Every acceptance program agrees with CPython: values, side effects and derivatives."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from check import check
 from corpus import load
 
-CASES = load(Path(__file__).with_name("cases"))
+CASES = load()
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from support.tools import require
 
-from tools import require
 from unspool.backends.gpu.device import Limits
 from unspool.backends.shader.translate import FEATURES
 

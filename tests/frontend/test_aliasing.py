@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from tracing import Programs, assert_matches_python, run, traced
+from support.tracing import Programs, assert_matches_python, run, traced
 
 from unspool import CompileError, parallel, stop_gradient
 from unspool.backends.interpreter import interpret

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from tracing import Programs, assert_matches_python, run
+from support.tracing import Programs, assert_matches_python, run
 
 import unspool
 from unspool import CompileError, parallel

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from tracing import assert_matches_python, run, traced
+from support.tracing import assert_matches_python, run, traced
 
 from unspool import CompileError
 from unspool.backends.interpreter import interpret

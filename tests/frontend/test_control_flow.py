@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from tracing import Programs, assert_matches_python, run
+from support.tracing import Programs, assert_matches_python, run
 
 from unspool import parallel
 

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from tracing import assert_matches_python, run
+from support.tracing import assert_matches_python, run
 
 from unspool import CompileError, parallel
 

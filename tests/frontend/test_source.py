@@ -6,7 +6,7 @@ import runpy
 
 import numpy as np
 import pytest
-from tracing import assert_matches_python, run, traced
+from support.tracing import assert_matches_python, run, traced
 
 from unspool import CompileError
 from unspool.ir.traverse import walk

@@ -4,10 +4,8 @@ import os
 
 import pytest
 import stand_in
-
-from tools import require
-from unspool.backends import shader
-from unspool.backends.gpu.device import DeviceError
+from support import shaders
+from support.tools import require
 
 ON_HARDWARE = os.environ.get("UNSPOOL_TEST_ON_CUDA") == "1"
 
@@ -33,10 +31,8 @@ def cuda(request):
 
 @pytest.fixture
 def vulkan():
-    try:
-        return shader.backend("vulkan").name
-    except DeviceError as error:
-        require(False, f"Vulkan: {error}")
+    shaders.vulkan()
+    return "vulkan"
 
 
 @pytest.fixture(params=["cuda", "vulkan"])

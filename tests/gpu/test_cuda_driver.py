@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 import stand_in
 from numpy.testing import assert_allclose, assert_array_equal
+from support.tools import require
 
 import unspool
-from tools import require
 from unspool import parallel
 from unspool.backends import cuda as cuda_backends
 from unspool.backends.cuda import dlpack

@@ -4,18 +4,17 @@ import json
 import re
 import shutil
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import corpus
 import numpy as np
 import pytest
 from check import check, narrow, rebuild
+from support.tools import require
 
 import unspool
-from tools import require
 
-CASES = {case.name: case for case in corpus.load(Path(corpus.__file__).with_name("cases"))}
+CASES = {case.name: case for case in corpus.load()}
 BY_VALUE = CASES["gradient_goes_to_a_by_value_argument"]
 QUICK = {
     "loop_starts_at_a_runtime_value",

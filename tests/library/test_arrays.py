@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from oneliners import assert_same, compiled, interpreted
+from support.oneliners import assert_same, compiled, interpreted
 
 import unspool
 from unspool.frontend.library.arithmetic import OPERATORS

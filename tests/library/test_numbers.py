@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 import scipy.special
-from oneliners import assert_same, compiled, interpreted
+from support.oneliners import assert_same, compiled, interpreted
 
 import unspool
 from unspool.frontend.library import special

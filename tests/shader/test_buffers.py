@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from shaders import PLATFORMS, WITHOUT_FLOAT64, kernel_of, launch, thread, wgpu_device
+from support.shaders import PLATFORMS, WITHOUT_FLOAT64, kernel_of, launch, thread, wgpu_device
 
 from unspool.backends.gpu.device import DeviceError, Limits
 from unspool.backends.gpu.kernel import GROUP_SIZE, AtomicAdd, CompareExchange

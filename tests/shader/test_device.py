@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from shaders import vulkan, vulkan_means, wgpu_device
+from support.shaders import vulkan, vulkan_means, wgpu_device
 
 import unspool
 from unspool import parallel

@@ -4,20 +4,19 @@ import json
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import corpus
 import numpy as np
 import pytest
 from check import narrow, rebuild
-from shaders import embed, require_glslang, vulkan
+from support.shaders import embed, require_glslang, vulkan
+from support.tools import require
 
 import unspool
-from tools import require
 from unspool import parallel
 from unspool.backends.shader.layout import comment
 
-CASES = corpus.load(Path(corpus.__file__).with_name("cases"))
+CASES = corpus.load()
 EACH_CASE = [
     pytest.param(case, id=case.name, marks=pytest.mark.exhaustive if k % 48 else ())
     for k, case in enumerate(CASES)

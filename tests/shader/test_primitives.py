@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from shaders import PLATFORMS, WITHOUT_FLOAT64, kernel_of, launch, thread
+from support.shaders import PLATFORMS, WITHOUT_FLOAT64, kernel_of, launch, thread
 
 from unspool import maths
 from unspool.backends.gpu.kernel import GROUP_SIZE

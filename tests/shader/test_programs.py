@@ -2,19 +2,18 @@
 
 import copy
 import math
-from pathlib import Path
 from types import SimpleNamespace
 
 import corpus
 import numpy as np
 import pytest
 from check import check, expect, narrow, rebuild
-from shaders import vulkan, vulkan_means
+from support.shaders import vulkan, vulkan_means
 
 import unspool
 from unspool import parallel
 
-CASES = corpus.load(Path(corpus.__file__).with_name("cases"))
+CASES = corpus.load()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 

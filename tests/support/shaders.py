@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from engines import ENGINES
 
-from tools import require
+from support.tools import require
 from unspool.backends import shader
 from unspool.backends.gpu.backend import GpuBackend
 from unspool.backends.gpu.device import DeviceError

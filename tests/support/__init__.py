@@ -1,0 +1,1 @@
+"""What several test files share: oracles, generators of programs, and ways to reach a device."""
