@@ -101,7 +101,7 @@ class Application:
 
     def result(self, shape: Shape) -> Lanes:
         if shape is not None:
-            return self._linear(shape)
+            return self.linear(shape)
         found = None
         if self.primitive is ops.cast:
             found = self._cast(self.operands[0])
@@ -131,7 +131,7 @@ class Application:
         registers = [self.group.register(operand) for operand in self.operands]
         return splat(apply_to_registers(self.primitive, registers, self.to), self.group.lanes)
 
-    def _linear(self, shape: Linear) -> Spread:
+    def linear(self, shape: Linear) -> Spread:
         chooses = self.primitive is ops.select
         parts = [part for operand in self.operands[chooses:] if (part := _spread(operand))]
         guard = _guards(parts)
@@ -249,9 +249,7 @@ def checked_index(group: Group, position: Lanes, length: Lanes, shape: Shape) ->
     wrapping = Application(group, ops.wrap, (position, length), I64)
     if shape is not None:
         assert isinstance(position, Spread) and isinstance(length, Reg)
-        ends = [position.likely_at(end) for end in (group.first(), group.last())]
-        inside = [below(select(end < 0, end + length, end), length) for end in ends]
-        return wrapping.result(shape), position.guard & inside[0] & inside[1] & (length > 0)
+        return _checked_linear(wrapping, position, length, shape)
     if isinstance(length, Spread) or length.lanes > 1:
         wrapped, lengths = group.vector(wrapping.result(None)), group.vector(length)
         return wrapped, group.all((wrapped >= 0) & (wrapped < lengths))
@@ -267,6 +265,25 @@ def checked_index(group: Group, position: Lanes, length: Lanes, shape: Shape) ->
         keeps_base = position.base.number is not None and position.narrow is not None
         likely = position if keeps_base else Spread(i64(0), narrow=low)
     return wrapping.guarded(replace(likely, bits=SMALL + 1), guard), guard
+
+
+def _checked_linear(
+    wrapping: Application, position: Spread, length: Reg, shape: Linear
+) -> tuple[Spread, Reg]:
+    """Only the first and the last running lane need a look."""
+    group = wrapping.group
+    first, last = (position.likely_at(end) for end in (group.first(), group.last()))
+
+    def with_wrapping() -> list[Reg]:
+        wrapped = wrapping.linear(shape)
+        inside = [below(select(end < 0, end + length, end), length) for end in (first, last)]
+        return [wrapped.base, wrapped.guard, position.guard & inside[0] & inside[1]]
+
+    plain = position.guard & below(first, length) & below(last, length)
+    base, guard, fine = flow.if_(
+        ~plain, with_wrapping, lambda: [position.base, TRUE, TRUE], rare=True
+    )
+    return wrapping.guarded(Spread(base, shape.step), guard), fine
 
 
 def identity(combiner: Primitive, scalar: Scalar, lanes: int = 1) -> Reg:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from unspool.backends.cpu.facts import Nest, has_effects
@@ -16,7 +16,8 @@ _LOAD, _WRITE = 0.6, 1.2
 _GATHER, _SCATTER = 1.2, 2.5  # For each lane.
 _ACROSS_LANES = 6.0
 _LOOP, _MISPREDICTION = 3.0, 12.0
-_IDLE_LANES = 1.5  # A divergent loop runs so many times the trips of its average lane.
+# A divergent loop runs so many times the trips of its average lane. Row lengths are often skewed.
+_IDLE_LANES, _IDLE_LANES_IF_RAGGED = 1.5, 2.5
 _RARE = 0.2  # Arithmetic behind a branch is mostly the rare path of an elementary function.
 REGULAR_TRIPS, _OPEN_TRIPS, _TRIANGULAR_TRIPS, _RAGGED_TRIPS = 64, 32, 16, 8
 
@@ -31,6 +32,8 @@ class Vectors:
     width: int  # How many of those fit in a register.
     registers: int = 1  # In a group.
     peeled: bool = False  # Full groups have a copy of the code to themselves, without masks.
+
+    walks: Mapping[Op, Value] = field(default_factory=dict)  # See `Nest.walks`.
 
     @property
     def lanes(self) -> int:
@@ -112,7 +115,7 @@ class Estimator:
             lanes = vectors.lanes
             work.cycles += share * _ACROSS_LANES * len(op.carries)
         elif around is not None and around.shapes.diverges(op):
-            guess *= _IDLE_LANES
+            guess *= _IDLE_LANES if op.stop is not FALSE else _IDLE_LANES_IF_RAGGED
         surprising = not regular and guess >= lanes
         work.cycles += share * (_LOOP + _MISPREDICTION * surprising)
         work.loops.append(Trips(op.limit if regular else None, guess, lanes, body))

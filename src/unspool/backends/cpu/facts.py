@@ -9,8 +9,8 @@ from functools import cached_property
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.backends.cpu.target import Target
-from unspool.ir import nodes
-from unspool.ir.core import Apply, Const, Function, Op, Value
+from unspool.ir import nodes, ops
+from unspool.ir.core import FALSE, Apply, Const, Function, Op, Value
 from unspool.ir.traverse import definitions, walk
 
 
@@ -95,11 +95,31 @@ class Nest:
         """Whether the limit of an inner loop comes from data, as a sparse row's length does."""
         return not self.invariant(loop.limit) and loop.limit not in self._counted
 
+    def walks(self) -> dict[Op, Value]:
+        """The loads that step along a ragged row, each with the counter of its loop."""
+        found: dict[Op, Value] = {}
+        for loop in self.ops:
+            if isinstance(loop, nodes.Loop) and loop.stop is FALSE and self.is_ragged(loop):
+                for op in loop.body.ops:
+                    if isinstance(op, nodes.Load) and op.indices and op.array in self.accesses:
+                        position, _ = self.unwrapped(op.indices[0])
+                        if self.program.forms[position].factor(loop.counter) == 1:
+                            found[op] = loop.counter
+        return found
+
+    def unwrapped(self, index: Value) -> tuple[Value, Value | None]:
+        """An index as it was before it wrapped round, and the length at which it did, if any."""
+        op = self.inside.get(index)
+        wraps = isinstance(op, Apply) and op.primitive in (ops.wrap, ops.mod)
+        if op is not None and (wraps or isinstance(op, nodes.Index)):
+            return op.operands[0], op.operands[1]
+        return index, None
+
     @cached_property
     def _counted(self) -> set[Value]:
         counters = [op.counter for op in self.ops if isinstance(op, nodes.Loop)]
         return self.computed_from([*self.loop.body.params, *counters])
 
 
-def has_effects(ops: Sequence[Op]) -> bool:
-    return not all(op.pure or op.blocks for op in walk(ops))
+def has_effects(block: Sequence[Op]) -> bool:
+    return not all(op.pure or op.blocks for op in walk(block))

@@ -86,13 +86,17 @@ class Group:
     target: Target
     lanes: int
     mask: Reg = TRUE
+    count: Reg | None = None  # If it is known that just so many first lanes run.
 
     @property
     def full(self) -> bool:
         return bool(self.mask.number)
 
     def where(self, condition: Reg) -> Group:
-        return replace(self, mask=splat(self.mask & condition, self.lanes))
+        return Group(self.target, self.lanes, splat(self.mask & condition, self.lanes))
+
+    def first_lanes(self, count: Reg) -> Group:
+        return replace(self.where(self.numbers() < convert(count, I32)), count=count)
 
     def numbers(self, step: int = 1) -> Reg:
         return literals(I32, [k * step for k in range(self.lanes)])
@@ -108,9 +112,13 @@ class Group:
         return i64(2**self.lanes - 1) if self.full else lane_bits(self.mask).viewed(I64)
 
     def first(self) -> Reg:
-        return i64(0) if self.full else intrinsic("cttz", self.bits(), TRUE)
+        return (
+            i64(0) if self.full or self.count is not None else intrinsic("cttz", self.bits(), TRUE)
+        )
 
     def last(self) -> Reg:
+        if self.count is not None:
+            return self.count - 1
         return i64(self.lanes - 1) if self.full else 63 - intrinsic("ctlz", self.bits(), TRUE)
 
     def blend(self, new: Reg, old: Reg | int) -> Reg:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from operator import add
 
@@ -125,7 +125,7 @@ class Place:
             base = index.base
             if index.narrow is not None or index.step:
                 if index.narrow is None:
-                    left_out = self.group.full  # The base is lane 0's index, so it is in bounds.
+                    left_out = self.group.first().number == 0  # Then the base is in bounds.
                 elif left_out := base.number is not None and abs(base.number) <= room:
                     room -= abs(int(base.number or 0))
                 part = self.group.offsets(index)
@@ -135,10 +135,18 @@ class Place:
             bases.append(base)
         return self.view.address(bases), offsets
 
-    def prefetch(self) -> None:
-        """For memory that is far from the cache, where the processor stops at each page's end."""
-        for line in range(0, self.group.lanes * self.element.bytes, CACHE_LINE):
-            ahead = self.start() + (_PREFETCH_BYTES + line)
+    def prefetch(self, which: Reg | None = None) -> None:
+        """Ask for what lies a page beyond the group, or beyond one lane's element.
+
+        This is for streams from far memory, where the processor stops at each page's end.
+        """
+        if which is None:
+            lines = range(0, self.group.lanes * self.element.bytes, CACHE_LINE)
+            addresses = [self.start() + line for line in lines]
+        else:
+            addresses = [self.view.address([index.likely_at(which) for index in self.indices])]
+        for address in addresses:
+            ahead = address + _PREFETCH_BYTES
             current().write(f"call void @llvm.prefetch({ahead}, i32 0, i32 3, i32 1)")
 
     def _ordered(self, vector: Reg) -> Reg:
@@ -146,6 +154,9 @@ class Place:
         if self.step != -1 or vector.number is not None:
             return vector
         return shuffle(vector, range(vector.lanes)[::-1])
+
+    def _in_memory_order(self) -> Group:
+        return Group(self.group.target, self.group.lanes, self._ordered(self.group.mask))
 
     def _can_mask(self) -> bool:
         target = self.group.target
@@ -171,8 +182,7 @@ class Place:
             return whole()
         if not self._can_mask():
             return flow.usually(self._all_in_bounds(), whole, self._one_by_one)
-        in_memory_order = replace(group, mask=self._ordered(group.mask))
-        return self._ordered(_masked_load("load", self.element, start, in_memory_order))
+        return self._ordered(_masked_load("load", self.element, start, self._in_memory_order()))
 
     def _all_in_bounds(self) -> Reg:
         """Whether even the idle lanes have elements of the array."""
@@ -236,7 +246,7 @@ class Place:
             )
 
     def _write_masked(self, value: Reg, adds: bool) -> None:
-        group, start = replace(self.group, mask=self._ordered(self.group.mask)), self.start()
+        group, start = self._in_memory_order(), self.start()
         value = self._ordered(value)
         if adds:
             value += _masked_load("load", self.element, start, group)

@@ -134,7 +134,7 @@ def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
         or (isinstance(extent, Const) and extent.value < 2 * registers * vectors.width)
     ):
         registers //= 2
-    vectors = replace(vectors, registers=registers)
+    vectors = replace(vectors, registers=registers, walks=nest.walks())
     return replace(vectors, peeled=_repays_peeling(vectors, nest, size))
 
 

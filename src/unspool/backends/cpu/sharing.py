@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from unspool.analysis.affine import Affine
 from unspool.analysis.dependence import separates
 from unspool.backends.cpu.facts import Nest
-from unspool.ir import nodes, ops
-from unspool.ir.core import Apply, Value
+from unspool.ir import nodes
+from unspool.ir.core import Value
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,10 @@ def _band_of(nest: Nest, column: Sequence[Value], outer: Value) -> Band | None:
     forms = nest.program.forms
     periods: dict[Affine, Value] = {}
     fixed_parts, literals, loops = set(), [], {}
-    for index in column:
-        op = nest.inside.get(index)
-        wraps = isinstance(op, Apply) and op.primitive in (ops.wrap, ops.mod)
-        if op is not None and (wraps or isinstance(op, nodes.Index)):
-            index, period = op.operands
+    for position, period in map(nest.unwrapped, column):
+        if period is not None:
             periods[forms[period]] = period
-        form = forms[index]
+        form = forms[position]
         for atom, factor in form.terms.items():
             loop = nest.inside.get(atom)
             if isinstance(loop, nodes.Loop) and atom is loop.counter and nest.invariant(loop.limit):
@@ -90,6 +87,6 @@ def _band_of(nest: Nest, column: Sequence[Value], outer: Value) -> Band | None:
         literals.append(form.offset)
     if len(fixed_parts) > 1 or len(periods) > 1 or not all(map(nest.invariant, periods.values())):
         return None
-    slope, period_ = abs(fixed_parts.pop().factor(outer)), next(iter(periods.values()), None)
+    slope, period = abs(fixed_parts.pop().factor(outer)), next(iter(periods.values()), None)
     spread = max(literals) - min(literals)
-    return Band(slope, spread, list(loops.values()), period_) if slope and spread < 2**31 else None
+    return Band(slope, spread, list(loops.values()), period) if slope and spread < 2**31 else None

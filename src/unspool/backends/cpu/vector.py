@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from functools import partial, reduce
 from itertools import groupby
 from operator import and_
@@ -19,12 +18,12 @@ from unspool.backends.cpu.serial import Serial
 from unspool.backends.cpu.shapes import UNIFORM, Shape
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
-from unspool.backends.llvm.instructions import convert, maximum, minimum
+from unspool.backends.llvm.instructions import maximum, minimum
 from unspool.backends.llvm.values import TRUE, Reg, i64, literal, select
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Op, Value, is_const
 from unspool.ir.traverse import walk
-from unspool.ir.types import I32, I64
+from unspool.ir.types import I64
 
 _MOST_COST_UNSKIPPED = 12  # So short an arm costs less than asking whether any lane takes it.
 
@@ -100,10 +99,8 @@ class Vector:
 
         def run(start: Reg, masked: bool) -> None:
             self.bind([index], [start])
-            left = convert(minimum(end - start, lanes), I32)
-            with self.under(
-                self.group.where(self.group.numbers() < left) if masked else self.group
-            ):
+            left = minimum(end - start, lanes)
+            with self.under(self.group.first_lanes(left) if masked else self.group):
                 body()
 
         def main(stop: Reg, masked: bool) -> None:
@@ -204,6 +201,9 @@ class Vector:
         place = Place(self.group, self.serial.views[op.array], [self[i] for i in op.indices])
         if place.step == 1 and self.program.is_history(op.array):
             place.prefetch()
+        elif op in self.vectors.walks:
+            turn = self[self.vectors.walks[op]]  # Across iterations, the lanes take turns.
+            place.prefetch(turn & self.group.lanes - 1 if isinstance(turn, Reg) else None)
         return place
 
     def greatest(self, value: Value) -> Reg:
@@ -340,7 +340,7 @@ class _Trips:
         """The lanes that make this trip."""
         group = self.entering
         if self.stops:
-            return replace(group, mask=self.running.get())
+            return Group(group.target, group.lanes, self.running.get())
         return group.where(self.limits > counter) if self.limits.lanes > 1 else group
 
     def carry(self) -> None:
