@@ -1,4 +1,4 @@
-"""Which arrays a piece of code reads and writes."""
+"""Which arrays a piece of code reads and writes, and whether it keeps history."""
 
 from __future__ import annotations
 
@@ -26,6 +26,14 @@ def touched(ops: Sequence[Op], kind: type[nodes.Access]) -> list[Value]:
 def written_roots(ops: Iterable[Op], aliases: Aliases) -> set[Value]:
     writes = (op for op in walk(ops) if isinstance(op, nodes.Write))
     return {root for op in writes for root in aliases.roots(op.array)}
+
+
+def saves_history(op: Op) -> bool:
+    return isinstance(op, nodes.Push) or (isinstance(op, nodes.Alloc) and op.history)
+
+
+def keeps_history(function: Function) -> bool:
+    return any(map(saves_history, walk(function.body.ops)))
 
 
 def written_parameters(function: Function) -> list[int]:

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from unspool import structure
+from unspool.analysis.effects import keeps_history
 from unspool.api.meter import metered
 from unspool.errors import HistoryOverflow, Location
 from unspool.ir.core import Note
 from unspool.ir.types import Array, holds_floats
-from unspool.runtime.code import compiling, keeps_history
+from unspool.runtime.code import compiling
 from unspool.runtime.dispatch import Dispatcher
 from unspool.runtime.program import Program
 from unspool.runtime.specialization import Specialization

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from unspool.analysis.effects import saves_history
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Function, Op, Value, emit
 from unspool.ir.traverse import Rewriter, walk
@@ -32,7 +33,7 @@ class _Meter(Rewriter):
         if isinstance(op, nodes.Parallel) and any(isinstance(o, nodes.Push) for o in walk([op])):
             return self.parallel(op)
         results = self.copy(op)
-        if isinstance(op, nodes.Push) or (isinstance(op, nodes.Alloc) and op.history):
+        if saves_history(op):
             _raise_to(self.peak, emit(nodes.HistoryUsed(results=(Value(I64),))).result)
         return results
 

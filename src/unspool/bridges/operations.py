@@ -125,20 +125,17 @@ def _without_effects(function: Function, outputs: list[Value]) -> Function:
     def body(*fresh: Value) -> list[Value]:
         copier = Rewriter()
         pairs = zip(params, fresh, strict=True)
-        own = [build.retype(_copy(new), new.array) if old in written else new for old, new in pairs]
+        own = [
+            build.retype(build.dense_copy(new), new.array) if old in written else new
+            for old, new in pairs
+        ]
         copier.inline(function.body, own)
         taken, results = set(params) - written, []
         for output in outputs:
             roots = aliases.roots(output) if output.is_array else frozenset()
             shared = roots & taken or (output.is_array and output.array.strided)
-            results.append(_copy(copier[output]) if shared else copier[output])
+            results.append(build.dense_copy(copier[output]) if shared else copier[output])
             taken |= roots
         return results
 
     return replace(function, body=build.block(build.fresh(params), body))
-
-
-def _copy(array: Value) -> Value:
-    copy = build.alloc(array.array.element, build.shape(array), name=array.name)
-    build.copy_into(copy, array)
-    return copy

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from unspool.ir import nodes, ops
 from unspool.ir.core import (
     FALSE,
@@ -32,6 +34,16 @@ def i64(number: Operand) -> Value:
 
 def zero(type: Scalar) -> Value:
     return const(type, 0)
+
+
+def neutral(combiner: Primitive, type: Scalar) -> Value:
+    """Where a reduction by add, mul, minimum or maximum starts."""
+    if combiner in (ops.add, ops.mul):
+        return const(type, combiner is ops.mul)
+    if type.is_float:
+        return const(type, np.inf if combiner is ops.minimum else -np.inf)
+    limits = np.iinfo(type.dtype)
+    return const(type, limits.max if combiner is ops.minimum else limits.min)
 
 
 def cast(value: Value, to: Scalar) -> Value:
@@ -179,6 +191,13 @@ def each(extents: Sequence[Operand], body: Body, in_kernel: bool) -> None:
 
 def copy_into(target: Value, source: Value, in_kernel: bool = False) -> None:
     each(shape(source), lambda *at: store(target, at, load(source, at)), in_kernel)
+
+
+def dense_copy(array: Value) -> Value:
+    """A new array in C order with the same elements. For host code."""
+    copy = alloc(array.array.element, shape(array), name=array.name)
+    copy_into(copy, array)
+    return copy
 
 
 def product(factors: Sequence[Value]) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from unspool.ir import build
+from unspool.ir import build, nodes
 from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, emit
 
 
@@ -15,6 +15,16 @@ def walk(ops: Iterable[Op]) -> Iterator[Op]:
         yield op
         for block in op.blocks:
             yield from walk(block.ops)
+
+
+def outermost_loops(ops: Iterable[Op]) -> Iterator[nodes.Loop]:
+    """The serial loops, at any depth, that no other serial loop of `ops` encloses."""
+    for op in ops:
+        if isinstance(op, nodes.Loop):
+            yield op
+        else:
+            for block in op.blocks:
+                yield from outermost_loops(block.ops)
 
 
 def definitions(ops: Iterable[Op]) -> dict[Value, Op]:

@@ -12,13 +12,11 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from unspool.analysis.aliases import Aliases
-from unspool.analysis.effects import written_parameters
+from unspool.analysis.effects import keeps_history, written_parameters
 from unspool.backends import sites
 from unspool.backends.protocol import Artifact, Backend, Executable
 from unspool.errors import CompileError, InfiniteSlope, WrongAssumption
-from unspool.ir import nodes
 from unspool.ir.core import Function
-from unspool.ir.traverse import walk
 from unspool.runtime import cache
 from unspool.runtime.stages import Stage, Variant
 
@@ -102,10 +100,3 @@ def _facts(function: Function) -> dict[str, Any]:
         "written": written_parameters(function),
         "returned": [k for k, param in enumerate(function.body.params) if param in roots],
     }
-
-
-def keeps_history(function: Function) -> bool:
-    return any(
-        isinstance(op, nodes.Push) or (isinstance(op, nodes.Alloc) and op.history)
-        for op in walk(function.body.ops)
-    )

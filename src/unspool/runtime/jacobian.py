@@ -122,9 +122,7 @@ class _Program:
 
 
 def _copy(array: Value) -> Value:
-    copy = build.alloc(array.array.element, build.shape(array), name=array.name)
-    build.copy_into(copy, array)
-    return build.retype(copy, array.array)
+    return build.retype(build.dense_copy(array), array.array)
 
 
 def _basis(type: Type, like: Value, place: Value) -> Value:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from unspool.analysis.aliases import Aliases
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Block, Function, Op, Value
-from unspool.ir.traverse import Rewriter, definitions, walk
+from unspool.ir.traverse import Rewriter, definitions, outermost_loops, walk
 
 _FIELD_BYTES = 8
 
@@ -75,7 +75,7 @@ def sweeps_over(loop: nodes.Loop, arrays: Sequence[Value]) -> bool:
 
     def is_bounded(nest: nodes.Loop, counters: set[Value]) -> bool:
         counters = counters | {nest.counter}
-        if inner := list(_outermost_loops(nest.body.ops)):
+        if inner := list(outermost_loops(nest.body.ops)):
             return all(is_bounded(op, counters) for op in inner)
         accesses = (op for op in nest.body.ops if isinstance(op, nodes.Access))
         return any(
@@ -85,12 +85,3 @@ def sweeps_over(loop: nodes.Loop, arrays: Sequence[Value]) -> bool:
 
     saves_arrays = any(isinstance(op, nodes.Parallel | nodes.Alloc) for op in walk([loop]))
     return not saves_arrays and is_bounded(loop, set())
-
-
-def _outermost_loops(block_ops: Sequence[Op]) -> Iterator[nodes.Loop]:
-    for op in block_ops:
-        if isinstance(op, nodes.Loop):
-            yield op
-        else:
-            for block in op.blocks:
-                yield from _outermost_loops(block.ops)

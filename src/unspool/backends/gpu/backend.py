@@ -86,9 +86,7 @@ class GpuBackend:
         type = Array(scalar_of(array.dtype), (None,) * array.ndim, strided=True)
 
         def gather(source: Value) -> list[Value]:
-            target = build.alloc(type.element, build.shape(source))
-            build.copy_into(target, source)
-            return [target]
+            return [build.dense_copy(source)]
 
         if type not in self._gatherers:
             self._gatherers[type] = self.load(

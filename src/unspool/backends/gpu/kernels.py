@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from unspool.backends.gpu import words
 from unspool.backends.gpu.contention import atomics
 from unspool.backends.gpu.kernel import (
@@ -22,9 +20,9 @@ from unspool.backends.gpu.parameters import Context, Parameters, Source, widened
 from unspool.backends.gpu.thread import Thread
 from unspool.errors import Location
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Block, Op, Primitive, Value, const, emit
+from unspool.ir.core import Block, Op, Primitive, Value, emit
 from unspool.ir.traverse import uses, walk
-from unspool.ir.types import I64, U32, U64, Scalar
+from unspool.ir.types import I64, U32, U64
 
 _SUMMED_IN_TURN = 128  # A thread adds this many terms in a row, then starts a new partial sum.
 _NOTHING = Block((), (), ())
@@ -66,7 +64,7 @@ def parallel_kernel(context: Context, prologue: Sequence[Op], loop: nodes.Parall
         thread.enter()
         thread.run(prologue)
         starts = [
-            ops.select(ops.eq(thread.index, 0), thread[init], _neutral(combiner, init.scalar))
+            ops.select(ops.eq(thread.index, 0), thread[init], build.neutral(combiner, init.scalar))
             for combiner, init in zip(loop.reductions, loop.inits, strict=True)
         ]
         totals = _share_of_iterations(thread, loop.reductions, starts, iteration)
@@ -101,7 +99,7 @@ def combining_kernel(loop: nodes.Parallel) -> Call:
             return _combine(combiners, totals, terms)
 
         trips = _rounded_up(parameters.scalar("groups") - index, GROUP_SIZE)
-        return build.for_(trips, list(map(_neutral, combiners, types)), trip)
+        return build.for_(trips, list(map(build.neutral, combiners, types)), trip)
 
     finish = build.block(list(map(Value, types)), lambda *all: _leave_results(parameters, all))
     blocks = (build.block((), body), finish, _NOTHING)
@@ -126,7 +124,9 @@ def _share_of_iterations(
 
     def batch(b: Value, *totals: Value) -> Sequence[Value]:
         first = b * _SUMMED_IN_TURN
-        neutrals = [_neutral(c, start.scalar) for c, start in zip(combiners, starts, strict=True)]
+        neutrals = [
+            build.neutral(c, start.scalar) for c, start in zip(combiners, starts, strict=True)
+        ]
         sums = run(first, ops.minimum(trips - first, _SUMMED_IN_TURN), neutrals)
         return _combine(combiners, totals, sums)
 
@@ -147,18 +147,6 @@ def _unflatten(flat: Value, extents: Sequence[Value]) -> list[Value]:
 
 def _rounded_up(count: Value, power_of_two: int) -> Value:
     return (count + (power_of_two - 1)) >> (power_of_two.bit_length() - 1)
-
-
-def _neutral(combiner: Primitive, type: Scalar) -> Value:
-    if combiner is ops.add:
-        return build.zero(type)
-    low, high = (-np.inf, np.inf) if type.is_float else _integer_range(type)
-    return const(type, high if combiner is ops.minimum else low)
-
-
-def _integer_range(type: Scalar) -> tuple[float, float]:
-    limits = np.iinfo(type.dtype)
-    return limits.min, limits.max
 
 
 def _combine(

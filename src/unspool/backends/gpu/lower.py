@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from unspool.analysis.effects import written_parameters
+from unspool.analysis.effects import keeps_history, written_parameters
 from unspool.backends.gpu import words
 from unspool.backends.gpu.contention import atomics
 from unspool.backends.gpu.kernel import Features, Kernel
 from unspool.backends.gpu.plan import Planner
 from unspool.backends.gpu.thread import is_private
 from unspool.ir import nodes
-from unspool.ir.core import Function, Note, Op, Value
+from unspool.ir.core import Function, Note, Value
 from unspool.ir.traverse import walk
 
 MANIFEST_VERSION = 1
@@ -36,7 +36,7 @@ def lower(function: Function, features: Features) -> Program:
         "version": MANIFEST_VERSION,
         "function": function.name,
         "checkpointed": function.checkpointed,
-        "keeps_history": any(map(_keeps_history, walk(function.body.ops))),
+        "keeps_history": keeps_history(function),
         "serial_tape": bool(planner.context.placement.device_slots),
         "prints": any(isinstance(op, nodes.Print) for op in walk(function.body.ops)),
         "parameters": [
@@ -56,10 +56,6 @@ def lower(function: Function, features: Features) -> Program:
 def manifest_text(program: Program, **extra: Any) -> str:
     """The file `manifest.json` of an export. `extra` holds what only the target knows."""
     return json.dumps({**program.manifest, **extra}, indent=1) + "\n"
-
-
-def _keeps_history(op: Op) -> bool:
-    return isinstance(op, nodes.Push) or (isinstance(op, nodes.Alloc) and op.history)
 
 
 def _described(value: Value) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What Python's operators, builtins, `math` and NumPy mean in compiled code."""
 
-from unspool.frontend.library import (
+# Importing a module enters its functions in the registry. These bring in all the others.
+from unspool.frontend.library import (  # noqa: F401
     composed,
     creation,
     draws,
@@ -27,9 +28,6 @@ __all__ = [
     "truth",
     "update",
 ]
-
-# Importing a module enters its functions in the registry. These bring in all the others.
-_MODULES = (composed, creation, draws, linalg, products, searching, sequences)
 
 
 def lookup(function: object) -> Entry | None:

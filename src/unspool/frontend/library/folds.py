@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-import numpy as np
-
 from unspool.frontend.context import Context
 from unspool.frontend.library.formulas import isfinite
 from unspool.frontend.stretching import unswitched
 from unspool.frontend.values import ArrayValue, Lazy, known_length, positions, small_shape
 from unspool.ir import build, ops
 from unspool.ir.build import Values
-from unspool.ir.core import Primitive, Value, const
-from unspool.ir.types import F32, Scalar
+from unspool.ir.core import Primitive, Value
+from unspool.ir.types import F32
 
 _BLOCK = 128  # How many float32 terms can be added one by one with a loss of a few ulp.
 
@@ -26,7 +24,7 @@ def fold(cx: Context, combiner: Primitive, array: ArrayValue, axes: Sequence[int
     axes = sorted(axes)
     kept = [axis for axis in range(array.rank) if axis not in axes]
     outer, inner = ([array.shape[axis] for axis in group] for group in (kept, axes))
-    start = _neutral(combiner, array.element)
+    start = build.neutral(combiner, array.element)
 
     def term(place: Values) -> _Term:
         def at(rest: Values) -> Value:
@@ -51,15 +49,6 @@ def fold(cx: Context, combiner: Primitive, array: ArrayValue, axes: Sequence[int
     for place, total in zip(places, totals, strict=True):
         made.store(place, total)
     return made
-
-
-def _neutral(combiner: Primitive, element: Scalar) -> Value:
-    if combiner in (ops.add, ops.mul):
-        return const(element, combiner is ops.mul)
-    if element.is_float:
-        return const(element, np.inf if combiner is ops.minimum else -np.inf)
-    limits = np.iinfo(element.dtype)
-    return const(element, limits.max if combiner is ops.minimum else limits.min)
 
 
 def _parallel(
