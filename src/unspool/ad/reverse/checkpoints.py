@@ -13,11 +13,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from unspool.ad import arrays
 from unspool.ad.reverse import footprint, schedule
 from unspool.ad.reverse.storage import unchecked
 from unspool.ad.reverse.sweep import Reversal, Sweep
+from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import touched
 from unspool.analysis.overwrites import Overwrites
 from unspool.ir import build, nodes, ops
@@ -36,6 +38,7 @@ def should_checkpoint(sweep: Sweep, loop: nodes.Loop) -> bool:
 
 
 def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:
+    """The forward loop runs as it is, after a snapshot of what it is going to overwrite."""
     stale = sweep.stale_arrays(loop, [loop])
     with collect() as forward:
         entry = {array: sweep.snapshot(array) for array in stale}
@@ -54,46 +57,33 @@ def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:
     return [*forward, loop]
 
 
+class _Plan(NamedTuple):
+    room: Value  # Bytes for the tape of one stretch.
+    first_stretch: Value  # In trips.
+    checkpoints: Value
+
+
 class _Rerun:
-    """Emits the schedule, in the values of the forward code."""
+    """Emits the schedule, in the values of the forward code.
+
+    `stretch` is the loop from trip `first` on, for `count` trips, with its variables beginning at
+    `starts`. It and its `reversal` are templates, which the schedule copies with those filled in.
+    """
 
     def __init__(self, sweep: Sweep, loop: nodes.Loop) -> None:
-        program, aliases = sweep.program, sweep.program.aliases
-        self.loop, self.program, self.in_kernel = loop, program, sweep.setting.in_kernel
+        self.loop, self.program, self.in_kernel = loop, sweep.program, sweep.setting.in_kernel
         self.captured, self.active = sweep.captured(loop), sweep.active_carries(loop)
         self.trips = loop.limit if loop.stop is FALSE else loop.trips
+        self.inits = loop.operands[1:]
 
-        # A stretch is the loop from trip `first` on, for `count` trips, starting at `starts`.
-        self.first, self.count, k = Value(I64), Value(I64), Value(I64)
+        self.first, self.count = Value(I64), Value(I64)
         self.starts = build.fresh(loop.results[1:])
-        shift = Apply(primitive=ops.add, operands=(self.first, k), results=(loop.counter,))
-        body = Block(
-            (k, *loop.body.params[1:]), (shift, *loop.body.ops), (FALSE, *loop.body.yields[1:])
-        )
-        self.stretch = replace(loop, operands=(self.count, *self.starts), blocks=(body,))
+        self.stretch = _stretch_of(loop, self.first, self.count, self.starts)
 
-        inner = list(walk(loop.body.ops))
-        read = {
-            root for op in inner if isinstance(op, nodes.Load) for root in aliases.roots(op.array)
-        }
-        writes = [op for op in inner if isinstance(op, nodes.Write)]
-        self.unread_writes = {op for op in writes if read.isdisjoint(aliases.roots(op.array))}
-        overwrites = Overwrites([self.stretch], aliases)
-        handles = [*(carry.param for carry in loop.carries), *touched(loop.body.ops, nodes.Load)]
-        self.changing = [
-            handle
-            for handle in dict.fromkeys(handles)
-            if handle.is_array
-            and not read.isdisjoint(aliases.roots(handle))
-            and overwrites.since(shift, handle)
-        ]
-        made = {op.result for op in inner if isinstance(op, nodes.Alloc)}
-        # The places of carried arrays that trips allocate. A checkpoint keeps these alive.
-        self.fresh = [
-            place
-            for place, carry in enumerate(loop.carries)
-            if carry.param.is_array and not made.isdisjoint(aliases.roots(carry.param))
-        ]
+        aliases = self.program.aliases
+        self.unread_writes = _unread_writes(loop, aliases)  # A rerun leaves these out.
+        self.changing = _changing_arrays(self.stretch, aliases)  # A checkpoint copies these.
+        self.fresh = _places_of_fresh_arrays(loop, aliases)  # A checkpoint keeps these alive.
         # A rerun makes new shadows, and what the old ones have gathered must move over.
         self.remade = [place for place in self.fresh if self.starts[place].array.gradient]
         self.slot = nodes.Slot()
@@ -113,6 +103,7 @@ class _Rerun:
         )
 
     def again(self, forward: Sequence[Op]) -> tuple[Op, ...]:
+        """Code for a second run: the first has made its checks and its unread writes."""
         return edited(unchecked(forward), lambda op: [] if op in self.unread_writes else None)
 
     def copier(self, first: Value, end: Value, carried: Sequence[Value]) -> Rewriter:
@@ -139,9 +130,9 @@ class _Rerun:
         ]
 
     def state_arrays(self, carried: Sequence[Value]) -> tuple[Value, ...]:
-        return Rewriter(dict(zip(self.loop.body.params[1:], carried, strict=True))).map(
-            self.changing
-        )
+        """The changing arrays, where the loop's variables hold `carried`."""
+        variables = dict(zip(self.loop.body.params[1:], carried, strict=True))
+        return tuple(variables.get(array, array) for array in self.changing)
 
     def push_state(self, first: Value, carried: Sequence[Value]) -> None:
         for array, slot in zip(self.state_arrays(carried), self.array_slots, strict=True):
@@ -161,9 +152,8 @@ class _Rerun:
                 build.copy_into(array, build.pop(slot, [array])[0])
         return state
 
-    def plan(self, trips: Value) -> tuple[Value, Value, Value]:
-        """The bytes for a stretch's tape, the trips of the first stretch, and the checkpoints."""
-        inits, lanes = self.loop.operands[1:], _MOST_LANES if self.in_kernel else 1
+    def plan(self, trips: Value) -> _Plan:
+        inits, lanes = self.inits, _MOST_LANES if self.in_kernel else 1
         nested = any(isinstance(op, nodes.HistoryBudget) for op in walk(self.reversal.backward))
         room = schedule.half_of_free_budget(nested)
         held = [*self.state_arrays(inits), *(inits[place] for place in self.fresh)]
@@ -178,45 +168,103 @@ class _Rerun:
         assert isinstance(taping, nodes.Loop)
         per_trip = footprint.bytes_per_trip(taping, inits)
         if per_trip is None:
-            return room, build.i64(1), checkpoints
-        return room, schedule.stretch_that_fits(room, per_trip * lanes), checkpoints
+            return _Plan(room, build.i64(1), checkpoints)
+        return _Plan(room, schedule.stretch_that_fits(room, per_trip * lanes), checkpoints)
+
+    def advance(self, end: Value, stretch: Value, position: Sequence[Value]) -> Sequence[Value]:
+        """Leave checkpoints and run on, until `end` is at most `stretch` trips away.
+
+        A position is the number of free checkpoints, a trip, and the carried values before it.
+        """
+
+        def is_far(free: Value, first: Value, *carried: Value) -> Value:
+            return end - first > stretch
+
+        def leap(free: Value, first: Value, *carried: Value) -> list[Value]:
+            self.push_state(first, carried)
+            further = first + schedule.trips_to_advance(end - first, stretch, free)
+            copier = self.copier(first, further, carried)
+            copier.run(self.again([self.stretch]))
+            return [free - 1, further, *copier.map(self.stretch.results[1:])]
+
+        return build.while_(is_far, position, leap)
 
     def reverse(self, adjoints: Sequence[Value]) -> Sequence[Value]:
-        inits = self.loop.operands[1:]
+        """Emit the whole schedule, which takes `adjoints` from after the loop to before it."""
         pending = [*adjoints, *(self.loop.carries[place].result for place in self.remade)]
         zero = build.i64(0)
         if not any(isinstance(op, nodes.Push) for op in walk(self.reversal.forward)):
-            return self.run_stretch(zero, self.trips, inits, pending)[1][: len(adjoints)]
+            _, earlier = self.run_stretch(zero, self.trips, self.inits, pending)
+            return earlier[: len(adjoints)]
         self.program.note(self.loop, "reverses this loop from checkpoints")
 
         trips = schedule.lockstep(self.trips)
-        room, first_stretch, checkpoints = self.plan(trips)
+        plan = self.plan(trips)
+        start = [plan.checkpoints, zero, *self.inits]
 
-        def round_(end: Value, stretch: Value, densest: Value, *rest: Value) -> list[Value]:
-            def advance(free: Value, first: Value, *carried: Value) -> list[Value]:
-                self.push_state(first, carried)
-                further = first + schedule.trips_to_advance(end - first, stretch, free)
-                copier = self.copier(first, further, carried)
-                copier.run(self.again([self.stretch]))
-                return [free - 1, further, *copier.map(self.stretch.results[1:])]
-
-            state, pending = rest[: 2 + len(inits)], rest[2 + len(inits) :]
-            free, first, *carried = build.while_(
-                lambda _, first, *carried: end - first > stretch, state, advance
-            )
+        def last_stretch(end: Value, stretch: Value, densest: Value, *rest: Value) -> list[Value]:
+            """The trips before `end` are left. `densest` is the most bytes a trip has taped."""
+            position, pending = rest[: len(start)], rest[len(start) :]
+            free, first, *carried = self.advance(end, stretch, position)
             taped, earlier = self.run_stretch(first, end, carried, pending)
             densest = ops.maximum(densest, taped // (end - first))
             state = build.if_(first > 0, self.pop_state, lambda: [first, *carried])
-            stretch = schedule.next_stretch(stretch, room, densest)
+            stretch = schedule.next_stretch(stretch, plan.room, densest)
             return [first, stretch, densest, free + 1, *state, *earlier]
 
-        start = [trips, first_stretch, zero, checkpoints, zero, *inits, *pending]
-        finish = build.while_(lambda end, *_: end > 0, start, round_)
-        return finish[-len(pending) :][: len(adjoints)] if pending else ()
+        inits = [trips, plan.first_stretch, zero, *start, *pending]
+        results = build.while_(lambda end, *_: end > 0, inits, last_stretch)
+        return results[len(results) - len(pending) :][: len(adjoints)]
+
+
+def _stretch_of(
+    loop: nodes.Loop, first: Value, count: Value, starts: Sequence[Value]
+) -> nodes.Loop:
+    """`count` trips of `loop` from trip `first` on. All are known to run, so none stops."""
+    k = Value(I64)
+    shift = Apply(primitive=ops.add, operands=(first, k), results=(loop.counter,))
+    body = Block(
+        (k, *loop.body.params[1:]), (shift, *loop.body.ops), (FALSE, *loop.body.yields[1:])
+    )
+    return replace(loop, operands=(count, *starts), blocks=(body,))
+
+
+def _read_roots(loop: nodes.Loop, aliases: Aliases) -> set[Value]:
+    loads = (op for op in walk(loop.body.ops) if isinstance(op, nodes.Load))
+    return {root for op in loads for root in aliases.roots(op.array)}
+
+
+def _unread_writes(loop: nodes.Loop, aliases: Aliases) -> set[Op]:
+    """The writes to arrays that no trip reads."""
+    read = _read_roots(loop, aliases)
+    writes = (op for op in walk(loop.body.ops) if isinstance(op, nodes.Write))
+    return {op for op in writes if read.isdisjoint(aliases.roots(op.array))}
+
+
+def _changing_arrays(stretch: nodes.Loop, aliases: Aliases) -> list[Value]:
+    """The arrays at the start of a trip that trips both read and overwrite."""
+    read, overwrites = _read_roots(stretch, aliases), Overwrites([stretch], aliases)
+    carried = [carry.param for carry in stretch.carries if carry.param.is_array]
+    return [
+        handle
+        for handle in dict.fromkeys([*carried, *touched(stretch.body.ops, nodes.Load)])
+        if not read.isdisjoint(aliases.roots(handle))
+        and overwrites.since(stretch.body.ops[0], handle)
+    ]
+
+
+def _places_of_fresh_arrays(loop: nodes.Loop, aliases: Aliases) -> list[int]:
+    """Which carried values can be arrays that a trip allocates."""
+    made = {op.result for op in walk(loop.body.ops) if isinstance(op, nodes.Alloc)}
+    return [
+        place
+        for place, carry in enumerate(loop.carries)
+        if carry.param.is_array and not made.isdisjoint(aliases.roots(carry.param))
+    ]
 
 
 def _move(old: Value, new: Value) -> None:
-    """The two may be one array."""
+    """Add `old` to `new` and clear it, in an order that is right if the two are one array."""
 
     def element(*at: Value) -> None:
         gathered = build.load(old, at)

@@ -8,7 +8,7 @@ its own writes in an inner loop, the copy is put back and the writes are made ag
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.ad.reverse.mincut import Price, cheapest
@@ -35,17 +35,19 @@ def preserve_reads(
         extents = [ops.maximum(extent, 0) for extent in loop.extents] if taped else []
         tapes = {value: build.alloc(value.scalar, extents) for value in taped}
         snapshots = {region: region.save() for region in [*snapshotted, *restored]}
+        emit(_filling(loop, tapes))
+    with collect() as restoring:
+        for region in restored:
+            region.restore(snapshots[region])
 
-        def tape(op: Op) -> list[Op] | None:
-            if tapes.keys().isdisjoint(op.results):
-                return None
-            with collect([op]) as emitted:
-                build.store(tapes[op.result], loop.body.params, op.result)
-            return emitted
+    for value in taped:
+        op = reads.inside[value]
+        program.note(op, f"stores {describe(value, op)} for each iteration")
+    for region in snapshots:
+        part = "" if region == Region.whole(region.array) else "a slice of "
+        program.note(loop, f"copies {part}`{region.array.name}`, which is overwritten later")
 
-        emit(replace(loop, blocks=(replace(loop.body, ops=edited(loop.body.ops, tape)),)))
-
-    def redirect(op: Op) -> list[Op] | None:
+    def read_what_was_kept(op: Op) -> list[Op] | None:
         if not tapes.keys().isdisjoint(op.results):
             source = (tapes[op.result], *loop.body.params)
         elif isinstance(op, nodes.Load) and op in reads.saved and reads.region(op) in snapshotted:
@@ -54,51 +56,61 @@ def preserve_reads(
             return None
         return [nodes.Load(operands=source, results=op.results, location=op.location)]
 
-    for value in taped:
-        op = reads.inside[value]
-        program.note(op, f"stores {describe(value, op)} for each iteration")
-    for region in snapshots:
-        part = "" if region == Region.whole(region.array) else "a slice of "
-        program.note(loop, f"copies {part}`{region.array.name}`, which is overwritten later")
-    with collect() as restoring:
-        for region in restored:
-            region.restore(snapshots[region])
-    return (
-        [*reads.hoisted, *forward],
-        restoring,
-        replace(reads.body, ops=edited(reads.body.ops, redirect)),
-    )
+    body = replace(reads.body, ops=edited(reads.body.ops, read_what_was_kept))
+    return [*reads.hoisted, *forward], restoring, body
+
+
+def _filling(loop: nodes.Parallel, tapes: Mapping[Value, Value]) -> nodes.Parallel:
+    """`loop`, with each iteration storing the keys of `tapes` at its own place in their arrays."""
+
+    def store_result(op: Op) -> list[Op] | None:
+        if tapes.keys().isdisjoint(op.results):
+            return None
+        with collect([op]) as emitted:
+            build.store(tapes[op.result], loop.body.params, op.result)
+        return emitted
+
+    return replace(loop, blocks=(replace(loop.body, ops=edited(loop.body.ops, store_result)),))
 
 
 class _Reads:
-    """The loads of stale arrays that a replay needs."""
+    """The loads of stale arrays that a replay needs. Each is either `saved` or among the `reruns`.
+
+    A saved load is served by a stored value or a snapshot. A rerun reads the array itself, once it
+    has been put back, so `body` keeps the writes to that array and drops other shared writes.
+    """
 
     def __init__(
         self, program: Program, loop: nodes.Parallel, replay: Block, stale: Sequence[Value]
     ) -> None:
         self.aliases = program.aliases
         self.inside = definitions([Op(blocks=(replay,))])
-        self.hoisted: list[Op] = []
+        self.hoisted: list[Op] = []  # What computes the regions' indices, before the loop.
         self.shared_indices: dict[tuple[Value, ...], Value] = {}
         forward = definitions(loop.body.ops)
+        # What an iteration computes at most once, so that one element can hold it.
         self.once = {v for op in _outside_loops(replay.ops) for v in op.results if v in forward}
         self.after_write = set(self._after_write(replay.ops, []))
 
-        self.reruns: list[nodes.Load] = []  # Loads that need the iteration's own writes again.
+        # The writes that a rerun keeps may need more loads, so repeat until none is added.
+        self.reruns: list[nodes.Load] = []
         while True:
             self.body = prune(replace(replay, ops=edited(replay.ops, self._drop_unread_write)))
             loads = [op for op in walk(self.body.ops) if isinstance(op, nodes.Load)]
             loads = [load for load in loads if self.captured(load.array) in stale]
-            needy = [op for op in loads if op.result not in self.once and not self.is_copyable(op)]
-            arrays = {self.captured(load.array) for load in needy}
-            reruns = [load for load in loads if self.captured(load.array) in arrays]
-            if reruns == self.reruns:
+            if (reruns := self._reruns_among(loads)) == self.reruns:
                 break
             self.reruns = reruns
-        self.saved = {load: None for load in loads if load not in self.reruns}
+        self.saved = {load for load in loads if load not in self.reruns}
+
+    def _reruns_among(self, loads: Sequence[nodes.Load]) -> list[nodes.Load]:
+        """If a load can be neither stored nor read from a copy, all loads of its array rerun."""
+        needy = [op for op in loads if op.result not in self.once and not self.is_copyable(op)]
+        arrays = {self.captured(load.array) for load in needy}
+        return [load for load in loads if self.captured(load.array) in arrays]
 
     def captured(self, array: Value) -> Value:
-        """The handle that `array` is inside the loop for."""
+        """The handle from outside the loop behind `array`, through reshapes and retypes."""
         op = self.inside.get(array)
         return self.captured(op.operands[0]) if op is not None and op.pure else array
 
@@ -107,12 +119,14 @@ class _Reads:
         return load not in self.after_write and load.array not in self.inside
 
     def _shared_array(self, op: Op) -> Value | None:
+        """The array that `op` accesses, unless it is a gradient or the iteration's own."""
         if not isinstance(op, nodes.Access) or op.array.array.gradient:
             return None
         array = self.captured(op.array)
         return None if array in self.inside else array
 
     def _after_write(self, block_ops: Sequence[Op], written: list[Value]) -> Iterator[Op]:
+        """The accesses that may follow a write to their array. All of a loop's writes count."""
         for op in block_ops:
             for write in walk([op]) if isinstance(op, nodes.Loop) else [op]:
                 array = self._shared_array(write)
@@ -151,8 +165,12 @@ class _Reads:
             return Region.whole(self.captured(load.array))
         return Region(load.array, tuple(map(self._shared_index, load.indices)))
 
-    def choose(self) -> tuple[list[Value], list[Region]]:
-        """The values to store for each iteration, and the regions to copy."""
+    def _demands(self) -> tuple[dict[Value, Op], list[Value | Region]]:
+        """The values that could be stored, with their operations, and those that must be at hand.
+
+        Candidates are the saved loads outside loops and the arithmetic on them. A saved load in a
+        loop can only be served by its region.
+        """
         derived: dict[Value, Op] = {}
         required: list[Value | Region] = list(self.body.yields)
         for op in walk(self.body.ops):
@@ -163,6 +181,11 @@ class _Reads:
             required += [*op.operands, *(v for block in op.blocks for v in block.yields)]
             if isinstance(op, nodes.Load) and op in self.saved:
                 required.append(self.region(op))
+        return derived, [item for item in required if isinstance(item, Region) or item in derived]
+
+    def choose(self) -> tuple[list[Value], list[Region]]:
+        """The values to store for each iteration, and the regions to copy."""
+        derived, needed = self._demands()
 
         def price(item: Value | Region) -> Price[Value | Region]:
             if isinstance(item, Region):
@@ -177,7 +200,6 @@ class _Reads:
                 return Price(to_store)
             return Price(to_store, 1, [*inputs, self.region(op)])
 
-        needed = [item for item in required if isinstance(item, Region) or item in derived]
         stored, _ = cheapest(needed, price)
         return (
             [item for item in stored if isinstance(item, Value)],
