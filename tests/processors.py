@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from unspool.backends import sites
-from unspool.backends.cpu import Cpu, target
+from unspool.backends.cpu import Cpu, costs, target
 from unspool.backends.cpu.executable import Executable
 from unspool.ir.verifier import verify
 
@@ -25,3 +25,13 @@ def compiled(function, processor=None, threads=3):
     verify(function)
     backend = Cpu(PROCESSORS[processor]) if processor else Cpu()
     return Executable(backend.compile(function), sites.raisable(function), threads)
+
+
+def overrate_work(monkeypatch):
+    """Make small loops seem long, so that they get threads and every kind of private memory."""
+    monkeypatch.setattr(costs.Estimator, "unit", _overrated)
+
+
+def _overrated(estimator, unit=costs.Estimator.unit):
+    work = unit(estimator)
+    return replace(work, cycles=work.cycles + 100_000)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import random_kernels
-from processors import PROCESSORS, compiled
+from processors import PROCESSORS, compiled, overrate_work
 
 from unspool import maths
 from unspool.backends.cpu import Cpu, compiler, outline, plan, target
@@ -34,6 +34,8 @@ def test_random_kernels_match_the_interpreter(seed, monkeypatch):
         return [every[0 if seed % 2 else seed // 2 % len(every)]]
 
     monkeypatch.setattr(plan, "_options", one_option)
+    if seed % 4:
+        overrate_work(monkeypatch)
     function, arguments = random_kernels.function(seed), random_kernels.arguments(seed)
     run = compiled(function, list(PROCESSORS)[seed % len(PROCESSORS)])
     assert_same(run(arguments, MEMORY), interpret(function, arguments))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from processors import PROCESSORS, compiled
+from processors import PROCESSORS, compiled, overrate_work
 
 from unspool.backends.cpu import Cpu
 from unspool.backends.cpu.executable import Executable
@@ -106,9 +106,10 @@ def two_handles(x, out, choice):
         two_handles,
     ],
 )
-def test_every_term_arrives_on_any_number_of_threads(program):
+def test_every_term_arrives_on_any_number_of_threads(program, monkeypatch):
+    overrate_work(monkeypatch)
     function = build.function("sums", [GRID, GRID, I64], program)
-    x = np.random.default_rng(0).integers(0, 9, (41, 333)).astype(np.float32)
+    x = np.random.default_rng(0).integers(0, 9, (41, 133)).astype(np.float32)
     wanted = np.ones_like(x)
     interpret(function, [x, wanted, 3])
     for processor in PROCESSORS.values():

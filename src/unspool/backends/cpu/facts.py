@@ -91,6 +91,14 @@ class Nest:
         """Whether every run of an inner loop makes the same trips."""
         return isinstance(loop.stop, Const) and self.invariant(loop.limit)
 
+    def is_uneven(self) -> bool:
+        """Whether some iterations can take much longer than others."""
+        guarded = walk(op for op in self.ops if isinstance(op, nodes.If) and has_effects([op]))
+        loops = (op for op in self.ops if isinstance(op, nodes.Loop) and has_effects([op]))
+        return not all(map(self.is_regular, loops)) or any(
+            isinstance(op, nodes.Loop) for op in guarded
+        )
+
     def is_ragged(self, loop: nodes.Loop) -> bool:
         """Whether the limit of an inner loop comes from data, as a sparse row's length does."""
         return not self.invariant(loop.limit) and loop.limit not in self._counted

@@ -112,8 +112,7 @@ class _Launch:
         job.most_parts = select(self._needs_one_thread(), 1, self.host.services.call.threads)
         collides = any(way is Way.SCATTER for way in self.ways.values())
         job.block = _TERMS_PER_BLOCK // (plan.lanes // 2 if collides and plan.lanes > 1 else 1)
-        uneven = any(isinstance(op, nodes.Loop) and not nest.is_regular(op) for op in nest.ops)
-        job.stripes = int(uneven)
+        job.stripes = int(nest.is_uneven())
         _, job.scratch_bytes = kernel.scratch_layout(plan, self.host)
         if self.partials:
             job.partials, job.partial_bytes = partials, WORD * len(self.partials)

@@ -38,6 +38,8 @@ from unspool.ir.types import BOOL, I32, I64, U8, Scalar
 # are left out of the indices so that neighbouring elements share one vector of offsets.
 _NARROW_SPAN = 2**27
 _MOST_LEFT_OUT = 15
+_LONGEST_SHUFFLED_STEP = 4
+_MOST_LANES_UNROLLED = 16
 _PREFETCH_BYTES = 4096
 
 
@@ -52,6 +54,18 @@ def _masked_load(name: str, element: Scalar, address: Reg, group: Group) -> Reg:
 def _masked_store(address: Reg, value: Reg, group: Group) -> None:
     place = f"ptr align {value.scalar.bytes} {address.text}"
     current().write(f"call void @llvm.masked.store({value}, {place}, {as_bits(group.mask)})")
+
+
+def _every(step: int, element: Scalar, address: Reg, lanes: int) -> Reg:
+    """Each `step`th element, picked from whole vectors. The last of them ends at the last one."""
+    picked = load(element, address, lanes)
+    picked = shuffle(picked, [min(k * step, lanes - 1) for k in range(lanes)])
+    for part in range(1, step):
+        start = min(part * lanes, (lanes - 1) * (step - 1))
+        picks = [k * step - start for k in range(lanes)]
+        picks = [lanes + pick if 0 <= pick < lanes else k for k, pick in enumerate(picks)]
+        picked = shuffle(picked, picks, load(element, offset(address, element, start), lanes))
+    return picked
 
 
 def update(address: Reg, value: Reg, adds: bool) -> None:
@@ -114,7 +128,7 @@ class Place:
         return self.view.address(indices)
 
     def start(self) -> Reg:
-        """The lowest address of a compact place."""
+        """Lane 0's address, or the lowest of lanes that lie side by side in reverse."""
         address = self.view.address([index.base for index in self.indices])
         return offset(address, self.element, 1 - self.group.lanes) if self.step == -1 else address
 
@@ -196,9 +210,11 @@ class Place:
         """The offsets are made ready outside the guard, where other gathers can share them."""
         group, element = self.group, self.element
         address, offsets = self.scattered()
+        step = self.step if group.full else None
+        if step is not None and 0 < step <= _LONGEST_SHUFFLED_STEP:
+            return lambda: _every(step, element, address, group.lanes)
         if group.target.has_fast_gathers:
             return lambda: _masked_load("gather", element, offset(address, element, offsets), group)
-        step = self.step if group.full else None
         if step is None:  # Idle lanes read what a running one does, which spares a branch each.
             slot = stashed(group.blend(offsets, lane(offsets, group.first())))
 
@@ -211,19 +227,25 @@ class Place:
     def write(self, value: Reg, adds: bool) -> None:
         """Store `value`, or add it to what is there. Lanes that collide take turns."""
         value = splat(convert(value, self.element), self.group.lanes)
-        if not self.compact:
+        evenly_spaced = self.step is not None and self.group.full
+        if not self.compact and not (evenly_spaced and self.group.lanes <= _MOST_LANES_UNROLLED):
             scatter([(self, value)], adds)
             return
+        likely = self._write_compact if self.compact else self._write_spaced
         flow.if_(
             ~self.guard(),
             lambda: self._write_one_by_one(value, adds),
-            lambda: self._write_compact(value, adds),
+            lambda: likely(value, adds),
             rare=True,
         )
 
     def _write_one_by_one(self, value: Reg, adds: bool) -> None:
         with self.group.each() as which:
             update(self.exact(which), lane(value, which), adds)
+
+    def _write_spaced(self, value: Reg, adds: bool) -> None:
+        for k in range(self.group.lanes):
+            update(offset(self.start(), self.element, k * (self.step or 0)), lane(value, k), adds)
 
     def _write_compact(self, value: Reg, adds: bool) -> None:
         group, start = self.group, self.start()

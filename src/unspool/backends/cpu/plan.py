@@ -145,9 +145,19 @@ def _registers(vectors: Vectors, nest: Nest) -> int:
         # The more lanes, the longer they wait for the slowest.
         only_stop = all(op.stop is not FALSE for op in diverging)
         return 2 if only_stop and vectors.width < _MOST_DIVERGING_LANES else 1
-    if not loops:
+    if not loops and not _has_overlapping_additions(vectors, nest):
         return 1 if len(nest.ops) < _SHORTEST_CHAIN else 2
     return 4
+
+
+def _has_overlapping_additions(vectors: Vectors, nest: Nest) -> bool:
+    """A load that overlaps a recent store in part waits for it, once for the whole group."""
+    for accesses in nest.accesses.values():
+        additions = (op for op in accesses if isinstance(op, nodes.AddTo))
+        side_by_side = (op for op in additions if costs.array_step(op, vectors.shapes) == 1)
+        if len({nest.program.forms[op.indices[-1]] for op in side_by_side}) > 1:
+            return True
+    return False
 
 
 def _repays_peeling(vectors: Vectors, nest: Nest, size: int) -> bool:

@@ -26,9 +26,10 @@ KERNEL = Symbol("kernel", None, (PTR, PTR, I64, I64))
 COMBINE = Symbol("combine", None, (PTR, PTR))
 
 # Work is in estimated cycles.
-_WORK_PER_PART = 3000
+_WORK_PER_PART = 5000
 _WORK_PER_BLOCK = 50_000
 _MERGE_WORK = 2  # For each element of a copy.
+_COPIES_WORK = 60_000  # A small scatter loses more by moving its data between caches than it gains.
 _WIDE_WORK = 40  # For each element and part: with less, `wide` memory does not repay its draining.
 _TOTALS_WORK = 200  # Likewise for `totals`.
 _TOTALS_FROM = 2**14  # Iterations.
@@ -84,46 +85,43 @@ def _settle(address: Reg, part: Reg) -> None:
         sums.settle(sum, job.shares(part)[k])
 
 
-@routine(None, PTR, PTR, I64, I64, PTR)
-def _run_blocks(address: Reg, strand_address: Reg, begin: Reg, end: Reg, blocks: Reg) -> None:
-    job, strand, done = Job(address), Strand(strand_address), _Counter(blocks)
-    with flow.count(begin, end, job.block) as first:
-        with flow.when(strands.must_stop(strand)):
-            flow.return_()
-        KERNEL.call_at(
-            job.kernel, job.captures, strand_address, first, minimum(first + job.block, end)
-        )
-        done.count += 1
-        with flow.when(done.count.eq(job.settle_every)):
-            done.count = 0
-            _settle(address, strand.part)
+def _run_blocks(job: Job, strand: Strand, begin: Reg, end: Reg, unsettled: flow.Variable) -> None:
+    next_unit = flow.variable(begin)
+    with flow.loop() as leave_if:
+        first = next_unit.get()
+        leave_if((first >= end) | strands.must_stop(strand))
+        next_unit.set(minimum(first + job.block, end))
+        KERNEL.call_at(job.kernel, job.captures, strand.address, first, next_unit.get())
+        unsettled.set(unsettled.get() + 1)
+        with flow.when(unsettled.get().eq(job.settle_every)):
+            unsettled.set(0)
+            _settle(job.address, strand.part)
         strand.fuel -= job.block
         with flow.when(strand.fuel < 0):
-            strands.poll(strand_address)
+            strands.poll(strand.address)
 
 
-class _Counter(Record):
-    count = Field()
-
-
-@routine(None, *threads.TASK.params)
-def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
-    job, strand, done = Job(address), Strand.on_stack(), _Counter.on_stack()
-    strand.call, strand.part, strand.allowance = job.call, part, job.allowance
-    strand.partials, strand.shares = job.row(part), job.shares(part).address
-    (strand.fuel,) = flow.if_(
-        caller.ne(0), lambda: [Strand(caller).fuel], lambda: [i64(strands.FUEL)]
-    )
+def _take_scratch(job: Job, strand: Strand) -> None:
     with flow.when(job.scratch_bytes.ne(0)):
         with flow.when(below(job.scratch_bytes, buffers.LARGEST)):
             strand.scratch = buffers.take(job.scratch_bytes, False)
         with flow.when(strand.scratch.eq(0)):
             strands.abandon(strand, Status.NO_MEMORY)
+
+
+@routine(None, *threads.TASK.params)
+def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
+    job, strand, unsettled = Job(address), Strand.on_stack(), flow.variable(i64(0))
+    strand.call, strand.part, strand.allowance = job.call, part, job.allowance
+    strand.partials, strand.shares = job.row(part), job.shares(part).address
+    strand.fuel = strands.FUEL
+    with flow.when(caller.ne(0)):  # Many short loops add up to a poll as well.
+        strand.fuel = Strand(caller).fuel
+    _take_scratch(job, strand)
     with flow.count(0, job.stripes) as stripe:
         begin, end = threads.portion(job.units, stripe * job.parts + part, job.stripes * job.parts)
         late, seam = job.on_seams.ne(0), end - job.seam
-        stretch = select(late, seam, begin), select(late, end, seam)
-        _run_blocks(address, strand.address, *stretch, done.address)
+        _run_blocks(job, strand, select(late, seam, begin), select(late, end, seam), unsettled)
     with flow.when(job.on_seams.ne(0) | job.seam.eq(0)):
         _settle(address, part)
     with flow.when(strand.scratch.ne(0)):
@@ -156,7 +154,8 @@ def _choose_parts(job: Job, work: Reg) -> Reg:
         count = select(sum.reach < 0, sum.count, 0)
         copied.set(copied.get() + count)
         copied_bytes.set(copied_bytes.get() + count * sum.element_bytes)
-    repaid = (work - _MERGE_WORK * copied.get()) // _WORK_PER_PART
+    merging = select(copied.get() > 0, _COPIES_WORK + _MERGE_WORK * copied.get(), 0)
+    repaid = (work - merging) // _WORK_PER_PART
     affordable = 2 + i64(_MOST_COPIED_BYTES) // copied_bytes.get()
     job.parts = maximum(minimum(wanted, minimum(repaid, affordable)), 1)
     job.seam = select(job.parts > 1, job.seam, 0)
