@@ -59,7 +59,11 @@ def total(
 
 def push_elements(slot: nodes.Slot, array: Value) -> None:
     """A local array dies with its block, so a kernel tapes what it holds."""
-    build.each(build.shape(array), lambda *at: build.push(slot, [build.load(array, at)]), True)
+
+    def element(*at: Value) -> None:
+        build.push(slot, [build.load(array, at)])
+
+    build.each(build.shape(array), element, in_kernel=True)
 
 
 def pop_elements(slot: nodes.Slot, array: Value, at: tuple[Value, ...] = ()) -> None:

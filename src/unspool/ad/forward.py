@@ -61,7 +61,7 @@ class _Tangents(Accompanied):
         super().__init__(active)
         self.definitions = definitions(function.body.ops)
         self.in_kernel = False
-        self.records: dict[nodes.Slot, list[bool]] = {}
+        self.records: dict[nodes.Slot, list[bool]] = {}  # Which fields are taped with a tangent.
         for op in walk(function.body.ops):
             if isinstance(op, nodes.Pop):
                 known = self.records.get(op.slot, [False] * len(op.results))

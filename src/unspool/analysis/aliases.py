@@ -30,9 +30,8 @@ class Aliases:
 
     def __init__(self, function: Function) -> None:
         self._sources: dict[Value, tuple[Value, ...]] = {}
-        self._merges: dict[
-            Value, Op | Block
-        ] = {}  # Handles merged here choose their source as one.
+        # Where each handle is merged. Those merged at one place choose their source as one.
+        self._merges: dict[Value, Op | Block] = {}
         self._same: dict[Value, Value] = {}
         self._order: dict[Value, int] = {}
         self._roots: dict[Value, frozenset[Value]] = {}

@@ -1,1 +1,8 @@
-"""The intermediate representation: typed SSA with regions, immutable once built."""
+"""The intermediate representation: typed SSA with regions, immutable once built.
+
+types, core          types; values, blocks, functions, and the cursor that operations go to
+ops, nodes           the scalar primitives, and all other operations
+special              what defines the primitives that NumPy lacks
+build, traverse      writing IR; reading and rewriting it
+printer, verifier    showing it, and checking it
+"""

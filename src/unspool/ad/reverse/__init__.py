@@ -1,4 +1,14 @@
-"""Reverse mode. `sweep` walks a scope backwards, and each construct's rule has its own module."""
+"""Reverse mode. Start at `function`, which hands a `program` to a `sweep`.
+
+The sweep walks a scope backwards, and calls the rule of each operation:
+
+    elements   arithmetic, loads and writes
+    control    branches and serial loops; `checkpoints`, `schedule` and `footprint` bound their tape
+    parallel   parallel loops; `preserve` and `regions` keep what their replay reads
+    custom     helpers with a `custom_gradient`
+
+A rule only asks for the forward values that it needs. `storage` serves them all, by a `mincut`.
+"""
 
 from unspool.ad.reverse import control, custom, elements, parallel  # noqa: F401 (they register rules)
 from unspool.ad.reverse.function import gradient, pullback

@@ -97,15 +97,12 @@ def _count_history(function: Function) -> Function:
     kept = {root for value in pushed if value.is_array for root in aliases.roots(value)}
 
     def mark(op: Op) -> list[Op] | None:
-        return (
-            [replace(op, history=True)]
-            if isinstance(op, nodes.Alloc) and op.result in kept
-            else None
-        )
+        if isinstance(op, nodes.Alloc) and op.result in kept:
+            return [replace(op, history=True)]
+        return None
 
     def mark_in_loops(op: Op) -> tuple[Op, ...] | None:
         return edited([op], mark) if isinstance(op, nodes.Loop) else None
 
-    return replace(
-        function, body=replace(function.body, ops=edited(function.body.ops, mark_in_loops))
-    )
+    body = replace(function.body, ops=edited(function.body.ops, mark_in_loops))
+    return replace(function, body=body)

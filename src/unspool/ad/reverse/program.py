@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from unspool.ad import arrays
@@ -47,7 +47,8 @@ class Program:
             for old, new in zip(source.params, params, strict=True):
                 if old in paired:
                     type, lengths = shadows.array_type(old.array), build.shape(new)
-                    shadows.companions[old] = arrays.allocate(type, lengths, True, old.name)
+                    shadow = arrays.allocate(type, lengths, zeroed=True, name=old.name)
+                    shadows.companions[old] = shadow
             return shadows.inline(source, params)
 
         self.function = replace(function, body=build.block(build.fresh(source.params), body))
@@ -69,18 +70,16 @@ class Program:
         self._writes = Counter(root for op in writes for root in self.aliases.roots(op.array))
         self._first_writes = set(self._initialisers(self.function.body.ops, set()))
 
-    def _initialisers(self, ops: Sequence[Op], unwritten: set[Value]) -> list[Op]:
-        found: list[Op] = []
+    def _initialisers(self, ops: Sequence[Op], unwritten: set[Value]) -> Iterator[Op]:
+        """Each store that is its array's only write, with no serial loop since the allocation."""
         for op in ops:
             if isinstance(op, nodes.Alloc):
                 unwritten.add(op.result)
             elif isinstance(op, nodes.Store) and op.array in unwritten:
-                found += [op] * (self._writes[op.array] == 1)
+                yield from [op] if self._writes[op.array] == 1 else []
+            repeats = isinstance(op, nodes.Loop)
             for block in op.blocks:
-                found += self._initialisers(
-                    block.ops, set() if isinstance(op, nodes.Loop) else unwritten
-                )
-        return found
+                yield from self._initialisers(block.ops, set() if repeats else unwritten)
 
     def initialises(self, store: nodes.Store) -> bool:
         """Whether nothing can have been written to the element before, so no gradient is cut."""

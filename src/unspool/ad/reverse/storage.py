@@ -175,14 +175,8 @@ def unchecked(forward: Sequence[Op]) -> tuple[Op, ...]:
 
     def change(op: Op) -> list[Op] | None:
         if isinstance(op, nodes.Index):
-            return [
-                Apply(
-                    primitive=ops.wrap,
-                    operands=op.operands,
-                    results=op.results,
-                    location=op.location,
-                )
-            ]
+            wrap = Apply(primitive=ops.wrap, operands=op.operands, results=op.results)
+            return [replace(wrap, location=op.location)]
         if isinstance(op, nodes.Check | nodes.Print):
             return []
         return [op] if isinstance(op, nodes.Custom) else None

@@ -64,14 +64,15 @@ class Sweep:
         self.setting = setting
         self.overwrites = Overwrites(scope.ops, program.aliases)
         self.adjoints: dict[Value, Value] = {}  # An active scalar without an entry has zero.
-        self._asked: set[Value] = set()
+        self._asked: set[Value] = set()  # The forward values that reverse code needs.
         self._users: dict[Value, list[Op]] = defaultdict(list)
         for op in scope.ops:
             for value in set(uses(op)):
                 self._users[value].append(op)
         self._outermost = set(scope.ops)
+        # Forward operations that wait for the reverse code, each with what runs in its place then.
         self._postponed: dict[Op, Sequence[Op]] = {}
-        self._late: dict[Value, Value] = {}
+        self._late: dict[Value, Value] = {}  # Forward values, and the reverse ones that give them.
 
     def reverse(self, seeds: Seeds, wanted: Sequence[Value]) -> Reversal:
         """`seeds` pairs values with their adjoints; the adjoints of `wanted` come back."""
@@ -151,11 +152,10 @@ class Sweep:
         return [array for array in touched(code, nodes.Load) if self.overwrites.since(op, array)]
 
     def lengths(self, array: Value) -> Sequence[Value]:
-        made = (
-            arrays.given_lengths(array, self.program.definitions)
-            if self.setting.in_kernel
-            else None
-        )
+        """The lengths of `array`, in a form with which this scope may allocate."""
+        if not self.setting.in_kernel:
+            return build.shape(array)
+        made = arrays.given_lengths(array, self.program.definitions)
         return build.shape(array) if made is None else made
 
     def snapshot(self, array: Value) -> Value:

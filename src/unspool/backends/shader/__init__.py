@@ -1,4 +1,18 @@
-"""Kernels as WGSL, GLSL, HLSL or Metal text, and a device that runs the WGSL through wgpu."""
+"""Kernels as WGSL, GLSL, HLSL or Metal text, and a device that runs the WGSL through wgpu.
+
+Writing a shader:
+
+    machine                        the instructions that all shading languages share
+    definitions                    each primitive in those, from `integers`, `pairs` and `floats`
+    printer, layout, dialects      those instructions as readable text in one language
+    translate, storage, link       a kernel, its accesses to buffers, and the two together
+    targets                        the exported files
+
+Running one:
+
+    adapters, probe                finding a device, and trying its driver
+    device, arrange, batches       launches, their bindings, and their submission
+"""
 
 from __future__ import annotations
 

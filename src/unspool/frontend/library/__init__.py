@@ -1,4 +1,11 @@
-"""What Python's operators, builtins, `math` and NumPy mean in compiled code."""
+"""What Python's operators, builtins, `math` and NumPy mean in compiled code.
+
+Groundwork       registry, operands, promotion, broadcasting, assignment, folds
+Elementwise      arithmetic, formulas, ufuncs, scalars, special, draws
+Arrays           creation, shapes, joining, gathering, searching, composed
+Reductions       reductions, sequences, products
+Linear algebra   linalg, on matrices, elimination, spectral and jacobi
+"""
 
 # Importing a module enters its functions in the registry. These bring in all the others.
 from unspool.frontend.library import (  # noqa: F401
