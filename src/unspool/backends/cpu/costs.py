@@ -19,7 +19,7 @@ _LOOP, _MISPREDICTION = 3.0, 12.0
 # A divergent loop runs so many times the trips of its average lane. Row lengths are often skewed.
 _IDLE_LANES, _IDLE_LANES_IF_RAGGED = 1.5, 2.5
 _RARE = 0.2  # Arithmetic behind a branch is mostly the rare path of an elementary function.
-REGULAR_TRIPS, _OPEN_TRIPS, _TRIANGULAR_TRIPS, _RAGGED_TRIPS = 64, 32, 16, 8
+REGULAR_TRIPS, OPEN_TRIPS, _TRIANGULAR_TRIPS, _RAGGED_TRIPS = 64, 32, 16, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,9 +124,9 @@ class Estimator:
 def usual_trips(op: nodes.Loop, nest: Nest) -> int:
     if isinstance(op.limit, Const):
         limit = max(int(op.limit.value), 0)
-        return limit if op.stop is FALSE else min(limit, _OPEN_TRIPS)
+        return limit if op.stop is FALSE else min(limit, OPEN_TRIPS)
     if op.stop is not FALSE:
-        return _OPEN_TRIPS
+        return OPEN_TRIPS
     if nest.is_ragged(op):
         return _RAGGED_TRIPS
     source = nest.program.producers.get(op.limit)

@@ -37,7 +37,7 @@ from unspool.ir.types import F32, F64, I64, Scalar
 
 # The most terms that a float32 is trusted to sum before they move on to a float64.
 _TERMS_PER_BLOCK = 256
-_WORTH_A_CHANGE = 2.0
+_WORTH_A_CHANGE = 1.3
 
 
 def _helper(kind: Symbol, name: str, body: Callable[..., None]) -> Reg:

@@ -16,8 +16,8 @@ def notes(plans: Plans) -> list[Note]:
     for loop, (plan, *for_few) in plans.kernels.items():
         found += _kernel_notes(plan)
         if for_few:
-            text = "with too few iterations to fill the lanes, inner loops are vectorised instead"
-            found.append(Note(loop.location, text))
+            how = "with inner loops vectorised" if for_few[0].vectors else "as scalar code"
+            found.append(Note(loop.location, f"too few iterations to fill the lanes run {how}"))
     for serial, vectors in plans.host_loops.items():
         found.append(Note(serial.location, f"serial loop vectorised, {_width(vectors)}"))
     return list(dict.fromkeys(found))

@@ -44,7 +44,8 @@ def plan_kernel(loop: nodes.Parallel, program: Program) -> list[Plan]:
     chosen = [_cheapest(options, loop)]
     extent_is_known = isinstance(loop.extents[chosen[0].order[-1]], Const)
     if chosen[0].lanes > 1 and not extent_is_known and len(nest.ops) <= _MOST_OPS_TO_REPEAT:
-        chosen += [plan for plan in options if _has_long_inner_vectors(plan)]
+        for_few = [plan for plan in options if _has_long_inner_vectors(plan)]
+        chosen += for_few or options[-1:] * _has_long_tape(nest)
     return [_completed(plan, loop) for plan in chosen]
 
 
@@ -64,6 +65,13 @@ def _has_long_inner_vectors(plan: Plan) -> bool:
     loops = plan.vectors.loops if plan.vectors else ()
     inner = [loop for loop in loops if isinstance(loop, nodes.Loop)]
     return any(costs.usual_trips(op, plan.nest) >= costs.REGULAR_TRIPS for op in inner)
+
+
+def _has_long_tape(nest: Nest) -> bool:
+    """Idle lanes take their share of each record, so a few iterations are better off alone."""
+    loops = (op for op in nest.ops if isinstance(op, nodes.Loop))
+    long = (op for op in loops if costs.usual_trips(op, nest) >= costs.OPEN_TRIPS)
+    return any(isinstance(op, nodes.Push) for op in walk(long))
 
 
 def _completed(plan: Plan, loop: nodes.Parallel) -> Plan:

@@ -132,6 +132,7 @@ def resize_tape(data: Reg, used: Reg, capacity: Reg) -> Reg:
     block = system.realloc(old, capacity + Header.size + CACHE_LINE)
     with flow.when(block.eq(0)):
         flow.return_(NULL)
+    _advise(block, capacity)
     moved = _data_in(block, 0)
     with flow.when(moved.ne(block + gap)):
         system.memmove(moved, block + gap, used)
