@@ -6,9 +6,9 @@ import math
 import re
 from pathlib import Path
 
-from unspool.frontend.intrinsics import INTRINSICS
 from unspool.frontend.library import special
 from unspool.frontend.library.registry import ATTRIBUTES, FUNCTIONS, METHODS
+from unspool.frontend.semantics.intrinsics import INTRINSICS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "language.md").read_text()
 

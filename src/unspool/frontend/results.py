@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from unspool.frontend import objects, structs
-from unspool.frontend.state import Closure, Tracer
-from unspool.frontend.values import (
+from unspool.frontend.semantics import structs
+from unspool.frontend.symbolic.values import (
     ArrayValue,
     Bound,
     Composite,
@@ -18,7 +17,9 @@ from unspool.frontend.values import (
     Struct,
     kind_of,
 )
-from unspool.frontend.views import View
+from unspool.frontend.symbolic.views import View
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.state import Closure, Tracer
 from unspool.ir.core import Value
 from unspool.structure import Leaf, Node, Static, Structure
 

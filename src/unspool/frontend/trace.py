@@ -12,15 +12,16 @@ from weakref import WeakKeyDictionary
 
 from unspool.analysis.aliases import Aliases
 from unspool.errors import CompileError, Location
-from unspool.frontend import calls, expressions, statements
-from unspool.frontend.assumptions import Assumptions, Restart
-from unspool.frontend.captures import History, adopt
-from unspool.frontend.copies import noticeable
+from unspool.frontend.evaluation import expressions, statements
 from unspool.frontend.results import Result
-from unspool.frontend.state import Tracer
-from unspool.frontend.values import (
+from unspool.frontend.semantics import calls
+from unspool.frontend.symbolic.assumptions import Assumptions, Restart
+from unspool.frontend.symbolic.copies import noticeable
+from unspool.frontend.symbolic.values import (
     Object,
 )
+from unspool.frontend.variables.captures import History, adopt
+from unspool.frontend.variables.state import Tracer
 from unspool.ir.core import Block, Function, Value, at
 from unspool.ir.traverse import definitions
 from unspool.ir.types import Scalar

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from unspool.frontend.context import Context
 from unspool.frontend.library.promotion import (
     common_type,
     float_type,
@@ -17,7 +16,8 @@ from unspool.frontend.library.promotion import (
     result_of,
     unify,
 )
-from unspool.frontend.values import Number, kind_of
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import Number, kind_of
 from unspool.ir import build, ops
 from unspool.ir.core import Const, Primitive, Value, const
 from unspool.ir.nodes import Failure

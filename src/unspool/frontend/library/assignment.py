@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from unspool.frontend.context import Context
 from unspool.frontend.library.arithmetic import OPERATORS
 from unspool.frontend.library.broadcasting import (
     Operand,
@@ -20,8 +19,9 @@ from unspool.frontend.library.broadcasting import (
 )
 from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.library.registry import FUNCTIONS
-from unspool.frontend.values import ArrayValue, Number, Object, positions, small_shape
-from unspool.frontend.views import View
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import ArrayValue, Number, Object, positions, small_shape
+from unspool.frontend.symbolic.views import View
 from unspool.ir.build import Values
 from unspool.ir.core import Const, Value
 from unspool.ir.types import BOOL, Scalar

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from unspool.frontend.context import Context
 from unspool.frontend.library.operands import require_shapes, specialise
 from unspool.frontend.library.promotion import common_type, convert
-from unspool.frontend.stretching import stretch
-from unspool.frontend.values import ArrayValue, Lazy, Number, Object, kind_of, known_length
-from unspool.frontend.views import ZERO, View
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.stretching import stretch
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, kind_of, known_length
+from unspool.frontend.symbolic.views import ZERO, View
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, TRUE, Const, Value, collect, is_const

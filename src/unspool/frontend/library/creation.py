@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from unspool.frontend.context import Context
 from unspool.frontend.library.broadcasting import (
     anywhere,
     as_array,
@@ -27,8 +26,9 @@ from unspool.frontend.library.operands import (
 from unspool.frontend.library.promotion import common_type, float_type, unify
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import perhaps_a_view, with_new_axes
-from unspool.frontend.values import ArrayValue, Lazy, Number, Object
-from unspool.frontend.views import View
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object
+from unspool.frontend.symbolic.views import View
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Value

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from unspool import random
-from unspool.frontend.context import Context
 from unspool.frontend.library.broadcasting import elementwise
 from unspool.frontend.library.registry import implements
-from unspool.frontend.values import Number, Object, integer
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import Number, Object, integer
 from unspool.ir import build
 from unspool.ir.types import I64, U32
 

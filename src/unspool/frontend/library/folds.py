@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from unspool.frontend.context import Context
 from unspool.frontend.library.formulas import isfinite
-from unspool.frontend.stretching import unswitched
-from unspool.frontend.values import ArrayValue, Lazy, known_length, positions, small_shape
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.stretching import unswitched
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, known_length, positions, small_shape
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Primitive, Value

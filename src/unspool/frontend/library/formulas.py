@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unspool.frontend.context import Context
 from unspool.frontend.library.arithmetic import float_power
-from unspool.frontend.values import Number
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import Number
 from unspool.ir import build, ops
 from unspool.ir.core import Value, const
 from unspool.ir.types import scalar_of

@@ -8,8 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from unspool.frontend.context import Context
-from unspool.frontend.indexing import position_in, subscript
 from unspool.frontend.library.arithmetic import OPERATORS
 from unspool.frontend.library.assignment import (
     Binary,
@@ -39,8 +37,17 @@ from unspool.frontend.library.promotion import nonzero, unify
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import ravel
 from unspool.frontend.library.ufuncs import RULES
-from unspool.frontend.values import ArrayValue, Lazy, Number, Object, positions, small_shape
-from unspool.frontend.views import ZERO, View
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.indexing import position_in, subscript
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Lazy,
+    Number,
+    Object,
+    positions,
+    small_shape,
+)
+from unspool.frontend.symbolic.views import ZERO, View
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value

@@ -7,7 +7,6 @@ from functools import reduce
 
 import numpy as np
 
-from unspool.frontend.context import Context
 from unspool.frontend.library.broadcasting import (
     all_of,
     anywhere,
@@ -24,8 +23,9 @@ from unspool.frontend.library.operands import as_axis, as_number, as_shape, as_t
 from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import ravel, window, with_new_axes
-from unspool.frontend.values import ArrayValue, Lazy, Object, kind_of
-from unspool.frontend.views import ZERO, View, plus
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Object, kind_of
+from unspool.frontend.symbolic.views import ZERO, View, plus
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unspool.frontend.context import SHORT, Context
 from unspool.frontend.library import elimination, matrices, spectral
 from unspool.frontend.library.assignment import assign
 from unspool.frontend.library.broadcasting import (
@@ -27,8 +26,9 @@ from unspool.frontend.library.operands import as_literal, require_shapes, specia
 from unspool.frontend.library.promotion import float_type
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import rearranged, with_new_axes
-from unspool.frontend.values import ArrayValue, Lazy, Object, Struct, integer, known_length
-from unspool.frontend.views import ZERO, Track, View
+from unspool.frontend.symbolic.context import SHORT, Context
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Object, Struct, integer, known_length
+from unspool.frontend.symbolic.views import ZERO, Track, View
 from unspool.ir import build
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from unspool.errors import CompileError
-from unspool.frontend.context import SHORT, Context
 from unspool.frontend.library.promotion import convert
-from unspool.frontend.values import ArrayValue, Number, Object, kind_of, known_length
+from unspool.frontend.symbolic.context import SHORT, Context
+from unspool.frontend.symbolic.values import ArrayValue, Number, Object, kind_of, known_length
 from unspool.ir import build
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Apply, Const, Value, const

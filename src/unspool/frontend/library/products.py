@@ -11,7 +11,6 @@ from functools import partial, reduce
 
 import numpy as np
 
-from unspool.frontend.context import Context
 from unspool.frontend.library import arithmetic, reductions
 from unspool.frontend.library.broadcasting import (
     Operand,
@@ -39,8 +38,9 @@ from unspool.frontend.library.promotion import common_type
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.shapes import diagonal, ravel, rearranged, with_new_axes
 from unspool.frontend.library.ufuncs import RULES, deliver
-from unspool.frontend.values import ArrayValue, Lazy, Number, Object, known_length
-from unspool.frontend.views import Track
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, known_length
+from unspool.frontend.symbolic.views import Track
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unspool.frontend.context import Context
-from unspool.frontend.values import Number
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import Number
 from unspool.ir import build, ops
 from unspool.ir.core import Value, const
 from unspool.ir.nodes import Failure

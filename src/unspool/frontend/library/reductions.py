@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from unspool.frontend.context import Context
 from unspool.frontend.library import arithmetic
 from unspool.frontend.library.broadcasting import (
     Operand,
@@ -28,8 +27,9 @@ from unspool.frontend.library.registry import FUNCTIONS, Implementation, impleme
 from unspool.frontend.library.scalars import truth
 from unspool.frontend.library.shapes import flatten, with_new_axes
 from unspool.frontend.library.ufuncs import RULES, isclose
-from unspool.frontend.values import ArrayValue, Lazy, Number, Object
-from unspool.frontend.views import plus, times
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object
+from unspool.frontend.symbolic.views import plus, times
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Primitive, Value, const

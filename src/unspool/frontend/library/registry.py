@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from unspool.frontend.context import Context
-from unspool.frontend.values import ArrayValue, Number, Object
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import ArrayValue, Number, Object
 
 Implementation = Callable[..., Object]  # Takes the context, then the program's arguments.
 _Decorated = TypeVar("_Decorated", bound=Implementation)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from unspool.frontend.context import Context
 from unspool.frontend.library import formulas, ufuncs
 from unspool.frontend.library.broadcasting import (
     as_array,
@@ -23,7 +22,8 @@ from unspool.frontend.library.broadcasting import (
 from unspool.frontend.library.operands import as_element, as_integer, as_literal, as_number
 from unspool.frontend.library.promotion import common_type, convert, nonzero, require_fit
 from unspool.frontend.library.registry import FUNCTIONS, implements
-from unspool.frontend.values import ArrayValue, Number, Object, integer
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import ArrayValue, Number, Object, integer
 from unspool.ir import build, ops
 from unspool.ir.core import Primitive, Value, const, is_const
 from unspool.ir.nodes import Failure

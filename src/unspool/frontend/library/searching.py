@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from unspool.frontend.context import Context
 from unspool.frontend.library.broadcasting import as_array, elementwise
 from unspool.frontend.library.registry import composes, implements
-from unspool.frontend.values import Number, Object
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import Number, Object
 from unspool.language import parallel
 
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
-from unspool.frontend.context import Context
 from unspool.frontend.library.operands import as_number, specialise
 from unspool.frontend.library.promotion import choice_type
 from unspool.frontend.library.reductions import extreme, quantified, total
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.scalars import truth
-from unspool.frontend.values import ArrayValue, Number, Object, kind_of
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import ArrayValue, Number, Object, kind_of
 from unspool.ir import build, ops
 from unspool.ir.core import Primitive, Value, const
 from unspool.ir.types import BOOL

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unspool.frontend.context import Context
-from unspool.frontend.indexing import subscript
 from unspool.frontend.library import arithmetic
 from unspool.frontend.library.assignment import assign
 from unspool.frontend.library.broadcasting import (
@@ -32,9 +30,11 @@ from unspool.frontend.library.operands import (
 )
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.ufuncs import RULES
-from unspool.frontend.reshaping import reshaped
-from unspool.frontend.values import ArrayValue, Lazy, Number, Object, integer
-from unspool.frontend.views import ONE, ZERO, Track, View, plus, times
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.indexing import subscript
+from unspool.frontend.symbolic.reshaping import reshaped
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, integer
+from unspool.frontend.symbolic.views import ONE, ZERO, Track, View, plus, times
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value, is_const

@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from unspool.frontend.context import Context
 from unspool.frontend.library import arithmetic, formulas
 from unspool.frontend.library.arithmetic import OPERATORS, Rule
 from unspool.frontend.library.assignment import assign
@@ -17,8 +16,9 @@ from unspool.frontend.library.broadcasting import elementwise
 from unspool.frontend.library.operands import as_number
 from unspool.frontend.library.promotion import common_type, float_type, nonzero, unify
 from unspool.frontend.library.registry import FUNCTIONS, Implementation, implements
-from unspool.frontend.values import Number, Object, kind_of
-from unspool.frontend.views import View
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import Number, Object, kind_of
+from unspool.frontend.symbolic.views import View
 from unspool.ir import build, ops
 from unspool.ir.core import Primitive, Value
 from unspool.ir.types import BOOL, I8, I32, I64

@@ -1,0 +1,1 @@
+"""The walk over the syntax tree. Start at `statements` and `expressions`."""

@@ -1,0 +1,233 @@
+"""Comprehensions. One of a known length is a list, and one that is reduced becomes a loop."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from unspool.errors import CompileError
+from unspool.frontend import library
+from unspool.frontend.semantics import inlining, iteration, operators
+from unspool.frontend.symbolic.values import UNBOUND, ArrayValue, Number, Object, known_length
+from unspool.frontend.symbolic.views import View
+from unspool.frontend.syntax import scopes
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.state import Frame, Tracer
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import FALSE, Const, Value, collect, emit, emit_all
+from unspool.ir.traverse import Rewriter
+from unspool.ir.types import I64
+
+Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
+
+_LONGEST_LIST = 16
+
+# What comes before the comprehension's loops, inside them and after them.
+_EXTREME = (
+    "TOTAL = None",
+    "TOTAL = ITEM if TOTAL is None else FUNCTION(TOTAL, ITEM)",
+    "if TOTAL is None: raise ERROR('the sequence is empty')\nreturn TOTAL",
+)
+# The sum of no arrays would be the number 0.
+_SUM_OF_ARRAYS = (_EXTREME[0], "TOTAL = 0 + ITEM if TOTAL is None else TOTAL + ITEM", _EXTREME[2])
+_REDUCERS: Mapping[object, tuple[str, str, str]] = {
+    sum: ("TOTAL = 0", "TOTAL = TOTAL + ITEM", "return TOTAL"),
+    math.fsum: ("TOTAL = 0.0", "TOTAL = TOTAL + ITEM", "return TOTAL"),
+    math.prod: ("TOTAL = 1", "TOTAL = TOTAL * ITEM", "return TOTAL"),
+    any: ("pass", "if ITEM: return True", "return False"),
+    all: ("pass", "if not ITEM: return False", "return True"),
+    max: _EXTREME,
+    min: _EXTREME,
+}
+
+_functions: WeakKeyDictionary[ast.AST, dict[object, ast.FunctionDef]] = WeakKeyDictionary()
+
+
+class _Substitute(ast.NodeTransformer):
+    def __init__(self, replacements: Mapping[str, ast.expr]) -> None:
+        self.replacements = replacements
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in self.replacements:
+            return copy.copy(self.replacements[node.id])
+        node.id = f"<{node.id.lower()}>"  # No name of the user's can be this.
+        return node
+
+
+def _statements(text: str, like: ast.expr, replacements: Mapping[str, ast.expr]) -> list[ast.stmt]:
+    module = ast.parse(text)
+    for node in (*ast.walk(module), *replacements.values()):
+        ast.copy_location(node, like)
+    _Substitute(replacements).visit(module)
+    return module.body
+
+
+def _function(
+    node: Comprehension, key: object, body: Callable[[], list[ast.stmt]]
+) -> ast.FunctionDef:
+    """A function that stands for the comprehension, with the first iterable as its parameter."""
+    known = _functions.setdefault(node, {})
+    if key not in known:
+        (function,) = ast.parse("def comprehension(first): pass").body
+        assert isinstance(function, ast.FunctionDef)
+        outer = ast.copy_location(ast.Nonlocal(sorted(scopes.assigned([node]))), node)  # By `:=`.
+        function.args.args[0].arg, function.body = "<first>", [outer, *body()]
+        known[key] = function
+    return known[key]
+
+
+def _loops(node: Comprehension, body: list[ast.stmt]) -> list[ast.stmt]:
+    for generator in reversed(node.generators):
+        for condition in reversed(generator.ifs):
+            body = [ast.copy_location(ast.If(condition, body, []), condition)]
+        first = ast.copy_location(ast.Name("<first>", ast.Load()), node)
+        iterable = first if generator is node.generators[0] else generator.iter
+        body = [ast.copy_location(ast.For(generator.target, iterable, body, []), node)]
+    return body
+
+
+def _frame(cx: Tracer, function: ast.FunctionDef) -> Frame:
+    outer = cx.frame
+    return Frame(
+        outer.name, scopes.scope_of(function), outer.function, outer, outer.caller, cx.site
+    )
+
+
+def can_reduce(function: Object, node: ast.ListComp | ast.GeneratorExp) -> bool:
+    """`any` and `all` stop early, which the making of a list does not."""
+    stops = isinstance(node, ast.ListComp) and (function is any or function is all)
+    return not stops and any(function is reducer for reducer in _REDUCERS)
+
+
+def reduced(cx: Tracer, function: Object, node: ast.ListComp | ast.GeneratorExp) -> Object:
+    """`function(comprehension)`, as the loop that it stands for."""
+
+    def body(template: Sequence[str]) -> list[ast.stmt]:
+        fixed = {"FUNCTION": function, "ERROR": ValueError}
+        names: dict[str, ast.expr] = {name: ast.Constant(value) for name, value in fixed.items()}
+        before, trip, after = (_statements(text, node, names) for text in template)
+        item = ast.copy_location(ast.Assign([ast.Name("<item>", ast.Store())], node.elt), node.elt)
+        return [*before, *_loops(node, [ast.fix_missing_locations(item), *trip]), *after]
+
+    def run(template: Sequence[str]) -> Object:
+        loop = _function(node, (function, template), lambda: body(template))
+        return objects.ready(cx, inlining.enter(cx, _frame(cx, loop), {"<first>": first}))
+
+    first = cx.evaluate(node.generators[0].iter)
+    try:
+        return run(_REDUCERS[function])
+    except CompileError:
+        if function is not sum:
+            raise
+    return run(_SUM_OF_ARRAYS)
+
+
+@contextmanager
+def _inside(cx: Tracer, node: Comprehension) -> Iterator[None]:
+    """Give the comprehension's variables a scope of their own."""
+    outer = cx.frame
+    cx.frame = frame = _frame(cx, _function(node, None, lambda: _loops(node, [ast.Expr(node)])))
+    cx.path.variables.update({(frame, name): UNBOUND for name in frame.scope.locals})
+    try:
+        yield
+    finally:
+        cx.frame = outer
+    for name in frame.scope.locals - frame.scope.captured:
+        cx.path.variables.pop((frame, name), None)
+
+
+def _item(cx: Tracer, node: Comprehension) -> Object:
+    if isinstance(node, ast.DictComp):
+        key = objects.constant(cx, cx.evaluate(node.key), "a key")
+        return key, objects.storable(cx, cx.evaluate(node.value))
+    return objects.storable(cx, cx.evaluate(node.elt))
+
+
+def _unrolled(
+    cx: Tracer, node: Comprehension, generators: Sequence[ast.comprehension], iterable: Object
+) -> Iterator[Object]:
+    first, *rest = generators
+    for item in iteration.listed(cx, iterable):
+        cx.bind(first.target, item)
+        if all(_holds(cx, condition) for condition in first.ifs):
+            if rest:
+                yield from _unrolled(cx, node, rest, cx.evaluate(rest[0].iter))
+            else:
+                yield _item(cx, node)
+
+
+def _holds(cx: Tracer, condition: ast.expr) -> bool:
+    outcome = operators.truth(cx, cx.evaluate(condition))
+    if not isinstance(outcome, Const):
+        raise cx.error(
+            "the length of this list would depend on run-time values",
+            "fill an array in a `for` loop, and count the items in a variable",
+        )
+    return bool(outcome.value)
+
+
+def built(cx: Tracer, node: Comprehension, for_library: bool = False) -> Object:
+    """The list or the dict. A library function can be given an array, of any length, instead."""
+    iterable = cx.evaluate(node.generators[0].iter)
+    items = iteration.items_of(cx, iterable)
+    count = known_length(items.count)
+    long = items.most is None and (count is None or count > _LONGEST_LIST)
+    simple = len(node.generators) == 1 and not node.generators[0].ifs
+    with _inside(cx, node):
+        if for_library and long and simple:
+            return _filled(cx, node, items)
+        found = list(_unrolled(cx, node, node.generators, items))
+    return dict(found) if isinstance(node, ast.DictComp) else found
+
+
+def _filled(cx: Tracer, node: Comprehension, items: iteration.Items) -> View:
+    def item(k: Value) -> Number | ArrayValue:
+        before = dict(cx.path.variables)
+        cx.bind(node.generators[0].target, items.at(k))
+        inner = getattr(node, "elt", None)
+        thing = built(cx, inner, True) if isinstance(inner, ast.ListComp) else _item(cx, node)
+        is_plain = isinstance(thing, Number | ArrayValue)
+        found: Number | ArrayValue = thing if is_plain else cx.call(np.array, thing)
+        changed = (key for key, old in before.items() if cx.path.variables.get(key) is not old)
+        if any(owner is not cx.frame for owner, _ in changed):
+            raise cx.error("this comprehension assigns to outer variables", "write a `for` loop")
+        cx.path.variables = before
+        return found
+
+    count = ops.maximum(items.count, 0)
+    if cx.in_kernel:
+        cx.specialise([items.count])
+    counter = Value(I64)
+    with collect(cx.new_path({}).ops) as code:
+        example = item(counter)
+    shape = example.shape if isinstance(example, ArrayValue) else ()
+    inside = {result for op in code for result in op.results} | {counter}
+    lengths = [_before_loop(cx, length, inside) for length in shape]
+    element = example.type if isinstance(example, Number) else example.element
+    made = cx.allocate(element, [count, *lengths])
+
+    def trip(k: Value) -> tuple[Value]:
+        emit_all(code)
+        library.assign(cx, made.item(k), example)
+        return (FALSE,)
+
+    emit(
+        nodes.Loop(operands=(count,), blocks=(build.block([counter], trip),), results=(Value(I64),))
+    )
+    return made
+
+
+def _before_loop(cx: Tracer, length: Value, inside: set[Value]) -> Value:
+    if length not in inside:
+        return length
+    op = cx.definitions.get(length)
+    if op is None or not op.pure:
+        raise cx.error("the items of this list can differ in size", "give them all one shape")
+    outer = {operand: _before_loop(cx, operand, inside) for operand in op.operands}
+    return Rewriter(outer).copy(op)[0]

@@ -1,0 +1,188 @@
+"""The statements that steer: `if`, `for`, `while`, and the ways to leave them."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import NoReturn
+
+from unspool.frontend.evaluation.expressions import condition, evaluate, value_of
+from unspool.frontend.evaluation.loops import Serial, run_serial
+from unspool.frontend.evaluation.parallel_loops import run_parallel
+from unspool.frontend.flow import merging, paths
+from unspool.frontend.semantics.iteration import MOST_UNROLLED, Grid, Items, items_of
+from unspool.frontend.symbolic.assumptions import Restart
+from unspool.frontend.symbolic.values import ArrayValue, Invalid, known_length
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.state import RESULT, Exit, Path, Tracer
+from unspool.ir import nodes, ops
+from unspool.ir.build import i64
+from unspool.ir.core import FALSE, TRUE, Value
+
+_MOST_OPEN = 8  # Forks that stay open one inside the other, which later stages must recurse into.
+
+
+def keep_shallow(cx: Tracer, root: Path) -> None:
+    if cx.path.depth - root.depth > _MOST_OPEN:
+        merging.gather(cx, root)
+
+
+def _goes_on(cx: Tracer) -> bool:
+    return cx.path.exit is Exit.NONE
+
+
+def _run_to_end(cx: Tracer, path: Path, block: Sequence[ast.stmt], statement: ast.stmt) -> None:
+    cx.follow(path, lambda: cx.run(block))
+    if _goes_on(cx):
+        cx.leave(Exit.DONE, cx.frame.scope.after[statement])
+
+
+def run_if(node: ast.If, cx: Tracer) -> None:
+    """A ladder of `elif` is one statement here, so that its length costs no depth."""
+    root, rung, outcomes = cx.path, node, []
+
+    def test() -> None:
+        with cx.visiting(rung):
+            outcomes.append(condition(cx, rung.test))
+
+    while True:
+        cx.follow(cx.path, test)
+        if not _goes_on(cx):
+            break
+        outcome, rest = outcomes.pop(), rung.orelse
+        if outcome is TRUE:
+            rest = rung.body
+        elif outcome is not FALSE:
+            with cx.visiting(rung):
+                yes, no = paths.fork(cx, cx.path, outcome)
+            _run_to_end(cx, yes, rung.body, node)
+            cx.path = no
+        if outcome is TRUE or len(rest) != 1 or not isinstance(rest[0], ast.If):
+            if root.fork is None:
+                cx.run(rest)
+                return
+            _run_to_end(cx, cx.path, rest, node)
+            break
+        rung = rest[0]
+        keep_shallow(cx, root)
+    merging.settle(cx, root, Exit.DONE)
+
+
+def run_for(node: ast.For, cx: Tracer) -> None:
+    root, iterable = cx.path, evaluate(cx, node.iter)
+    cx.frame.loops.append(isinstance(iterable, Grid))
+    try:
+        if isinstance(iterable, Grid):
+            run_parallel(cx, node, iterable)
+        else:
+            _run_items(cx, node, items_of(cx, iterable))
+    finally:
+        cx.frame.loops.pop()
+    _run_else(cx, node, root)
+
+
+def _run_items(cx: Tracer, node: ast.For, items: Items) -> None:
+    count = known_length(items.count)
+    can_unroll = count is not None and count <= MOST_UNROLLED
+    if count is not None and count <= 0:
+        return
+    if items.most is not None or (can_unroll and node in cx.assumptions.unrolled):
+        _unroll(cx, node, items, (items.most or 0) if count is None else count)
+        return
+
+    def trip(k: Value) -> None:
+        if can_unroll:
+            cx.counters[k] = node
+        cx.bind(node.target, items.at(k))
+        cx.run(node.body)
+
+    def unroll() -> NoReturn:
+        """A variable changes its kind from trip to trip, and is needed."""
+        cx.assumptions.unrolled.add(node)
+        raise Restart
+
+    facts, remedy = cx.frame.scope.loops[node], unroll if can_unroll else None
+    run_serial(cx, Serial(facts, items.count, trip, None, bool(node.orelse), remedy))
+
+
+def _unroll(cx: Tracer, node: ast.For, items: Items, most: int) -> None:
+    root, frame, site = cx.path, cx.frame, cx.frame.site
+    between = frame.scope.loops[node].between
+
+    def trip(k: Value) -> None:
+        more = k < items.count
+        if more is not TRUE:
+            cx.path, finished = paths.fork(cx, cx.path, more)
+            finished.exit = Exit.DONE
+        start = cx.path
+        cx.follow(start, lambda: (cx.bind(node.target, items.at(k)), cx.run(node.body)))
+        if _goes_on(cx):
+            cx.leave(Exit.NONE, between)
+        merging.settle(cx, start, Exit.CONTINUE)
+
+    for k in range(most):
+        if _goes_on(cx):
+            frame.site = (*site, node, k)
+            cx.follow(cx.path, functools.partial(trip, i64(k)))
+            keep_shallow(cx, root)
+    frame.site = site
+    merging.settle(cx, root, Exit.DONE)
+    for path in paths.leaves(root):
+        if path.exit is Exit.BREAK:
+            path.exit = Exit.DONE
+
+
+def run_while(node: ast.While, cx: Tracer) -> None:
+    root, first = cx.path, condition(cx, node.test)
+    if first is not FALSE:
+        limit = ops.select(first, i64(nodes.ENDLESS), 0)
+        test = functools.partial(condition, cx, node.test)
+        endless = isinstance(node.test, ast.Constant)
+        facts, has_else = cx.frame.scope.loops[node], bool(node.orelse)
+        cx.frame.loops.append(False)
+        try:
+            run_serial(
+                cx,
+                Serial(
+                    facts, limit, lambda _: cx.run(node.body), None if endless else test, has_else
+                ),
+            )
+        finally:
+            cx.frame.loops.pop()
+    _run_else(cx, node, root)
+
+
+def _run_else(cx: Tracer, node: ast.For | ast.While, root: Path) -> None:
+    """The paths that left by `break` are done already."""
+    if _goes_on(cx):
+        _run_to_end(cx, cx.path, node.orelse, node)
+    merging.settle(cx, root, Exit.DONE)
+
+
+def _refuse_leaving(cx: Tracer, word: str) -> Exception:
+    return cx.error(
+        f"`{word}` cannot leave a parallel loop, because its iterations have no order",
+        "end an iteration with `continue`, combine with `min` or `max`, or use `range`",
+    )
+
+
+def run_break(node: ast.Break, cx: Tracer) -> None:
+    if cx.frame.loops[-1]:
+        raise _refuse_leaving(cx, "break")
+    cx.leave(Exit.BREAK, cx.frame.scope.after[node])
+
+
+def run_continue(node: ast.Continue, cx: Tracer) -> None:
+    cx.leave(Exit.CONTINUE, cx.frame.scope.after[node])
+
+
+def run_return(node: ast.Return, cx: Tracer) -> None:
+    if any(cx.frame.loops):
+        raise _refuse_leaving(cx, "return")
+    result = None if node.value is None else value_of(cx, node.value)
+    # With no join ahead, an array expression can still be fused into what the caller does with it.
+    fusable = isinstance(result, ArrayValue | Items) and cx.path is cx.frame.root
+    passed_on = fusable or isinstance(result, Invalid)
+    cx.store((cx.frame, RESULT), result if passed_on else objects.storable(cx, result))
+    cx.leave(Exit.RETURN, frozenset())

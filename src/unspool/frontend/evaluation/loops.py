@@ -1,0 +1,298 @@
+"""Serial loops. `break`, `continue` and `return` become a stop flag and carried variables.
+
+The body is traced on a guess at the form of each carried variable, and again on a wider one until
+the guess holds. Forms are remembered, so a nest costs time in proportion to its depth.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from unspool.errors import CompileError
+from unspool.frontend.flow import merging, paths
+from unspool.frontend.flow.forms import Fixed, MaybeForm, NumberForm, form_of
+from unspool.frontend.flow.joins import Arrival, Form, Join, parts
+from unspool.frontend.symbolic.values import ANYTHING, Invalid, Key, Number, Object, Struct, clock
+from unspool.frontend.symbolic.views import Place, Track, View
+from unspool.frontend.syntax.scopes import LoopFacts
+from unspool.frontend.variables.state import RESULT, Exit, Path, Tracer, Unreachable
+from unspool.ir import build, nodes, ops
+from unspool.ir.build import i64
+from unspool.ir.core import FALSE, TRUE, Block, Const, Value, collect, emit, is_const
+from unspool.ir.types import I64, Array
+
+Forms: TypeAlias = dict[Key, Form]
+
+_FREE_ATTEMPTS = 3  # After these a guess can only widen, so that the search ends.
+_MOST_ATTEMPTS = 100
+_EXIT_FLAGS = {Exit.RETURN: "<returned>", Exit.BREAK: "<broke>"}
+_AFTERWARDS = {Exit.RETURN: Exit.RETURN, Exit.BREAK: Exit.DONE, Exit.NONE: Exit.NONE}
+
+
+@dataclass(frozen=True)
+class Serial:
+    """`trip(k)` traces a trip. If there is a `test`, the loop goes on while that is true."""
+
+    facts: LoopFacts
+    limit: Value
+    trip: Callable[[Value], object]
+    test: Callable[[], Value] | None = None
+    has_else: bool = False
+    unroll: Callable[[], CompileError] | None = None  # Asks for it, if the trips are few and known.
+
+
+@dataclass
+class _Pool:
+    """Room before a kernel's loop for arrays that outlive the trip that makes them."""
+
+    handle: Value
+    lengths: tuple[Value, ...]
+    size: int = 1
+
+
+class _LoopJoin(Join):
+    at_loop_head = True
+
+    def __init__(self, cx: Tracer, birth: int, pools: dict[object, _Pool]) -> None:
+        super().__init__(cx, birth, set())
+        self.pools = pools
+        self.head: list[Object] = []
+        self.moved: dict[Path, dict[Value, tuple[Value, Value]]] = {}
+
+    def keep(self, place: Place, flattening: bool) -> Place:
+        if self.survives(place.base):
+            return place
+        made = self.cx.definitions[place.base]
+        if not isinstance(made, nodes.Alloc):
+            raise self.cx.error(
+                "an array that is reshaped in one trip of this loop is used after that trip",
+                "add `.copy()` after the reshape",
+            )
+        key = (place.base.array.element, made.operands)
+        if key not in self.pools:
+            type = Array(place.base.array.element, (None, *place.base.array.shape))
+            self.pools[key] = _Pool(Value(type, place.base.name), made.operands)
+        pool = self.pools[key]
+        if flattening:
+            slot = self._move(place.base, pool)
+        else:
+            self.inside.add(slot := Value(I64))
+        return Place(pool.handle, (Track(slot), *place.tracks))
+
+    def _move(self, base: Value, pool: _Pool) -> Value:
+        """Copy `base` into a slot that no variable had at the start of the trip."""
+        moved = self.moved.setdefault(self.path, {})
+        if base not in moved:
+            held = [p.tracks[0].offset for p in _places(self.head) if p.base is pool.handle]
+            taken = held + [slot for handle, slot in moved.values() if handle is pool.handle]
+            slot = i64(0)
+            for _ in taken:
+                clash = functools.reduce(ops.or_, [ops.eq(slot, other) for other in taken])
+                slot = slot + build.cast(clash, I64)
+            pool.size = max(pool.size, len(taken) + 1)
+            self.cx.each(
+                pool.lengths, lambda at: build.store(pool.handle, (slot, *at), build.load(base, at))
+            )
+            moved[base] = (pool.handle, slot)
+        return moved[base][1]
+
+
+def _places(thing: Object) -> list[Place]:
+    if isinstance(thing, View):
+        return list(thing.places)
+    inner = (
+        list(thing.fields.values())
+        if isinstance(thing, Struct) and not thing.external
+        else parts(thing)
+    )
+    return [place for part in inner for place in _places(part)]
+
+
+class _Attempt:
+    """The body, traced once."""
+
+    def __init__(
+        self, cx: Tracer, loop: Serial, start: Path, join: _LoopJoin, forms: Forms
+    ) -> None:
+        self.cx, self.loop, self.start, self.join, self.forms = cx, loop, start, join, forms
+        self.counter = Value(I64)
+        self.params = [Value(t, _title(key)) for key, form in forms.items() for t in form.types]
+        if not cx.in_kernel:
+            cx.on_host.update((self.counter, *self.params))
+        self.root = cx.new_path(start.variables)
+        self._enter()
+        self.head = Path([], dict(self.root.variables))
+        cx.follow(self.root, lambda: loop.trip(self.counter))
+        self.stops = self._finish()
+        self.ends = paths.leaves(self.root)
+        join.inside |= {self.counter, *self.params}
+        for path in (self.root, *paths.descendants(self.root)):
+            join.inside |= paths.defined(path.ops)
+
+    def _enter(self) -> None:
+        values = iter(self.params)
+        with collect(self.root.ops):
+            for key, form in self.forms.items():
+                first = merging.content(self.start, key)
+                if isinstance(first, View):
+                    self.join.views[key[1],] = [first]
+                self.root.variables[key] = thing = form.build(self.join, values)
+                self.join.head.append(thing)
+
+    def _finish(self) -> dict[Path, Value]:
+        """The stop flag of each path that does not just go on."""
+        cx, loop = self.cx, self.loop
+        for path in paths.leaves(self.root):
+            if path.exit in (Exit.NONE, Exit.CONTINUE):
+                cx.path = path
+                cx.leave(Exit.NONE, loop.facts.between)
+        stops = {}
+        if loop.test is not None:
+            test = loop.test
+            merging.settle(cx, self.root)
+            if cx.path.exit is Exit.NONE:
+                cx.follow(cx.path, lambda: stops.update({cx.path: ~test()}))
+        for path in paths.leaves(self.root):
+            if path.exit is not Exit.NONE:
+                stops[path] = TRUE
+            if path.exit is Exit.RETURN or (path.exit is Exit.BREAK and loop.has_else):
+                path.variables[cx.frame, _EXIT_FLAGS[path.exit]] = Number(TRUE, weak=True)
+        return stops
+
+    def found(self, keep_head: bool) -> Forms:
+        changed = merging.changed_keys(self.head.variables, self.ends, self.join.birth)
+        sources = [self.start, *([self.head] if keep_head else []), *self.ends]
+        forms = {}
+        for key in dict.fromkeys([*self.forms, *changed]):
+            arrivals = [Arrival(merging.content(path, key), path, key) for path in sources]
+            forms[key] = form_of(self.join, (key[1],), arrivals)
+        return forms
+
+    def outcomes(self) -> list[Exit]:
+        """The ways in which the loop can end. A `break` differs only if there is an `else`."""
+        limit, exits = self.loop.limit, {path.exit for path in self.ends}
+        going = [self.stops.get(path, FALSE) for path in self.ends if path.exit is Exit.NONE]
+        if is_const(limit, nodes.ENDLESS):
+            going = [stop for stop in going if stop is not FALSE]
+        broken = Exit.BREAK in exits
+        possible = {
+            Exit.RETURN: Exit.RETURN in exits,
+            Exit.BREAK: broken and self.loop.has_else,
+            Exit.NONE: going or not isinstance(limit, Const) or (broken and not self.loop.has_else),
+        }
+        return [exit for exit, can in possible.items() if can]
+
+    def emit(self, forms: Forms) -> Forms:
+        join = self.join
+        types = [param.type for param in self.params]
+        first = merging.flatten(join, self.start, forms)
+        join.returning = True
+        rows = {}
+        for path in self.ends:
+            row = zip(merging.flatten(join, path, forms), self.params, strict=True)
+            rows[path] = [self.stops.get(path, FALSE), *(p if v is None else v for v, p in row)]
+        closed = paths.close(self.root, rows) or [TRUE, *self.params]
+        body = Block((self.counter, *self.params), tuple(self.root.ops), _values(closed))
+        with collect(self.start.ops):
+            for pool in join.pools.values():
+                emit(nodes.Alloc(operands=(i64(pool.size), *pool.lengths), results=(pool.handle,)))
+            inits = [
+                paths.placeholder(t) if v is None else v for v, t in zip(first, types, strict=True)
+            ]
+            results = build.fresh(body.params)
+            emit(nodes.Loop(operands=(self.loop.limit, *inits), blocks=(body,), results=results))
+            join.at_loop_head = False
+            values = iter(results[1:])
+            return {key: form.build(join, values) for key, form in forms.items()}
+
+
+def _values(row: paths.Row) -> tuple[Value, ...]:
+    return tuple(value for value in row if value is not None)
+
+
+def _title(key: Key) -> str:
+    return key[1].strip("<>")
+
+
+def _first_guess(cx: Tracer, start: Path, keys: Sequence[Key]) -> Forms:
+    remembered: Mapping[str, Form] = cx.assumptions.carried.get(cx.site, {})
+    forms: Forms = {}
+    for name, form in remembered.items():
+        key: Key = (cx.frame, name)
+        guess = form.as_guess(merging.content(start, key))
+        if guess is not None:
+            forms[key] = guess
+    for key in keys:
+        first = merging.content(start, key)
+        if key in forms:
+            continue
+        if isinstance(first, Number):
+            forms[key] = NumberForm(first.type, first.weak)
+        elif first is None:
+            forms[key] = MaybeForm(Fixed(ANYTHING), of_none=True)
+    return forms
+
+
+def run_serial(cx: Tracer, loop: Serial) -> None:
+    """Emit the loop. The paths that left it by `return`, or past its `else`, are left open."""
+    start, frame, facts = cx.path, cx.frame, loop.facts
+    certain = isinstance(loop.limit, Const)
+    cx.leave(Exit.NONE, facts.entering if certain else facts.between)
+    flags = {exit: (frame, name) for exit, name in _EXIT_FLAGS.items()}
+    start.variables.update(dict.fromkeys(flags.values(), Number(FALSE, weak=True)))
+    keys = [(frame, name) for name in sorted(facts.assigned) if (frame, name) in start.variables]
+    cx.loops.append(next(clock))
+    try:
+        attempt, forms = _converge(cx, loop, start, _first_guess(cx, start, keys))
+    finally:
+        cx.loops.pop()
+    start.variables.update(attempt.emit(forms))
+    cx.path = start
+    taken = {exit: start.variables.pop(key).value for exit, key in flags.items()}
+    outcomes = attempt.outcomes()
+    if not outcomes:
+        raise Unreachable
+    *flagged, last = outcomes
+    for exit in flagged:
+        left, cx.path = paths.fork(cx, cx.path, taken[exit])
+        left.exit = _AFTERWARDS[exit]
+        if exit is Exit.RETURN:
+            del cx.path.variables[frame, RESULT]
+    cx.path.exit = _AFTERWARDS[last]
+
+
+def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Attempt, Forms]:
+    pools: dict[object, _Pool] = {}
+    size = (cx.steps, cx.calls)
+    for count in range(_MOST_ATTEMPTS):
+        cx.steps, cx.calls = size
+        attempt = _Attempt(cx, loop, start, _LoopJoin(cx, cx.loops[-1], pools), forms)
+        guess, forms = forms, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
+        for key, form in forms.items():
+            if (
+                loop.unroll
+                and _is_invalid(form)
+                and not _is_invalid(Fixed(merging.content(start, key)))
+            ):
+                forms[key] = Fixed(Invalid(loop.unroll))
+        if _agree(start, guess, forms):
+            own = {key[1]: form for key, form in forms.items() if key[0] is cx.frame}
+            cx.assumptions.carried[cx.site] = own
+            return attempt, forms
+    raise cx.error(
+        "the types of the variables of this loop do not settle",
+        "give each variable its final type before the loop",
+    )
+
+
+def _is_invalid(form: Form) -> bool:
+    return isinstance(form, Fixed) and isinstance(form.thing, Invalid)
+
+
+def _agree(start: Path, guess: Forms, found: Forms) -> bool:
+    return all(
+        form == guess.get(key, Fixed(merging.content(start, key))) for key, form in found.items()
+    )

@@ -1,0 +1,150 @@
+"""Loops over `parallel`. Inside another one, such a loop keeps its rules but runs serially."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from unspool.frontend import library
+from unspool.frontend.evaluation.races import refuse_races
+from unspool.frontend.flow import merging, paths
+from unspool.frontend.semantics.iteration import Grid
+from unspool.frontend.symbolic.values import (
+    UNBOUND,
+    Absent,
+    Invalid,
+    Key,
+    Number,
+    Object,
+    Shared,
+    clock,
+    integer,
+)
+from unspool.frontend.symbolic.views import View
+from unspool.frontend.syntax import scopes
+from unspool.frontend.variables.reductions import (
+    identity_term,
+    not_a_reduction,
+    private_to_iteration,
+)
+from unspool.frontend.variables.state import Exit, Path, Tracer
+from unspool.ir import build, nodes
+from unspool.ir.build import Values
+from unspool.ir.core import FALSE, Block, Primitive, Value, emit, emit_all
+from unspool.ir.types import I64
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    combiner: Primitive
+    init: Value
+    term: Number
+
+
+def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
+    start, frame, nested = cx.path, cx.frame, cx.in_kernel
+    facts = frame.scope.loops[node]
+    cx.leave(Exit.NONE, facts.between)
+    rebound = scopes.rebound([node.target, *node.body])
+    keys: list[Key] = [
+        key
+        for key in ((frame, name) for name in sorted(facts.assigned & frame.scope.locals))
+        if key[1] in rebound or not isinstance(merging.content(start, key), View)
+    ]
+    with cx.kernel():
+        indices = tuple(Value(I64) for _ in grid.ranges)
+        root = _iteration(cx, node, grid, indices, start, keys)
+        cx.path = start
+        reductions = {}
+        for key in keys:
+            outer, end = merging.content(start, key), merging.content(root, key)
+            if isinstance(end, Shared) and end.combiner is not None:
+                reductions[key] = _reduction(cx, key, outer, end)
+            elif not (isinstance(end, Shared) and end.key == key):
+                invalid = isinstance(end, Invalid) and isinstance(outer, Number | Shared)
+                cx.store(key, end if invalid else private_to_iteration(cx, key[1], cx.location))
+        body = Block(indices, tuple(root.ops), tuple(r.term.value for r in reductions.values()))
+        extents = [axis.count for axis in grid.ranges]
+        refuse_races(body, extents, cx.definitions)
+        results = _emit(body, extents, list(reductions.values()), nested or not extents)
+    for (key, reduction), result in zip(reductions.items(), results, strict=True):
+        outer, total = merging.content(start, key), Number(result, reduction.term.weak)
+        is_inner = isinstance(outer, Shared)
+        cx.store(
+            key, replace(outer, combiner=reduction.combiner, term=total) if is_inner else total
+        )
+
+
+def _marker(key: Key, outer: Object) -> Object:
+    """What an iteration finds in a variable that iterations assign."""
+    if isinstance(outer, Absent | Invalid):
+        return UNBOUND
+    return Shared(key, outer.outer if isinstance(outer, Shared) else outer)
+
+
+def _iteration(
+    cx: Tracer, node: ast.For, grid: Grid, indices: Values, start: Path, keys: list[Key]
+) -> Path:
+    """Trace the body. Variables that it turns out to assign through calls are added to `keys`."""
+
+    def body() -> None:
+        seen = [axis.at(index) for axis, index in zip(grid.ranges, indices, strict=True)]
+        cx.parallels.update(zip(indices, seen, strict=True))
+        numbers = tuple(map(integer, seen))
+        cx.bind(node.target, numbers if grid.gives_tuples else numbers[0])
+        cx.run(node.body)
+
+    while True:
+        head = start.variables | {key: _marker(key, merging.content(start, key)) for key in keys}
+        root = cx.new_path(head)
+        cx.loops.append(birth := next(clock))
+        try:
+            cx.follow(root, body)
+        finally:
+            cx.loops.pop()
+        for cx.path in paths.leaves(root):
+            cx.leave(Exit.NONE, cx.frame.scope.loops[node].between)
+        changed = merging.changed_keys(head, paths.leaves(root), birth)
+        others = [key for key in changed if key not in keys]
+        if not others:
+            merging.gather(cx, root)
+            return root
+        keys += others
+
+
+def _reduction(cx: Tracer, key: Key, outer: Object, end: Shared) -> _Reduction:
+    assert end.combiner is not None and end.term is not None
+    if end.key != key or (isinstance(outer, Shared) and outer.combiner not in (None, end.combiner)):
+        raise not_a_reduction(cx, end)
+    if isinstance(outer, Shared):
+        if outer.key != key:
+            raise not_a_reduction(cx, outer)
+        outer = outer.term or identity_term(outer.outer, end.combiner)
+    return _Reduction(end.combiner, library.convert(outer, end.term.type), end.term)
+
+
+def _emit(
+    body: Block, extents: Sequence[Value], reductions: Sequence[_Reduction], serial: bool
+) -> Values:
+    inits = tuple(reduction.init for reduction in reductions)
+    combiners = tuple(reduction.combiner for reduction in reductions)
+    if not serial:
+        operands, results = (*extents, *inits), build.fresh(inits)
+        emit(
+            nodes.Parallel(operands=operands, blocks=(body,), results=results, reductions=combiners)
+        )
+        return results
+
+    def nest(axis: int, totals: Values) -> Values:
+        if axis == len(extents):
+            emit_all(body.ops)
+            return tuple(f(a, b) for f, a, b in zip(combiners, totals, body.yields, strict=True))
+        params = (body.params[axis], *build.fresh(totals))
+        trip = build.block(params, lambda _, *carried: (FALSE, *nest(axis + 1, carried)))
+        operands = (extents[axis], *totals)
+        return emit(
+            nodes.Loop(operands=operands, blocks=(trip,), results=build.fresh(params))
+        ).results[1:]
+
+    return nest(0, inits)

@@ -1,0 +1,144 @@
+"""Refusing the races that are certain. The merely possible ones are left to `check_races`.
+
+Each access gets an address in symbols for the first few iterations. Two iterations that reach one
+address under the same conditions race, unless both only read or both only add.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from unspool.errors import CompileError
+from unspool.frontend.symbolic.linear import Linear, linear
+from unspool.frontend.symbolic.values import known_length
+from unspool.ir import nodes, ops
+from unspool.ir.core import FALSE, Apply, Block, Op, Value
+from unspool.ir.traverse import definitions, walk
+
+_MOST_SAMPLES = 64
+
+_Guards = tuple[tuple[Value, int], ...]  # Each condition or trip count, and the arm that is taken.
+_Iteration = Mapping[Value, int]
+
+
+@dataclass(frozen=True)
+class _Reach:
+    op: nodes.Access
+    indices: Sequence[Linear]
+    guards: _Guards
+
+
+class _Body:
+    def __init__(self, body: Block, outer: dict[Value, Op]) -> None:
+        self.inside = definitions(body.ops)
+        self.definitions = ChainMap(self.inside, outer)
+        self.written = {op.array for op in walk(body.ops) if isinstance(op, nodes.Write)}
+        # The indices of the loop that determine each value. Others may depend on anything.
+        self.determined: dict[Value, frozenset[Value]] = {p: frozenset([p]) for p in body.params}
+        # Stores first: where every iteration writes an element, that is the fault to report.
+        self.reaches = sorted(
+            self._visit(body.ops, ()), key=lambda r: type(r.op) is not nodes.Store
+        )
+
+    def _indices(self, values: Sequence[Value]) -> frozenset[Value] | None:
+        if any(value in self.inside and value not in self.determined for value in values):
+            return None
+        return frozenset().union(*(self.determined.get(value, ()) for value in values))
+
+    def _visit(self, code: Sequence[Op], guards: _Guards) -> Iterator[_Reach]:
+        for op in code:
+            deciding = op.operands[:-1] if isinstance(op, nodes.Write) else op.operands
+            known = self._indices(op.operands[:1] if op.blocks else deciding)
+            if known is None:
+                continue
+            if isinstance(op, nodes.Access) and op.array in self.written:
+                yield _Reach(op, [self._linear(index) for index in op.indices], guards)
+            elif op.pure or isinstance(op, nodes.Index | nodes.Load):
+                self.determined[op.result] = known
+            elif isinstance(op, nodes.If):
+                for side, arm in enumerate(op.blocks):
+                    yield from self._visit(arm.ops, (*guards, (op.condition, side)))
+            elif isinstance(op, nodes.Loop) and op.stop is FALSE:
+                self.determined[op.counter] = known
+                yield from self._visit(op.body.ops, (*guards, (op.limit, 0)) if known else guards)
+
+    def _linear(self, index: Value) -> Linear:
+        """The index as it was written, before it wrapped around."""
+        form = linear(index, self.definitions)
+        total = Linear(form.constant, {})
+        for value, factor in form.terms.items():
+            op = self.definitions.get(value)
+            term = self._unwrapped(op) if isinstance(op, nodes.Index) else Linear(0, {value: 1})
+            total = total.plus(term, factor)
+        return total
+
+    def _unwrapped(self, op: nodes.Index) -> Linear:
+        position, length = op.operands
+        inner = self.definitions.get(position)
+        if isinstance(inner, Apply) and inner.primitive is ops.mod and inner.operands[1] is length:
+            position = inner.operands[0]
+        return linear(position, self.definitions)
+
+    def _symbol(self, value: Value, iteration: _Iteration) -> Hashable:
+        return value, frozenset((p, iteration[p]) for p in self.determined.get(value, ()))
+
+    def address(self, reach: _Reach, iteration: _Iteration) -> Hashable:
+        axes = []
+        for form in reach.indices:
+            offset = form.constant + sum(c * iteration.get(v, 0) for v, c in form.terms.items())
+            others = [
+                (self._symbol(v, iteration), c) for v, c in form.terms.items() if v not in iteration
+            ]
+            axes.append((offset, frozenset(others)))
+        guards = tuple((self._symbol(value, iteration), side) for value, side in reach.guards)
+        return reach.op.array, tuple(axes), guards
+
+
+def refuse_races(body: Block, extents: Sequence[Value], outer: dict[Value, Op]) -> None:
+    analysed = _Body(body, outer)
+    lengths = (known_length(extent) for extent in extents)
+    grid = itertools.product(*(range(2 if n is None else min(n, 4)) for n in lengths))
+    first: dict[Hashable, dict[type, tuple[int, _Reach]]] = {}
+    for number, indices in enumerate(itertools.islice(grid, _MOST_SAMPLES)):
+        iteration = dict(zip(body.params, indices, strict=True))
+        for reach in analysed.reaches:
+            op, others = reach.op, first.setdefault(analysed.address(reach, iteration), {})
+            for kind, (earlier, other) in others.items():
+                if earlier != number and (kind is not type(op) or kind is nodes.Store):
+                    raise _race(other, reach)
+            others.setdefault(type(op), (number, reach))
+
+
+def _race(first: _Reach, second: _Reach) -> CompileError:
+    a, b = first.op, second.op
+    name = a.array.name or "an array"
+    write, other = (b, a) if isinstance(a, nodes.Load) else (a, b)
+    if isinstance(other, nodes.Load):
+        notes = (
+            [(other.location, "this reads another iteration's element")] if other.location else []
+        )
+        if isinstance(write, nodes.AddTo):
+            reason = f"an element of `{name}` is both accumulated and read by iterations of one"
+            hint = "read it in a second loop, after all have added to it, or use `range`"
+            return CompileError(f"{reason} parallel loop", write.location, notes, hint)
+        reason = f"iterations of this parallel loop read and overwrite `{name}`"
+        hint = "write into a second array and swap the two after the loop, or use `range`"
+        return CompileError(reason, write.location, notes, hint)
+    literals = [None if index.terms else index.constant for index in second.indices]
+    element = f"the same element of `{name}`" if None in literals else f"`{name}{literals}`"
+    who = (
+        "every iteration" if write is other and None not in literals else "more than one iteration"
+    )
+    notes = (
+        [(other.location, "this writes it too")] if other.location and other is not write else []
+    )
+    hint = (
+        "add to it with `+=`, use an index that depends on the loop's variables, "
+        f"or, if `{name}` is scratch space, move its allocation into the loop"
+    )
+    return CompileError(
+        f"{who} of this parallel loop writes {element}", write.location, notes, hint
+    )

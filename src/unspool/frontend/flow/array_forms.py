@@ -1,0 +1,226 @@
+"""How arrays pass a join: small ones as their elements, others as handles and index maps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from unspool.frontend.flow.joins import Form, Join, Label
+from unspool.frontend.flow.paths import Row, placeholder
+from unspool.frontend.symbolic.context import SHORT
+from unspool.frontend.symbolic.values import Lazy, Object, positions, small_shape
+from unspool.frontend.symbolic.views import ZERO, Place, Track, View
+from unspool.ir import build, ops
+from unspool.ir.build import Values, i64
+from unspool.ir.core import Const, Value, collect, emit_all
+from unspool.ir.types import I64, Array, Scalar, Type, scalar_of
+
+Slots: TypeAlias = tuple[Value | None, ...]  # The value that all paths share, or else None.
+
+
+def array_form(join: Join, label: Label, views: Sequence[View]) -> Form | None:
+    """None if the arrays cannot be one variable. They all have the same rank."""
+    join.views[label] = list(views)
+    element = scalar_of(np.result_type(*(view.element.dtype for view in views)))
+    if join.may_copy(label) and not _in_one_array(join, views):
+        shape = _common_small_shape(join, views)
+        if shape is not None:
+            return ElementsForm(label, element, shape)
+    if any(view.element is not element for view in views):
+        if join.cx.in_kernel or not join.may_copy(label):
+            return None
+        with collect():
+            widened = [_widened(join, view, element) for view in views]
+        join.inside.update(new.places[0].base for new in widened if new not in views)
+        views = widened
+    return _view_form(join, label, views)
+
+
+def _in_one_array(join: Join, views: Sequence[View]) -> bool:
+    kinds = {(place.base, place.axes) for view in views for place in view.places}
+    return len(kinds) == 1 and join.survives(views[0].places[0].base)
+
+
+def _common_small_shape(join: Join, views: Sequence[View]) -> tuple[int, ...] | None:
+    shapes = {small_shape(view.shape) for view in views}
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) != 1 or 0 in known[0]:
+        return None
+    if None in shapes:
+        lengths = [length for view in views for length in view.shape]
+        join.cx.specialise(lengths, max([SHORT, *known[0]]))
+        return None
+    return known[0]
+
+
+def _widened(join: Join, view: View, element: Scalar) -> View:
+    if view.element is element:
+        return view
+    return join.cx.copy(Lazy(view.shape, element, lambda at: build.cast(view.at(at), element)))
+
+
+@dataclass(frozen=True)
+class ElementsForm(Form):
+    label: Label
+    element: Scalar
+    shape: tuple[int, ...]
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return [self.element] * math.prod(self.shape)
+
+    def _flatten(self, join: Join, thing: View) -> Row:
+        join.note_source(self.label, thing)
+        return [build.cast(thing.at(at), self.element) for at in positions(self.shape)]
+
+    def build(self, join: Join, values: Iterator[Value]) -> View:
+        with collect() as emitted:
+            made = View.of(build.alloc(self.element, self.shape))
+            for at in positions(self.shape):
+                made.store(at, next(values))
+        emit_all(emitted)
+        join.note_copy(self.label, made, emitted[-1])
+        return made
+
+
+def _shared(join: Join, rows: Sequence[Sequence[Value]]) -> Slots:
+    columns = zip(*rows, strict=True)
+    return tuple(c[0] if len(set(c)) == 1 and join.survives(c[0]) else None for c in columns)
+
+
+def _varying(slots: Slots, values: Sequence[Value]) -> list[Value]:
+    return [value for slot, value in zip(slots, values, strict=True) if slot is None]
+
+
+def _filled(slots: Slots, values: Iterator[Value]) -> list[Value]:
+    return [next(values) if slot is None else slot for slot in slots]
+
+
+@dataclass(frozen=True)
+class _PlaceForm:
+    base: Value | Array  # A type, if the handle itself is passed on.
+    axes: tuple[tuple[int, ...], ...]
+    numbers: Slots
+
+    @property
+    def types(self) -> list[Type]:
+        handle: list[Type] = [self.base] if isinstance(self.base, Array) else []
+        return handle + [I64] * self.numbers.count(None)
+
+    def holds(self, place: Place) -> bool:
+        return self.axes == place.axes and (isinstance(self.base, Array) or self.base is place.base)
+
+    def flatten(self, place: Place) -> list[Value]:
+        handle = [build.retype(place.base, self.base)] if isinstance(self.base, Array) else []
+        return handle + _varying(self.numbers, place.numbers)
+
+    def build(self, values: Iterator[Value]) -> Place:
+        base = next(values) if isinstance(self.base, Array) else self.base
+        numbers = iter(_filled(self.numbers, values))
+        tracks = [
+            Track.summing(next(numbers), [(axis, next(numbers)) for axis in axes])
+            for axes in self.axes
+        ]
+        return Place(base, tuple(tracks))
+
+
+def _place_form(join: Join, places: Sequence[Place]) -> _PlaceForm:
+    (shared,) = _shared(join, [[place.base] for place in places])
+    types = [place.base.array for place in places]
+    lengths = zip(*(type.shape for type in types), strict=True)
+    shape = tuple(column[0] if len(set(column)) == 1 else None for column in lengths)
+    handle = Array(types[0].element, shape, strided=any(type.strided for type in types))
+    numbers = _shared(join, [place.numbers for place in places])
+    return _PlaceForm(handle if shared is None else shared, places[0].axes, numbers)
+
+
+def _view_form(join: Join, label: Label, views: Sequence[View]) -> Form:
+    """A kernel cannot choose among handles, so there each array is a place of its own."""
+    groups: dict[object, list[Place]] = {}
+    whole = all(view.whole for view in views)
+    for view in views:
+        for place in view.places:
+            kept = join.keep(place, flattening=False) if join.cx.in_kernel else place
+            groups.setdefault((join.cx.in_kernel and kept.base, kept.axes), []).append(kept)
+            whole = whole and kept is place
+    places = tuple(_place_form(join, group) for group in groups.values())
+    shape = _shared(join, [view.shape for view in views])
+    kernel = join.cx.current_kernel
+    limits = tuple(
+        kernel.common_limits([view.shape[axis] for view in views]) if kernel and n is None else None
+        for axis, n in enumerate(shape)
+    )
+    return ViewForm(label, views[0].element, shape, limits, places, whole and len(places) == 1)
+
+
+@dataclass(frozen=True)
+class ViewForm(Form):
+    """The lengths of a `whole` view are not passed on, since its handle has them."""
+
+    label: Label
+    element: Scalar
+    shape: Slots
+    limits: tuple[Values | None, ...]  # In a kernel, for each length that varies, if any are known.
+    places: tuple[_PlaceForm, ...]
+    whole: bool
+
+    @property
+    def types(self) -> Sequence[Type]:
+        numbers = (0 if self.whole else self.shape.count(None)) + (len(self.places) > 1)
+        return [*[I64] * numbers, *(type for place in self.places for type in place.types)]
+
+    def as_guess(self, first: Object) -> Form | None:
+        held = [*self.shape, *(v for place in self.places for v in (place.base, *place.numbers))]
+        held += [limit for limits in self.limits for limit in limits or ()]
+        return self if all(isinstance(v, Const) or not isinstance(v, Value) for v in held) else None
+
+    def _flatten(self, join: Join, thing: View) -> Row:
+        view = thing
+        if view.element is not self.element:
+            with collect() as emitted:
+                view = _widened(join, thing, self.element)
+            emit_all(emitted)
+            join.note_conversion(self.label, thing, view, emitted[-1])
+        join.note_source(self.label, view)
+        places = [join.keep(p, flattening=True) if join.cx.in_kernel else p for p in view.places]
+        lengths = [] if self.whole else _varying(self.shape, view.shape)
+        return [*lengths, *self._chosen(view.tag, places, 0)]
+
+    def _chosen(self, tag: Value, places: Sequence[Place], first: int) -> Row:
+        if first == len(places) - 1:
+            return self._row(places[first])
+
+        def complete(row: Row) -> list[Value]:
+            types = self.types[len(self.types) - len(row) :]
+            return [placeholder(t) if v is None else v for v, t in zip(row, types, strict=True)]
+
+        return build.if_(
+            ops.eq(tag, first),
+            lambda: complete(self._row(places[first])),
+            lambda: complete(self._chosen(tag, places, first + 1)),
+        )
+
+    def _row(self, place: Place) -> Row:
+        chosen = next(n for n, form in enumerate(self.places) if form.holds(place))
+        row: list[Value | None] = [i64(chosen)] if len(self.places) > 1 else []
+        for n, form in enumerate(self.places):
+            row += form.flatten(place) if n == chosen else [None] * len(form.types)
+        return row
+
+    def build(self, join: Join, values: Iterator[Value]) -> View:
+        shape = [] if self.whole else _filled(self.shape, values)
+        tag = next(values) if len(self.places) > 1 else ZERO
+        places = tuple(form.build(values) for form in self.places)
+        if self.whole:
+            known = enumerate(self.shape)
+            shape = [build.dim(places[0].base, axis) if n is None else n for axis, n in known]
+        for length, limits in zip(shape, self.limits, strict=True):
+            if limits and join.cx.current_kernel:
+                join.cx.current_kernel.set_limits(length, limits)
+        view = View(tuple(shape), places, tag, self.whole)
+        join.note_merged(self.label, view)
+        return view

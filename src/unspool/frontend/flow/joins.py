@@ -1,0 +1,153 @@
+"""A point where paths meet, and the forms in which objects pass through it as IR values."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from unspool.frontend.flow.paths import Row
+from unspool.frontend.symbolic.copies import Copy
+from unspool.frontend.symbolic.values import (
+    ANYTHING,
+    Bound,
+    Composite,
+    Key,
+    Maybe,
+    Number,
+    Object,
+    OneOf,
+    Shared,
+    Struct,
+)
+from unspool.frontend.symbolic.views import Place, View
+from unspool.frontend.variables.state import Closure, Frame, Path, Tracer
+from unspool.ir.core import Op, Value
+from unspool.ir.types import Type
+
+Label: TypeAlias = tuple[Hashable, ...]  # A variable's name, then a way to a part of it.
+
+
+def parts(thing: Object) -> Sequence[Object]:
+    """The objects and IR values that `thing` is made of."""
+    match thing:
+        case Number():
+            return [thing.value]
+        case View():
+            return [*thing.shape, thing.tag, *thing.places]
+        case Place():
+            return [thing.base, *thing.numbers]
+        case tuple() | list():
+            return thing
+        case dict():
+            return list(thing.values())
+        case slice():
+            return [thing.start, thing.stop, thing.step]
+        case Maybe():
+            return [thing.present, thing.content]
+        case OneOf():
+            return [thing.tag, *thing.options]
+        case Shared():
+            return [thing.term]
+        case Bound():
+            return [thing.function, *thing.args, *thing.kwargs.values()]
+        case Closure():
+            return [thing.frame, *thing.defaults.values()]
+        case Composite():
+            return list(vars(thing).values())
+    return ()
+
+
+class Join(ABC):
+    """What was made since `birth`, and the values `inside`, cannot pass it as they are."""
+
+    at_loop_head = False
+
+    def __init__(self, cx: Tracer, birth: int, inside: set[Value]) -> None:
+        self.cx, self.birth, self.inside = cx, birth, inside
+        self.site = cx.site
+        self.path: Path = cx.path  # The path whose objects are being flattened.
+        self.returning = False  # Whether that path ends a trip.
+        self._sources: dict[tuple[Label, bool], list[Value]] = defaultdict(list)
+        self.views: dict[Label, list[View]] = defaultdict(list)  # Those that have arrived.
+
+    @abstractmethod
+    def keep(self, place: Place, flattening: bool) -> Place:
+        """In a kernel: the same elements, in an array that is still there after the join."""
+
+    def survives(self, thing: Object) -> bool:
+        if isinstance(thing, Value):
+            return thing not in self.inside
+        if isinstance(thing, Struct | Frame):
+            return thing.birth < self.birth or (isinstance(thing, Struct) and thing.external)
+        return all(map(self.survives, parts(thing)))
+
+    def fields(self, struct: Struct, path: Path) -> dict[str, Object]:
+        assigned = {name: v for (owner, name), v in path.variables.items() if owner is struct}
+        return {**struct.fields, **assigned}
+
+    def may_copy(self, label: Label) -> bool:
+        return (self.site, label) not in self.cx.assumptions.by_reference
+
+    def note_source(self, label: Label, view: View) -> None:
+        self._sources[label, self.returning].extend(place.base for place in view.places)
+
+    def note_merged(self, label: Label, merged: View) -> None:
+        """Remember where lengths and handles come from, for specialising the arguments."""
+        arrived = [view for view in self.views[label] if view.rank == merged.rank]
+        first_values = self.cx.first_values
+        for axis, length in enumerate(merged.shape):
+            if arrived and all(length is not view.shape[axis] for view in arrived):
+                first_values[length] = tuple(view.shape[axis] for view in arrived)
+        if merged.whole:
+            self.cx.lengths_of[merged.places[0].base] = merged.shape
+        bases = tuple(place.base for view in arrived for place in view.places)
+        first_values.update({p.base: bases for p in merged.places if p.base not in bases})
+
+    def note_conversion(self, label: Label, view: View, copy: View, filled_by: Op) -> None:
+        sources = [place.base for place in view.places]
+        self.cx.copies.append(Copy((self.site, label), copy.places[0].base, filled_by, sources))
+
+    def note_copy(self, label: Label, copy: View, filled_by: Op) -> None:
+        """The lists are shared, since the head of a loop is built before its sources are known."""
+        first, later = self._sources[label, False], self._sources[label, True]
+        handle, site = copy.places[0].base, (self.site, label)
+        if self.at_loop_head:
+            self.cx.copies.append(Copy(site, handle, filled_by, first, later))
+        else:
+            self.cx.copies.append(Copy(site, handle, filled_by, [*first, *later]))
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """An object as one path brings it to a join."""
+
+    thing: Object
+    path: Path
+    key: Key
+
+
+class Form(ABC):
+    """What some objects have in common. The rest of each is a row of IR values."""
+
+    @property
+    @abstractmethod
+    def types(self) -> Sequence[Type]: ...
+
+    @abstractmethod
+    def _flatten(self, join: Join, thing: Object) -> Row: ...
+
+    @abstractmethod
+    def build(self, join: Join, values: Iterator[Value]) -> Object: ...
+
+    def as_guess(self, first: Object) -> Form | None:
+        """This form, from an earlier trace of a loop, for a variable that now starts as `first`.
+
+        None if it holds values of that trace, which have been discarded.
+        """
+        return self
+
+    def flatten(self, join: Join, thing: Object) -> Row:
+        return [None] * len(self.types) if thing is ANYTHING else self._flatten(join, thing)

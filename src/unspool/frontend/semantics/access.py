@@ -1,0 +1,250 @@
+"""Reading and writing `thing[index]` and `thing.name`."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
+
+import numpy as np
+
+from unspool.frontend import library
+from unspool.frontend.flow import merging
+from unspool.frontend.library.shapes import rearranged
+from unspool.frontend.semantics import operators, structs, text
+from unspool.frontend.semantics.iteration import Range, as_sequence
+from unspool.frontend.symbolic.assumptions import Restart
+from unspool.frontend.symbolic.indexing import as_index, escaped, selection, slice_of, subscript
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Bound,
+    Intrinsic,
+    Lazy,
+    Number,
+    Object,
+    OneOf,
+    Shared,
+    Struct,
+    integer,
+    kind_of,
+    known_length,
+)
+from unspool.frontend.symbolic.views import Place, View, times
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.captures import adopt
+from unspool.frontend.variables.state import Tracer
+from unspool.ir import build, nodes, ops
+from unspool.ir.build import i64
+from unspool.ir.core import Op, collect, emit_all
+from unspool.ir.traverse import walk
+
+_IMMUTABLE = "keep values that change in an array, or in variables of their own"
+
+
+def _indices(cx: Tracer, index: Object) -> tuple[Object, ...]:
+    entries = as_sequence(cx, index) if isinstance(index, tuple | Struct) else None
+    return tuple(
+        objects.all_ready(cx, entry) for entry in ([index] if entries is None else entries)
+    )
+
+
+def _is_fancy(indices: Sequence[Object]) -> bool:
+    return any(
+        isinstance(i, list | tuple) or (isinstance(i, ArrayValue) and i.rank) for i in indices
+    )
+
+
+def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
+    if isinstance(container, ArrayValue):
+        indices = _indices(cx, index)
+        if _is_fancy(indices):
+            return library.gather(cx, container, indices, name)
+        view = _part(cx, container, indices, name)
+        return view if view.rank or any(i is Ellipsis for i in indices) else Number(view.at(()))
+    method = structs.special(cx, container, "__getitem__")
+    if method is not None:
+        return cx.call(method, index)
+    if isinstance(index, OneOf):
+        return merging.for_each_option(
+            cx, [index], lambda one: get_item(cx, container, one[0], name)
+        )
+    if isinstance(container, dict):
+        key = objects.constant(cx, index, f"a key of `{name}`")
+        if key not in container:
+            hint = f"its keys are {', '.join(map(repr, container))}"
+            raise cx.misuse(container, f"`{name}` has no key {key!r}", hint)
+        return container[key]
+    if isinstance(container, Range):
+        count = ops.maximum(container.count, 0)
+        if isinstance(index, slice):
+            first, step, length = slice_of(cx, index, count)
+            return Range(container.at(first), times(step, container.step), length)
+        return integer(container.at(build.index(as_index(cx, index), count, _out_of_range(name))))
+    items = as_sequence(cx, container)
+    if items is None:
+        reason = f"`{name}` is {kind_of(container)}, and cannot be indexed"
+        raise cx.misuse(container, reason, "only arrays, tuples, lists and dicts can")
+    if isinstance(index, slice):
+        bounds = objects.constant(cx, (index.start, index.stop, index.step), "a slice of a tuple")
+        assert isinstance(bounds, tuple)
+        if any(isinstance(bound, float) for bound in bounds) or bounds[2] == 0:
+            raise cx.error("this is not a valid slice", "use integers, and a step other than 0")
+        return (list if isinstance(container, list) else tuple)(items[slice(*bounds)])
+    return _item_of_sequence(cx, items, index, name)
+
+
+def _part(cx: Tracer, array: ArrayValue, indices: Sequence[Object], name: str) -> ArrayValue:
+    """Of an array expression, only the part that is asked for is computed."""
+    part = rearranged(array, *selection(cx, array, indices, name))
+    if isinstance(part, Lazy) and isinstance(array, Lazy):
+        part.stands_for = array.stands_for
+    return part
+
+
+def _out_of_range(name: str) -> nodes.Failure:
+    return nodes.Failure(
+        IndexError, f"index {{0}} is out of range for `{escaped(name)}` of length {{1}}"
+    )
+
+
+def _item_of_sequence(cx: Tracer, items: Sequence[Object], index: Object, name: str) -> Object:
+    position = as_index(cx, index, f"an index of `{name}`")
+    known = known_length(position)
+    if known is not None or not items:
+        if known is None or not -len(items) <= known < len(items):
+            cx.fail(_out_of_range(name), position, i64(len(items)))
+        return items[known]
+    if not all(isinstance(item, Number) for item in items):
+        loops = [cx.counters.get(origin) for origin in cx.origins(position)]
+        if all(loops):
+            cx.assumptions.unrolled.update(loop for loop in loops if loop)
+            raise Restart
+    position = build.index(position, i64(len(items)), _out_of_range(name))
+    return merging.choose_among(cx, position, items)
+
+
+def set_item(cx: Tracer, container: Object, index: Object, value: Object, name: str) -> None:
+    method = structs.special(cx, container, "__setitem__")
+    if method is not None:
+        cx.call(method, index, value)
+        return
+    array, indices = _writable(cx, container, name), _indices(cx, index)
+    value = objects.all_ready(cx, value)
+    if _is_fancy(indices):
+        library.scatter(cx, array, indices, value, None, name)
+    else:
+        library.assign(cx, subscript(cx, array, indices, name), value)
+
+
+def _writable(cx: Tracer, container: Object, name: str) -> View:
+    if not isinstance(container, ArrayValue):
+        reason = f"`{name}` is {kind_of(container)}, whose items compiled code cannot assign"
+        raise cx.error(reason, _IMMUTABLE)
+    view: View = cx.force(container)
+    return view
+
+
+def update_item(
+    cx: Tracer,
+    container: Object,
+    index: Object,
+    function: operators.Operator,
+    operand: Callable[[], Object],
+    name: str,
+) -> None:
+    """`container[index] += operand()`, and likewise for other operators."""
+    if not isinstance(container, ArrayValue):
+        old = get_item(cx, container, index, name)
+        new = updated(cx, old, function, operand())
+        if new is not old or isinstance(container, tuple):
+            set_item(cx, container, index, new, name)
+        return
+    array, indices = _writable(cx, container, name), _indices(cx, index)
+    if _is_fancy(indices):
+        library.scatter(cx, array, indices, objects.all_ready(cx, operand()), function, name)
+        return
+    target = subscript(cx, array, indices, name)
+    code: list[Op] = cx.new_path({}).ops
+    try:
+        with collect(code):
+            value = objects.all_ready(cx, operand())
+        # Python reads an element before it evaluates the operand, which may write it.
+        old = None if target.rank or not _writes(cx, code, target) else Number(target.at(()))
+    finally:
+        emit_all(code)
+    if old is None:
+        library.update(cx, target, function, value)
+    else:
+        library.assign(cx, target, operators.apply(cx, function, old, value))
+
+
+def _writes(cx: Tracer, code: Sequence[Op], target: View) -> bool:
+    made = {op.result for op in walk(code) if isinstance(op, nodes.Alloc)}
+    written = {op.array for op in walk(code) if isinstance(op, nodes.Write)} - made
+    return any(cx.overlaps(target, View((), (Place(base, ()),))) for base in written)
+
+
+def updated(cx: Tracer, old: Object, function: operators.Operator, operand: Object) -> Object:
+    """What `old += operand` leaves in its variable."""
+    old = old if isinstance(old, Shared) else objects.ready(cx, old)
+    if isinstance(old, View):
+        library.update(cx, old, function, objects.all_ready(cx, operand))
+        return old
+    if isinstance(old, list):
+        raise cx.error("compiled code cannot change a list", _IMMUTABLE)
+    method = structs.special(cx, old, operators.method_name(function, "i"))
+    return (
+        operators.apply(cx, function, old, operand) if method is None else cx.call(method, operand)
+    )
+
+
+def get_attribute(cx: Tracer, owner: Object, name: str) -> Object:
+    if isinstance(owner, Struct):
+        return structs.attribute(cx, owner, name)
+    if isinstance(owner, structs.Parent):
+        return owner.attribute(cx, name)
+    attribute, method = library.attribute(owner, name), library.method(owner, name)
+    if attribute is not None:
+        return adopt(cx, attribute(cx, owner))
+    if method is not None:
+        return Bound(method, (owner,))
+    if isinstance(owner, dict) and name in _DICT_METHODS:
+        return Intrinsic(functools.partial(_DICT_METHODS[name], owner))
+    if isinstance(owner, str) and name == "format":
+        return Intrinsic(functools.partial(text.formatted, owner))
+    if isinstance(owner, OneOf):
+        return merging.for_each_option(cx, [owner], lambda one: get_attribute(cx, one[0], name))
+    is_namespace = isinstance(owner, ModuleType | type | FunctionType)
+    if is_namespace and hasattr(owner, name):
+        return objects.bound(cx, cx.captures.attribute(owner, name), name)
+    if isinstance(owner, _PLAIN) and hasattr(owner, name):
+        return adopt(cx, getattr(owner, name))
+    if isinstance(owner, list | dict):
+        raise cx.error(f"compiled code cannot use `.{name}` of {kind_of(owner)}", _IMMUTABLE)
+    subject = f"`{owner.__name__}`" if is_namespace else kind_of(owner)
+    reason = f"{subject} has no attribute `{name}` in compiled code"
+    hint = "the manual's page on the language lists what is supported"
+    if isinstance(owner, Number | ArrayValue) and hasattr(np.ndarray, name):
+        raise cx.error(reason, hint)
+    raise cx.misuse(owner, reason, hint)
+
+
+_PLAIN = (np.dtype, np.finfo, np.iinfo, np.ufunc, enum.Enum, range, type(sys.float_info))
+
+_DICT_METHODS: dict[str, Callable[..., Object]] = {
+    "keys": lambda table, cx: adopt(cx, tuple(table)),
+    "values": lambda table, cx: tuple(table.values()),
+    "items": lambda table, cx: tuple((adopt(cx, key), item) for key, item in table.items()),
+    "get": lambda table, cx, key, default=None: table.get(
+        objects.constant(cx, key, "a key"), default
+    ),
+}
+
+
+def set_attribute(cx: Tracer, owner: Object, name: str, value: Object) -> None:
+    if not isinstance(owner, Struct):
+        reason = f"compiled code cannot assign to an attribute of {kind_of(owner)}"
+        raise cx.error(reason, "keep the value in a variable or an array, or return it")
+    structs.assign(cx, owner, name, value)

@@ -1,0 +1,206 @@
+"""Deciding what a call means: an intrinsic, a library function, a constructor or inlined Python."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import FunctionType, MethodType
+
+from unspool.errors import CompileError
+from unspool.frontend import library
+from unspool.frontend.flow.merging import choose_among
+from unspool.frontend.library.registry import Entry
+from unspool.frontend.semantics import custom, operators, structs
+from unspool.frontend.semantics.inlining import arguments_of, inline
+from unspool.frontend.semantics.intrinsics import INTRINSICS
+from unspool.frontend.semantics.iteration import Items, Range, listed
+from unspool.frontend.symbolic.context import ArgumentError
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Bound,
+    Intrinsic,
+    Lazy,
+    Number,
+    Object,
+    OneOf,
+    Shared,
+    Struct,
+    kind_of,
+    known_length,
+)
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.captures import adopt
+from unspool.frontend.variables.reductions import combine
+from unspool.frontend.variables.state import Closure, Tracer
+from unspool.ir import ops
+from unspool.ir.types import I64
+from unspool.language import RULE_ATTRIBUTE
+
+_OPERATORS = frozenset(operators.FUNCTIONS.values())
+_PROTOCOLS: Mapping[Hashable, str] = {abs: "__abs__", float: "__float__", int: "__int__"}
+_NUMERICAL_PACKAGES = {"numpy", "scipy", "torch", "jax", "pandas"}
+_STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
+
+
+def is_builtin(function: Object) -> bool:
+    """Whether the compiler implements `function`, which then runs none of the user's code."""
+    return isinstance(function, Entry) or library.lookup(function) is not None
+
+
+def call(
+    cx: Tracer, function: Object, args: Sequence[Object], kwargs: Mapping[str, Object]
+) -> Object:
+    function = objects.ready(cx, function)
+    if isinstance(function, OneOf):
+        return choose_among(cx, function.tag, function.options, lambda f: call(cx, f, args, kwargs))
+    if isinstance(function, MethodType | functools.partial):
+        function = cx.captures.held(function, "function")
+    if isinstance(function, Bound):
+        return call(cx, function.function, (*function.args, *args), {**function.kwargs, **kwargs})
+    if isinstance(function, Intrinsic):
+        return _call_intrinsic(cx, function.implementation, "this function", args, kwargs)
+    hashable = isinstance(function, Hashable) and not isinstance(function, Closure | tuple)
+    if hashable and function in INTRINSICS:
+        return _call_intrinsic(cx, INTRINSICS[function], f"`{function.__name__}`", args, kwargs)
+    if hashable and function in _OPERATORS and args and not kwargs:
+        return operators.apply(cx, function, *args)
+    if is_builtin(function):
+        return _call_library(cx, function, args, kwargs)
+    if isinstance(function, custom.Ruled):
+        return _call_ruled(cx, function.helper, function.rule, args, kwargs)
+    decorated, helper, rule = getattr(function, RULE_ATTRIBUTE, (None, None, None))
+    if decorated is function and rule is not None:
+        return _call_ruled(cx, helper, rule, args, kwargs)
+    return _call_python(cx, function, args, kwargs)
+
+
+def _call_ruled(
+    cx: Tracer, helper: Object, rule: Object, args: Sequence[Object], kwargs: Mapping[str, Object]
+) -> Object:
+    """The rule is given every parameter of the helper in order, defaults included."""
+    # A rule that calls its own helper needs the rule again, once for each further derivative.
+    depth = cx.rules.count(helper)
+    if depth >= 2 and depth >= cx.order:
+        return call(cx, helper, args, kwargs)
+    plain = getattr(helper, "__unspool_inline__", helper)
+    if not isinstance(plain, FunctionType | Closure):
+        raise cx.error("only a Python function can have a custom gradient", "wrap it in one")
+    name, given, keyword_only = arguments_of(cx, plain, args, kwargs)
+
+    def run(*things: Object) -> Object:
+        count = len(things) - len(keyword_only)
+        return inline(
+            cx, plain, things[:count], dict(zip(keyword_only, things[count:], strict=True))
+        )
+
+    def run_rule(*things: Object) -> Object:
+        cx.rules.append(helper)
+        try:
+            return call(cx, rule, things, {})
+        finally:
+            cx.rules.pop()
+
+    return custom.call_with_rule(cx, name, run, run_rule, given)
+
+
+def _call_intrinsic(
+    cx: Tracer,
+    implementation: Callable[..., Object],
+    name: str,
+    args: Sequence[Object],
+    kwargs: Mapping[str, Object],
+) -> Object:
+    try:
+        inspect.signature(implementation).bind(cx, *args, **kwargs)
+    except TypeError as mismatch:
+        hint = "check its arguments against Python's documentation"
+        raise cx.error(f"compiled code cannot call {name} like this: {mismatch}", hint) from None
+    passes_on = implementation in (structs.initialise, structs.replaced)
+    things = args if passes_on else [objects.all_ready(cx, thing) for thing in args]
+    return adopt(cx, implementation(cx, *things, **kwargs))
+
+
+def _call_library(
+    cx: Tracer, function: Object, args: Sequence[Object], kwargs: Mapping[str, Object]
+) -> Object:
+    if any(isinstance(thing, Shared) for thing in args) and not kwargs:
+        return combine(
+            cx, function, [x if isinstance(x, Shared) else objects.ready(cx, x) for x in args]
+        )
+    if function is bool and len(args) == 1:
+        return Number(operators.truth(cx, args[0]), weak=True)
+    things = [_plain(cx, thing) for thing in args]
+    options = {name: _plain(cx, thing) for name, thing in kwargs.items()}
+    method = len(things) == 1 and structs.special(cx, things[0], _PROTOCOLS.get(function, ""))
+    if method:
+        return cx.call(method)
+    entry = function if isinstance(function, Entry) else library.lookup(function)
+    assert entry is not None
+    try:
+        return adopt(cx, entry(cx, *things, **options))
+    except CompileError as error:
+        reason, hint = str(error).partition("\n")[0], str(error).partition("\nhint: ")[2]
+        for thing in things[:1]:
+            blame = cx.misuse(thing, reason, hint or "pass a number or an array")
+            misfit = isinstance(thing, str | Struct | dict) or _is_math_on_array(function, thing)
+            if misfit and isinstance(blame, ArgumentError):
+                raise blame from None
+        raise
+
+
+def _is_math_on_array(function: Object, thing: Object) -> bool:
+    return isinstance(thing, ArrayValue) and getattr(function, "__module__", None) == "math"
+
+
+def _plain(cx: Tracer, thing: Object) -> Object:
+    """The library knows numbers, arrays, tuples and lists."""
+    thing = objects.ready(cx, thing)
+    if isinstance(thing, OneOf):
+        raise cx.error(f"this function cannot take {kind_of(thing)}", "call it in each branch")
+    if structs.is_named_tuple(thing):
+        thing = tuple(listed(cx, thing))
+    if isinstance(thing, Range) and known_length(thing.count) is None:
+        span = thing
+        return Lazy([ops.maximum(span.count, 0)], I64, lambda at: span.at(at[0]))
+    if isinstance(thing, Items | Range | range):
+        thing = listed(cx, thing)
+    return (
+        type(thing)(_plain(cx, item) for item in thing) if type(thing) in (tuple, list) else thing
+    )
+
+
+def _call_python(
+    cx: Tracer, function: Object, args: Sequence[Object], kwargs: Mapping[str, Object]
+) -> Object:
+    if isinstance(function, Closure):
+        return inline(cx, function, args, kwargs)
+    if isinstance(function, FunctionType) and not _is_foreign(function):
+        return inline(cx, function, args, kwargs)
+    method = structs.special(cx, function, "__call__")
+    if method is not None:
+        return call(cx, method, args, kwargs)
+    if hasattr(type(function), "__unspool_inline__"):
+        if function.__unspool_inline__ is None:
+            raise cx.error("compiled code cannot call a derivative", "call it from Python")
+        return call(cx, function.__unspool_inline__, args, kwargs)
+    if isinstance(function, type) and structs.can_construct(function):
+        return structs.construct(cx, function, args, kwargs)
+    if not callable(function):
+        raise cx.misuse(function, f"{kind_of(function)} cannot be called", "call a function")
+    module = getattr(function, "__module__", None)
+    name = getattr(function, "__name__", type(function).__name__)
+    raise cx.error(
+        f"compiled code cannot call `{name}`" + (f" of `{module}`" if module else ""),
+        "write it in Python from the functions that the manual's page on the language lists, "
+        "or call it outside the compiled function and pass in its result",
+    )
+
+
+def _is_foreign(function: FunctionType) -> bool:
+    """Whether it belongs to a library whose inner workings would only give confusing errors."""
+    file = function.__code__.co_filename
+    standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    return standard or file.startswith("<frozen") or package in _NUMERICAL_PACKAGES

@@ -1,0 +1,177 @@
+"""The functions that act on the front end's own objects: ranges, tuples, structs and text."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import itertools
+import numbers
+import typing
+from collections.abc import Callable, Hashable, Mapping
+
+import numpy as np
+
+from unspool import language
+from unspool.frontend.semantics import access, custom, iteration, structs, text
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Bound,
+    Intrinsic,
+    Number,
+    Object,
+    OneOf,
+    Struct,
+    integer,
+    kind_of,
+)
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.state import Closure, Tracer
+from unspool.ir import ops
+
+
+def _len(cx: Tracer, thing: Object, /) -> Object:
+    method = structs.special(cx, thing, "__len__")
+    if method is not None:
+        return cx.call(method)
+    if isinstance(thing, ArrayValue) and thing.rank:
+        return integer(thing.shape[0])
+    if isinstance(thing, iteration.Range):
+        return integer(ops.maximum(thing.count, 0))
+    items = thing if isinstance(thing, range) else iteration.as_sequence(cx, thing)
+    if items is None:
+        raise cx.misuse(thing, f"{kind_of(thing)} has no `len`", "only arrays and sequences have")
+    return integer(len(items))
+
+
+def _type(cx: Tracer, thing: Object, /) -> type:
+    if isinstance(thing, Number):
+        python = {"b": bool, "f": float}.get(thing.type.kind, int)
+        return python if thing.weak else thing.type.dtype.type
+    if isinstance(thing, OneOf):
+        raise cx.error(f"the type of {kind_of(thing)} is not known", "test it in each branch")
+    if isinstance(thing, Closure | Bound | Intrinsic):
+        return type(_type)
+    for kind, cls in ((ArrayValue, np.ndarray), (iteration.Range, range), (text.Text, str)):
+        if isinstance(thing, kind):
+            return cls
+    return thing.cls if isinstance(thing, Struct) else type(thing)
+
+
+def _isinstance(cx: Tracer, thing: Object, classes: Object, /) -> bool:
+    try:
+        return issubclass(_type(cx, thing), classes)
+    except TypeError as refusal:
+        raise cx.error(str(refusal), "give `isinstance` a class, or a tuple of them") from None
+
+
+def _hasattr(cx: Tracer, thing: Object, name: Object, /) -> bool:
+    key = str(objects.constant(cx, name, "the name of an attribute"))
+    if isinstance(thing, Struct) and (key in thing.fields or (thing, key) in cx.path.variables):
+        return True
+    return hasattr(_type(cx, thing), key)
+
+
+def _getattr(cx: Tracer, thing: Object, name: Object, /, *default: Object) -> Object:
+    if default and isinstance(thing, Struct) and not _hasattr(cx, thing, name):
+        return default[0]
+    return access.get_attribute(
+        cx, thing, str(objects.constant(cx, name, "the name of an attribute"))
+    )
+
+
+def _print(
+    cx: Tracer, *things: Object, sep: Object = " ", end: Object = "\n", flush: Object = False
+) -> None:
+    text.write(cx, text.Text(((text.joined(things, sep), ""), (end, ""))))
+
+
+def _sequence(cls: type, cx: Tracer, iterable: Object = (), /) -> Object:
+    return cls(objects.storable(cx, item) for item in iteration.listed(cx, iterable))
+
+
+def _dict(cx: Tracer, table: Object = (), /, **items: Object) -> Object:
+    pairs = table.items() if isinstance(table, dict) else iteration.listed(cx, table)
+    first = {objects.constant(cx, key, "a key"): item for key, item in pairs}
+    return {key: objects.storable(cx, item) for key, item in (first | items).items()}
+
+
+def _super(cx: Tracer) -> structs.Parent:
+    function, code = cx.frame.function, cx.frame.function.__code__
+    if "__class__" not in code.co_freevars or cx.frame.parent is not None:
+        raise cx.error("`super()` stands outside a method", "call the base's function by its name")
+    struct = cx.path.variables[cx.frame, code.co_varnames[0]]
+    return structs.Parent(cx.captures.name(function, "__class__"), struct)
+
+
+def _copy(cx: Tracer, thing: Object, /) -> Object:
+    if isinstance(thing, Struct):
+        return Struct(thing.cls, structs.fields(cx, thing))
+    return cx.copy(thing) if isinstance(thing, ArrayValue) else thing
+
+
+def _set_field(cx: Tracer, struct: Object, name: Object, value: Object, /) -> None:
+    if not isinstance(struct, Struct):
+        access.set_attribute(cx, struct, name, value)
+    structs.set_field(cx, struct, str(objects.constant(cx, name, "the name of a field")), value)
+
+
+def _partial(cx: Tracer, function: Object, /, *args: Object, **kwargs: Object) -> Bound:
+    kept = {name: objects.storable(cx, thing) for name, thing in kwargs.items()}
+    return Bound(function, objects.storable(cx, args), kept)
+
+
+def _reduce(cx: Tracer, function: Object, iterable: Object, /, *initial: Object) -> Object:
+    items = [*initial, *iteration.listed(cx, iterable)]
+    if not items:
+        raise cx.error("`reduce` is given nothing to reduce", "give it an initial value")
+    return functools.reduce(lambda a, b: cx.force(cx.call(function, a, b)), items)
+
+
+def _slice(cx: Tracer, *bounds: Object) -> slice:
+    if not 1 <= len(bounds) <= 3:
+        raise cx.error("a slice takes one, two or three bounds", "write `slice(start, stop, step)`")
+    return slice(*bounds)
+
+
+INTRINSICS: Mapping[Hashable, Callable[..., Object]] = {
+    len: _len,
+    range: iteration.make_range,
+    iter: iteration.items_of,
+    enumerate: iteration.enumerated,
+    zip: iteration.zipped,
+    reversed: iteration.backwards,
+    map: iteration.mapped,
+    itertools.product: iteration.product,
+    itertools.count: iteration.counted,
+    itertools.combinations: functools.partial(iteration.selections, itertools.combinations),
+    itertools.permutations: functools.partial(iteration.selections, itertools.permutations),
+    np.ndenumerate: iteration.indexed_elements,
+    np.ndindex: iteration.grid_indices,
+    tuple: functools.partial(_sequence, tuple),
+    list: functools.partial(_sequence, list),
+    dict: _dict,
+    slice: _slice,
+    type: _type,
+    isinstance: _isinstance,
+    callable: lambda cx, thing, /: "__call__" in dir(_type(cx, thing)),
+    np.isscalar: lambda cx, thing, /: issubclass(
+        _type(cx, thing), numbers.Number | np.generic | str
+    ),
+    hasattr: _hasattr,
+    getattr: _getattr,
+    super: _super,
+    print: _print,
+    str: lambda cx, thing, /: text.Text(((thing, ""),)),
+    copy.copy: _copy,
+    object.__setattr__: _set_field,
+    dataclasses.replace: structs.replaced,
+    functools.partial: _partial,
+    functools.reduce: _reduce,
+    typing.cast: lambda cx, type, thing, /: thing,
+    language.parallel: iteration.make_grid,
+    language.stop_gradient: custom.stop_gradient,
+    language.custom_gradient: lambda cx, rule: Intrinsic(
+        lambda _, helper: custom.Ruled(helper, rule)
+    ),
+}

@@ -1,0 +1,235 @@
+"""What `for` can run over: ranges, grids, arrays, tuples, and combinations of these."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from unspool.frontend import library
+from unspool.frontend.semantics import structs
+from unspool.frontend.symbolic.indexing import as_index, steps
+from unspool.frontend.symbolic.linear import difference
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Composite,
+    Number,
+    Object,
+    integer,
+    kind_of,
+    known_length,
+)
+from unspool.frontend.symbolic.views import ONE, ZERO, View, minus, plus, times
+from unspool.frontend.variables.captures import adopt
+from unspool.frontend.variables.objects import Transient, constant
+from unspool.frontend.variables.state import Tracer
+from unspool.ir import build, nodes, ops
+from unspool.ir.build import i64
+from unspool.ir.core import FALSE, Const, Value
+
+MOST_UNROLLED = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Range(Composite):
+    """A negative `count` means none."""
+
+    start: Value
+    step: Value
+    count: Value
+
+    def at(self, k: Value) -> Value:
+        return plus(self.start, times(k, self.step))
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Composite):
+    """The result of `parallel`."""
+
+    ranges: tuple[Range, ...]
+    gives_tuples: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Items(Transient):
+    """Items by position. If there are at `most` so many, positions must be literals."""
+
+    count: Value
+    at: Callable[[Value], Object]
+    most: int | None = None
+
+
+def make_range(cx: Tracer, *bounds: Object) -> Range:
+    if not 1 <= len(bounds) <= 3:
+        raise cx.error(
+            "a range takes one, two or three integers", "write `range(start, stop, step)`"
+        )
+    values = [as_index(cx, bound, "a bound of a range") for bound in bounds]
+    start, stop, step = [ZERO, values[0], ONE] if len(values) == 1 else [*values, ONE][:3]
+    failure = nodes.Failure(ValueError, "range() arg 3 must not be zero", "give it another step")
+    build.check(ops.ne(step, 0), failure)
+    known = difference(stop, start, cx.definitions)
+    span = minus(stop, start) if known is None else i64(known)
+    if isinstance(step, Const):
+        return Range(start, step, steps(span, step) if step.value > 0 else steps(-span, -step))
+    return Range(start, step, steps(ops.select(step > 0, span, -span), ops.absolute(step)))
+
+
+def make_grid(cx: Tracer, *bounds: Object) -> Grid:
+    if len(bounds) == 1 and isinstance(bounds[0], tuple):
+        return Grid(tuple(make_range(cx, extent) for extent in bounds[0]), True)
+    return Grid((make_range(cx, *bounds),), False)
+
+
+def as_sequence(cx: Tracer, thing: Object) -> Sequence[Object] | None:
+    """The items of a tuple or the like, whose length is part of its type."""
+    if structs.is_named_tuple(thing):
+        return list(structs.fields(cx, thing).values())
+    if isinstance(thing, tuple | list):
+        return thing
+    return [adopt(cx, key) for key in thing] if isinstance(thing, dict) else None
+
+
+def items_of(cx: Tracer, thing: Object) -> Items:
+    sequence = as_sequence(cx, thing)
+    if sequence is not None:
+        return Items(i64(len(sequence)), lambda k: sequence[known_length(k) or 0], len(sequence))
+    if isinstance(thing, range):
+        thing = make_range(cx, *adopt(cx, (thing.start, thing.stop, thing.step)))
+    if isinstance(thing, Range):
+        return Items(thing.count, lambda k: integer(thing.at(k)))
+    if isinstance(thing, ArrayValue) and thing.rank:
+        view: View = cx.force(thing)
+        return Items(view.shape[0], view.item if view.rank > 1 else lambda k: Number(view.at([k])))
+    if isinstance(thing, Items):
+        return thing
+    method = structs.special(cx, thing, "__iter__")
+    if method is not None:
+        return items_of(cx, cx.call(method))
+    if isinstance(thing, Grid):
+        raise cx.error("`parallel` must stand alone in a `for`", "write `for i in parallel(n):`")
+    hint = "loop over a `range`, an array or a tuple"
+    raise cx.misuse(thing, f"cannot iterate over {kind_of(thing)}", hint)
+
+
+def listed(cx: Tracer, thing: Object) -> list[Object]:
+    """All the items, whose number must be known while compiling."""
+    items = items_of(cx, thing)
+    cx.specialise([items.count], MOST_UNROLLED if items.most is not None else 16)
+    count = known_length(items.count)
+    if count is None or count > max(MOST_UNROLLED, items.most or 0):
+        reason = f"the number of items must be known while compiling, and at most {MOST_UNROLLED}"
+        raise cx.error(reason, "keep them in an array, and fill it with a `for` loop")
+    return [items.at(i64(k)) for k in range(count)]
+
+
+def unpacked(cx: Tracer, thing: Object, wanted: int) -> list[Object]:
+    items = items_of(cx, thing)
+    count = known_length(items.count)
+    if count is not None and max(count, 0) != wanted:
+        reason = f"cannot unpack {count} values into {wanted} names"
+        raise cx.misuse(_measured(cx, thing), reason, "give one name for each value")
+    failure = nodes.Failure(ValueError, f"cannot unpack {{0}} values into {wanted} names")
+    build.check(ops.eq(ops.maximum(items.count, 0), wanted), failure, items.count)
+    return [items.at(i64(k)) for k in range(wanted)]
+
+
+def _measured(cx: Tracer, thing: Object) -> Object:
+    """The argument whose `.shape` is `thing`, if there is one, and otherwise `thing`."""
+    arrays = (array for _, array in cx.passed if isinstance(array, View))
+    is_tuple = isinstance(thing, tuple)
+    return next((a for a in arrays if is_tuple and thing == tuple(map(integer, a.shape))), thing)
+
+
+def enumerated(cx: Tracer, iterable: Object, start: Object = 0) -> Items:
+    items, first = (
+        items_of(cx, iterable),
+        as_index(cx, adopt(cx, start), "the start of `enumerate`"),
+    )
+    return Items(items.count, lambda k: (integer(plus(first, k)), items.at(k)), items.most)
+
+
+def zipped(cx: Tracer, *iterables: Object, strict: Object = False) -> Items:
+    every = [items_of(cx, iterable) for iterable in iterables]
+    counts = list(dict.fromkeys(items.count for items in every)) or [ZERO]
+    is_strict = library.truth(cx, strict)
+    for count in counts[1:] if is_strict is not FALSE else ():
+        equal = ops.eq(ops.maximum(count, 0), ops.maximum(counts[0], 0))
+        failure = nodes.Failure(ValueError, "zip() arguments have the lengths {0} and {1}")
+        build.check(equal | ~is_strict, failure, counts[0], count)
+    most = min((items.most for items in every if items.most is not None), default=None)
+    return Items(
+        functools.reduce(ops.minimum, counts), lambda k: tuple(i.at(k) for i in every), most
+    )
+
+
+def backwards(cx: Tracer, sequence: Object) -> Items:
+    if isinstance(sequence, Items):
+        raise cx.error("an iterator cannot be reversed", "reverse what it runs over")
+    items = items_of(cx, sequence)
+    last = items.count - 1
+    return Items(items.count, lambda k: items.at(last - k), items.most)
+
+
+def mapped(cx: Tracer, function: Object, *iterables: Object) -> Items:
+    items = zipped(cx, *iterables)
+    return Items(items.count, lambda k: cx.force(cx.call(function, *items.at(k))), items.most)
+
+
+def product(cx: Tracer, *iterables: Object, repeat: Object = 1) -> Items:
+    """One loop over all the combinations, the last changing fastest."""
+    copies = adopt(cx, repeat).known
+    if copies is None:
+        raise cx.error("`repeat` must be known while compiling", "write it as a literal")
+    # Python takes all the items before the first trip, so later writes must not show.
+    taken = [cx.copy(it) if isinstance(it, View) and it.rank == 1 else it for it in iterables]
+    every = [items_of(cx, iterable) for iterable in taken] * copies
+    counts = [ops.maximum(items.count, 0) for items in every]
+
+    def at(k: Value) -> Object:
+        found = []
+        for items, count in zip(every[::-1], counts[::-1], strict=True):
+            found.append(items.at(k % count))
+            k = k // count
+        return tuple(found[::-1])
+
+    total = build.product(counts)
+    if all(items.most is None for items in every):
+        return Items(total, at)
+    if known_length(total) is None:
+        raise cx.error("a product mixes a tuple with a run-time range", "nest two `for` loops")
+    return Items(total, at, known_length(total))
+
+
+def grid_indices(cx: Tracer, *shape: Object) -> Items:
+    lengths = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    return product(cx, *(make_range(cx, length) for length in lengths))
+
+
+def indexed_elements(cx: Tracer, array: Object) -> Items:
+    view: View = cx.force(cx.call(np.asarray, array))
+    indices = grid_indices(cx, *map(integer, view.shape))
+
+    def at(k: Value) -> Object:
+        index = indices.at(k)
+        return index, Number(view.at([number.value for number in index]))
+
+    return Items(indices.count, at)
+
+
+def counted(cx: Tracer, start: Object = 0, step: Object = 1) -> Items:
+    first, stride = (as_index(cx, adopt(cx, x), "an argument of `count`") for x in (start, step))
+    return items_of(cx, Range(first, stride, i64(nodes.ENDLESS)))
+
+
+def selections(
+    choose: Callable[..., Iterable[Object]], cx: Tracer, iterable: Object, r: Object = None
+) -> Items:
+    every = choose(listed(cx, iterable), constant(cx, r, "the number to choose"))
+    found = list(itertools.islice(every, MOST_UNROLLED + 1))
+    if len(found) > MOST_UNROLLED:
+        raise cx.error(f"there are more than {MOST_UNROLLED} selections", "nest `for` loops")
+    return items_of(cx, found)

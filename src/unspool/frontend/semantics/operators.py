@@ -1,0 +1,245 @@
+"""Operators on everything that is not a number or an array. The library has those."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from unspool.frontend import library
+from unspool.frontend.flow.merging import for_each_option
+from unspool.frontend.semantics import structs
+from unspool.frontend.semantics.iteration import Range, as_sequence
+from unspool.frontend.semantics.text import Text, percent_formatted
+from unspool.frontend.symbolic.indexing import as_index
+from unspool.frontend.symbolic.values import (
+    ANYTHING,
+    ArrayValue,
+    Composite,
+    Maybe,
+    Number,
+    Object,
+    OneOf,
+    Shared,
+    Struct,
+    kind_of,
+)
+from unspool.frontend.symbolic.views import View
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.captures import adopt
+from unspool.frontend.variables.reductions import combine
+from unspool.frontend.variables.state import Tracer
+from unspool.ir import ops
+from unspool.ir.core import FALSE, TRUE, Value, const
+from unspool.ir.types import BOOL
+
+Operator = Callable[..., Any]
+
+FUNCTIONS: Mapping[type[ast.AST], Operator] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+_GROWING = (operator.add, operator.sub, operator.mul, operator.pow, operator.lshift, operator.neg)
+
+
+def method_name(function: Operator, prefix: str = "") -> str:
+    return f"__{prefix}{function.__name__.rstrip('_')}__"
+
+
+def truth(cx: Tracer, thing: Object) -> Value:
+    if isinstance(thing, Maybe):
+        if thing.content is ANYTHING or not isinstance(thing.content, Number | Struct | tuple):
+            return (
+                thing.present if thing.content is ANYTHING else truth(cx, objects.ready(cx, thing))
+            )
+        return thing.present & truth(cx, thing.content)
+    thing = objects.ready(cx, thing)
+    method = structs.special(cx, thing, "__bool__") or structs.special(cx, thing, "__len__")
+    if method is not None:
+        return truth(cx, cx.call(method))
+    if isinstance(thing, Range):
+        return thing.count > 0
+    if isinstance(thing, OneOf):
+        outcome: Number = for_each_option(cx, [thing], lambda one: Number(truth(cx, one[0])))
+        return outcome.value
+    return library.truth(cx, thing)
+
+
+def apply(cx: Tracer, function: Operator, *operands: Object) -> Object:
+    if any(isinstance(operand, Shared) for operand in operands):
+        others = [x if isinstance(x, Shared) else objects.ready(cx, x) for x in operands]
+        return combine(cx, function, others)
+    operands = tuple(objects.ready(cx, operand) for operand in operands)
+    exact = _exactly(cx, function, operands)
+    if exact is not None:
+        return exact
+    numeric = [isinstance(operand, Number | ArrayValue) for operand in operands]
+    if not all(numeric):
+        special = _overloaded(cx, function, operands)
+        if special is not NotImplemented:
+            return special
+        operands = tuple(_numeric(cx, function, operand, operands) for operand in operands)
+    implementation = library.lookup(function)
+    assert implementation is not None
+    return implementation(cx, *operands)
+
+
+def _exactly(cx: Tracer, function: Operator, operands: tuple[Object, ...]) -> Object | None:
+    """Python's arithmetic on literal ints, since `2**64 - 1` passes beyond 64 bits on its way."""
+    values = [x.known if isinstance(x, Number) and x.weak else x for x in operands]
+    beyond = any(type(operand) is int for operand in operands)
+    if not all(type(value) is int for value in values) or not (beyond or function in _GROWING):
+        return None
+    if function in (operator.pow, operator.lshift) and not 0 <= values[1] <= 1100:
+        return None
+    try:
+        return adopt(cx, function(*values))
+    except (ArithmeticError, ValueError, TypeError):
+        return None
+
+
+def _numeric(cx: Tracer, function: Operator, operand: Object, every: tuple[Object, ...]) -> Object:
+    if type(operand) is int:
+        types = [x.type if isinstance(x, Number) else getattr(x, "element", BOOL) for x in every]
+        inexact = function is operator.truediv or any(type.is_float for type in types)
+        return cx.literal(float(operand) if inexact and operand.bit_length() < 1024 else operand)
+    beside_array = any(isinstance(other, ArrayValue) for other in every)
+    if isinstance(operand, tuple | list) and beside_array:
+        return objects.all_ready(cx, operand)
+    if isinstance(operand, Number | ArrayValue):
+        return operand
+    kinds = " and ".join(map(kind_of, every))
+    reason = f"`{method_name(function)}` is not defined on {kinds}"
+    raise cx.misuse(operand, reason, "operators need numbers or NumPy arrays")
+
+
+def _overloaded(cx: Tracer, function: Operator, operands: tuple[Object, ...]) -> Object:
+    name = method_name(function)
+    mirrored = _MIRRORED.get(function.__name__)
+    reflected = f"__{mirrored}__" if mirrored else method_name(function, "r")
+    attempts = [(name, operands), (reflected, operands[::-1])][: len(operands)]
+    for attempt, (owner, *rest) in attempts:
+        method = structs.special(cx, owner, attempt)
+        result = NotImplemented if method is None else cx.call(method, *rest)
+        if result is not NotImplemented:
+            return result
+    with_array = any(isinstance(operand, ArrayValue) for operand in operands)
+    if len(operands) == 1 or (with_array and not isinstance(operands[0], str)):
+        return NotImplemented
+    if function in (operator.eq, operator.ne):
+        equal = _equal(cx, *operands)
+        return Number(equal if function is operator.eq else ~equal, weak=True)
+    return _on_sequences(cx, function, *operands)
+
+
+def _on_sequences(cx: Tracer, function: Operator, a: Object, b: Object) -> Object:
+    if function is operator.add and type(a) is type(b) and isinstance(a, tuple | list | str):
+        return a + b
+    if function is operator.add and isinstance(a, str | Text) and isinstance(b, str | Text):
+        return Text(((a, ""), (b, "")))
+    if function is operator.mod and isinstance(a, str):
+        return percent_formatted(cx, a, b if isinstance(b, tuple) else (b,))
+    if function is operator.mul and isinstance(b, tuple | list | str):
+        a, b = b, a
+    if function is operator.mul and isinstance(a, tuple | list | str) and isinstance(b, Number):
+        times = objects.constant(cx, b, "the number of repeats")
+        if isinstance(times, int) and len(a) * times <= 4096:
+            return a * times
+    return NotImplemented
+
+
+def _equal(cx: Tracer, a: Object, b: Object) -> Value:
+    if isinstance(a, Number | ArrayValue) and isinstance(b, Number | ArrayValue):
+        return truth(cx, apply(cx, operator.eq, a, b))
+    if isinstance(a, OneOf) or isinstance(b, OneOf):
+        return truth(cx, compare(cx, ast.Eq(), a, b))
+    if isinstance(a, Number) or isinstance(b, Number):
+        if isinstance(a, tuple | list) or isinstance(b, tuple | list):
+            raise cx.error("a number is compared with a sequence", "compare it with one item")
+        return FALSE
+    left, right = (None if isinstance(x, dict) else as_sequence(cx, x) for x in (a, b))
+    if left is not None and right is not None:
+        if len(left) != len(right) or isinstance(a, list) != isinstance(b, list):
+            return FALSE
+        pairs = zip(left, right, strict=True)
+        return functools.reduce(
+            operator.and_, (truth(cx, apply(cx, operator.eq, *p)) for p in pairs), TRUE
+        )
+    if a is not None and b is not None:
+        for thing in (a, b):
+            if isinstance(thing, Struct | Composite | dict):
+                raise cx.error(f"{kind_of(thing)} cannot be compared", "compare its parts")
+    return const(BOOL, a == b)
+
+
+def identical(cx: Tracer, a: Object, b: Object) -> Value:
+    if a is None:
+        a, b = b, a
+    if isinstance(a, Maybe) and b is None:
+        return ~a.present
+    a, b = objects.ready(cx, a), objects.ready(cx, b)
+    if isinstance(a, OneOf) or isinstance(b, OneOf):
+        return truth(cx, compare(cx, ast.Is(), a, b))
+    if isinstance(a, Number) and isinstance(b, Number) and BOOL in (a.type, b.type):
+        both_bools = a.weak and b.weak and a.type is b.type
+        return ops.eq(a.value, b.value) if both_bools else FALSE
+    uncertain = type(a) is type(b) and isinstance(a, Number | View | Struct | tuple | list | dict)
+    if uncertain and a is not b:
+        reason = f"compiled code cannot tell whether {kind_of(a)} is another"
+        raise cx.error(reason, "compare values with `==`, or keep a flag")
+    return const(BOOL, a is b)
+
+
+def contains(cx: Tracer, item: Object, container: Object) -> Value:
+    if isinstance(container, ArrayValue):
+        return truth(cx, cx.call(np.any, apply(cx, operator.eq, container, item)))
+    if isinstance(container, Range) and isinstance(item, Number) and item.type.is_integer:
+        offset = as_index(cx, item) - container.start
+        k = offset // container.step
+        return ops.eq(k * container.step, offset) & (k >= 0) & (k < container.count)
+    if isinstance(container, str) and isinstance(item, str):
+        return const(BOOL, item in container)
+    items = as_sequence(cx, container)
+    if items is None:
+        raise cx.error(f"`in` is not supported on {kind_of(container)}", "use a tuple")
+    matches = (truth(cx, apply(cx, operator.eq, item, other)) for other in items)
+    return functools.reduce(operator.or_, matches, FALSE)
+
+
+def compare(cx: Tracer, op: ast.cmpop, a: Object, b: Object) -> Object:
+    return for_each_option(cx, (a, b), lambda pair: _compare(cx, op, *pair))
+
+
+def _compare(cx: Tracer, op: ast.cmpop, a: Object, b: Object) -> Object:
+    if isinstance(op, ast.Is | ast.IsNot):
+        outcome = identical(cx, a, b)
+    elif isinstance(op, ast.In | ast.NotIn):
+        outcome = contains(cx, objects.ready(cx, a), objects.ready(cx, b))
+    else:
+        return apply(cx, FUNCTIONS[type(op)], a, b)
+    return Number(~outcome if isinstance(op, ast.IsNot | ast.NotIn) else outcome, weak=True)

@@ -1,0 +1,200 @@
+"""Instances of classes: their fields, methods and properties, and how they are made."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from unspool.errors import CompileError
+from unspool.frontend.flow.forms import same
+from unspool.frontend.symbolic.values import (
+    Bound,
+    Composite,
+    Intrinsic,
+    Invalid,
+    Object,
+    Struct,
+    kind_of,
+)
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.state import Tracer
+
+_MISSING = object()
+
+
+def is_named_tuple(thing: Object) -> bool:
+    return isinstance(thing, Struct) and issubclass(thing.cls, tuple)
+
+
+def field(cx: Tracer, struct: Struct, name: str) -> Object:
+    assigned = cx.path.variables.get((struct, name), _MISSING)
+    return objects.bound(cx, struct.fields[name] if assigned is _MISSING else assigned, name)
+
+
+def fields(cx: Tracer, struct: Struct) -> dict[str, Object]:
+    assigned = [name for owner, name in cx.path.variables if owner is struct]
+    return {name: field(cx, struct, name) for name in (*struct.fields, *assigned)}
+
+
+def special(cx: Tracer, thing: Object, name: str) -> Object | None:
+    """A struct's method such as `__add__`, if its class has one that was written in Python."""
+    if not isinstance(thing, Struct):
+        return None
+    method = inspect.getattr_static(thing.cls, name, None)
+    if not isinstance(method, FunctionType) or _is_generated(method):
+        return None
+    return Bound(cx.captures.attribute(thing.cls, name), (thing,))
+
+
+def _is_generated(method: Any) -> bool:
+    """Whether `dataclass` or `namedtuple` made it."""
+    if not isinstance(method, FunctionType):
+        return True
+    by_namedtuple = str(method.__globals__.get("__name__")).startswith("namedtuple_")
+    return by_namedtuple or method.__code__.co_qualname.startswith("__create_fn__")
+
+
+def attribute(cx: Tracer, struct: Struct, name: str) -> Object:
+    member = inspect.getattr_static(struct.cls, name, _MISSING)
+    if not isinstance(member, property) and (
+        (struct, name) in cx.path.variables or name in struct.fields
+    ):
+        return field(cx, struct, name)
+    if name == "__class__":
+        return struct.cls
+    if is_named_tuple(struct) and name == "_replace":
+        return Bound(Intrinsic(replaced), (struct,))
+    if is_named_tuple(struct) and name == "_asdict":
+        return Bound(Intrinsic(fields), (struct,))
+    if member is _MISSING or inspect.ismemberdescriptor(member):
+        reason = f"{kind_of(struct)} has no attribute `{name}`"
+        raise cx.misuse(struct, reason, f"its fields are {', '.join(struct.fields) or 'none'}")
+    return member_of(cx, struct, struct.cls, name)
+
+
+def member_of(cx: Tracer, struct: Struct, cls: type, name: str) -> Object:
+    """`struct.name`, as the class `cls` supplies it."""
+    member = inspect.getattr_static(cls, name)
+    if isinstance(member, property):
+        cx.captures.watch_attribute(cls, name)
+        return cx.call(member.fget, struct)
+    if isinstance(member, functools.cached_property):
+        raise cx.error(
+            f"`{name}` is a cached property that is not set yet", "read it once in Python"
+        )
+    found = cx.captures.attribute(cls, name)
+    takes_self = isinstance(member, FunctionType) or hasattr(member, "__unspool_inline__")
+    return Bound(found, (struct,)) if takes_self else found
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Parent(Composite):
+    """The result of `super()` in a method of `cls`."""
+
+    cls: type
+    struct: Struct
+
+    def attribute(self, cx: Tracer, name: str) -> Object:
+        order = self.struct.cls.__mro__
+        base = next((c for c in order[order.index(self.cls) + 1 :] if name in vars(c)), None)
+        if base is None:
+            raise cx.error(f"no base of {self.cls.__name__} has `{name}`", "check its spelling")
+        if name == "__init__" and _is_generated(vars(base)[name]):
+            return Bound(Intrinsic(initialise), (base, self.struct))
+        return member_of(cx, self.struct, base, name)
+
+
+def assign(cx: Tracer, struct: Struct, name: str, thing: Object) -> None:
+    member = inspect.getattr_static(struct.cls, name, None)
+    if isinstance(member, property) and member.fset is not None:
+        cx.call(member.fset, struct, thing)
+        return
+    frozen = getattr(getattr(struct.cls, "__dataclass_params__", None), "frozen", False)
+    if frozen or is_named_tuple(struct) or isinstance(member, property):
+        reason = f"the field `{name}` of {kind_of(struct)} cannot be assigned"
+        raise cx.error(reason, f"make a new {struct.cls.__name__}, or write into its arrays")
+    set_field(cx, struct, name, thing)
+
+
+def set_field(cx: Tracer, struct: Struct, name: str, thing: Object) -> None:
+    twins = struct.twins()
+    if any(other.external for other in (struct, *twins)):
+        if name in struct.fields and same(struct.fields[name], thing):
+            return
+        raise cx.error(
+            f"the field `{name}` cannot be assigned, because this {struct.cls.__name__} "
+            "comes from Python",
+            f"write into its array, as in `.{name}[:] = ...`, or use `dataclasses.replace`",
+        )
+    cx.store((struct, name), objects.storable(cx, thing))
+    notes = [(cx.location, "this assigns it in a struct that was chosen at run time")]
+    reason, hint = f"the field `{name}` may have been changed", "use `dataclasses.replace` there"
+    for twin in twins:
+        cx.store((twin, name), Invalid(lambda: CompileError(reason, cx.location, notes, hint)))
+
+
+def replaced(cx: Tracer, struct: Object, /, **changes: Object) -> Object:
+    """`dataclasses.replace` and `_replace`."""
+    if not isinstance(struct, Struct) or not (
+        is_named_tuple(struct) or dataclasses.is_dataclass(struct.cls)
+    ):
+        raise cx.error(
+            "only a dataclass or a named tuple can be replaced", "call its class instead"
+        )
+    kept = {name: field(cx, struct, name) for name in _declared(struct.cls) if name not in changes}
+    return construct(cx, struct.cls, (), kept | changes)
+
+
+def _declared(cls: Any) -> Sequence[str]:
+    if issubclass(cls, tuple):
+        return list(cls._fields)
+    return [declared.name for declared in dataclasses.fields(cls) if declared.init]
+
+
+def can_construct(cls: Any) -> bool:
+    plain: bool = cls.__new__ is object.__new__ and type(cls).__call__ is type.__call__
+    return plain or (
+        issubclass(cls, tuple) and hasattr(cls, "_fields") and _is_generated(cls.__new__)
+    )
+
+
+def construct(cx: Tracer, cls: Any, args: Sequence[Object], kwargs: Mapping[str, Object]) -> Struct:
+    struct = Struct(cls, {})
+    initialiser = special(cx, struct, "__init__")
+    if initialiser is not None:
+        cx.call(initialiser, *args, **kwargs)
+    else:
+        initialise(cx, cls, struct, *args, **kwargs)
+    struct.fields = fields(cx, struct)
+    for name in struct.fields:
+        cx.path.variables.pop((struct, name), None)
+    return struct
+
+
+def initialise(cx: Tracer, cls: Any, struct: Struct, /, *args: Object, **kwargs: Object) -> None:
+    """What the constructor that was generated for `cls` does."""
+    signature = inspect.signature(cls)
+    try:
+        given = dict(signature.bind(*args, **kwargs).arguments)
+    except TypeError as mismatch:
+        hint = f"it takes ({', '.join(signature.parameters)})"
+        raise cx.error(f"cannot make {kind_of(struct)} like this: {mismatch}", hint) from None
+    declared = {f.name: f for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
+    for name, parameter in signature.parameters.items():
+        if name not in given and name not in declared:
+            given[name] = cx.captures.held(parameter.default, name)
+    for name, spec in declared.items():
+        if name not in given and spec.default_factory is not dataclasses.MISSING:
+            given[name] = cx.call(spec.default_factory)
+        elif name not in given and spec.default is not dataclasses.MISSING:
+            given[name] = cx.captures.held(spec.default, name)
+    for name in declared or signature.parameters:
+        if name in given:
+            set_field(cx, struct, name, given.pop(name))
+    finish = special(cx, struct, "__post_init__") if declared else None
+    if finish is not None:
+        cx.call(finish, *(given[name] for name in signature.parameters if name in given))

@@ -1,0 +1,218 @@
+"""The services that statements and library functions share while one function is traced."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from unspool.errors import CompileError, Location
+from unspool.frontend.symbolic.assumptions import Assumptions, Restart, Site
+from unspool.frontend.symbolic.copies import Copy
+from unspool.frontend.symbolic.kernel import Kernel
+from unspool.frontend.symbolic.stretching import unswitched
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Lazy,
+    Number,
+    Object,
+    kind_of,
+    known_length,
+    positions,
+    small_shape,
+)
+from unspool.frontend.symbolic.views import View
+from unspool.ir import build, nodes
+from unspool.ir.build import Values
+from unspool.ir.core import Const, Op, Value, collect, const, emit_all
+from unspool.ir.types import BOOL, I64, U64, Scalar
+
+SHORT = 4  # The greatest length that is compiled in merely because that is faster.
+
+
+class ArgumentError(CompileError, TypeError):
+    """An argument is not of the kind or the rank that the function needs."""
+
+
+class Context(ABC):
+    def __init__(
+        self, precision: Scalar, order: int, assumptions: Assumptions, location: Location
+    ) -> None:
+        self.precision = precision
+        self._order, self.needs_order = order, False
+        self.assumptions = assumptions
+        self.location = location
+        self.site: Site = ()
+        self.definitions: dict[Value, Op] = {}
+        self.on_host: set[Value] = set()
+        self.argument_axes: dict[Value, tuple[Any, int, int]] = {}  # (leaf, axis, example length)
+        self.arguments: dict[Value, Any] = {}  # The leaf behind each array parameter.
+        self.first_values: dict[Value, Values] = {}  # What a merged length or handle comes from.
+        self.lengths_of: dict[Value, Values] = {}  # Of handles, where no operation says so.
+        self.copies: list[Copy] = []
+        self.upper_bounds: dict[Value, Value] = {}  # Of lengths.
+        self.assumed_apart: list[tuple[Site, Value, Value]] = []
+        self.passed: list[tuple[str, Object]] = []  # The arguments and their parts.
+        self.current_kernel: Kernel | None = None
+
+    @abstractmethod
+    def call(self, function: Object, /, *args: Object, **kwargs: Object) -> Object:
+        """Call anything that a program can call. Plain Python functions are inlined."""
+
+    @property
+    def order(self) -> int:
+        """How many times the function will be differentiated."""
+        self.needs_order = True
+        return self._order
+
+    def error(self, reason: str, hint: str | None = None) -> CompileError:
+        return CompileError(reason, self.location, hint=hint)
+
+    def misuse(self, thing: Object, reason: str, hint: str | None = None) -> CompileError:
+        """The error for `thing` being of the wrong kind, which is the caller's if it passed it."""
+        found = self._argument_behind(thing)
+        if found is None:
+            return self.error(reason, hint)
+        blame = f"the argument `{found[0]}` is {kind_of(found[1])}, which this line cannot use"
+        return ArgumentError(f"{blame}: {reason}", self.location, hint=hint)
+
+    def _argument_behind(self, thing: Object) -> tuple[str, Object] | None:
+        """The argument that `thing` is, or is a row or an element of."""
+        op = self.definitions.get(thing.value) if isinstance(thing, Number) else None
+        base = op.array if isinstance(op, nodes.Load) else None
+        base = thing.places[0].base if isinstance(thing, View) else base
+        for name, passed in self.passed:
+            if passed is thing or (isinstance(passed, View) and passed.places[0].base is base):
+                return name, passed
+        return None
+
+    def literal(self, number: bool | int | float) -> Number:
+        """A Python number. An int from 2**63 up is held as a weak uint64."""
+        if isinstance(number, float):
+            return Number(const(self.precision, number), weak=True)
+        if not -(2**63) <= number < 2**64:
+            raise self.error(f"the integer {number} does not fit in 64 bits", "write it as a float")
+        type = BOOL if isinstance(number, bool) else I64 if number < 2**63 else U64
+        return Number(const(type, number), weak=True)
+
+    @property
+    def in_kernel(self) -> bool:
+        return self.current_kernel is not None
+
+    @contextmanager
+    def kernel(self) -> Iterator[None]:
+        """Surrounds the building of a `Parallel` whose body allocates or calls."""
+        if self.current_kernel is not None:
+            yield
+            return
+        self.current_kernel = kernel = Kernel(self.definitions, self.on_host, self.upper_bounds)
+        try:
+            with collect() as emitted:
+                yield
+        finally:
+            self.current_kernel = None
+        emit_all(kernel.before + emitted)
+
+    def each(self, shape: Sequence[Value], body: Callable[[Values], object]) -> None:
+        """Run `body(indices)` on a grid: unrolled if small, else in parallel if on the host."""
+        small = small_shape(shape)
+        if small is not None:
+            for indices in positions(small):
+                body(indices)
+            return
+
+        def trip(*indices: Value) -> None:
+            body(indices)
+
+        def loop() -> None:
+            with self.kernel():
+                build.each(shape, trip, in_kernel=False)
+
+        if self.in_kernel:
+            build.each(shape, trip, in_kernel=True)
+        else:
+            unswitched(loop)
+
+    def allocate(self, element: Scalar, shape: Sequence[Value], zeroed: bool = False) -> View:
+        """A new array. The lengths are already known not to be negative."""
+        kernel = self.current_kernel
+        if kernel is None:
+            return View.of(build.alloc(element, shape, zeroed=zeroed), shape)
+        capacity = [room for room in map(kernel.capacity, shape) if room is not None]
+        if len(capacity) < len(shape):
+            raise self.error(
+                "the size of this array can differ between iterations of the parallel loop",
+                "make it with a size that is known before the loop, and use a slice of it",
+            )
+        uneven = [
+            pair for pair in zip(shape, capacity, strict=True) if kernel.hoist(pair[0]) is None
+        ]
+        for length, room in uneven if kernel.reads_ahead else ():
+            failure = nodes.Failure(ValueError, "this size has grown to {0} since the loop began")
+            build.check(length <= room, failure, length)
+        base = build.alloc(element, capacity, zeroed=zeroed)
+        if not uneven:
+            self.lengths_of[base] = tuple(shape)
+        return replace(View.of(base, shape), whole=not uneven)
+
+    def force(self, thing: Object) -> Object:
+        """Give an array expression memory of its own. Anything else is returned as it is."""
+        if not isinstance(thing, Lazy):
+            return thing
+        made = self.allocate(thing.element, thing.shape)
+        with collect() as emitted:
+            self.each(thing.shape, lambda indices: made.store(indices, thing.at(indices)))
+        emit_all(emitted)
+        if thing.stands_for is not None and emitted:
+            view, refusal = thing.stands_for
+            sources = [place.base for place in view.places]
+            self.copies.append(Copy(refusal, made.places[0].base, emitted[-1], sources))
+        return made
+
+    def copy(self, array: ArrayValue) -> View:
+        made: View = self.force(Lazy(array.shape, array.element, array.at))
+        return made
+
+    def origins(self, value: Value) -> list[Value]:
+        """The values from which `value` is computed by pure operations and merges."""
+        found, ends = [value], []
+        for current in found:
+            op = self.definitions.get(current)
+            sources = self.first_values.get(current, op.operands if op and op.pure else ())
+            if current in self.argument_axes or not sources:
+                ends.append(current)
+            else:
+                found += [v for v in sources if v not in found and not isinstance(v, Const)]
+        return ends
+
+    def specialise(self, lengths: Sequence[Value], limit: int = SHORT) -> None:
+        """Compile in those of the lengths that come from an argument and are short in this call.
+
+        If there are any, tracing starts again, and next time they arrive here as literals.
+        """
+        wanted = {}
+        for length in lengths:
+            if known_length(length) is None:
+                axes = [self.argument_axes.get(value) for value in self.origins(length)]
+                if all(axis is not None and 0 < axis[2] <= limit for axis in axes):
+                    wanted.update({axis[:2]: axis[2] for axis in axes if axis is not None})
+        if wanted:
+            self.assumptions.lengths.update(wanted)
+            raise Restart
+
+    def overlaps(self, a: View, b: View) -> bool:
+        """Whether two views may be of one array. A guess of no is checked when tracing is over."""
+        pairs = [(p.base, q.base) for p in a.places for q in b.places]
+        if self.site in self.assumptions.overlapping:
+            return True
+        if any(self.underlying(p) is self.underlying(q) for p, q in pairs):
+            return True
+        self.assumed_apart += [(self.site, p, q) for p, q in pairs]
+        return False
+
+    def underlying(self, base: Value) -> Value:
+        op = self.definitions.get(base)
+        is_alias = isinstance(op, nodes.Reshape | nodes.Retype)
+        return self.underlying(op.operands[0]) if op and is_alias else base

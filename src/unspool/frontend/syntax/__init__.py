@@ -1,0 +1,1 @@
+"""A function's syntax tree, and what can be told from it without running it."""

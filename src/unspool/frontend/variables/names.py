@@ -1,0 +1,44 @@
+"""Reading and assigning names."""
+
+from __future__ import annotations
+
+from unspool.frontend.symbolic.values import ANYTHING, Number, Object
+from unspool.frontend.symbolic.views import View
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.state import Tracer
+from unspool.ir.core import Value
+
+
+def peek(cx: Tracer, name: str) -> Object:
+    """What a name holds, without any check. Raises KeyError if no scope has it."""
+    owner = cx.frame.owner(name)
+    if owner is None:
+        return cx.captures.name(cx.frame.function, name)
+    return cx.path.variables.get((owner, name), ANYTHING)
+
+
+def load(cx: Tracer, name: str) -> Object:
+    try:
+        thing = peek(cx, name)
+    except KeyError:
+        raise cx.error(f"the name `{name}` is not defined", "define it, or import it") from None
+    return objects.bound(cx, thing, name)
+
+
+def _held_values(thing: Object) -> list[Value]:
+    if isinstance(thing, Number) and thing.known is None:
+        return [thing.value]
+    return [place.base for place in thing.places] if isinstance(thing, View) else []
+
+
+def store(cx: Tracer, name: str, thing: Object) -> None:
+    owner = cx.frame.owner(name)
+    if owner is None:
+        raise cx.error(
+            f"compiled code cannot assign `{name}`, which is a variable of Python's",
+            "return the new value, or keep it in an array",
+        )
+    if name.isidentifier() and not cx.frame.internal:
+        for value in _held_values(thing):
+            value.name = value.name or name
+    cx.store((owner, name), thing)

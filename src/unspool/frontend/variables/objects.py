@@ -1,0 +1,102 @@
+"""Making the contents of variables ready for use, or for keeping."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from unspool.frontend.symbolic.values import (
+    ANYTHING,
+    Absent,
+    ArrayValue,
+    Bound,
+    Composite,
+    Invalid,
+    Maybe,
+    Number,
+    Object,
+    OneOf,
+    Shared,
+    kind_of,
+)
+from unspool.frontend.variables.reductions import not_a_reduction
+from unspool.frontend.variables.state import Tracer, Unreachable
+from unspool.ir import build, nodes
+
+
+class Transient(Composite):
+    """An iterator. Python uses one up, so it is accepted only where it is consumed at once."""
+
+
+def bound(cx: Tracer, thing: Object, name: str) -> Object:
+    """What reading a variable gives. It may be None at run time, or a reduction in progress."""
+    message = f"cannot access local variable '{name}' where it is not associated with a value"
+    if isinstance(thing, Maybe) and thing.otherwise is not None:
+        if thing.otherwise.error is not None:
+            message = f"`{name}` was last assigned by another iteration of a parallel loop"
+        hint = f"assign `{name}` on every path that leads here"
+        build.check(thing.present, nodes.Failure(UnboundLocalError, message, hint))
+        thing = thing.content
+        if thing is ANYTHING:
+            raise Unreachable
+    if isinstance(thing, Invalid | Absent) and thing.error is not None:
+        raise thing.error()
+    if thing is ANYTHING:
+        raise cx.error(f"`{name}` no longer exists here", "pass it to the function as an argument")
+    if isinstance(thing, Absent):
+        cx.fail(nodes.Failure(UnboundLocalError, message, f"assign `{name}` before this line"))
+    return thing
+
+
+def ready(cx: Tracer, thing: Object) -> Object:
+    """`thing` as an operand: not None by chance, not invalid and not a reduction."""
+    if isinstance(thing, Maybe):
+        failure = nodes.Failure(TypeError, "this value is None", "test it with `is not None` first")
+        build.check(thing.present, failure)
+        if thing.content is ANYTHING:
+            raise Unreachable
+        return ready(cx, thing.content)
+    if isinstance(thing, Invalid):
+        raise thing.error()
+    if isinstance(thing, Shared):
+        raise not_a_reduction(cx, thing)
+    return thing
+
+
+def all_ready(cx: Tracer, thing: Object) -> Object:
+    if type(thing) in (tuple, list):
+        items = [all_ready(cx, item) for item in thing]
+        return (
+            thing if all(a is b for a, b in zip(items, thing, strict=True)) else type(thing)(items)
+        )
+    return ready(cx, thing)
+
+
+def storable(cx: Tracer, thing: Object) -> Object:
+    """`thing` in a state that does not depend on when it is next used."""
+    if isinstance(thing, Transient):
+        raise cx.error("an iterator cannot be kept for later", "write it in the `for` that uses it")
+    if isinstance(thing, Invalid):
+        raise thing.error()
+    if type(thing) in (tuple, list) and any(
+        isinstance(t, ArrayValue | tuple | list) for t in thing
+    ):
+        items = [item if isinstance(item, Invalid) else storable(cx, item) for item in thing]
+        return (
+            thing if all(a is b for a, b in zip(items, thing, strict=True)) else type(thing)(items)
+        )
+    if isinstance(thing, Bound):
+        return replace(thing, args=storable(cx, thing.args))
+    return cx.force(thing)
+
+
+def constant(cx: Tracer, thing: Object, what: str) -> Hashable:
+    """The Python value of something that must be known while compiling."""
+    if isinstance(thing, tuple):
+        return tuple(constant(cx, item, what) for item in thing)
+    value: Hashable = thing.known if isinstance(thing, Number) else thing
+    unknown = isinstance(thing, Number) and value is None
+    if unknown or isinstance(thing, ArrayValue | Composite | OneOf | list | dict):
+        reason = f"{what} must be known while compiling, but is {kind_of(thing)} that is not"
+        raise cx.error(reason, "write it as a literal, or use an array and an index")
+    return value

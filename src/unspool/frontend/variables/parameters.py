@@ -1,0 +1,64 @@
+"""The parameters of the IR function, and the objects that the program sees for them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import Number, Object, Struct
+from unspool.frontend.symbolic.views import View
+from unspool.ir.core import Op, Value, at, collect
+from unspool.ir.types import Array
+from unspool.structure import Leaf, Static, Structure
+
+
+class Parameters:
+    """Each leaf has a key that is the same in every trace. An argument's is its position."""
+
+    def __init__(self, cx: Context, prologue: list[Op]) -> None:
+        self.cx, self.prologue = cx, prologue
+        self.values: dict[Hashable, Value] = {}
+
+    def add(self, key: Hashable, name: str, leaf: Leaf, example: Sequence[int]) -> Number | View:
+        cx, type = self.cx, leaf.type
+        if isinstance(type, Array):
+            shape = tuple(cx.assumptions.lengths.get((key, axis)) for axis in range(type.rank))
+            strided = type.strided and key not in cx.assumptions.dense
+            type = replace(type, shape=shape, strided=strided)
+        self.values[key] = value = Value(type, name)
+        cx.on_host.add(value)
+        if not value.is_array:
+            return Number(value, leaf.weak)
+        with collect(self.prologue), at(None):
+            view = View.of(value)
+        cx.arguments[value], cx.lengths_of[value] = key, view.shape
+        for axis, length in enumerate(view.shape):
+            if value.array.shape[axis] is None:
+                cx.argument_axes[length] = (key, axis, example[axis])
+                cx.on_host.add(length)
+        return view
+
+    def captured(self) -> list[Value]:
+        return [value for key, value in self.values.items() if not isinstance(key, int)]
+
+    def argument(self, name: str, structure: Structure, shapes: Iterator[Sequence[int]]) -> Object:
+        thing: Object
+        if isinstance(structure, Leaf):
+            thing = self.add(len(self.values), name, structure, next(shapes))
+        elif isinstance(structure, Static):
+            thing = structure.value
+        else:
+            container = structure.cls in (tuple, list, dict)
+            fields = {
+                key: self.argument(
+                    f"{name}[{key!r}]" if container else f"{name}.{key}", part, shapes
+                )
+                for key, part in zip(structure.keys, structure.children, strict=True)
+            }
+            if container:
+                thing = fields if structure.cls is dict else structure.cls(fields.values())
+            else:
+                thing = Struct(structure.cls, fields, external=True)
+        self.cx.passed.append((name, thing))
+        return thing

@@ -1,0 +1,80 @@
+"""Outer variables inside a parallel loop: which updates are reductions, and errors for others."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from unspool.errors import CompileError, Location
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import Absent, ArrayValue, Number, Object, Shared, kind_of
+from unspool.ir import build, ops
+from unspool.ir.core import Primitive, is_const
+from unspool.ir.types import BOOL, I64
+
+_COMBINERS: Sequence[tuple[tuple[object, ...], Primitive]] = (
+    ((operator.add, operator.sub, np.add, np.subtract), ops.add),
+    ((max, np.maximum), ops.maximum),
+    ((min, np.minimum), ops.minimum),
+)
+
+
+def identity_term(outer: Number, combiner: Primitive) -> Number:
+    """What an iteration contributes if it does nothing. An extreme can be counted twice."""
+    return Number(build.zero(outer.type), outer.weak) if combiner is ops.add else outer
+
+
+def combine(cx: Context, function: Object, operands: Sequence[Object]) -> Shared:
+    """`function(*operands)`, where one operand is an outer variable."""
+    position = next(n for n, operand in enumerate(operands) if isinstance(operand, Shared))
+    shared, others = operands[position], [*operands[:position], *operands[position + 1 :]]
+    combiner = next(
+        (c for spellings, c in _COMBINERS if any(function is f for f in spellings)), None
+    )
+    subtracted = position > 0 and (function is operator.sub or function is np.subtract)
+    arrays = [thing for thing in others if isinstance(thing, ArrayValue) and thing.rank]
+    if arrays and isinstance(shared.outer, Number):
+        name = shared.key[1]
+        reason = f"`{name}` is a number, but this combines it with {kind_of(arrays[0])}"
+        raise cx.misuse(arrays[0], reason, f"take one element, or start `{name}` from `np.zeros`")
+    numbers = all(isinstance(thing, Number) for thing in (shared.outer, *others))
+    if combiner is None or shared.combiner not in (None, combiner) or subtracted or not numbers:
+        raise not_a_reduction(cx, shared)
+    so_far = shared.term or identity_term(shared.outer, combiner)
+    term = cx.call(function, *operands[:position], so_far, *operands[position + 1 :])
+    if function is operator.add and is_const(so_far.value, 0):
+        term = replace(term, value=build.cast(others[0].value, term.type))
+    if term.type is BOOL:
+        term = Number(build.cast(term.value, I64), term.weak)
+    updated: Shared = replace(shared, combiner=combiner, term=term)
+    return updated
+
+
+def not_a_reduction(cx: Context, shared: Shared) -> CompileError:
+    name = shared.key[1]
+    if isinstance(shared.outer, Number):
+        hint = (
+            f"the legal forms are `{name} += v`, `{name} -= v`, `{name} = max({name}, v)` and "
+            f"`{name} = min({name}, v)`, one kind to a loop; for any other, use `range`"
+        )
+    else:
+        hint = f"add into an array in place, as in `{name} += v`, or use `range`"
+    return cx.error(
+        f"`{name}` has no defined value until the parallel loop ends, because its iterations "
+        "update it, and this is not a reduction",
+        hint,
+    )
+
+
+def private_to_iteration(cx: Context, name: str, loop: Location) -> Absent:
+    return Absent(
+        lambda: CompileError(
+            f"`{name}` belongs to one iteration of a parallel loop, and has no value outside it",
+            cx.location,
+            [(loop, "each iteration of this loop assigns its own")],
+            "store it in an array, combine it with `+=`, `max` or `min`, or use `range`",
+        )
+    )

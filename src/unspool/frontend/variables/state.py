@@ -1,0 +1,239 @@
+"""Where tracing stands: the calls in progress, and the open paths through the control flow."""
+
+from __future__ import annotations
+
+import ast
+import enum
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import NoReturn
+
+from unspool.errors import Location
+from unspool.frontend.symbolic.assumptions import Assumptions, Site
+from unspool.frontend.symbolic.context import Context
+from unspool.frontend.symbolic.values import Key, Object, Owner, clock
+from unspool.frontend.syntax.scopes import Scope
+from unspool.frontend.syntax.source import Definition
+from unspool.frontend.variables.captures import Captures, History
+from unspool.frontend.variables.parameters import Parameters
+from unspool.ir import build, nodes
+from unspool.ir.core import FALSE, Op, Value, at, collect, emit_all
+from unspool.ir.types import Scalar
+
+MOST_NESTED = 40  # Loops and calls inside one another.
+MOST_STEPS = 200_000  # Statements and operations, once calls are inlined.
+MOST_CALLS = 10_000  # Places at which one of the user's functions is inlined.
+
+RESULT = "<result>"
+
+
+class Unreachable(Exception):
+    """The program has raised, so nothing more runs on this path."""
+
+
+class Exit(enum.Enum):
+    """How a path has left the statements that are being traced."""
+
+    NONE = enum.auto()
+    DONE = enum.auto()  # It ran its arm of a ladder of conditions, and waits for the others.
+    CONTINUE = enum.auto()
+    BREAK = enum.auto()
+    RETURN = enum.auto()
+    RAISE = enum.auto()
+
+
+@dataclass(eq=False)
+class Path:
+    """Straight-line code, which may end in a fork. Variables that are dead are left out."""
+
+    ops: list[Op]
+    variables: dict[Key, Object]
+    exit: Exit = Exit.NONE
+    fork: Fork | None = None
+    depth: int = 0  # The number of forks above it.
+
+
+@dataclass(eq=False)
+class Fork:
+    """An `If` that is still open, so that later statements can join the arm that goes on."""
+
+    condition: Value
+    arms: tuple[Path, Path]
+    location: Location
+    birth: int = field(default_factory=lambda: next(clock))
+
+
+@dataclass(eq=False)
+class Frame(Owner):
+    """A call in progress. `function` is the Python function whose source holds its code."""
+
+    name: str
+    scope: Scope
+    function: FunctionType
+    parent: Frame | None  # Where it was defined, if that was in compiled code.
+    caller: Location | None
+    site: Site
+    root: Path | None = None
+    loops: list[bool] = field(default_factory=list)  # For each in progress, whether it is parallel.
+
+    def owner(self, name: str) -> Frame | None:
+        if name in self.scope.locals:
+            return self
+        outward = self.parent is not None and name not in self.scope.globals
+        return self.parent.owner(name) if self.parent and outward else None
+
+    @property
+    def internal(self) -> bool:
+        """Whether it is the compiler's own code, whose lines users are not shown."""
+        return is_internal(self.function)
+
+
+def is_internal(function: FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).startswith("unspool.")
+
+
+@dataclass(frozen=True)
+class Closure:
+    """A function that is defined in compiled code."""
+
+    node: Definition
+    frame: Frame
+    defaults: Mapping[str, Object]
+
+    def __call__(self) -> NoReturn:
+        raise TypeError("only compiled code can call this function")
+
+
+class _Recorder(list[Op]):
+    """A list of operations that tells the tracer about each."""
+
+    def __init__(self, cx: Tracer) -> None:
+        self.cx = cx
+
+    def append(self, op: Op) -> None:
+        super().append(op)
+        for result in op.results:
+            self.cx.steps += result not in self.cx.definitions
+            self.cx.definitions[result] = op
+        if not self.cx.in_kernel:
+            self.cx.on_host.update(op.results)
+
+
+class Tracer(Context):
+    frame: Frame
+
+    def __init__(
+        self,
+        precision: Scalar,
+        order: int,
+        assumptions: Assumptions,
+        location: Location,
+        history: History,
+    ) -> None:
+        super().__init__(precision, order, assumptions, location)
+        self.path = self.new_path({})
+        self.parameters = Parameters(self, _Recorder(self))
+        self.captures = Captures(self, self.parameters, history)
+        self.active: list[tuple[Definition, object]] = []  # Calls, and what they know.
+        self.rules: list[Object] = []  # The helpers whose custom gradients are being traced.
+        self.loops: list[int] = []  # When each loop in progress began.
+        self.counters: dict[Value, ast.For] = {}  # Of the loops that could be unrolled.
+        self.parallels: dict[Value, Value] = {}
+        self.assignments: dict[tuple[Key, int], tuple[Object, Location]] = {}
+        self.steps = self.calls = 0  # The size of the program so far.
+        self._effort = 0  # Statements and calls traced, in discarded attempts too.
+
+    @abstractmethod
+    def evaluate(self, node: ast.expr) -> Object:
+        """The value of an expression, ready for use."""
+
+    @abstractmethod
+    def bind(self, target: ast.expr, thing: Object) -> None:
+        """Assign to a name, an element, a field, or a tuple of these."""
+
+    @abstractmethod
+    def run(self, block: Sequence[ast.stmt]) -> None:
+        """Trace statements from `self.path`, which ends as the path that goes on, if any does."""
+
+    def new_path(self, variables: Mapping[Key, Object], depth: int = 0) -> Path:
+        return Path(_Recorder(self), dict(variables), depth=depth)
+
+    @contextmanager
+    def visiting(self, node: ast.stmt | ast.expr) -> Iterator[None]:
+        """Attribute the operations and errors inside to `node`."""
+        outer, frame = (self.location, self.site), self.frame
+        if not frame.internal:
+            file = frame.function.__code__.co_filename
+            self.location = Location(file, node.lineno, frame.name, frame.caller)
+        self.site = (*frame.site, node)
+        self._count_step()
+        try:
+            with at(self.location):
+                yield
+        finally:
+            self.location, self.site = outer
+
+    def _count_step(self) -> None:
+        self.steps += 1
+        self._effort += 1
+        if max(self.steps, self._effort // 2) > MOST_STEPS or self.calls > MOST_CALLS:
+            raise self.error(
+                f"with its helpers inlined, the function has more than {MOST_CALLS:,} calls "
+                f"or {MOST_STEPS:,} operations",
+                "call a helper from a loop, instead of from many places",
+            )
+        if len(self.active) + len(self.loops) > MOST_NESTED:
+            raise self.error(
+                f"loops and calls are nested more than {MOST_NESTED} deep",
+                "flatten the nest, for example into one loop over all the indices",
+            )
+
+    def follow(self, path: Path, action: Callable[[], object]) -> None:
+        """Trace `action` on `path`."""
+        self.path = path
+        try:
+            with collect(path.ops):
+                action()
+        except Unreachable:
+            self.path.exit = Exit.RAISE
+            with collect(self.path.ops):
+                if not ends_in_failure(self.path.ops):
+                    build.check(FALSE, nodes.Failure(RuntimeError, "this line cannot complete"))
+
+    @contextmanager
+    def region(self) -> Iterator[Path]:
+        """For control flow inside an expression: a path whose forks are all closed by the end."""
+        outer, root = self.path, self.new_path(self.path.variables, self.path.depth)
+        try:
+            yield root
+        finally:
+            self.path = outer
+        emit_all(root.ops)
+        outer.variables = root.variables
+        if root.exit is Exit.RAISE:
+            raise Unreachable
+
+    def fail(self, failure: nodes.Failure, *details: Value) -> NoReturn:
+        build.check(FALSE, failure, *details)
+        raise Unreachable
+
+    def store(self, key: Key, thing: Object) -> None:
+        self.path.variables[key] = thing
+        self.assignments[key, id(thing)] = (thing, self.location)
+
+    def leave(self, exit: Exit, live: frozenset[str]) -> None:
+        """Mark the current path as having left, and forget the variables that it will not need."""
+        frame, variables = self.frame, self.path.variables
+        scope = frame.scope
+        self.path.exit = exit
+        for owner, name in list(variables):
+            needed = name in live or name in scope.captured or name not in scope.locals
+            if owner is frame and not needed:
+                del variables[owner, name]
+
+
+def ends_in_failure(ops: Sequence[Op]) -> bool:
+    return bool(ops) and isinstance(ops[-1], nodes.Check) and ops[-1].operands[0] is FALSE
