@@ -11,8 +11,9 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from unspool.analysis.affine import Affine
 from unspool.errors import CompileError
-from unspool.frontend.symbolic.linear import Linear, linear
+from unspool.frontend.symbolic.linear import linear
 from unspool.frontend.symbolic.values import known_length
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Op, Value
@@ -27,7 +28,7 @@ _Iteration = Mapping[Value, int]
 @dataclass(frozen=True)
 class _Reach:
     op: nodes.Access
-    indices: Sequence[Linear]
+    indices: Sequence[Affine]
     guards: _Guards
 
 
@@ -65,17 +66,17 @@ class _Body:
                 self.determined[op.counter] = known
                 yield from self._visit(op.body.ops, (*guards, (op.limit, 0)) if known else guards)
 
-    def _linear(self, index: Value) -> Linear:
+    def _linear(self, index: Value) -> Affine:
         """The index as it was written, before it wrapped around."""
         form = linear(index, self.definitions)
-        total = Linear(form.constant, {})
+        total = Affine({}, form.offset)
         for value, factor in form.terms.items():
             op = self.definitions.get(value)
-            term = self._unwrapped(op) if isinstance(op, nodes.Index) else Linear(0, {value: 1})
-            total = total.plus(term, factor)
+            term = self._unwrapped(op) if isinstance(op, nodes.Index) else Affine({value: 1})
+            total += term * factor
         return total
 
-    def _unwrapped(self, op: nodes.Index) -> Linear:
+    def _unwrapped(self, op: nodes.Index) -> Affine:
         position, length = op.operands
         inner = self.definitions.get(position)
         if isinstance(inner, Apply) and inner.primitive is ops.mod and inner.operands[1] is length:
@@ -88,7 +89,7 @@ class _Body:
     def address(self, reach: _Reach, iteration: _Iteration) -> Hashable:
         axes = []
         for form in reach.indices:
-            offset = form.constant + sum(c * iteration.get(v, 0) for v, c in form.terms.items())
+            offset = form.offset + sum(c * iteration.get(v, 0) for v, c in form.terms.items())
             others = [
                 (self._symbol(v, iteration), c) for v, c in form.terms.items() if v not in iteration
             ]
@@ -127,7 +128,7 @@ def _race(first: _Reach, second: _Reach) -> CompileError:
         reason = f"iterations of this parallel loop read and overwrite `{name}`"
         hint = "write into a second array and swap the two after the loop, or use `range`"
         return CompileError(reason, write.location, notes, hint)
-    literals = [None if index.terms else index.constant for index in second.indices]
+    literals = [None if index.terms else index.offset for index in second.indices]
     element = f"the same element of `{name}`" if None in literals else f"`{name}{literals}`"
     who = (
         "every iteration" if write is other and None not in literals else "more than one iteration"

@@ -116,10 +116,6 @@ class View(ArrayValue):
         )
         return View(tuple(shape), places, self.tag)
 
-    def transposed(self, axes: Sequence[int]) -> View:
-        tracks = [Track(axis=list(axes).index(axis)) for axis in range(self.rank)]
-        return self.through([self.shape[axis] for axis in axes], tracks)
-
     def item(self, *indices: Value) -> View:
         """The view with its first axes fixed, at indices that are known to be in range."""
         rest = [Track(axis=axis) for axis in range(self.rank - len(indices))]
