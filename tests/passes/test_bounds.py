@@ -5,9 +5,10 @@ import pytest
 from optimizer import Optimized, count, loops, numbers
 
 from unspool import parallel
-from unspool.analysis.ranges import intervals
+from unspool.analysis.ranges import Ranges
 from unspool.backends.interpreter import Interpreter
 from unspool.ir import nodes, ops
+from unspool.ir.types import I64
 
 
 def neighbours(x):
@@ -160,12 +161,19 @@ def test_swapped_buffers_and_slices_need_neither_checks_nor_a_stretched_version(
 @pytest.mark.parametrize("f", [guarded, clamped, triangle, pairs, periodic])
 def test_every_integer_stays_within_its_interval(f):
     function = Optimized(f, numbers(7)).raw
-    bounds = intervals(function)
+    ranges = Ranges()
+    bounds = {
+        (op, value): ranges.interval(value)
+        for op in ranges.walk(function)
+        for value in op.operands
+        if value.type is I64
+    }
 
     class Watcher(Interpreter):
         def execute(self, op, operands):
             for value, number in zip(op.operands, operands, strict=True):
-                assert value not in bounds or bounds[value].low <= number <= bounds[value].high
+                if value.type is I64:
+                    assert bounds[op, value].low <= number <= bounds[op, value].high
             return super().execute(op, operands)
 
     Watcher().block(function.body, [numbers(7)])

@@ -193,12 +193,35 @@ def scattered(x):
     return np.sum(out**3)
 
 
-@pytest.mark.parametrize("f", [boundaries, weighted, scattered])
+def ring(x):
+    total = 0.0
+    for i in parallel(len(x)):
+        total += math.sin(x[i - 1] - 2.0 * x[i] + x[(i + 1) % len(x)] * x[i - 2])
+        if x[i] > 1.0:
+            total += x[i - 1] ** 2
+    return total
+
+
+@pytest.mark.parametrize("f", [boundaries, weighted, scattered, ring])
 def test_neighbours_are_gathered_up_to_the_edges(f):
     program = Optimized(f, numbers(7))
     assert_no_iterations_add_to_one_element(program.gradient)
     for length in range(4):
         program.check(numbers(length))
+
+
+def test_a_cylinder_is_gathered_round_one_axis_and_up_to_the_edges_of_the_other():
+    def cylinder(u, width):
+        total = 0.0
+        for y, x in parallel((len(u) - 2, width)):
+            around = u[y + 1, (x + 1) % width] + u[y + 1, (x - 1) % width]
+            total += math.sin(around + u[y, x] + u[y + 2, x] - 4.0 * u[y + 1, x])
+        return total
+
+    program = Optimized(cylinder, numbers(5, 6), 6)
+    assert_no_iterations_add_to_one_element(program.gradient)
+    for width in (-1, 0, 1, 2, 4, 7):
+        program.check(numbers(5, 6), width)
 
 
 def test_a_stencil_of_vectors_is_gathered_by_component():
@@ -265,6 +288,7 @@ def test_slopes_are_taken_as_finite_only_while_no_nan_shows():
     program = Optimized(roots, numbers(5), numbers(6))
     hasty = passes.finish(ad.gradient(program.optimistic, [0], 0, False), finite_slopes=True)
     assert count(ops.mulz, loops(hasty, nodes.Loop)) == 0
+    assert count(ops.fma, hasty) >= 1
     x, w = np.array([1.0, 4.0]), np.array([0.0, 2.0])
     assert interpret(hasty, [x, w])[1].tolist() == [1.0, 0.5]
     with pytest.raises(InfiniteSlope):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 
 from unspool.analysis.aliases import Aliases
 from unspool.ir import nodes, ops
-from unspool.ir.core import Apply, Function, Op, Value
+from unspool.ir.core import Apply, Function, Op, Primitive, Value
 from unspool.ir.traverse import walk
 
 # Floats to floats, with a jump or with an edge of the domain that exact operands often reach.
@@ -25,13 +25,15 @@ class Flows:
         self._ops = list(walk(function.body.ops))
         self._edges = [flow for op in self._ops for flow in _flows(op, self.aliases)]
 
-    def decisive(self) -> set[Hashable]:
+    def decisive(self, apart_from: Container[Primitive] = ()) -> set[Hashable]:
         """Everything from which a comparison, an integer or a jump is computed.
 
         A pass that changes how only the other values round leaves every branch, index and trip
         count as it was. So a replay takes the path of the run that it repeats.
         """
-        applies = (op for op in self._ops if isinstance(op, Apply))
+        applies = (
+            op for op in self._ops if isinstance(op, Apply) and op.primitive not in apart_from
+        )
         abrupt = (op for op in applies if op.primitive in _ABRUPT or not op.result.scalar.is_float)
         return self.upstream(value for op in abrupt for value in op.operands)
 

@@ -42,21 +42,12 @@ _ANY = Interval(-(2**63), 2**63 - 1)
 Assumable = Callable[[Affine], bool]
 
 
-def intervals(function: Function) -> dict[Value, Interval]:
-    """Bounds of each i64 value that hold wherever it is in scope."""
-    ranges = Ranges()
-    for _ in ranges.walk(function):
-        pass
-    return ranges.at_definition
-
-
 class Ranges:
     """Follows a walk in program order: `inside` each block, and `learn` after each operation."""
 
     def __init__(self) -> None:
         self.forms = Affines()
         self.producers: dict[Value, Apply] = {}
-        self.at_definition: dict[Value, Interval] = {}
         self._age: dict[Value, int] = {}
         self._cases: dict[Value, tuple[Affine, Affine]] = {}  # The atom equals one of these.
         self._nesting: dict[Value, int] = {}
@@ -178,7 +169,6 @@ class Ranges:
             elif isinstance(op, nodes.Parallel):
                 for index, extent in zip(block.params, op.extents, strict=True):
                     self.count(index, extent, serial=False)
-            self._record(block.params)
             yield
 
     def count(self, counter: Value, limit: Value, serial: bool) -> None:
@@ -249,11 +239,6 @@ class Ranges:
             if value.type is I64:
                 self._age[value] = len(self._age)
 
-    def _record(self, values: Sequence[Value]) -> None:
-        for value in values:
-            if value.type is I64:
-                self.at_definition[value] = self.interval(value)
-
     def learn(self, op: Op) -> None:
         """Take in what holds once `op` has run."""
         if isinstance(op, Apply):
@@ -275,7 +260,6 @@ class Ranges:
             self.narrow(op.trips, Interval(0, _LONGEST))
             if op.stop is not FALSE and self.proves(self.exact(op.limit)):
                 self.know(self.exact(op.limit) - self.exact(op.trips))
-        self._record(op.results)
 
     def _learn_short_circuits(self, op: nodes.If) -> None:
         """A bool that differs from the literal which one arm yields came from the other arm."""

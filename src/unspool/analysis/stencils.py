@@ -17,11 +17,16 @@ _WIDEST = 65  # The span of the offsets along one axis.
 
 @dataclass(frozen=True)
 class Axis:
-    """How one axis of the array is indexed: `base`, plus a loop index, plus one of `offsets`."""
+    """How one axis of the array is indexed: `base`, plus a loop index, plus one of `offsets`.
+
+    With a `period`, the index runs over all of it and its neighbours wrap round, so between them
+    they reach no further than offset 0 does.
+    """
 
     index: int | None  # The position of the loop index. With none, the axis holds components.
     base: Affine
     offsets: range
+    period: Value | None = None
 
     @property
     def span(self) -> int:
@@ -57,43 +62,68 @@ def stencils_of(kernel: nodes.Parallel, known: Dependences) -> Iterator[Stencil]
     """Those in which two iterations can add to one element."""
     footprint = known.footprint(kernel)
     for array in footprint.written:
-        if array in footprint.inside or not footprint.only_adds_to(array):
-            continue
-        columns = zip(*(write.indices for write in footprint.accesses[array]), strict=True)
-        axes = [axis for column in columns if (axis := _axis(column, kernel, known))]
-        moving = sorted((axis.index, axis.span) for axis in axes if axis.index is not None)
-        one_axis_each = [index for index, _ in moving] == list(range(len(kernel.extents)))
-        if len(axes) == array.array.rank and one_axis_each and any(span for _, span in moving):
-            yield Stencil(array, axes, list(_terms(kernel, array, axes, known)))
+        if array not in footprint.inside and footprint.only_adds_to(array):
+            stencil = _Reader(kernel, known).stencil(array, footprint.accesses[array])
+            if stencil and len({term.shifts for term in stencil.terms}) > 1:
+                yield stencil
 
 
-def _axis(column: Sequence[Value], kernel: nodes.Parallel, known: Dependences) -> Axis | None:
-    forms = [known.forms[index] for index in column]
-    base = Affine(forms[0].terms)
-    offsets = range(min(f.offset for f in forms), max(f.offset for f in forms) + 1)
-    if any(form.terms != base.terms for form in forms) or offsets.stop - offsets.start > _WIDEST:
+class _Reader:
+    def __init__(self, kernel: nodes.Parallel, known: Dependences) -> None:
+        self.kernel = kernel
+        self.forms = known.forms
+        self.inside = definitions([kernel])
+        self.extents = dict(zip(kernel.body.params, kernel.extents, strict=True))
+
+    def stencil(self, array: Value, writes: Sequence[nodes.Access]) -> Stencil | None:
+        axes = [axis for number in range(array.array.rank) if (axis := self.axis(writes, number))]
+        indices = sorted(axis.index for axis in axes if axis.index is not None)
+        if len(axes) < array.array.rank or indices != list(range(len(self.extents))):
+            return None
+        homes = (block for op in walk([self.kernel]) for block in op.blocks)
+        terms = [
+            self.term(write, axes, home)
+            for home in homes
+            for write in home.ops
+            if isinstance(write, nodes.AddTo) and write.array is array
+        ]
+        return Stencil(array, axes, terms)
+
+    def unwrapped(self, write: nodes.Access, number: int) -> tuple[Affine, Value | None]:
+        """An index as `i + c` and `n`, if it is that modulo `n`, the extent of `i`."""
+        op = self.inside.get(write.indices[number])
+        if isinstance(op, Apply) and op.primitive is ops.wrap:
+            position, period = self.forms[op.operands[0]], op.operands[1]
+            for form, sign in ((position, -1), (position + self.forms[period], 1)):
+                whole = [(self.extents.get(i), k) for i, k in form.terms.items()] == [(period, 1)]
+                # Only a write that every iteration makes shows that the period is long enough.
+                furthest = _WIDEST if write in self.kernel.body.ops else 1
+                if whole and 0 < form.offset * sign <= furthest:
+                    return form, period
+        return self.forms[write.indices[number]], None
+
+    def axis(self, writes: Sequence[nodes.Access], number: int) -> Axis | None:
+        column = [self.unwrapped(write, number) for write in writes]
+        base = Affine(column[0][0].terms)
+        period = next((period for _, period in column if period is not None), None)
+        straight = [form.offset for form, wraps in column if wraps is None] or [0]
+        offsets = range(min(straight), max(straight) + 1)
+        too_wide = max(straight) - min(straight) > _WIDEST if period is None else any(straight)
+        if too_wide or any(form.terms != base.terms for form, _ in column):
+            return None
+        match [atom for atom in base.terms if atom in self.inside]:
+            case []:
+                return Axis(None, base, offsets)
+            case [i] if i in self.extents and base.factor(i) == 1:
+                return Axis(list(self.extents).index(i), base.without(i), offsets, period)
         return None
-    match [atom for atom in base.terms if atom in known.footprint(kernel).inside]:
-        case []:
-            return Axis(None, base, offsets)
-        case [index] if index in kernel.body.params and base.factor(index) == 1:
-            return Axis(kernel.body.params.index(index), base.without(index), offsets)
-    return None
 
-
-def _terms(
-    kernel: nodes.Parallel, array: Value, axes: Sequence[Axis], known: Dependences
-) -> Iterator[Term]:
-    inside = definitions([kernel])
-    for home in (block for op in walk([kernel]) for block in op.blocks):
-        for write in home.ops:
-            if isinstance(write, nodes.AddTo) and write.array is array:
-                offsets = (known.forms[index].offset for index in write.indices)
-                placed = list(zip(axes, offsets, strict=True))
-                below = {axis.index: axis.offsets[-1] - offset for axis, offset in placed}
-                shifts = tuple(below[index] for index in range(len(kernel.extents)))
-                component = tuple(offset for axis, offset in placed if axis.index is None)
-                yield Term(write, shifts, component, *_unscaled(write.value, inside), home)
+    def term(self, write: nodes.AddTo, axes: Sequence[Axis], home: Block) -> Term:
+        placed = [(axis, self.unwrapped(write, n)[0].offset) for n, axis in enumerate(axes)]
+        below = {axis.index: axis.offsets[-1] - offset for axis, offset in placed}
+        shifts = tuple(below[index] for index in range(len(self.extents)))
+        component = tuple(offset for axis, offset in placed if axis.index is None)
+        return Term(write, shifts, component, *_unscaled(write.value, self.inside), home)
 
 
 def _unscaled(value: Value, inside: dict[Value, Op]) -> tuple[Value, tuple[Apply, ...]]:

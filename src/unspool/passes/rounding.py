@@ -46,7 +46,7 @@ def fuse_multiply_adds(function: Function) -> Function:
     if not products:
         return function
     flows = Flows(function)
-    decisive = flows.decisive()
+    decisive = flows.decisive(apart_from=[ops.isnan])  # No last bit makes a NaN of a number.
     restricted = _results_of(function, *_POSITIVE).values()
     sign_matters = flows.upstream(op.operands[0] for op in restricted)
 

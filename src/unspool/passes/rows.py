@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +10,7 @@ from unspool.analysis.affine import Affine
 from unspool.analysis.dependence import Dependences, scattered_accesses
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Function, Op, Value, at, collect, emit
-from unspool.ir.traverse import Rewriter, definitions, edited, walk
+from unspool.ir.traverse import Rewriter, definitions, edited, outermost_loops, walk
 from unspool.passes.editing import Notes, edit, in_bounds, load_or_zero, noted
 
 _LONGEST = 256  # Each lane has a copy of its own, so the rest of a longer row stays where it is.
@@ -32,8 +32,8 @@ def stage_rows(function: Function) -> Function:
         if not isinstance(op, nodes.Parallel):
             return None
         staged: dict[Op, Sequence[Op]] = {}
-        for nest in _outermost_loops(op):
-            if any(_outermost_loops(nest)) and (rows := _Finder(op, nest, known).rows()):
+        for nest in outermost_loops(op.body.ops):
+            if any(outermost_loops(nest.body.ops)) and (rows := _Finder(op, nest, known).rows()):
                 staged[nest] = _stage(nest, rows)
                 notes.append((nest.location, "a row that this loop revisits is staged locally"))
         if not staged:
@@ -68,7 +68,7 @@ class _Finder:
         self.forms = known.forms
         self.kernel = known.footprint(kernel)
         self.inside = definitions([nest])
-        repeated = set(walk(_outermost_loops(nest)))
+        repeated = set(walk(outermost_loops(nest.body.ops)))
         scattered = scattered_accesses(kernel, kernel.body.params[-1], known.forms)
         self.candidates = [access for access in scattered if access in repeated]
 
@@ -106,11 +106,6 @@ class _Finder:
                     return None
                 limit = limit.without(atom) + outer * max(factor, 0)
         return limit
-
-
-def _outermost_loops(op: Op) -> Iterator[nodes.Loop]:
-    for inner in (inner for block in op.blocks for inner in block.ops):
-        yield from [inner] if isinstance(inner, nodes.Loop) else _outermost_loops(inner)
 
 
 def _stage(nest: nodes.Loop, rows: _Rows) -> list[Op]:

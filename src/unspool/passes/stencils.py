@@ -78,6 +78,8 @@ def _sources(terms: Sequence[Term]) -> dict[tuple[Value, Block], Term]:
 def _without_centre(stencil: Stencil) -> Stencil:
     """One offset can stay in the kernel, as it meets no other: the one that saves most buffers."""
     centres = [None, *dict.fromkeys(term.shifts for term in stencil.terms)]
+    if any(axis.period is not None for axis in stencil.axes):  # Any other would still wrap round.
+        centres = [None, tuple(stencil.axes[number].span // 2 for number in stencil.grid)]
     choices = ([term for term in stencil.terms if term.shifts != centre] for centre in centres)
     return replace(stencil, terms=min(choices, key=lambda terms: len(_sources(terms))))
 
@@ -88,7 +90,7 @@ class _Gather:
         self.stencil = stencil
         self.margins = [stencil.axes[number].span for number in stencil.grid]
         pairs = list(zip(extents, self.margins, strict=True))
-        self.reaches = [ops.maximum(extent, 0) + margin for extent, margin in pairs]
+        self.reaches = [ops.select(extent > 0, extent + margin, 0) for extent, margin in pairs]
         lengths = [ops.maximum(extent, 0) + 2 * margin for extent, margin in pairs]
         buffer = partial(build.alloc, stencil.array.array.element, lengths, zeroed=True)
         self.buffers = {source: buffer() for source in _sources(stencil.terms)}
@@ -135,7 +137,14 @@ class _Gather:
 
     def fetch(self, term: Term, places: Sequence[Value]) -> Value:
         buffer = self.buffers[term.source, term.home]
-        value = build.load(buffer, list(map(ops.add, places, term.shifts)))
+        periods = (self.stencil.axes[number].period for number in self.stencil.grid)
+        value = build.load(buffer, list(map(_shifted, places, term.shifts, periods)))
         for op in term.scaling:
             value = op.primitive(value, *op.operands[1:])
         return value
+
+
+def _shifted(place: Value, shift: int, period: Value | None) -> Value:
+    if period is None or not shift:
+        return place + shift
+    return ops.wrap(place + shift - (period if shift > 0 else 0), period)
