@@ -17,9 +17,7 @@ from unspool.frontend.results import Result
 from unspool.frontend.semantics import calls
 from unspool.frontend.symbolic.assumptions import Assumptions, Restart
 from unspool.frontend.symbolic.copies import noticeable
-from unspool.frontend.symbolic.values import (
-    Object,
-)
+from unspool.frontend.symbolic.values import Object
 from unspool.frontend.variables.captures import History, adopt
 from unspool.frontend.variables.state import Tracer
 from unspool.ir.core import Block, Function, Value, at

@@ -77,6 +77,7 @@ class _Attempt:
         self.variant = variant
         self.code = code = device.code(stage, variant)
         first_seed = stage.source.arity
+        # Tangents and cotangents that a run writes or gives back. It gets copies of those.
         self.spent = sorted({k for k in code.written + code.returned if k >= first_seed})
         backed_up = code.overflows and device.is_host  # A GPU's driver keeps its own backups.
         self.restored = [k for k in code.written if k < first_seed and backed_up]

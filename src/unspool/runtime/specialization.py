@@ -87,9 +87,8 @@ class Traced:
         given = [*leaves, *captured] if captured else leaves
         for leaf, axis, length in self._lengths:
             array = given[leaf]
-            if (array.shape if type(array) is np.ndarray else trees.shape_of(array))[
-                axis
-            ] != length:
+            shape = array.shape if type(array) is np.ndarray else trees.shape_of(array)
+            if shape[axis] != length:
                 return None
         return given
 

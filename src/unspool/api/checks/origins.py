@@ -17,9 +17,8 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Function, Op, Value, const, emit
 from unspool.ir.types import I32, holds_floats
 
-Origin = tuple[
-    Location | None, bool
-]  # A line, and whether it only read the value from an argument.
+# A line, and whether it only read the value from an argument.
+Origin = tuple[Location | None, bool]
 
 
 def with_origins(function: Function) -> tuple[Function, list[Origin]]:

@@ -103,12 +103,9 @@ class _LoopJoin(Join):
 def _places(thing: Object) -> list[Place]:
     if isinstance(thing, View):
         return list(thing.places)
-    inner = (
-        list(thing.fields.values())
-        if isinstance(thing, Struct) and not thing.external
-        else parts(thing)
-    )
-    return [place for part in inner for place in _places(part)]
+    if isinstance(thing, Struct) and not thing.external:
+        return _places(list(thing.fields.values()))
+    return [place for part in parts(thing) for place in _places(part)]
 
 
 class _Attempt:
@@ -163,6 +160,7 @@ class _Attempt:
         return stops
 
     def found(self, keep_head: bool) -> Forms:
+        """The forms that this trace calls for. With `keep_head` they cover the guess too."""
         changed = merging.changed_keys(self.head.variables, self.ends, self.join.birth)
         sources = [self.start, *([self.head] if keep_head else []), *self.ends]
         forms = {}
@@ -186,6 +184,7 @@ class _Attempt:
         return [exit for exit, can in possible.items() if can]
 
     def emit(self, forms: Forms) -> Forms:
+        """Emit the `Loop`, and give what each carried variable holds after it."""
         join = self.join
         types = [param.type for param in self.params]
         first = merging.flatten(join, self.start, forms)
@@ -272,11 +271,8 @@ def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Att
         attempt = _Attempt(cx, loop, start, _LoopJoin(cx, cx.loops[-1], pools), forms)
         guess, forms = forms, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
         for key, form in forms.items():
-            if (
-                loop.unroll
-                and _is_invalid(form)
-                and not _is_invalid(Fixed(merging.content(start, key)))
-            ):
+            was_valid = not _is_invalid(Fixed(merging.content(start, key)))
+            if loop.unroll and was_valid and _is_invalid(form):
                 forms[key] = Fixed(Invalid(loop.unroll))
         if _agree(start, guess, forms):
             own = {key[1]: form for key, form in forms.items() if key[0] is cx.frame}

@@ -70,10 +70,10 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
         results = _emit(body, extents, list(reductions.values()), nested or not extents)
     for (key, reduction), result in zip(reductions.items(), results, strict=True):
         outer, total = merging.content(start, key), Number(result, reduction.term.weak)
-        is_inner = isinstance(outer, Shared)
-        cx.store(
-            key, replace(outer, combiner=reduction.combiner, term=total) if is_inner else total
-        )
+        if isinstance(outer, Shared):  # The enclosing parallel loop goes on reducing it.
+            cx.store(key, replace(outer, combiner=reduction.combiner, term=total))
+        else:
+            cx.store(key, total)
 
 
 def _marker(key: Key, outer: Object) -> Object:
@@ -142,9 +142,8 @@ def _emit(
             return tuple(f(a, b) for f, a, b in zip(combiners, totals, body.yields, strict=True))
         params = (body.params[axis], *build.fresh(totals))
         trip = build.block(params, lambda _, *carried: (FALSE, *nest(axis + 1, carried)))
-        operands = (extents[axis], *totals)
-        return emit(
-            nodes.Loop(operands=operands, blocks=(trip,), results=build.fresh(params))
-        ).results[1:]
+        operands, results = (extents[axis], *totals), build.fresh(params)
+        emit(nodes.Loop(operands=operands, blocks=(trip,), results=results))
+        return results[1:]
 
     return nest(0, inits)

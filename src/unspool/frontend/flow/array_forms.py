@@ -65,6 +65,8 @@ def _widened(join: Join, view: View, element: Scalar) -> View:
 
 @dataclass(frozen=True)
 class ElementsForm(Form):
+    """A small array by value. `copies` checks later that the program cannot notice the copy."""
+
     label: Label
     element: Scalar
     shape: tuple[int, ...]
@@ -102,6 +104,8 @@ def _filled(slots: Slots, values: Iterator[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class _PlaceForm:
+    """One array and the map into it. Only the parts that differ between paths are passed on."""
+
     base: Value | Array  # A type, if the handle itself is passed on.
     axes: tuple[tuple[int, ...], ...]
     numbers: Slots

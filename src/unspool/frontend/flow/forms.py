@@ -1,4 +1,11 @@
-"""The common form of the objects that one variable holds on several paths."""
+"""The common form of the objects that one variable holds on several paths.
+
+`form_of` finds the form. Each path then flattens its object to a row of IR values, and after the
+join the form builds one object from them:
+
+    x = 1 if c else 2.5          a `NumberForm`: one float passes the join
+    p = (a, k) if c else None    a `MaybeForm` of an `ItemsForm`: a flag and the items pass it
+"""
 
 from __future__ import annotations
 
@@ -119,6 +126,8 @@ def _fits(number: Number, type: Scalar) -> bool:
 
 @dataclass(frozen=True)
 class MaybeForm(Form):
+    """A flag, then the content. What lacks it is None if `of_none`, and otherwise unassigned."""
+
     content: Form
     of_none: bool
     otherwise: Absent | None = field(default=None, compare=False)
@@ -238,7 +247,8 @@ def _one_of_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form 
         constant = callable(option) or isinstance(option, Bound | str | enum.Enum)
         if not (isinstance(option, Struct) or (constant and join.survives(option))):
             return None
-        kinds += [] if _kind(option) in kinds else [_kind(option)]
+        if _kind(option) not in kinds:
+            kinds.append(_kind(option))
     if len(kinds) == 1:
         return None
     groups = [[arrival for arrival in spread if _kind(arrival.thing) == kind] for kind in kinds]
@@ -272,6 +282,7 @@ class SharedForm(Form):
 
 
 def form_of(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form:
+    """Objects with no common form give an `Invalid`, which is an error only if it is used."""
     arrivals = [arrival for arrival in arrivals if arrival.thing is not ANYTHING]
     things = [arrival.thing for arrival in arrivals]
     if not things:
@@ -336,12 +347,13 @@ def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form |
 
 def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
     contents = [content for arrival in arrivals if (content := _contents(join, arrival))]
-    if len(contents) < len(arrivals) or len({(c[0], tuple(c[1])) for c in contents}) > 1:
+    layouts = {(cls, tuple(held)) for cls, held in contents}
+    if len(contents) < len(arrivals) or len(layouts) > 1:
         return None
     cls, first = contents[0]
-    pairs = list(zip(arrivals, contents, strict=True))
+    pairs = [(arrival, held) for arrival, (_, held) in zip(arrivals, contents, strict=True)]
     items = tuple(
-        form_of(join, (*label, key), [replace(arrival, thing=c[1][key]) for arrival, c in pairs])
+        form_of(join, (*label, key), [replace(arrival, thing=held[key]) for arrival, held in pairs])
         for key in first
     )
     sources = tuple(dict.fromkeys(a.thing for a in arrivals if isinstance(a.thing, Struct)))

@@ -14,6 +14,8 @@ from unspool.ir.types import BOOL, Array, Type
 Row: TypeAlias = Sequence[Value | None]  # None where any value will do.
 _Pair: TypeAlias = tuple[Value | None, Value | None]
 
+_MOST_LOGIC = 8  # Operations that both arms may run for the sake of having no branch.
+
 
 def fork(cx: Tracer, path: Path, condition: Value) -> tuple[Path, Path]:
     yes, no = (cx.new_path(path.variables, path.depth + 1) for _ in range(2))
@@ -60,6 +62,7 @@ def close(path: Path, rows: Mapping[Path, Row]) -> Row | None:
 
 
 def _guard(condition: Value, raising: Sequence[Op]) -> None:
+    """An arm that does nothing but raise becomes a `Check`, with no branch."""
     if ends_in_failure(raising) and all(op.pure for op in raising[:-1]):
         emit_all(raising[:-1])
         emit(replace(raising[-1], operands=(~condition, *raising[-1].operands[1:])))
@@ -70,7 +73,9 @@ def _guard(condition: Value, raising: Sequence[Op]) -> None:
 def _is_logic(forked: Fork, pairs: Sequence[_Pair]) -> bool:
     """Whether the arms only compare a few numbers, as in `0 <= i < n`, and need no branch."""
     code = [op for arm in forked.arms for op in arm.ops]
-    cheap = len(code) <= 8 and all(isinstance(op, Apply) and op.primitive.cost <= 1 for op in code)
+    cheap = len(code) <= _MOST_LOGIC and all(
+        isinstance(op, Apply) and op.primitive.cost <= 1 for op in code
+    )
     return cheap and all(v is None or v.type is BOOL for pair in pairs for v in pair)
 
 
@@ -81,6 +86,7 @@ def _select(condition: Value, a: Value, b: Value) -> Value:
 
 
 def _choose(forked: Fork, yes: Row, no: Row) -> Row:
+    """Emit the fork as an `If`, whose results are only the pairs that nothing simpler settles."""
     condition, arms = forked.condition, forked.arms
     pairs = list(zip(yes, no, strict=True))
     if _is_logic(forked, pairs):

@@ -9,13 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from unspool.frontend.library.promotion import (
-    common_type,
-    float_type,
-    holds,
-    result_of,
-    unify,
-)
+from unspool.frontend.library.promotion import common_type, float_type, holds, result_of, unify
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number, kind_of
 from unspool.ir import build, ops

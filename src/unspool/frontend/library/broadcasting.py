@@ -45,6 +45,14 @@ def as_array(cx: Context, thing: Object) -> ArrayValue:
     return operand
 
 
+def as_rows(cx: Context, thing: Object) -> ArrayValue:
+    """An array to be reduced or multiplied. Short rows are taken for vectors, even on the host."""
+    array = as_array(cx, thing)
+    if array.rank > 1:
+        cx.specialise(array.shape[-1:])
+    return array
+
+
 def sample(operand: Operand) -> Number:
     """A stand-in for any element, from which to work out a type."""
     return operand if isinstance(operand, Number) else Number(Value(operand.element))

@@ -16,6 +16,7 @@ from unspool.frontend.library.broadcasting import (
     Operand,
     all_of,
     as_array,
+    as_rows,
     better_known,
     broadcast_shape,
     converted,
@@ -84,20 +85,13 @@ def _contract(
     return unwrapped(converted(cx, fold(cx, ops.add, terms, range(len(output), len(order))), type))
 
 
-def _factor(cx: Context, thing: Object) -> ArrayValue:
-    array = as_array(cx, thing)
-    if array.rank > 1:
-        cx.specialise(array.shape[-1:])
-    return array
-
-
 def _names(prefix: str, count: int) -> list[str]:
     return [f"{prefix}{k}" for k in range(count)]
 
 
 @implements(operator.matmul, np.matmul, np.linalg.matmul)
 def matmul(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object:
-    a, b = _factor(cx, x1), _factor(cx, x2)
+    a, b = as_rows(cx, x1), as_rows(cx, x2)
     if not (a.rank and b.rank):
         raise cx.error("`@` is not defined for a number", "use `*` to scale")
     batch = broadcast_shape(cx, a.shape[:-2], b.shape[:-2])
@@ -111,7 +105,7 @@ def matmul(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object
 
 @implements(np.dot, method="dot")
 def _dot(cx: Context, a: Object, b: Object) -> Object:
-    x, y = _factor(cx, a), _factor(cx, b)
+    x, y = as_rows(cx, a), as_rows(cx, b)
     if not (x.rank and y.rank):
         return FUNCTIONS[np.multiply](cx, x, y)
     left, right = _names("a", x.rank - 1), _names("b", y.rank - 1)
@@ -120,7 +114,7 @@ def _dot(cx: Context, a: Object, b: Object) -> Object:
 
 @implements(np.inner)
 def _inner(cx: Context, a: Object, b: Object, /) -> Object:
-    x, y = _factor(cx, a), _factor(cx, b)
+    x, y = as_rows(cx, a), as_rows(cx, b)
     if not (x.rank and y.rank):
         return FUNCTIONS[np.multiply](cx, x, y)
     left, right = _names("a", x.rank - 1), _names("b", y.rank - 1)
@@ -129,7 +123,7 @@ def _inner(cx: Context, a: Object, b: Object, /) -> Object:
 
 @implements(np.vecdot, np.linalg.vecdot)
 def _vecdot(cx: Context, x1: Object, x2: Object, /) -> Object:
-    a, b = _factor(cx, x1), _factor(cx, x2)
+    a, b = as_rows(cx, x1), as_rows(cx, x2)
     batch = broadcast_shape(cx, a.shape[:-1], b.shape[:-1])
     outer = _names("batch", len(batch))
     if not (a.rank and b.rank):
@@ -140,7 +134,7 @@ def _vecdot(cx: Context, x1: Object, x2: Object, /) -> Object:
 
 @implements(np.tensordot)
 def _tensordot(cx: Context, a: Object, b: Object, axes: Object = 2) -> Object:
-    x, y = _factor(cx, a), _factor(cx, b)
+    x, y = as_rows(cx, a), as_rows(cx, b)
     if not isinstance(axes, tuple | list):
         count = as_literal(cx, axes, "`axes`")
         axes = ([*range(-count, 0)], [*range(count)])
@@ -161,7 +155,7 @@ def _vdot(cx: Context, a: Object, b: Object, /) -> Object:
 
 @implements(np.einsum)
 def _einsum(cx: Context, subscripts: Object, /, *operands: Object) -> Object:
-    arrays = [_factor(cx, operand) for operand in operands]
+    arrays = [as_rows(cx, operand) for operand in operands]
     inputs, arrow, output = str(subscripts).replace(" ", "").partition("->")
     if not arrow:
         output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
@@ -233,7 +227,7 @@ def _cross(cx: Context, a: Object, b: Object) -> Object:
 def _norm(
     cx: Context, x: Object, ord: Object = None, axis: Object = None, keepdims: Object = False
 ) -> Object:
-    array = reductions.as_floats(cx, _factor(cx, x))
+    array = reductions.as_floats(cx, as_rows(cx, x))
     axes = as_axes(cx, axis, array.rank)
     order = None if ord is None or ord == "fro" else as_number(cx, ord).known
     if ord is None or (ord == "fro" and len(axes) == 2) or (order == 2 and len(axes) == 1):

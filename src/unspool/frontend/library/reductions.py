@@ -11,18 +11,13 @@ from unspool.frontend.library import arithmetic
 from unspool.frontend.library.broadcasting import (
     Operand,
     as_array,
+    as_rows,
     converted,
     elementwise,
     unwrapped,
 )
 from unspool.frontend.library.folds import fold
-from unspool.frontend.library.operands import (
-    as_axes,
-    as_axis,
-    as_element,
-    as_literal,
-    as_number,
-)
+from unspool.frontend.library.operands import as_axes, as_axis, as_element, as_literal, as_number
 from unspool.frontend.library.registry import FUNCTIONS, Implementation, implements
 from unspool.frontend.library.scalars import truth
 from unspool.frontend.library.shapes import flatten, with_new_axes
@@ -38,9 +33,7 @@ from unspool.ir.types import BOOL, I32, I64, U64, Scalar
 
 
 def _operand(cx: Context, a: Object, axis: Object) -> tuple[ArrayValue, list[int]]:
-    array = as_array(cx, a)
-    if array.rank > 1:
-        cx.specialise(array.shape[-1:])
+    array = as_rows(cx, a)
     return array, as_axes(cx, axis, array.rank)
 
 
