@@ -20,6 +20,13 @@ BASIC = [p for p in vars(ops).values() if isinstance(p, Primitive) and p not in 
 BASIC = [p for p in BASIC if p not in ops.ONLY_FOR_DERIVATIVES]
 
 
+@pytest.fixture
+def across_iterations(monkeypatch):
+    """Overrule the cost model."""
+    options = plan._options
+    monkeypatch.setattr(plan, "_options", lambda *given: [next(options(*given))])
+
+
 def assert_same(got, wanted):
     for a, b in zip(got, wanted, strict=True):
         np.testing.assert_array_equal(a, b)
@@ -62,10 +69,7 @@ def edge_values(type):
 
 @pytest.mark.parametrize("processor", PROCESSORS)
 @pytest.mark.parametrize("type", [BOOL, I8, U16, I32, I64, U64, F32, F64], ids=str)
-def test_each_primitive_is_right_at_the_edges_of_its_type(type, processor, monkeypatch):
-    options = plan._options
-    monkeypatch.setattr(plan, "_options", lambda *given: [next(options(*given))])
-
+def test_each_primitive_is_right_at_the_edges_of_its_type(type, processor, across_iterations):
     def results(a, b):
         for primitive in BASIC:
             if type.kind in primitive.kinds and "*" not in primitive.signature:
@@ -192,7 +196,7 @@ def test_a_few_long_iterations_give_the_same_numbers_as_many(rows):
     assert compiled(function)([rows, x], MEMORY) == [sum(range(rows)) * (1 + x.sum())]
 
 
-def test_one_running_lane_reaches_a_row_far_from_where_the_idle_ones_point():
+def test_one_running_lane_reaches_a_row_far_from_where_the_idle_ones_point(across_iterations):
     def program(x):
         def iteration(i):
             row = (i - 63) * 1000
@@ -229,3 +233,19 @@ def test_a_huge_program_gives_the_same_bits_with_calls_and_without_optimising(
     monkeypatch.setattr(outline, "_FEWEST_USES", 1)
     monkeypatch.setattr(compiler, "_MOST_LINES_TO_OPTIMIZE", 60)
     assert_same(compiled(function, processor)(arguments, MEMORY), wanted)
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_a_local_array_indexed_downwards_keeps_each_lane_to_its_own_copy(
+    processor, across_iterations
+):
+    def program(count):
+        def iteration(i):
+            local, at = build.alloc(F64, [64], zeroed=True), 63 - i
+            build.if_(ops.ne(i & 3, 0), lambda: build.store(local, [at], build.cast(i, F64)))
+            return [build.load(local, [at]) * build.cast(i, F64)]
+
+        return build.parallel([count], iteration, [(ops.add, build.zero(F64))])
+
+    function = build.function("downwards", [I64], program)
+    assert compiled(function, processor)([63], MEMORY) == interpret(function, [63])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from unspool.analysis.dependence import separates
 from unspool.backends.cpu.facts import Nest, Program
 from unspool.ir import nodes, ops
-from unspool.ir.core import FALSE, Apply, Const, Op, Primitive, Value
+from unspool.ir.core import FALSE, Apply, Const, Op, Primitive
 from unspool.ir.traverse import walk
 
 _FEWEST_TRIPS = 8
@@ -101,19 +101,22 @@ def independent_loops(block: Sequence[Op], program: Program) -> list[nodes.Loop]
 
 
 def _mirrored(op: nodes.Push | nodes.Pop, loop: nodes.Loop) -> bool:
-    return isinstance(op, nodes.Pop) == loop.descending
+    """Whether the lanes of its records are the trips of `loop`, in the usual direction."""
+    inner_loops = [inner for inner in walk(loop.body.ops) if isinstance(inner, nodes.Loop)]
+    return isinstance(op, nodes.Pop) == loop.descending and op not in _slots(inner_loops)
 
 
 def _innermost(block: Sequence[Op], program: Program) -> list[nodes.Loop]:
     found = []
     for op in block:
-        if not isinstance(op, nodes.Parallel):
-            inner = [loop for arm in op.blocks for loop in _innermost(arm.ops, program)]
-            alone = not inner and isinstance(op, nodes.Loop) and _is_independent(op, program)
-            found += [op] if alone and isinstance(op, nodes.Loop) else inner
+        if isinstance(op, nodes.Parallel):
+            continue
+        inner = [loop for arm in op.blocks for loop in _innermost(arm.ops, program)]
+        if not inner and isinstance(op, nodes.Loop) and _is_independent(op, program):
+            inner = [op]
+        found += inner
     return found
 
 
 def sums_floats(loops: Sequence[nodes.Loop]) -> bool:
-    carried: list[Value] = [param for loop in loops for param in loop.body.params]
-    return any(value.scalar.is_float for value in carried)
+    return any(param.scalar.is_float for loop in loops for param in loop.body.params)

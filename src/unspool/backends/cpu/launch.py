@@ -37,7 +37,7 @@ from unspool.ir.types import F32, F64, I64, Scalar
 
 # The most terms that a float32 is trusted to sum before they move on to a float64.
 _TERMS_PER_BLOCK = 256
-_WORTH_A_CHANGE = 1.3
+_WORTH_A_CHANGE = 1.3  # How much sooner the plan for few iterations must promise to end.
 
 
 def _helper(kind: Symbol, name: str, body: Callable[..., None]) -> Reg:
@@ -156,9 +156,8 @@ class _Launch:
         for loop in work.loops:
             steps = literal(F64, loop.steps(loop.guess))
             if loop.limit is not None:
-                steps = convert(maximum(self._early(loop.limit), 0), F64) / loop.lanes + (
-                    loop.lanes > 1
-                )
+                trips = convert(maximum(self._early(loop.limit), 0), F64)
+                steps = trips if loop.lanes == 1 else trips / loop.lanes + 1
             total += steps * self._work(loop.body)
         return total
 

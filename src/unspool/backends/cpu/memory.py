@@ -101,7 +101,8 @@ class Place:
             if index.narrow is not None or (index.step and stride.number is None):
                 return None
             total += index.step * int(stride.number or 0)
-        return total
+        # Only in one row of a local array does each lane, idle or not, meet its own copy.
+        return None if self.view.interleaved and total != 1 else total
 
     @property
     def compact(self) -> bool:

@@ -17,7 +17,7 @@ from unspool.ir.types import F32, F64
 
 _MOST_DIVERGING_LANES = 16
 _MOST_OPS_TO_PEEL = 120
-_MOST_OPS_TO_REPEAT = 400
+_MOST_OPS_TO_REPEAT = 400  # In a second kernel for few iterations.
 _MOST_INSTRUCTIONS = 2400  # From widening and peeling. LLVM's time grows faster than the code.
 _SHORTEST_CHAIN = 40  # The processor overlaps the groups of a shorter kernel by itself.
 _WORTH_A_CHANGE = 0.9  # Against the default, a choice must win by more than the model's noise.
@@ -99,15 +99,9 @@ def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Plan]:
 
 def _must_replay_exactly(nest: Nest) -> bool:
     """History that one kernel saves in a branch is read by another, which must branch alike."""
-
-    branches = (
-        op
-        for op in nest.ops
-        if op.blocks and not (isinstance(op, nodes.Loop) and isinstance(op.stop, Const))
-    )
-    return any(map(nest.program.is_history, nest.accesses)) and any(
-        has_effects([op]) for op in branches
-    )
+    counted = {op for op in nest.ops if isinstance(op, nodes.Loop) and op.stop is FALSE}
+    branches = [op for op in nest.ops if op.blocks and op not in counted]
+    return any(map(nest.program.is_history, nest.accesses)) and has_effects(branches)
 
 
 def plan_host_loops(program: Program) -> dict[nodes.Loop, Vectors]:
@@ -115,16 +109,14 @@ def plan_host_loops(program: Program) -> dict[nodes.Loop, Vectors]:
     plans = {}
     taped = any(isinstance(op, nodes.Push) for op in program.ops) or program.history
     for loop in independence.independent_loops(program.function.body.ops, program):
-        if taped and (independence.sums_floats([loop]) or Nest(loop, program).holds(_TAPE)):
+        nest = Nest(loop, program)
+        if taped and (independence.sums_floats([loop]) or nest.holds((nodes.Push, nodes.Pop))):
             continue
-        nest, vectors = Nest(loop, program), _vectors([loop], [loop.counter], program)
+        vectors = _vectors([loop], [loop.counter], program)
         across, alone = (Estimator(nest, choice).unit().typical() for choice in (vectors, None))
         if 2 * across < alone * vectors.lanes:
             plans[loop] = vectors
     return plans
-
-
-_TAPE = (nodes.Push, nodes.Pop)
 
 
 def _vectors(loops: Sequence[nodes.Repeat], indices: Sequence[Value], program: Program) -> Vectors:
