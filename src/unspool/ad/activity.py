@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
 from unspool.ad.partials import FLAT
+from unspool.analysis.graphs import reachable
 from unspool.ir import build, nodes
 from unspool.ir.core import Apply, Const, Function, Op, Value
 from unspool.ir.traverse import walk
@@ -32,18 +33,7 @@ def active_values(
             if source.is_array and target.is_array:
                 onward[target].append(source)
                 backward[source].append(target)
-    return _reached(inputs, onward) & _reached(outputs, backward)
-
-
-def _reached(starts: Iterable[Value], edges: _Edges) -> set[Value]:
-    seen = set(starts)
-    pending = list(seen)
-    while pending:
-        for value in edges.get(pending.pop(), ()):
-            if value not in seen:
-                seen.add(value)
-                pending.append(value)
-    return seen
+    return reachable(inputs, onward) & reachable(outputs, backward)
 
 
 def _flows(ops: Sequence[Op]) -> Iterator[tuple[Value, Value]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from unspool.analysis.graphs import merges, reachable
 from unspool.ir import nodes
 from unspool.ir.core import Block, Function, Op, Value
 from unspool.ir.traverse import walk
@@ -14,15 +15,8 @@ def handle_flows(op: Op) -> Iterator[tuple[Value, tuple[Value, ...]]]:
     """Each handle that `op` defines without allocating, and the handles that it can be."""
     if isinstance(op, nodes.Reshape | nodes.Retype):
         yield op.result, op.operands[:1]
-    elif isinstance(op, nodes.If):
-        for result, *yielded in zip(op.results, *(arm.yields for arm in op.blocks), strict=True):
-            if result.is_array:
-                yield result, tuple(yielded)
-    elif isinstance(op, nodes.Loop):
-        for carry in op.carries:
-            if carry.param.is_array:
-                yield carry.param, (carry.init, carry.next)
-                yield carry.result, (carry.init, carry.next)
+    elif op.blocks:
+        yield from ((value, sources) for value, sources in merges(op) if value.is_array)
 
 
 class Aliases:
@@ -79,11 +73,7 @@ class Aliases:
 
     def roots(self, handle: Value) -> frozenset[Value]:
         if handle not in self._roots:
-            seen, pending = {handle}, [handle]
-            while pending:
-                new = set(self._sources.get(pending.pop(), ())) - seen
-                seen |= new
-                pending += new
+            seen = reachable([handle], self._sources)
             self._roots[handle] = frozenset(seen - self._sources.keys())
         return self._roots[handle]
 

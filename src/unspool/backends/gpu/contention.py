@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from unspool.analysis.dependence import owned_arrays
+from unspool.analysis.graphs import merges, reachable
 from unspool.backends.gpu.parameters import Context
 from unspool.ir import nodes
 from unspool.ir.core import Op
@@ -29,12 +30,7 @@ def _varying(loop: nodes.Parallel) -> set[object]:
     for op in walk(loop.body.ops):
         for source, follower in _data_flow(op):
             followers[source].append(follower)
-    varying: set[object] = set()
-    pending: list[object] = [loop.body.params[-1]]
-    while pending:
-        varying.add(value := pending.pop())
-        pending += followers.pop(value, ())
-    return varying
+    return reachable([loop.body.params[-1]], followers)
 
 
 def _data_flow(op: Op) -> Iterator[tuple[object, object]]:
@@ -43,11 +39,7 @@ def _data_flow(op: Op) -> Iterator[tuple[object, object]]:
         yield from ((value, (op.slot, k)) for k, value in enumerate(op.operands))
     elif isinstance(op, nodes.Pop):
         yield from (((op.slot, k), value) for k, value in enumerate(op.results))
-    elif isinstance(op, nodes.Loop):
-        for carry in op.carries:
-            yield from itertools.product((carry.init, carry.next), (carry.param, carry.result))
-    elif isinstance(op, nodes.If):
-        for arm in op.blocks:
-            yield from zip(arm.yields, op.results, strict=True)
+    elif isinstance(op, nodes.If | nodes.Loop):
+        yield from ((source, value) for value, sources in merges(op) for source in sources)
     else:
         yield from itertools.product(op.operands, op.results)

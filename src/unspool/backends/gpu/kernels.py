@@ -101,7 +101,7 @@ def combining_kernel(loop: nodes.Parallel) -> Call:
         trips = _rounded_up(parameters.scalar("groups") - index, GROUP_SIZE)
         return build.for_(trips, list(map(build.neutral, combiners, types)), trip)
 
-    finish = build.block(list(map(Value, types)), lambda *all: _leave_results(parameters, all))
+    finish = build.block(list(map(Value, types)), lambda *last: _leave_results(parameters, last))
     blocks = (build.block((), body), finish, _NOTHING)
     return _call("combine", None, GROUP_SIZE, parameters, blocks, combiners)
 

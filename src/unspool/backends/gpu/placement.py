@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from unspool.analysis.graphs import merges, reachable
 from unspool.ir import nodes
 from unspool.ir.core import Apply, Function, Op, Value
 from unspool.ir.traverse import captures, definitions, uses, walk
@@ -47,6 +48,10 @@ def _is_integer_work(op: Op) -> bool:
         if isinstance(inner, Apply) and any(value.scalar.is_float for value in values):
             return False
     return True
+
+
+def _slots(op: Op) -> set[nodes.Slot]:
+    return {inner.slot for inner in walk([op]) if isinstance(inner, nodes.Push | nodes.Pop)}
 
 
 def _steering(op: Op) -> Sequence[Value]:
@@ -92,14 +97,8 @@ class Placement:
 
     def _merges(self, op: Op) -> Iterator[tuple[Value, Sequence[Value]]]:
         """Each value that `op` only passes on, and the values that it can be."""
-        if isinstance(op, nodes.If):
-            for result, *yielded in zip(op.results, *(b.yields for b in op.blocks), strict=True):
-                yield result, yielded
-        elif isinstance(op, nodes.Loop):
-            for carry in op.carries:
-                yield carry.param, (carry.init, carry.next)
-                yield carry.result, (carry.init, carry.next)
-        elif isinstance(op, nodes.Pop):
+        yield from merges(op)
+        if isinstance(op, nodes.Pop):
             for field, result in enumerate(op.results):
                 yield result, [push.operands[field] for push in self._pushes[op.slot]]
 
@@ -111,26 +110,17 @@ class Placement:
                 sources.update(self._merges(op))
             elif _is_integer_work(op):
                 sources.update(dict.fromkeys(op.results, tuple(uses(op))))
-        pending = [value for op in self._pinned for value in _steering(op)]
-        found = set(pending)
-        while pending:
-            new = set(sources.get(pending.pop(), ())) - found
-            found |= new
-            pending += new
-        return found
+        return reachable((value for op in self._pinned for value in _steering(op)), sources)
 
     def _suits_host(self, op: Op) -> bool:
         if isinstance(op, nodes.Push | nodes.Pop):
             return op.slot not in self.device_slots
         if not _is_integer_work(op) or any(map(self.on_device, captures([op]))):
             return False
-        inside = list(walk([op]))
-        if any(
-            isinstance(i, nodes.Push | nodes.Pop) and i.slot in self.device_slots for i in inside
-        ):
+        if not self.device_slots.isdisjoint(_slots(op)):
             return False
         # A loop may be long, so it is worth the host's time only if the host waits for its results.
-        loops = any(isinstance(inner, nodes.Loop) for inner in inside)
+        loops = any(isinstance(inner, nodes.Loop) for inner in walk([op]))
         return not loops or not self._steers.isdisjoint(op.results)
 
     def _place(self, ops: Sequence[Op]) -> None:
@@ -142,10 +132,9 @@ class Placement:
             elif op in self._pinned or self._suits_host(op):
                 for block in op.blocks:
                     self._place(block.ops)
-                merges = self._merges(op)
-                self.either.update(v for v, sources in merges if any(map(self.on_device, sources)))
+                merged = self._merges(op)
+                self.either.update(v for v, sources in merged if any(map(self.on_device, sources)))
             else:
                 self.serial.add(op)
                 self.computed.update(op.results)
-                taped = (i for i in walk([op]) if isinstance(i, nodes.Push | nodes.Pop))
-                self.device_slots.update(inner.slot for inner in taped)
+                self.device_slots.update(_slots(op))
