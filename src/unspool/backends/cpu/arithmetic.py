@@ -211,7 +211,8 @@ class Application:
             return None
         if primitive in _DIVISIONS and values[1].number is None:
             guard &= self.group.all(values[1] > 0)
-            narrow = (_modulo if primitive is ops.mod else _quotient)(self.group, *alike(*values))
+            a, b = alike(*values)
+            narrow = _modulo(self.group, a, b) if primitive is ops.mod else _quotient(a, b)
         else:
             choice = [self.group.register(self.operands[0])] * chooses
             narrow = primitives.apply(primitive, choice + values, I32)
@@ -238,7 +239,7 @@ def _result_bits(primitive: Primitive, parts: Sequence[Narrow]) -> int | None:
     return None
 
 
-def _quotient(_: Group, a: Reg, b: Reg) -> Reg:
+def _quotient(a: Reg, b: Reg) -> Reg:
     """A quotient of 32-bit integers in float64 never rounds across a whole number."""
     return convert(intrinsic("floor", convert(a, F64) / convert(b, F64)), I32)
 
@@ -247,7 +248,7 @@ def _modulo(group: Group, a: Reg, b: Reg) -> Reg:
     """A periodic index is mostly within one period of its range."""
     near = select(a < 0, a + b, select(a < b, a, a - b))
     far = ~group.all(below(near, b))
-    return flow.if_(far, lambda: [a - _quotient(group, a, b) * b], lambda: [near])[0]
+    return flow.if_(far, lambda: [a - _quotient(a, b) * b], lambda: [near])[0]
 
 
 def checked_index(group: Group, position: Lanes, length: Lanes, shape: Shape) -> tuple[Lanes, Reg]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from operator import add
 
 from unspool.backends.cpu.group import Group, Lanes, Spread, at, fold, stashed
@@ -72,6 +72,13 @@ def update(address: Reg, value: Reg, adds: bool) -> None:
     store(address, value + load(value.scalar, address, value.lanes) if adds else value)
 
 
+def _as_spread(index: Lanes) -> Spread:
+    """An index is in bounds, so in an array of narrow span its low 32 bits are all of it."""
+    if isinstance(index, Spread):
+        return index
+    return Spread(index) if index.lanes == 1 else Spread(i64(0), narrow=convert(index, I32))
+
+
 @dataclass(frozen=True)
 class Place:
     """One element for each running lane."""
@@ -82,16 +89,8 @@ class Place:
 
     @cached_property
     def indices(self) -> list[Spread]:
-        """An index is in bounds, so in an array of narrow span its low 32 bits are all of it."""
         own_copy = [Spread(i64(0), step=1)] * self.view.interleaved
-        return [
-            index
-            if isinstance(index, Spread)
-            else Spread(index)
-            if index.lanes == 1
-            else Spread(i64(0), narrow=convert(index, I32))
-            for index in self.given
-        ] + own_copy
+        return [*map(_as_spread, self.given), *own_copy]
 
     @cached_property
     def step(self) -> int | None:
@@ -262,11 +261,22 @@ class Place:
             self._write_masked(value, adds)
         else:  # A masked store is slow or missing.
             some = self._write_masked if self._can_mask() else self._write_one_by_one
+            if group.count is not None and self.step == 1:
+                some = partial(self._write_first, group.count)
             flow.if_(
                 group.bits().eq(i64(2**group.lanes - 1)),
                 lambda: update(start, self._ordered(value), adds),
                 lambda: some(value, adds),
             )
+
+    def _write_first(self, count: Reg, value: Reg, adds: bool) -> None:
+        """In pieces of halving size. Each row ends alike, so the branches are predicted."""
+        slot, size = stashed(value), self.group.lanes
+        while size := size // 2:
+            with flow.when((count & size).ne(0)):
+                done = count & -2 * size
+                piece = load(self.element, offset(slot, self.element, done), size)
+                update(offset(self.start(), self.element, done), piece, adds)
 
     def _write_masked(self, value: Reg, adds: bool) -> None:
         group, start = self._in_memory_order(), self.start()
@@ -286,9 +296,8 @@ def scatter(writes: Sequence[tuple[Place, Reg]], adds: bool) -> None:
     def write_all(addresses: Sequence[Callable[[Reg], Reg]]) -> None:
         with group.each() as which:
             for (place, _), address, value in zip(writes, addresses, values, strict=True):
-                update(
-                    address(which), load(place.element, offset(value, place.element, which)), adds
-                )
+                term = load(place.element, offset(value, place.element, which))
+                update(address(which), term, adds)
 
     def likely(place: Place) -> Callable[[Reg], Reg]:
         address, offsets = place.scattered()

@@ -158,7 +158,7 @@ class Vector:
     def lower(self, op: Op) -> None:
         match op:
             case nodes.If():
-                self.uniform_if(op) if self.shapes.uniform(op.condition) else self.divergent_if(op)
+                (self.uniform_if if self.shapes.uniform(op.condition) else self.divergent_if)(op)
             case nodes.Loop():
                 self.loop(op)
             case nodes.Push():
