@@ -74,14 +74,21 @@ def solve(a, b):
     return stop_gradient(np.linalg.solve(a, b))
 
 
-def test_a_rule_can_call_its_own_helper_to_second_order():
-    def loss(a, b, solver):
-        return np.sum(solver(a, b) ** 2)
+def squares(a, b, solver):
+    return np.sum(solver(a, b) ** 2)
 
+
+def squares_of_an_overwritten_result(a, b, solver):
+    x = solver(a, b)
+    x *= 2.0
+    return np.sum(x**2)
+
+
+@pytest.mark.parametrize("loss", [squares, squares_of_an_overwritten_result])
+def test_a_rule_can_call_its_own_helper_to_second_order(loss):
+    a, b = np.eye(5) + np.arange(25).reshape(5, 5) / 50, np.arange(5.0)
     product = unspool.hvp(loss, device="interpreter")
-    ours, plain = (
-        product(X[:, :2], X[0, 1:], f, tangents=X[:, 1:]) for f in (solve, np.linalg.solve)
-    )
+    ours, plain = (product(a, b, f, tangents=a.T) for f in (solve, np.linalg.solve))
     np.testing.assert_allclose(ours, plain)
 
 

@@ -51,4 +51,4 @@ def _custom(sweep: Sweep, op: nodes.Custom) -> list[Op]:
     gradients = sweep.replay(build.block(build.fresh(ends), body), ends)
     for input, gradient in zip(scalar_inputs, gradients, strict=True):
         sweep.accumulate(input, gradient)
-    return [*forward, op]
+    return [op, *forward]  # A copy made before `op` would lack the derivative of an output.
