@@ -9,8 +9,8 @@ from unspool.backends.interpreter import interpret
 from unspool.ir import build, ops
 from unspool.ir.core import const
 from unspool.ir.types import BOOL, F32, F64, I8, I32, I64, U8, U64
-from unspool.passes import algebra
-from unspool.passes.simplify import simplify
+from unspool.passes.scalars import algebra
+from unspool.passes.scalars.simplify import simplify
 
 AWKWARD = {
     F32: [0.0, -0.0, 1.0, -1.0, 0.25, 3.0, 1e-45, np.inf, np.nan],

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from optimizer import Optimized, count, loops, numbers
+from support.optimizer import Optimized, count, loops, numbers
 
 from unspool import parallel
 from unspool.analysis.ranges import Ranges

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from optimizer import Optimized, count, loops, numbers
+from support.optimizer import Optimized, count, loops, numbers
 
 import unspool
 from unspool import parallel

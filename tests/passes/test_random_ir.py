@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from optimizer import compare_variants, variants_of
+from support.optimizer import compare_variants, variants_of
 
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, const

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.graphs import reachable
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Function, Op, Primitive, Value
 from unspool.ir.traverse import walk
@@ -38,25 +39,20 @@ class Flows:
         return self.upstream(value for op in abrupt for value in op.operands)
 
     def upstream(self, values: Iterable[Value]) -> set[Hashable]:
-        return _reachable(values, self._edges)
+        return _follow(values, self._edges)
 
     def downstream(self, values: Iterable[Value]) -> set[Hashable]:
         edges = ((source, [target]) for target, sources in self._edges for source in sources)
-        return _reachable(values, edges)
+        return _follow(values, edges)
 
 
-def _reachable(
+def _follow(
     starts: Iterable[Hashable], edges: Iterable[tuple[Hashable, Sequence[Hashable]]]
 ) -> set[Hashable]:
     neighbours: dict[Hashable, list[Hashable]] = defaultdict(list)
     for node, others in edges:
         neighbours[node] += others
-    found, pending = set(), list(starts)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += neighbours.get(node, ())
-    return found
+    return reachable(starts, neighbours)
 
 
 def _flows(op: Op, aliases: Aliases) -> Iterator[tuple[Hashable, Sequence[Hashable]]]:

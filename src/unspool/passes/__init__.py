@@ -15,24 +15,24 @@ from unspool.ir.core import Function
 from unspool.ir.printer import show
 from unspool.ir.verifier import InvalidIR, verify, verifying
 from unspool.passes.assumptions import assume_equal_lengths, assume_indices_in_range
-from unspool.passes.branches import flatten_branches
-from unspool.passes.collapse import collapse_nests
 from unspool.passes.dead_code import remove_dead_code
-from unspool.passes.finite_slopes import assume_finite_slopes
-from unspool.passes.fixed_addresses import carry_fixed_addresses
-from unspool.passes.fusion import fuse_parallel_loops
-from unspool.passes.hoist import hoist_invariants
-from unspool.passes.local_arrays import dissolve_small_arrays
-from unspool.passes.memory import merge_writes, reuse_loads
-from unspool.passes.needless_writes import drop_unread_writes, skip_zero_fills
-from unspool.passes.parallelize import parallelize_host_loops
-from unspool.passes.rounding import fuse_multiply_adds, multiply_by_inverse_roots
-from unspool.passes.rows import stage_rows
-from unspool.passes.simplify import simplify
-from unspool.passes.sinking import sink_into_branches
-from unspool.passes.stencils import gather_stencils
-from unspool.passes.strip import strip_derivative_marks, strip_prints
-from unspool.passes.unroll import unroll_short_loops
+from unspool.passes.gradients.finite_slopes import assume_finite_slopes
+from unspool.passes.gradients.sinking import sink_into_branches
+from unspool.passes.gradients.stencils import gather_stencils
+from unspool.passes.gradients.strip import strip_derivative_marks, strip_prints
+from unspool.passes.loops.collapse import collapse_nests
+from unspool.passes.loops.fusion import fuse_parallel_loops
+from unspool.passes.loops.hoist import hoist_invariants
+from unspool.passes.loops.parallelize import parallelize_host_loops
+from unspool.passes.loops.unroll import unroll_short_loops
+from unspool.passes.memory.fixed_addresses import carry_fixed_addresses
+from unspool.passes.memory.local_arrays import dissolve_small_arrays
+from unspool.passes.memory.needless_writes import drop_unread_writes, skip_zero_fills
+from unspool.passes.memory.reuse import merge_writes, reuse_loads
+from unspool.passes.memory.rows import stage_rows
+from unspool.passes.scalars.branches import flatten_branches
+from unspool.passes.scalars.rounding import fuse_multiply_adds, multiply_by_inverse_roots
+from unspool.passes.scalars.simplify import simplify
 
 __all__ = ["finish", "optimize", "strip_prints"]
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from unspool.ir import build, nodes
 from unspool.ir.core import Block, Const, Function, Op, Value
 from unspool.ir.traverse import walk
-from unspool.passes.cells import CellRewriter, cell_of
+from unspool.passes.memory.cells import CellRewriter, cell_of
 
 _MOST_ELEMENTS = 81
 

@@ -25,7 +25,7 @@ from unspool.ir.core import (
 )
 from unspool.ir.traverse import Rewriter
 from unspool.ir.types import I64
-from unspool.passes import algebra
+from unspool.passes.scalars import algebra
 
 _ZERO = build.i64(0)
 

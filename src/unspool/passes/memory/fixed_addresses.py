@@ -10,8 +10,8 @@ from unspool.analysis.dependence import Dependences, only_adds
 from unspool.ir import build, nodes
 from unspool.ir.core import Block, Function, Op, Value
 from unspool.ir.traverse import walk
-from unspool.passes.cells import Cell, CellRewriter, cell_of
 from unspool.passes.editing import empty_sum, in_bounds, load_or_zero
+from unspool.passes.memory.cells import Cell, CellRewriter, cell_of
 
 _MOST_CELLS = 32  # For one array in one loop.
 

@@ -3,8 +3,8 @@
 import copy
 
 import numpy as np
-from support.tracing import traced
 
+from support.tracing import traced
 from unspool import ad, passes
 from unspool.backends.interpreter import Interpreter
 from unspool.errors import WrongAssumption

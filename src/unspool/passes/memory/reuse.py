@@ -8,8 +8,8 @@ from functools import partial
 from unspool.analysis.dependence import Dependences, Footprint, only_adds
 from unspool.ir import build, nodes
 from unspool.ir.core import Block, Function, Op, Value
-from unspool.passes.cells import Cell, cell_of
 from unspool.passes.editing import edit
+from unspool.passes.memory.cells import Cell, cell_of
 
 _REMEMBERED = 64  # Older accesses are forgotten, which keeps the time linear.
 

@@ -9,7 +9,7 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.core import Function, Op, Value, emit_all, is_const
 from unspool.ir.traverse import Rewriter
 from unspool.passes.editing import edit, noted
-from unspool.passes.parallelize import could_be_parallel, trip_alone
+from unspool.passes.loops.parallelize import could_be_parallel, trip_alone
 
 
 def collapse_nests(function: Function) -> Function:

@@ -1,0 +1,1 @@
+"""Passes for what differentiation leaves behind."""

@@ -1,0 +1,1 @@
+"""Passes that reshape loops, or move code out of them."""

@@ -1,0 +1,1 @@
+"""Passes that remove loads and writes, or bring their elements closer."""

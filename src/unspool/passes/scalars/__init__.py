@@ -1,0 +1,1 @@
+"""Passes on scalar arithmetic and the branches round it."""
