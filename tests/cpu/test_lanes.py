@@ -4,11 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
-import random_kernels
-from processors import PROCESSORS, compiled, overrate_work
+from support import random_kernels
+from support.processors import PROCESSORS, compiled, overrate_work
 
 from unspool import maths
-from unspool.backends.cpu import Cpu, compiler, outline, plan, target
+from unspool.backends.cpu import Cpu, compiler, target
+from unspool.backends.cpu.codegen import outline
+from unspool.backends.cpu.planning import plan
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Primitive

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from processors import compiled
+from support.processors import compiled
 
 from unspool.backends.cpu.target import thread_count
 from unspool.errors import HistoryOverflow
@@ -236,7 +236,7 @@ def test_the_thread_count_follows_the_environment(monkeypatch):
 def test_the_interpreter_can_exit_while_other_threads_call():
     script = """
 import threading, time
-from processors import compiled
+from support.processors import compiled
 from unspool.ir import build, ops
 from unspool.ir.types import I64
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from processors import PROCESSORS, compiled, overrate_work
+from support.processors import PROCESSORS, compiled, overrate_work
 
 from unspool.backends.cpu import Cpu
 from unspool.backends.cpu.executable import Executable

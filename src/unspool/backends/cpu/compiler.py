@@ -7,13 +7,14 @@ from functools import cache
 from typing import Any
 
 from unspool.backends import sites
-from unspool.backends.cpu import abi, notes, outline
-from unspool.backends.cpu.facts import Program
-from unspool.backends.cpu.flatten import flatten_short_rows
-from unspool.backends.cpu.host import Host, result_offsets
-from unspool.backends.cpu.plan import Plans
+from unspool.backends.cpu import abi, notes
+from unspool.backends.cpu.codegen import outline
+from unspool.backends.cpu.codegen.host import Host, result_offsets
+from unspool.backends.cpu.codegen.strand import Registry, Services
+from unspool.backends.cpu.planning.facts import Program
+from unspool.backends.cpu.planning.flatten import flatten_short_rows
+from unspool.backends.cpu.planning.plan import Plans
 from unspool.backends.cpu.runtime import calls, system
-from unspool.backends.cpu.strand import Registry, Services
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm import toolchain
 from unspool.backends.llvm.code import Module

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from unspool.backends.cpu import accumulate, costs
-from unspool.backends.cpu.costs import Vectors
-from unspool.backends.cpu.plan import Plan, Plans
+from unspool.backends.cpu.codegen import accumulate
+from unspool.backends.cpu.planning import costs
+from unspool.backends.cpu.planning.costs import Vectors
+from unspool.backends.cpu.planning.plan import Plan, Plans
 from unspool.ir import nodes
 from unspool.ir.core import Note, Value
 

@@ -9,13 +9,14 @@ from itertools import groupby
 from operator import and_
 from typing import Protocol
 
-from unspool.backends.cpu import arithmetic, independence
-from unspool.backends.cpu.costs import Vectors
-from unspool.backends.cpu.facts import Program
-from unspool.backends.cpu.group import Group, Lanes, Spread, at, fold
-from unspool.backends.cpu.memory import Place
-from unspool.backends.cpu.serial import Serial
-from unspool.backends.cpu.shapes import UNIFORM, Shape
+from unspool.backends.cpu.codegen import arithmetic
+from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
+from unspool.backends.cpu.codegen.memory import Place
+from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.planning import independence
+from unspool.backends.cpu.planning.costs import Vectors
+from unspool.backends.cpu.planning.facts import Program
+from unspool.backends.cpu.planning.shapes import UNIFORM, Shape
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import maximum, minimum

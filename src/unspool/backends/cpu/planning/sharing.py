@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from unspool.analysis.affine import Affine
 from unspool.analysis.dependence import separates
-from unspool.backends.cpu.facts import Nest
+from unspool.backends.cpu.planning.facts import Nest
 from unspool.ir import nodes
 from unspool.ir.core import Value
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from unspool.analysis.dependence import separates
-from unspool.backends.cpu.facts import Nest, Program
+from unspool.backends.cpu.planning.facts import Nest, Program
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Op, Primitive
 from unspool.ir.traverse import walk

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from unspool.backends import sites
-from unspool.backends.cpu import Cpu, costs, target
+from unspool.backends.cpu import Cpu, target
 from unspool.backends.cpu.executable import Executable
+from unspool.backends.cpu.planning import costs
 from unspool.ir.verifier import verify
 
 

@@ -9,14 +9,15 @@ from enum import Enum
 from functools import reduce
 from operator import add, or_
 
-from unspool.backends.cpu import costs, memory
-from unspool.backends.cpu.group import fold, stashed
-from unspool.backends.cpu.memory import Place, update
-from unspool.backends.cpu.plan import Plan
+from unspool.backends.cpu.codegen import memory
+from unspool.backends.cpu.codegen.group import fold, stashed
+from unspool.backends.cpu.codegen.memory import Place, update
+from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.codegen.views import View
+from unspool.backends.cpu.planning import costs
+from unspool.backends.cpu.planning.plan import Plan
+from unspool.backends.cpu.planning.sharing import Shared
 from unspool.backends.cpu.runtime.sums import Share
-from unspool.backends.cpu.serial import Serial
-from unspool.backends.cpu.sharing import Shared
-from unspool.backends.cpu.views import View
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.values import NULL, Reg, literal, splat
 from unspool.ir import nodes

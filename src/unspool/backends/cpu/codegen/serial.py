@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from unspool.backends.cpu import views
-from unspool.backends.cpu.arithmetic import apply_to_registers, is_outlined
-from unspool.backends.cpu.memory import update
-from unspool.backends.cpu.strand import Services
-from unspool.backends.cpu.views import View
+from unspool.backends.cpu.codegen import views
+from unspool.backends.cpu.codegen.arithmetic import apply_to_registers, is_outlined
+from unspool.backends.cpu.codegen.memory import update
+from unspool.backends.cpu.codegen.strand import Services
+from unspool.backends.cpu.codegen.views import View
 from unspool.backends.llvm.instructions import load
 from unspool.backends.llvm.lowering import Lowering
 from unspool.backends.llvm.values import Reg

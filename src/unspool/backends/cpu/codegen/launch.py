@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import partial
 from operator import add
 
-from unspool.backends.cpu import accumulate, kernel, views
-from unspool.backends.cpu.accumulate import Way
-from unspool.backends.cpu.arithmetic import identity
-from unspool.backends.cpu.costs import Work
-from unspool.backends.cpu.group import fold
-from unspool.backends.cpu.memory import update
-from unspool.backends.cpu.plan import Plan
+from unspool.backends.cpu.codegen import accumulate, kernel, views
+from unspool.backends.cpu.codegen.accumulate import Way
+from unspool.backends.cpu.codegen.arithmetic import identity
+from unspool.backends.cpu.codegen.group import fold
+from unspool.backends.cpu.codegen.memory import update
+from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.planning.costs import Work
+from unspool.backends.cpu.planning.plan import Plan
+from unspool.backends.cpu.planning.sharing import Band, Shared
 from unspool.backends.cpu.records import WORD
 from unspool.backends.cpu.runtime import jobs, sums, system
-from unspool.backends.cpu.serial import Serial
-from unspool.backends.cpu.sharing import Band, Shared
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import (

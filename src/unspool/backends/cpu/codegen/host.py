@@ -9,15 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from unspool.backends.cpu import abi, views
-from unspool.backends.cpu.facts import Program
-from unspool.backends.cpu.launch import launch
-from unspool.backends.cpu.plan import Plans
+from unspool.backends.cpu import abi
+from unspool.backends.cpu.codegen import views
+from unspool.backends.cpu.codegen.launch import launch
+from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.codegen.strand import Services
+from unspool.backends.cpu.codegen.vector import Direct, Vector
+from unspool.backends.cpu.planning.facts import Program
+from unspool.backends.cpu.planning.plan import Plans
 from unspool.backends.cpu.records import WORD
 from unspool.backends.cpu.runtime import arrays
-from unspool.backends.cpu.serial import Serial
-from unspool.backends.cpu.strand import Services
-from unspool.backends.cpu.vector import Direct, Vector
 from unspool.backends.llvm.instructions import load, store
 from unspool.backends.llvm.values import PTR, Reg, i64, literal
 from unspool.ir import nodes

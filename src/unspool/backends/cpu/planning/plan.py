@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from unspool.backends.cpu import costs, independence
-from unspool.backends.cpu.costs import Estimator, Vectors, Work
-from unspool.backends.cpu.facts import Nest, Program, has_effects
-from unspool.backends.cpu.shapes import Shapes
-from unspool.backends.cpu.sharing import Shared, shared_arrays
+from unspool.backends.cpu.planning import costs, independence
+from unspool.backends.cpu.planning.costs import Estimator, Vectors, Work
+from unspool.backends.cpu.planning.facts import Nest, Program, has_effects
+from unspool.backends.cpu.planning.shapes import Shapes
+from unspool.backends.cpu.planning.sharing import Shared, shared_arrays
 from unspool.ir import nodes
 from unspool.ir.core import FALSE, Const, Value
 from unspool.ir.traverse import walk

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unspool.backends.cpu import views
-from unspool.backends.cpu.accumulate import Accumulator
-from unspool.backends.cpu.arithmetic import identity
-from unspool.backends.cpu.group import fold
-from unspool.backends.cpu.memory import update
-from unspool.backends.cpu.plan import Plan
+from unspool.backends.cpu.codegen import views
+from unspool.backends.cpu.codegen.accumulate import Accumulator
+from unspool.backends.cpu.codegen.arithmetic import identity
+from unspool.backends.cpu.codegen.group import fold
+from unspool.backends.cpu.codegen.memory import update
+from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.codegen.strand import Registry, Services
+from unspool.backends.cpu.codegen.vector import Vector
+from unspool.backends.cpu.planning.plan import Plan
 from unspool.backends.cpu.records import CACHE_LINE, WORD
-from unspool.backends.cpu.serial import Serial
-from unspool.backends.cpu.strand import Registry, Services
-from unspool.backends.cpu.vector import Vector
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.instructions import (
     clear,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from unspool.backends.cpu.facts import Nest, has_effects
-from unspool.backends.cpu.shapes import UNIFORM, Shapes
+from unspool.backends.cpu.planning.facts import Nest, has_effects
+from unspool.backends.cpu.planning.shapes import UNIFORM, Shapes
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Op, Value
 from unspool.ir.traverse import walk

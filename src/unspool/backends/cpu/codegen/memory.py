@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import add
 
-from unspool.backends.cpu.group import Group, Lanes, Spread, at, fold, stashed
+from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold, stashed
+from unspool.backends.cpu.codegen.views import View
 from unspool.backends.cpu.records import CACHE_LINE
-from unspool.backends.cpu.views import View
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import (

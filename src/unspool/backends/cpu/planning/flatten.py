@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import reduce
 
 from unspool.analysis.lengths import Axis, Lengths
-from unspool.backends.cpu.facts import Nest, Program
+from unspool.backends.cpu.planning.facts import Nest, Program
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import TRUE, Function, Op, Value, at, collect, emit
 from unspool.ir.traverse import Rewriter, edited

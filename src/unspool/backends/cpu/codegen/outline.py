@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter
 
 from unspool import maths
-from unspool.backends.cpu import views
-from unspool.backends.cpu.costs import Vectors
-from unspool.backends.cpu.facts import Program
-from unspool.backends.cpu.serial import Serial
-from unspool.backends.cpu.shapes import Shapes
-from unspool.backends.cpu.strand import OPERAND_BYTES, Outlined, Registry, Services
+from unspool.backends.cpu.codegen import views
+from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.codegen.strand import OPERAND_BYTES, Outlined, Registry, Services
+from unspool.backends.cpu.codegen.vector import Direct, Vector
+from unspool.backends.cpu.planning.costs import Vectors
+from unspool.backends.cpu.planning.facts import Program
+from unspool.backends.cpu.planning.shapes import Shapes
 from unspool.backends.cpu.target import Target
-from unspool.backends.cpu.vector import Direct, Vector
 from unspool.backends.llvm.code import Module
 from unspool.backends.llvm.values import i64
 from unspool.ir import build, nodes

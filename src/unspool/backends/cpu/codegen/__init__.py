@@ -1,0 +1,8 @@
+"""Writing the LLVM that carries out a plan. Start at `host`.
+
+host, launch, kernel               the function, the start of a parallel loop, and its body
+serial, vector                     operations in one lane, and across lanes
+group, arithmetic                  values across lanes, and primitives on them
+views, memory, accumulate          arrays, their elements, and additions to shared ones
+strand, outline                    calls to the runtime, and to elementary functions
+"""

@@ -1,0 +1,1 @@
+"""Deciding how each loop runs. Start at `plan`; the others answer its questions."""
