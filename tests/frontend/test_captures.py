@@ -1,6 +1,7 @@
 """A global, a closure value or a default that changes takes effect."""
 
 import functools
+import sys
 import types
 from dataclasses import dataclass
 
@@ -115,6 +116,13 @@ def test_an_int_that_must_be_known_may_change_too():
 
     for axis in (0, 1, 0):  # noqa: B007
         assert_matches_python(total, np.arange(6.0).reshape(2, 3))
+
+
+def test_the_limits_of_floats_can_be_read_from_sys():
+    def relative_step(x):
+        return x[0] / sys.float_info.epsilon
+
+    assert_matches_python(relative_step, X)
 
 
 def test_an_unsupported_global_is_named():

@@ -47,6 +47,15 @@ def read_of_a_neighbour_through_views(x, out, idx, n):
 
 
 @raises(CompileError, "read and overwrite `x`")
+def read_of_all_elements_in_an_inner_loop(x, out, idx, n):
+    for i in parallel(n):
+        pull = 0.0
+        for j in range(n):
+            pull += x[j]  # here
+        x[i] = pull  # here
+
+
+@raises(CompileError, "read and overwrite `x`")
 def read_of_a_periodic_neighbour(x, out, idx, n):
     for i in parallel(n):
         x[i] = x[(i + 1) % len(x)]  # here
@@ -228,6 +237,21 @@ def array_is_added_to_a_reduction(x, out, idx, n):
         total += x  # here
 
 
+@raises(TypeError, "the argument `x`", "1 axis")
+def array_expression_is_used_as_a_number(x, out, idx, n):
+    return math.tanh(2.0 * x)  # here
+
+
+@raises(TypeError, "the argument `x`", "truth value")
+def array_expression_is_used_as_a_condition(x, out, idx, n):
+    return 1.0 if x > 0 else 0.0  # here
+
+
+@raises(TypeError, "the argument `n` is an int")
+def number_is_written_to(x, out, idx, n):
+    n[0] = 1.0  # here
+
+
 @raises(TypeError, "the argument `n` is an int")
 def number_is_indexed(x, out, idx, n):
     return n[0]  # here
@@ -350,6 +374,21 @@ def halves_are_apart(x, out, idx, n):
         out[2 * i + j] = x[i]
     for i in parallel(1):
         out[0] = x[i]
+
+
+@LEGAL.append
+def inner_loops_avoid_what_is_written(x, out, idx, n):
+    for i in parallel(2):
+        for j in range(n):
+            if j > 1:
+                out[i] += x[j]
+        x[i] = out[i]
+    m = np.ones((n, n))
+    for i in parallel(n):
+        for j in range(n):
+            for k in range(j):
+                out[i] += m[j, k]
+        m[i, i] = out[i]
 
 
 @LEGAL.append

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unspool.analysis.affine import Affine
 from unspool.errors import CompileError
@@ -39,10 +39,10 @@ class _Body:
         self.written = {op.array for op in walk(body.ops) if isinstance(op, nodes.Write)}
         # The indices of the loop that determine each value. Others may depend on anything.
         self.determined: dict[Value, frozenset[Value]] = {p: frozenset([p]) for p in body.params}
+        reaches = list(self._visit(body.ops, ()))
+        reaches += _first_trips(body, reaches)
         # Stores first: where every iteration writes an element, that is the fault to report.
-        self.reaches = sorted(
-            self._visit(body.ops, ()), key=lambda r: type(r.op) is not nodes.Store
-        )
+        self.reaches = sorted(reaches, key=lambda r: type(r.op) is not nodes.Store)
 
     def _indices(self, values: Sequence[Value]) -> frozenset[Value] | None:
         if any(value in self.inside and value not in self.determined for value in values):
@@ -96,6 +96,17 @@ class _Body:
             axes.append((offset, frozenset(others)))
         guards = tuple((self._symbol(value, iteration), side) for value, side in reach.guards)
         return reach.op.array, tuple(axes), guards
+
+
+def _first_trips(body: Block, reaches: Sequence[_Reach]) -> list[_Reach]:
+    """Where an inner loop starts. Behind a condition or in a deeper loop, that may not be run."""
+    loops = (op for op in body.ops if isinstance(op, nodes.Loop))
+    counters = {op: loop.counter for loop in loops for op in loop.body.ops}
+    return [
+        replace(reach, indices=[index.without(counters[reach.op]) for index in reach.indices])
+        for reach in reaches
+        if reach.op in counters
+    ]
 
 
 def refuse_races(body: Block, extents: Sequence[Value], outer: dict[Value, Op]) -> None:

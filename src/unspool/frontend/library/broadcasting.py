@@ -32,7 +32,7 @@ def as_operand(cx: Context, thing: Object) -> Operand:
     if isinstance(thing, tuple | list):
         return stacked(cx, thing)
     hint = "pass a number, an array, or a tuple or list of them"
-    raise cx.error(f"expected a number or an array, but this is {kind_of(thing)}", hint)
+    raise cx.misuse(thing, f"expected a number or an array, but this is {kind_of(thing)}", hint)
 
 
 def as_array(cx: Context, thing: Object) -> ArrayValue:

@@ -66,7 +66,7 @@ def as_number(cx: Context, thing: Object, hint: str | None = None) -> Number:
     if isinstance(thing, bool | int | float):  # The default of a parameter.
         return cx.literal(thing)
     if not isinstance(thing, Number):
-        raise cx.error(f"expected a number, but this is {kind_of(thing)}", hint)
+        raise cx.misuse(thing, f"expected a number, but this is {kind_of(thing)}", hint)
     return thing
 
 

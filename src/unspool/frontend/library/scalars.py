@@ -38,7 +38,8 @@ def truth(cx: Context, thing: Object) -> Value:
     if isinstance(thing, ArrayValue) and all(is_const(length, 1) for length in thing.shape):
         return nonzero(thing.at([build.i64(0)] * thing.rank))
     if isinstance(thing, ArrayValue):
-        raise cx.error("the truth value of an array is ambiguous", "use `.any()` or `.all()`")
+        reason = "the truth value of an array is ambiguous"
+        raise cx.misuse(thing, reason, "use `.any()` or `.all()`")
     return nonzero(thing.value) if isinstance(thing, Number) else const(BOOL, bool(thing))
 
 

@@ -141,7 +141,7 @@ def set_item(cx: Tracer, container: Object, index: Object, value: Object, name: 
 def _writable(cx: Tracer, container: Object, name: str) -> View:
     if not isinstance(container, ArrayValue):
         reason = f"`{name}` is {kind_of(container)}, whose items compiled code cannot assign"
-        raise cx.error(reason, _IMMUTABLE)
+        raise cx.misuse(container, reason, _IMMUTABLE)
     view: View = cx.force(container)
     return view
 

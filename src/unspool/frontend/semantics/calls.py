@@ -140,6 +140,8 @@ def _call_library(
     assert entry is not None
     try:
         return adopt(cx, entry(cx, *things, **options))
+    except ArgumentError:
+        raise
     except CompileError as error:
         reason, hint = str(error).partition("\n")[0], str(error).partition("\nhint: ")[2]
         for thing in things[:1]:

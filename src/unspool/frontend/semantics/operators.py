@@ -166,7 +166,8 @@ def _on_sequences(cx: Tracer, function: Operator, a: Object, b: Object) -> Objec
         return percent_formatted(cx, a, b if isinstance(b, tuple) else (b,))
     if function is operator.mul and isinstance(b, tuple | list | str):
         a, b = b, a
-    if function is operator.mul and isinstance(a, tuple | list | str) and isinstance(b, Number):
+    is_count = isinstance(b, Number) and not b.type.is_float
+    if function is operator.mul and isinstance(a, tuple | list | str) and is_count:
         times = objects.constant(cx, b, "the number of repeats")
         if isinstance(times, int) and len(a) * times <= 4096:
             return a * times

@@ -79,10 +79,11 @@ class Context(ABC):
         return ArgumentError(f"{blame}: {reason}", self.location, hint=hint)
 
     def _argument_behind(self, thing: Object) -> tuple[str, Object] | None:
-        """The argument that `thing` is, or is a row or an element of."""
+        """The argument that `thing` is, or is an element of, or takes its axes from."""
         op = self.definitions.get(thing.value) if isinstance(thing, Number) else None
         base = op.array if isinstance(op, nodes.Load) else None
-        base = thing.places[0].base if isinstance(thing, View) else base
+        if isinstance(thing, ArrayValue) and thing.reads:
+            base = max(thing.reads, key=lambda view: view.rank).places[0].base
         for name, passed in self.passed:
             if passed is thing or (isinstance(passed, View) and passed.places[0].base is base):
                 return name, passed

@@ -16,6 +16,7 @@ from __future__ import annotations
 import builtins
 import functools
 import keyword
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -274,6 +275,8 @@ def _is_table(items: list[Any]) -> bool:
 def _field_names(value: Any) -> Sequence[str] | None:
     if isinstance(value, SimpleNamespace):
         return list(vars(value))
+    if value is sys.float_info:
+        return type(value).__match_args__
     parts = trees.parts(value)
     return None if parts is None or parts[0] in (tuple, list, dict) else parts[1]
 
