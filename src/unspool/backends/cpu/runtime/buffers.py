@@ -78,7 +78,11 @@ def _evict(size: Reg, keep: Reg) -> None:
             flow.return_()
         data = _take_idle(_TAPE_BIN - step)
         leave_if(data.eq(0))
-        discard(data)
+        system.free(header(data).block)
+
+
+def free_idle() -> None:
+    _evict(LARGEST, 0)
 
 
 def _advise(block: Reg, size: Reg) -> None:
@@ -141,10 +145,6 @@ def resize_tape(data: Reg, used: Reg, capacity: Reg) -> Reg:
     return moved
 
 
-def discard(data: Reg) -> None:
-    system.free(header(data).block)
-
-
 @routine(None, PTR)
 def recycle(data: Reg) -> None:
     pool, buffer = _pool(), header(data)
@@ -156,7 +156,7 @@ def recycle(data: Reg) -> None:
             store(bin, data)
             pool.idle += buffer.capacity
     with flow.when(~kept):
-        discard(data)
+        system.free(header(data).block)
 
 
 @routine(None)
@@ -168,7 +168,7 @@ def add_user() -> None:
 def drop_user() -> None:
     """Nobody knows which idle buffers were this function's, so all go."""
     system.atomic("add", _Pool.users.of(_pool()), -1)
-    _evict(LARGEST, 0)
+    free_idle()
 
 
 @routine(None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unspool.backends.cpu.abi import Call
+from unspool.backends.cpu.abi import Call, Status
 from unspool.backends.cpu.runtime import (
     arrays,
     buffers,
@@ -15,6 +15,7 @@ from unspool.backends.cpu.runtime import (
 )
 from unspool.backends.cpu.runtime.strands import Strand
 from unspool.backends.cpu.runtime.system import routine
+from unspool.backends.llvm import flow
 from unspool.backends.llvm.code import Module
 from unspool.backends.llvm.instructions import Symbol, maximum, minimum
 from unspool.backends.llvm.values import PTR, Reg
@@ -36,7 +37,9 @@ def run(address: Reg, host: Reg, checkpointed: Reg, details: Reg) -> None:
     HOST.call_at(host, address, strand.address)
     call.peak_history = maximum(call.peak_history, strand.deepest)
     arrays.release_all(call)
-    tapes.close(strand.address)
+    tapes.close(strand)
+    with flow.when(call.status.eq(Status.HISTORY_OVERFLOW)):
+        buffers.free_idle()  # The run that follows has the same budget, and needs other sizes.
 
 
 def module(triple: str) -> Module:

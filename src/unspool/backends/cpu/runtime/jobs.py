@@ -129,7 +129,7 @@ def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
         buffers.recycle(strand.scratch)
     with flow.when(strand.tape.ne(0)):
         system.atomic("add", Job.tape_bytes.of(job), strand.deepest)
-        tapes.close(strand.address)
+        tapes.close(strand)
     with flow.when(caller.ne(0)):
         Strand(caller).fuel = strand.fuel
 

@@ -74,12 +74,6 @@ def note_peak(call: Call, on_tapes: Reg) -> None:
     call.peak_history = maximum(call.peak_history, call.history + on_tapes)
 
 
-@routine(None, PTR)
-def close(address: Reg) -> None:
-    strand = Strand(address)
+def close(strand: Strand) -> None:
     with flow.when(strand.tape.ne(0)):
-        # The run that follows an overflow has the same budget, and no use for this tape's pages.
-        with flow.when(Call(strand.call).status.eq(Status.HISTORY_OVERFLOW)):
-            buffers.discard(strand.tape)
-            flow.return_()
         buffers.recycle(strand.tape)
