@@ -1,7 +1,4 @@
-"""Hold one program to CPython, to finite differences, and each back end to the interpreter.
-
-python tests/fuzz/run.py FILE       # does this for a saved program
-"""
+"""Hold one program to CPython, to finite differences, and each back end to the interpreter."""
 
 import contextlib
 import functools
@@ -11,11 +8,15 @@ import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytest
 import stand_in
 from check import flat, is_float, rebuild
 from fuzz import world
+from support.processors import PROCESSORS, overrate_work
 
 import unspool
+from unspool.backends.cpu import Cpu
+from unspool.runtime import devices
 
 SMALL = 6
 WIDE = 71  # Full SIMD groups of any width, and a tail.
@@ -32,16 +33,7 @@ class Trial:
     memory: int | None = None
     dtype: str = "float64"
     large: bool = False
-
-
-def every_trial(device):
-    return [
-        Trial("jit", device),
-        Trial("forward", device),
-        Trial("reverse", device, dtype="float32"),
-        *(Trial("reverse", device, memory, large=device == "cpu") for memory in (None, 300, 1)),
-        *(Trial("hessian", device, memory) for memory in (None, 1)),
-    ]
+    processor: str | None = None  # If named, even a small loop gets threads.
 
 
 class Mismatch(AssertionError):
@@ -243,10 +235,28 @@ def label(trial):
     return f"{trial.mode} on {trial.device}" + " within a budget" * (trial.memory is not None)
 
 
-def examine(path, trials):
-    """Raise at the first disagreement. Give the trials as they were run, and a kink count."""
-    on_cuda = any(trial.device == "cuda" for trial in trials)
-    with warnings.catch_warnings(), stand_in.installed() if on_cuda else contextlib.nullcontext():
+@contextlib.contextmanager
+def machine(trial):
+    """Stand in for the trial's GPU or processor."""
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        if trial.device == "cuda":
+            stack.enter_context(stand_in.installed())
+        if trial.processor:
+            patch.setattr(devices.named("cpu"), "backend", Cpu(PROCESSORS[trial.processor]))
+        if trial.processor and not trial.large:
+            overrate_work(patch)
+        yield
+
+
+def replay(path):
+    """Examine a saved program, which also defines the fields of its `TRIAL`."""
+    examine(path, Trial(**runpy.run_path(str(path))["TRIAL"]))
+
+
+def examine(path, trial):
+    """Raise at the first disagreement. Give the trial as it was run, and the kinks that it met."""
+    with warnings.catch_warnings(), machine(trial):
         warnings.simplefilter("ignore", RuntimeWarning)
         subject = Subject(path)
-        return [subject.check(trial) for trial in trials], subject.kinks
+        return subject.check(trial), subject.kinks

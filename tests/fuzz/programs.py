@@ -44,13 +44,13 @@ def buffers(*names):
 class Writer(Expressions):
     """Each kind of statement is a method that gives its lines, and adds its names to the scope."""
 
-    def __init__(self, draw):
+    def __init__(self, draw, sizes):
         super().__init__(draw)
         self.numbers = itertools.count()
         self.helpers = []
         self.written = set()
         self.varied = [name for name in world.FLOAT_PARAMETERS if not self.chance(20)]
-        self.budget = self.pick([2, 3, 3, 4, 4, 5, 6, 8, 12])  # Of statements.
+        self.budget = self.pick(sizes)  # Of statements.
 
     def name(self, stem):
         return f"{stem}{next(self.numbers)}"
@@ -357,5 +357,6 @@ class Writer(Expressions):
 
 
 @st.composite
-def programs(draw):
-    return Writer(draw).program()
+def programs(draw, sizes):
+    """`sizes` are the numbers of statements to aim for."""
+    return Writer(draw, sizes).program()

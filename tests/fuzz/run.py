@@ -1,7 +1,7 @@
 """Run random programs through the compiler, and save a shrunk program for each kind of fault.
 
 python tests/fuzz/run.py --programs 10000 --devices interpreter,cpu,vulkan
-python tests/fuzz/run.py fuzz-faults/17.py --devices cpu       # every trial on a saved program
+python tests/fuzz/run.py fuzz-faults/17.py       # run a saved program again
 
 With UNSPOOL_VERIFY=1 the IR is verified after each pass as well, which takes longer.
 """
@@ -29,6 +29,7 @@ def parse():
     parser.add_argument("--programs", type=int, default=10_000, help="how many distinct ones")
     parser.add_argument("--seed", type=int, default=random.randrange(10**9))
     parser.add_argument("--devices", default="interpreter,cpu", help="they take turns, by batch")
+    parser.add_argument("--sizes", type=int, nargs="+", default=search.SIZES, help="in statements")
     parser.add_argument("--faults", type=Path, default=Path("fuzz-faults"), help="where to save")
     parser.add_argument("--shrink", type=float, default=120, help="seconds for each fault")
     return parser.parse_args()
@@ -36,7 +37,7 @@ def parse():
 
 def explore(options, folder):
     worker = search.Worker()
-    found = search.Search(folder, worker, options.shrink)
+    found = search.Search(folder, worker, options.shrink, options.sizes)
     counts = found.counts
     try:
         for seed, device in enumerate(itertools.cycle(options.devices.split(",")), options.seed):
@@ -61,9 +62,9 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Report the counts even then.
     with tempfile.TemporaryDirectory(prefix="unspool-fuzz-") as folder:
         os.environ.update(UNSPOOL_TRACEBACKS="1", UNSPOOL_CACHE_DIR=str(Path(folder, "cache")))
-        for path, device in itertools.product(options.files, options.devices.split(",")):
-            oracle.examine(path, oracle.every_trial(device))
-            print(f"{path} passes on {device}")
+        for path in options.files:
+            oracle.replay(path)
+            print(f"{path} passes")
         return not options.files and explore(options, folder)
 
 

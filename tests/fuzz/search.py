@@ -16,8 +16,10 @@ import hypothesis
 from fuzz import oracle
 from fuzz.oracle import Trial
 from fuzz.programs import programs
+from support.processors import PROCESSORS
 
 PATIENCE = 300  # Seconds after which a program counts as hung.
+SIZES = (2, 3, 3, 4, 4, 5, 6, 8, 12)
 BATCH = 10  # After so many, Hypothesis turns to small variations of the programs that it has.
 
 
@@ -27,10 +29,10 @@ class Fault:
     details: str
 
 
-def examine(path, trials):
+def examine(path, trial):
     """A `Fault`, or the names of the counters that the program adds to."""
     try:
-        passed, kinks = oracle.examine(path, trials)
+        trial, kinks = oracle.examine(path, trial)
     except oracle.IllConditioned:
         return ["ill-conditioned, not counted"]
     except Exception as error:
@@ -38,13 +40,10 @@ def examine(path, trials):
         reason = str(error).partition("\n")[0].partition(": number")[0]
         reason = re.sub(r"`.*?`|%\w+|\(.*|\S*\d\S*", "_", reason)
         return Fault(f"{type(error).__name__} in {place}: {reason}", traceback.format_exc())
-    names = {"passed", *(f"on {trial.device}" for trial in passed)}
-    for trial in passed:
-        names.add(f"on {trial.device}, {trial.mode}")
-        names.update([f"on {trial.device}, checkpointed"] * (trial.memory is not None))
-        names.update([f"on {trial.device}, float32"] * (trial.dtype == "float32"))
-        names.update([f"on {trial.device}, large"] * trial.large)
-    return [*names, *["with differences in doubt"] * bool(kinks)]
+    aspects = [trial.mode, trial.dtype, trial.processor, trial.memory and "checkpointed"]
+    aspects += [trial.large and "large", kinks and "differences in doubt"]
+    device = f"on {trial.device}"
+    return ["passed", device, *(f"{device}, {aspect}" for aspect in aspects if aspect)]
 
 
 def serve(connection, examine):
@@ -63,7 +62,7 @@ class Worker:
         self.examine = examine
         self.process = None
 
-    def __call__(self, path, trials):
+    def __call__(self, path, trial):
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.connection, theirs = context.Pipe()
@@ -72,7 +71,7 @@ class Worker:
             theirs.close()
             self.served = 0
         try:
-            self.connection.send((path, trials))
+            self.connection.send((path, trial))
             if not self.connection.poll(PATIENCE):
                 self.stop()
                 return Fault("hang", f"no answer in {PATIENCE} s")
@@ -98,21 +97,23 @@ def random_trial(seed, device):
     memory = rng.choice([None] * 6 + [1, 1, 300]) if mode in ("reverse", "hessian") else None
     dtype = rng.choice(["float64"] * 2 + ["float32"] * (device != "interpreter"))
     large = device == "cpu" and dtype == "float64" and mode != "hessian" and rng.random() < 0.4
-    return Trial(mode, device, memory, dtype, large)
+    processor = rng.choice([None, *PROCESSORS]) if device == "cpu" else None
+    return Trial(mode, device, memory, dtype, large, processor)
 
 
 class Search:
-    def __init__(self, folder, examine=examine, shrink_seconds=60.0):
+    def __init__(self, folder, examine=examine, shrink_seconds=60.0, sizes=SIZES):
         self.folder, self.examine, self.shrink_seconds = Path(folder), examine, shrink_seconds
+        self.programs = programs(sizes)
         self.counts = collections.Counter()
         self.faults = {}  # From a kind to the shortest report of it.
         self.seen = set()
 
-    def outcome(self, source, trials):
+    def outcome(self, source, trial):
         path = self.folder / f"program_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
         path.write_text(source)
         try:
-            return self.examine(path, trials)
+            return self.examine(path, trial)
         finally:
             path.unlink()
 
@@ -130,7 +131,7 @@ class Search:
             suppress_health_check=list(hypothesis.HealthCheck),
             verbosity=hypothesis.Verbosity.quiet,
         )
-        @hypothesis.given(programs())
+        @hypothesis.given(self.programs)
         def agrees(source):
             nonlocal kind, deadline
             if kind is None and (fault := self.count(source, trial)):
@@ -139,7 +140,7 @@ class Search:
             elif kind is not None and source not in tried:
                 if time.monotonic() > deadline:
                     raise _OutOfTime
-                outcome = self.outcome(source, [trial])
+                outcome = self.outcome(source, trial)
                 if isinstance(outcome, Fault) and outcome.kind == kind:
                     failing[source] = outcome
             tried.add(source)
@@ -149,8 +150,8 @@ class Search:
             agrees()
         if failing:
             source = min(failing, key=len)
-            notes = f"{trial}\n{failing[source].details}".splitlines()
-            self.faults[kind] = source + "".join(f"\n# {line}" for line in notes) + "\n"
+            notes = "".join(f"# {line}\n" for line in failing[source].details.splitlines())
+            self.faults[kind] = f"{source}\nTRIAL = {vars(trial)}\n\n{notes}"
         return kind
 
     def count(self, source, trial):
@@ -158,7 +159,7 @@ class Search:
         if hash(source) in self.seen:
             return None
         self.seen.add(hash(source))
-        outcome = self.outcome(source, [trial])
+        outcome = self.outcome(source, trial)
         if not isinstance(outcome, Fault):
             self.counts.update(outcome)
             return None

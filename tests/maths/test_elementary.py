@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 import pytest
-from accuracy import (
+from support.accuracy import (
     ELEMENTARY,
     by_numpy,
     elementwise,

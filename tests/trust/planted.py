@@ -141,7 +141,7 @@ def gradient_lives_with_its_primal():
     return mock.patch.dict(Sweep.rules, {nodes.Load: load})
 
 
-@fault("running_product_through_zero", device="cpu")
+@fault("rules_that_reuse_their_result", device="cpu")
 def dropped_mask():
     blend = Group.blend
 

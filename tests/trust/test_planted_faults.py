@@ -1,4 +1,3 @@
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +7,7 @@ from trust.planted import FAULTS, planted
 
 from unspool.ir.verifier import InvalidIR
 
-CASES = {case.name: case for case in load(Path(__file__).parents[1] / "corpus/cases")}
+CASES = {case.name: case for case in load()}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
