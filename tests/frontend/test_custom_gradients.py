@@ -92,6 +92,19 @@ def test_a_rule_can_call_its_own_helper_to_second_order(loss):
     np.testing.assert_allclose(ours, plain)
 
 
+def test_a_rule_survives_checkpoints_to_second_order():
+    def loss(x, exp):
+        u = x.copy()
+        for _ in range(len(x)):
+            u = 0.2 * exp(u)
+        return u @ u
+
+    ruled = custom_gradient(lambda v, result, slope: slope * result)(lambda v: np.exp(v))
+    product = unspool.hvp(loss, device="interpreter", memory=1)
+    ours, plain = (product(X.ravel() / 2, f, tangents=np.ones(6)) for f in (ruled, np.exp))
+    np.testing.assert_allclose(ours, plain)
+
+
 def test_compiled_code_can_attach_a_rule():
     def loss(x):
         @custom_gradient(lambda v, result, slope: slope)

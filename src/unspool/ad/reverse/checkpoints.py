@@ -230,8 +230,11 @@ def _stretch_of(
 
 
 def _read_roots(loop: nodes.Loop, aliases: Aliases) -> set[Value]:
-    loads = (op for op in walk(loop.body.ops) if isinstance(op, nodes.Load))
-    return {root for op in loads for root in aliases.roots(op.array)}
+    """What a custom rule yields is read too, if a further derivative is taken."""
+    inner = list(walk(loop.body.ops))
+    read = [op.array for op in inner if isinstance(op, nodes.Load)]
+    read += [v for op in inner if isinstance(op, nodes.Custom) for v in op.rule.yields]
+    return {root for value in read if value.is_array for root in aliases.roots(value)}
 
 
 def _unread_writes(loop: nodes.Loop, aliases: Aliases) -> set[Op]:
