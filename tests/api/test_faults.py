@@ -81,9 +81,22 @@ def test_an_interrupt_ends_an_endless_loop_and_the_next_call_works(tmp_path):
                 f(start, 2**62)
             except KeyboardInterrupt:
                 print(f(start, 2) == before)
+
+        @jit
+        def idle(v):
+            if v > 0:
+                while True:
+                    v *= 0.5
+
+        idle(0.0)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            idle(1.0)
+        except KeyboardInterrupt:
+            print(idle(0.0))
         """,
     )
-    assert printed == ["True", "True"]
+    assert printed == ["True", "True", "None"]
 
 
 def test_the_interpreter_can_exit_round_running_calls(tmp_path):

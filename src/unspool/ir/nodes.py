@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar, dataclass_transform
 
 from unspool.errors import Location, describe
-from unspool.ir.core import Block, Op, Primitive, Value
+from unspool.ir.core import FALSE, Block, Op, Primitive, Value, is_const
 
 ENDLESS = 2**63 - 1  # The limit of a loop that only its stop flag ends.
 
@@ -170,6 +170,10 @@ class Loop(Repeat):
     @property
     def trips(self) -> Value:
         return self.results[0]
+
+    @property
+    def is_endless(self) -> bool:
+        return self.stop is FALSE and is_const(self.limit, ENDLESS)
 
     @property
     def carries(self) -> list[Carry]:

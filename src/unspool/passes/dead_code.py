@@ -96,6 +96,8 @@ class _Liveness:
         needs = self.needs
         if isinstance(op, nodes.Loop):
             needs[op] += [op.limit, op.stop]
+            if op.is_endless:
+                self.pending.append(op)  # What follows it must not run.
             for carry in op.carries:
                 needs[carry.result].append(carry.param)
                 needs[carry.param] += [carry.init, carry.next]

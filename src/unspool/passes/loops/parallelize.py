@@ -47,7 +47,7 @@ def parallelize_host_loops(function: Function) -> Function:
 def could_be_parallel(loop: nodes.Loop) -> bool:
     """Whether it is worth lanes, and nothing but memory and errors can tie its trips together."""
     short = isinstance(loop.limit, Const) and loop.limit.value < _FEWEST_TRIPS
-    if short or loop.stop is not FALSE or loop.descending:
+    if short or loop.stop is not FALSE or loop.descending or loop.is_endless:
         return False
     if any(isinstance(op, _TAPE | nodes.Print | nodes.Parallel) for op in walk(loop.body.ops)):
         return False
