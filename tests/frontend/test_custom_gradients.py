@@ -96,12 +96,29 @@ def test_a_rule_survives_checkpoints_to_second_order():
     def loss(x, exp):
         u = x.copy()
         for _ in range(len(x)):
-            u = 0.2 * exp(u)
+            u = 0.4 * exp(0.5 * u)
         return u @ u
 
     ruled = custom_gradient(lambda v, result, slope: slope * result)(lambda v: np.exp(v))
     product = unspool.hvp(loss, device="interpreter", memory=1)
     ours, plain = (product(X.ravel() / 2, f, tangents=np.ones(6)) for f in (ruled, np.exp))
+    np.testing.assert_allclose(ours, plain)
+
+
+def test_a_shared_argument_may_be_overwritten_later_to_second_order():
+    def loss(x, square):
+        total = 0.0
+        for i in parallel(len(x)):
+            total += np.sin(square(x) + i)
+        x *= x
+        return total * np.sum(x)
+
+    def square(v):
+        return v @ v
+
+    ruled = custom_gradient(lambda v, result, slope: 2.0 * slope * v)(square)
+    product = unspool.hvp(loss, device="interpreter")
+    ours, plain = (product(X.flatten(), f, tangents=np.ones(6)) for f in (ruled, square))
     np.testing.assert_allclose(ours, plain)
 
 

@@ -89,7 +89,7 @@ class Kernel(Traced):
         return list(dict.fromkeys([*shown, *function.body.yields]))
 
     def _source(self, order: int) -> Stage:
-        """Few functions need another trace in order to be differentiated: those that use `svd`."""
+        """Few functions need another trace to be differentiated, such as those that use `svd`."""
         order *= self.trace.needs_order
         if order not in self._sources:
             trace = self.trace_for(order)

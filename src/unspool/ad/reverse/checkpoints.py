@@ -230,10 +230,11 @@ def _stretch_of(
 
 
 def _read_roots(loop: nodes.Loop, aliases: Aliases) -> set[Value]:
-    """What a custom rule yields is read too, if a further derivative is taken."""
+    """A further derivative also reads the operands of a `Custom`, and what its rule yields."""
     inner = list(walk(loop.body.ops))
     read = [op.array for op in inner if isinstance(op, nodes.Load)]
-    read += [v for op in inner if isinstance(op, nodes.Custom) for v in op.rule.yields]
+    customs = (op for op in inner if isinstance(op, nodes.Custom))
+    read += [value for op in customs for value in (*op.operands, *op.rule.yields)]
     return {root for value in read if value.is_array for root in aliases.roots(value)}
 
 

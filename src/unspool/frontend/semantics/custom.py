@@ -109,15 +109,24 @@ def call_with_rule(
     finally:
         emit_all(code)
     _refuse_side_channels(cx, name, code, inputs)
-    block = _rule_block(cx, name, rule, given, result, outputs)
+    kept: list[_Floats] = []
+
+    def keep(thing: _Floats) -> Object:
+        # Nothing overwrites a copy, so the rule and its derivatives find it as it was at the call.
+        kept.append(thing if isinstance(thing, Number) else cx.copy(thing))
+        return kept[-1]
+
+    block = _rule_block(cx, name, rule, _map_floats(cx, given, keep), result, outputs)
     scalars = [output for output in outputs if isinstance(output, Number)]
     results = build.fresh([number.value for number in scalars])
-    emit(
-        nodes.Custom(
-            operands=tuple(map(_handle, inputs + outputs)), blocks=(block,), results=results
-        )
-    )
+    operands = (*(_lasting(cx, thing) for thing in inputs), *outputs)
+    emit(nodes.Custom(operands=tuple(map(_handle, operands)), blocks=(block,), results=results))
     return _with_scalars(cx, result, results)
+
+
+def _lasting(cx: Tracer, argument: _Floats) -> _Floats:
+    """A second derivative needs an array's tangent in replays, and only loads are preserved."""
+    return cx.copy(argument) if isinstance(argument, View) and cx.order > 1 else argument
 
 
 def _with_scalars(cx: Tracer, result: Object, scalars: Sequence[Value]) -> Object:
