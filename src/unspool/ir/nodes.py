@@ -202,8 +202,8 @@ class Parallel(Repeat):
 class Custom(_Node):
     """Give the outputs of a helper, whose own gradient is stopped, a derivative by the user's rule.
 
-    Operands (*inputs, *outputs) are float scalars and arrays; the array outputs are fresh and are
-    not inputs. Results: the scalar outputs, unchanged. The block does not run with the program:
+    Operands (*inputs, *outputs) are float scalars and arrays; the arrays are fresh, and no input is
+    written later. Results: the scalar outputs, unchanged. The block does not run with the program:
     it takes a cotangent for each output and then the results, and yields a gradient for each input,
     in its shape. It may read whatever is in scope, and writes only its own arrays.
     """

@@ -163,3 +163,23 @@ def conjugate_gradients_unrolled(a, b):
         direction = residual + new_size / size * direction
         size = new_size
     return x @ b
+
+
+def spread_gradient(table, v, result, cotangent):
+    return cotangent * v * np.cos(table * v), cotangent * np.sum(table * np.cos(table * v))
+
+
+@custom_gradient(spread_gradient)
+def spread(table, v):
+    return np.sum(np.sin(table * v))
+
+
+@case(args=lambda rng: (positive(rng, 6), signed(rng, M), 3), wrt=("table", "x"), tier="full")
+def rule_takes_a_shared_array_that_changes(table, x, steps):
+    """A replay takes the tangent of a helper's argument from an array that has moved on."""
+    for _ in range(steps):
+        for i in parallel(len(x)):
+            x[i] = 0.1 * spread(table, x[i]) ** 2
+        for k in parallel(len(table)):
+            table[k] = math.cos(table[k] * x[k])
+    return np.sum(x * x)

@@ -119,14 +119,9 @@ def call_with_rule(
     block = _rule_block(cx, name, rule, _map_floats(cx, given, keep), result, outputs)
     scalars = [output for output in outputs if isinstance(output, Number)]
     results = build.fresh([number.value for number in scalars])
-    operands = (*(_lasting(cx, thing) for thing in inputs), *outputs)
-    emit(nodes.Custom(operands=tuple(map(_handle, operands)), blocks=(block,), results=results))
+    operands = tuple(map(_handle, kept + outputs))
+    emit(nodes.Custom(operands=operands, blocks=(block,), results=results))
     return _with_scalars(cx, result, results)
-
-
-def _lasting(cx: Tracer, argument: _Floats) -> _Floats:
-    """A second derivative needs an array's tangent in replays, and only loads are preserved."""
-    return cx.copy(argument) if isinstance(argument, View) and cx.order > 1 else argument
 
 
 def _with_scalars(cx: Tracer, result: Object, scalars: Sequence[Value]) -> Object:
