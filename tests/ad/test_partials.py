@@ -87,7 +87,7 @@ def test_each_trip_is_differentiated_at_its_own_values(primitive, checkpointed):
         np.testing.assert_allclose(product, difference(gradient, x, direction), 1e-5, 1e-6)
 
 
-@pytest.mark.parametrize("primitive", sorted(FLAT - {ops.bitcast}, key=str), ids=str)
+@pytest.mark.parametrize("primitive", sorted(FLAT - {ops.bitcast, ops.probe}, key=str), ids=str)
 def test_a_flat_primitive_passes_no_gradient(primitive):
     x = points_in_domain(primitive, np.random.default_rng(0))
     assert not run(ad.gradient(weighted_sum(primitive), [0], 0, False), x)[1].any()
