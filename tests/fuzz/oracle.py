@@ -139,7 +139,7 @@ class Subject:
         sample = world.arguments(SMALL)
         try:
             result = self.function(*(sample[name] for name in self.parameters))
-        except OverflowError as error:
+        except (OverflowError, ValueError) as error:
             raise IllConditioned from error
         self.is_loss = not isinstance(result, tuple)
         self.kinks = 0
