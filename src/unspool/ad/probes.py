@@ -53,10 +53,21 @@ class _Trace(IntEnum):
     """How a value depends on probes. Of several ways, the greatest counts."""
 
     NONE = 0
-    GAP = 1
-    LOST_GAP = 2  # It has been through a loop or through memory.
-    BASIS = 3  # It turns with the bases. A product of two such values no longer does.
-    ANGLE = 4  # It is the probe itself.
+    PAIR = 1  # It comes from products of two values that turn. Whether it turns is not known.
+    LOST_PAIR = 2  # It has been through a loop or through memory.
+    GAP = 3
+    LOST_GAP = 4
+    BASIS = 5  # It turns with the bases.
+    ANGLE = 6  # It is the probe itself.
+
+
+# The factors of a product whose mixed derivative cannot be computed.
+_UNKNOWN_RATES = [
+    {_Trace.BASIS, _Trace.LOST_GAP},
+    {_Trace.PAIR, _Trace.LOST_GAP},
+    {_Trace.LOST_PAIR, _Trace.LOST_GAP},
+    {_Trace.LOST_PAIR, _Trace.GAP},
+]
 
 
 class _Tracker:
@@ -75,8 +86,9 @@ class _Tracker:
     def leave(self, sources: Iterable[Value], targets: Iterable[Value]) -> None:
         trace = self.of(sources)
         self.lost |= trace >= _Trace.BASIS
-        if trace:
-            self.traces.update(dict.fromkeys(targets, _Trace.LOST_GAP))
+        left = _Trace.LOST_GAP if trace >= _Trace.GAP else _Trace.LOST_PAIR
+        for target in targets if trace else ():
+            self.traces[target] = max(left, self.of([target]))
 
     def run(self, block: Block) -> None:
         for op in block.ops:
@@ -108,9 +120,9 @@ class _Tracker:
             return self.of(op.operands)
         if op.primitive in _PRODUCTS:
             factors = {self.of([operand]) for operand in op.operands[:2]}
-            self.lost |= factors == {_Trace.BASIS, _Trace.LOST_GAP}
+            self.lost |= factors in _UNKNOWN_RATES
             if factors == {_Trace.BASIS}:
-                return self.of(op.operands[2:])
+                return max(self.of(op.operands[2:]), _Trace.PAIR)
         return min(self.of(op.operands), _Trace.BASIS)
 
 
