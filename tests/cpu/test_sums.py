@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.processors import PROCESSORS, compiled, overrate_work
 
+from unspool import jit, parallel, value_and_grad
 from unspool.backends.cpu import Cpu
 from unspool.backends.cpu.executable import Executable
 from unspool.backends.interpreter import interpret
@@ -151,3 +152,30 @@ def test_results_repeat_to_the_bit():
         out = np.zeros((1, 9), np.float32)
         seen.add((*run([x, out], MEMORY), out.tobytes()))
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize("shape", [(1000, 100_000, 1), (100, 1000, 200), (2, 20_000_000, 1)])
+def test_float32_sums_in_inner_loops_keep_their_digits(shape):
+    def nest(x, rows, columns, layers):
+        total = 0.0
+        for i in parallel(rows):
+            for j in parallel(columns):
+                for k in range(layers):
+                    total += x[0] * x[1 + (i + j + k) % 2]
+        return total
+
+    x, count = np.float32([0.1, 0.7, 0.7]), np.prod(shape)
+    value, gradient = value_and_grad(nest)(x, *shape)
+    got = [jit(nest)(x, *shape), value, gradient[0]]
+    np.testing.assert_allclose(got, np.array([0.07, 0.07, 0.7]) * count, rtol=1e-5)
+
+
+def test_an_infinite_term_leaves_a_long_sum_infinite():
+    def nest(x):
+        total = 0.0
+        for i in parallel(64):
+            for j in range(len(x)):
+                total += x[j] * (i + 1)
+        return total
+
+    assert jit(nest)(np.float32([np.inf, *range(1000)])) == np.inf

@@ -103,6 +103,10 @@ class Kernel(Serial):
         self._hand_in_totals()
         self.services.publish()
 
+    def free_sums(self, op: nodes.Loop) -> Sequence[int]:
+        is_free_sum = self.plan.nest.program.is_free_sum
+        return [place for place, carry in enumerate(op.carries, 1) if is_free_sum(op, carry)]
+
     def _bind_row(self, axes: Sequence[tuple[Value, Reg]], row: Reg) -> None:
         for index, extent in axes[:0:-1]:
             self.regs[index], row = row % extent, row // extent

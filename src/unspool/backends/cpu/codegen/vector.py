@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
-from itertools import groupby
+from itertools import compress, groupby
 from operator import and_
 from typing import Protocol
 
@@ -18,6 +18,7 @@ from unspool.backends.cpu.planning.costs import Vectors
 from unspool.backends.cpu.planning.facts import Program
 from unspool.backends.cpu.planning.shapes import UNIFORM, Shape
 from unspool.backends.llvm import flow, primitives
+from unspool.backends.llvm.blocked_sums import BlockedSums
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import maximum, minimum
 from unspool.backends.llvm.values import TRUE, Reg, i64, literal, select
@@ -129,6 +130,8 @@ class Vector:
         pairs = [(c, carry) for c, carry in zip(combiners, op.carries, strict=True) if c]
         lanes, limit = self.group.lanes, self.serial[op.limit]
         sums = [flow.variable(arithmetic.identity(c, v.param.scalar, lanes)) for c, v in pairs]
+        is_free = [self.program.is_free_sum(op, carry) for _, carry in pairs]
+        blocked, groups = BlockedSums(list(compress(sums, is_free))), flow.variable(i64(0))
 
         def trip() -> None:
             before = [partial_sum.get() for partial_sum in sums]
@@ -136,8 +139,11 @@ class Vector:
             self.block(op.body)
             for partial_sum, (_, carry), old in zip(sums, pairs, before, strict=True):
                 partial_sum.set(self.group.blend(self.register(carry.next), old))
+            groups.set(groups.get() + 1)
+            blocked.after_trip(groups.get())
 
         self.sweep(op.counter, i64(0), limit, trip, op.descending)
+        blocked.finish()
         for partial_sum, (combiner, carry) in zip(sums, pairs, strict=True):
             combine = primitives.binary(combiner)
             total = fold(combine, partial_sum.get())
@@ -316,8 +322,14 @@ class _Trips:
                 return vector.group.where(vector.register(condition)), common
         return vector.group, limit
 
+    def _sums(self) -> list[flow.Variable]:
+        places = zip(self.carries, self.state, self.results, strict=True)
+        is_free_sum = self.vector.program.is_free_sum
+        return [held for c, held, result in places if result is held and is_free_sum(self.op, c)]
+
     def run(self) -> None:
         vector, op = self.vector, self.op
+        sums = BlockedSums([] if self.diverges else self._sums())
         anyone = self.entering.any() if self.entering is not vector.group else TRUE
         with flow.when(anyone & (self.limit > 0)), flow.loop() as leave_if:
             done = self.done.get()
@@ -329,9 +341,11 @@ class _Trips:
                 self.carry()
                 stop = self.stop(done + 1)
             self.done.set(done + 1)
+            sums.after_trip(done + 1)
             leave_if(
                 stop if self.limit.number == nodes.ENDLESS else stop | (done + 1).eq(self.limit)
             )
+        sums.finish()
         vector.services.after_loop(self.done.get())
         trips = self.trips.get() if self.stops else maximum(vector.register(op.limit), 0)
         results = [result.get() for result in self.results]

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.flows import Flows
+from unspool.analysis.sums import is_sum
 from unspool.backends.cpu.target import Target
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Function, Op, Value
 from unspool.ir.traverse import definitions, walk
+from unspool.ir.types import F32
 
 
 class Program:
@@ -36,6 +39,14 @@ class Program:
     @cached_property
     def history(self) -> set[Value]:
         return {op.result for op in self.ops if isinstance(op, nodes.Alloc) and op.history}
+
+    @cached_property
+    def decisive(self) -> set[Hashable]:
+        return Flows(self.function).decisive()
+
+    def is_free_sum(self, loop: nodes.Loop, carry: nodes.Carry) -> bool:
+        """Whether it is a float32 sum whose rounding decides no branch, so any order will do."""
+        return carry.param.type is F32 and is_sum(loop, carry) and carry.param not in self.decisive
 
     def is_history(self, array: Value) -> bool:
         return not self.history.isdisjoint(self.aliases.roots(array))
