@@ -104,6 +104,15 @@ def through_stored_projectors(f):
     return np.sum((projectors[0] * np.exp(w[0]) + projectors[1] * np.exp(w[1])) * WEIGHTS[:2, :2])
 
 
+def scaled_before_and_after_memory(f):
+    w, v = np.linalg.eigh(f + f.T)
+    terms = np.zeros((40, 2, 2))
+    first = int(w[0] > 9)
+    for k in range(2):
+        terms[first + k] = np.outer(v[:, k], v[:, k]) * w[k]
+    return np.sum((terms[0] * np.exp(w[0]) + terms[1] * np.exp(w[1])) * WEIGHTS[:2, :2])
+
+
 def repeated(size):
     """The identity, and matrices with gaps on both sides of each threshold."""
     gaps = (0, 1e-12, 2e-8, 4e-6, 8e-6, 2e-4, 4e-4, 6e-3, 0.3)
@@ -133,7 +142,14 @@ def test_derivatives_are_right_at_and_near_repeated_values(function, size, dtype
 
 
 @pytest.mark.parametrize(
-    "function", [through_a_loop, through_memory, through_stored_projectors, out_of_a_branch]
+    "function",
+    [
+        through_a_loop,
+        through_memory,
+        through_stored_projectors,
+        scaled_before_and_after_memory,
+        out_of_a_branch,
+    ],
 )
 def test_factors_that_cannot_be_followed_still_give_the_gradient(function):
     for matrix in repeated(2):

@@ -16,7 +16,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from enum import IntEnum
+from enum import Enum
 from functools import reduce
 
 from unspool.ad.partials import FLAT, PARTIALS, scaled, slopes
@@ -49,10 +49,9 @@ def _role(op: Op) -> Role | None:
     return Role(int(role.value))
 
 
-class _Trace(IntEnum):
-    """How a value depends on probes. Of several ways, the greatest counts."""
+class _Trace(Enum):
+    """One way in which a value depends on probes."""
 
-    NONE = 0
     PAIR = 1  # It comes from products of two values that turn. Whether it turns is not known.
     LOST_PAIR = 2  # It has been through a loop or through memory.
     GAP = 3
@@ -61,6 +60,9 @@ class _Trace(IntEnum):
     ANGLE = 6  # It is the probe itself.
 
 
+_Traces = frozenset[_Trace]
+_TURNS = frozenset({_Trace.BASIS, _Trace.ANGLE})
+_AFTER_LEAVING = {_Trace.PAIR: _Trace.LOST_PAIR, _Trace.GAP: _Trace.LOST_GAP}
 # The factors of a product whose mixed derivative cannot be computed.
 _UNKNOWN_RATES = [
     {_Trace.BASIS, _Trace.LOST_GAP},
@@ -75,20 +77,20 @@ class _Tracker:
 
     def __init__(self, function: Function) -> None:
         self.aliases = Aliases(function)
-        self.traces: dict[Value, _Trace] = {}
+        self.traces: dict[Value, _Traces] = {}
         self.lost = False
         self.run(function.body)
         self.leave(function.body.yields, ())
 
-    def of(self, values: Iterable[Value]) -> _Trace:
-        return max((self.traces.get(value, _Trace.NONE) for value in values), default=_Trace.NONE)
+    def of(self, values: Iterable[Value]) -> _Traces:
+        return frozenset(trace for value in values for trace in self.traces.get(value, ()))
 
     def leave(self, sources: Iterable[Value], targets: Iterable[Value]) -> None:
-        trace = self.of(sources)
-        self.lost |= trace >= _Trace.BASIS
-        left = _Trace.LOST_GAP if trace >= _Trace.GAP else _Trace.LOST_PAIR
-        for target in targets if trace else ():
-            self.traces[target] = max(left, self.of([target]))
+        traces = self.of(sources)
+        self.lost |= bool(traces & _TURNS)
+        left = {_AFTER_LEAVING.get(trace, trace) for trace in traces}
+        for target in targets:
+            self.traces[target] = self.of([target]) | left
 
     def run(self, block: Block) -> None:
         for op in block.ops:
@@ -112,18 +114,19 @@ class _Tracker:
                 case nodes.Repeat() | nodes.Custom():
                     self.leave([*op.operands, *ends[0]], op.results)
 
-    def arithmetic(self, op: Apply) -> _Trace:
+    def arithmetic(self, op: Apply) -> _Traces:
         if op.primitive in FLAT:
             role = _role(op)
-            return _Trace[role.name] if role in _PARTNERS else _Trace.NONE
-        if op.primitive is ops.neg:
-            return self.of(op.operands)
+            return frozenset([_Trace[role.name]] if role in _PARTNERS else [])
+        traces = self.of(op.operands)
         if op.primitive in _PRODUCTS:
-            factors = {self.of([operand]) for operand in op.operands[:2]}
-            self.lost |= factors in _UNKNOWN_RATES
-            if factors == {_Trace.BASIS}:
-                return max(self.of(op.operands[2:]), _Trace.PAIR)
-        return min(self.of(op.operands), _Trace.BASIS)
+            left, right = (self.of([operand]) for operand in op.operands[:2])
+            self.lost |= any({a, b} in _UNKNOWN_RATES for a in left for b in right)
+            if left & _TURNS == right & _TURNS == {_Trace.BASIS}:
+                return (left | right) - _TURNS | {_Trace.PAIR} | self.of(op.operands[2:])
+        if op.primitive is ops.neg or _Trace.ANGLE not in traces:
+            return traces
+        return traces - _TURNS | {_Trace.BASIS}
 
 
 class _Mixer(Rewriter):
