@@ -48,6 +48,11 @@ def _ordered(name: str) -> Definition:
     return lambda a, b: instruction(name, BOOL, a, b) & ~(ops.isnan(a) | ops.isnan(b))
 
 
+def _equal(a: Value, b: Value) -> Value:
+    """A driver that saw `a == 1` hold would put 1 for `a` in the test for NaN."""
+    return instruction("equal", BOOL, hide(a), hide(b)) & ~(ops.isnan(a) | ops.isnan(b))
+
+
 def _to_integer(name: str) -> Definition:
     return lambda x: ops.copysign(instruction(name, x.scalar, x), x)  # Zeros keep their sign.
 
@@ -70,7 +75,7 @@ DEFINITIONS: dict[str, Definition] = {
     "exact": exact,
     "isnan": _isnan,
     "copysign": _copysign,
-    "eq": _ordered("equal"),
+    "eq": _equal,
     "lt": _ordered("less"),
     "le": _ordered("less_equal"),
     "ne": lambda a, b: ~ops.eq(a, b),
