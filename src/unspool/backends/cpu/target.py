@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import llvmlite.binding as llvm
+
 
 @dataclass(frozen=True)
 class Target:
@@ -38,8 +40,6 @@ def describe(triple: str, cpu: str, features: str) -> Target:
 
 @cache
 def native() -> Target:
-    import llvmlite.binding as llvm
-
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # Some systems name only the processor.
