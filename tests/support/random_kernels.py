@@ -68,7 +68,7 @@ class _Body:
         return [self.index(length) for length in build.shape(array)]
 
     def nested(self, extra, count, depth):
-        inner = _Body(self.rng, self.inputs, self.sums, [*self.known, *extra])
+        inner = type(self)(self.rng, self.inputs, self.sums, [*self.known, *extra])
         inner.locals = list(self.locals)
         inner.run(count, depth + 1)
         return inner
@@ -147,8 +147,48 @@ class _Body:
         (trips,) = build.loop(self.limit(), [], forward)
         return build.for_(trips, [self.integer()], backward, descending=True)
 
+    def trip_of_a_row(self, known, depth):
+        inner = _WithoutLocals(self.rng, self.inputs, self.sums, [*self.known, *known])
+        inner.run(4, depth + 1)
+        return inner
 
-def function(seed):
+    def row(self, depth):
+        """A loop of uneven trips that only add terms, and perhaps its mirror."""
+        position = ops.mod(self.known[1] + self.known[2] + self.integer(), LENGTH)
+        here = build.cast(build.load(self.inputs[0], [position]), I64)
+        limit = here % self.rng.choice([3, 7, 23, 70]) - self.rng.randrange(2)
+        slot = nodes.Slot() if self.rng.random() < 0.5 else None
+        combine = self.rng.choice([ops.add, ops.sub, ops.minimum, ops.maximum])
+        type = self.rng.choice([I64, I16, U8])
+
+        def forward(k, total, other):
+            inner = self.trip_of_a_row([here + k, k], depth)
+            if slot:
+                build.push(slot, [inner.integer(), inner.condition()])
+            return total + inner.integer(), combine(other, build.cast(inner.integer(), type))
+
+        def backward(k, total):
+            number, taken = build.pop(slot, [k, FALSE])
+            inner = self.trip_of_a_row([k, number], depth)
+            return build.if_(taken, lambda: [total + number * k], lambda: [total - inner.integer()])
+
+        def both():
+            total, other = build.for_(limit, [self.integer(), const(type, 5)], forward)
+            totals = build.for_(limit, [total], backward, descending=True) if slot else [total]
+            return [*totals, build.cast(other, I64)]
+
+        if self.rng.random() < 0.6:
+            return both()
+        return build.if_(self.condition(), both, lambda: [here, limit])
+
+
+class _WithoutLocals(_Body):
+    """A loop that uses a local array is not packed."""
+
+    local = _Body.load
+
+
+def function(seed, with_rows=False):
     rng = random.Random(seed)
 
     def program(*params):
@@ -163,7 +203,9 @@ def function(seed):
 
         def iteration(*indices):
             body = _Body(rng, inputs, sums, [count, *indices, indices[-1], edge, indices[-1]])
-            body.run(12)
+            body.run(6 if with_rows else 12)
+            for _ in range(2 * with_rows):
+                body.known += body.row(0)
             result = build.cast(body.known[-1], out.array.element)
             build.if_(body.condition(), lambda: build.store(out, indices, result))
             return sum(body.known[5:]), body.integer()

@@ -53,9 +53,12 @@ def _kernel_notes(plan: Plan) -> Iterator[Note]:
 
 def _lane_notes(plan: Plan, vectors: Vectors) -> Iterator[Note]:
     for op in plan.nest.ops:
-        if isinstance(op, nodes.Loop) and vectors.shapes.diverges(op):
+        shapes = vectors.shapes_at(op)
+        if vectors.packs(op):
+            yield Note(op.location, "the trips of all lanes are packed into full vectors")
+        elif isinstance(op, nodes.Loop) and shapes.diverges(op):
             yield Note(op.location, "lanes make different numbers of trips, under a mask")
-        elif isinstance(op, nodes.Load) and costs.array_step(op, vectors.shapes) not in (-1, 0, 1):
+        elif isinstance(op, nodes.Load) and costs.array_step(op, shapes) not in (-1, 0, 1):
             yield Note(op.location, f"{_name(op.array)} is gathered lane by lane")
 
 

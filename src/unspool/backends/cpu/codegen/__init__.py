@@ -1,7 +1,7 @@
 """Writing the LLVM that carries out a plan. Start at `host`.
 
 host, launch, kernel               the function, the start of a parallel loop, and its body
-serial, vector                     operations in one lane, and across lanes
+serial, vector, packing            operations in one lane, across lanes, and in uneven rows
 group, arithmetic                  values across lanes, and primitives on them
 views, memory, accumulate          arrays, their elements, and additions to shared ones
 strand, outline                    calls to the runtime, and to elementary functions

@@ -22,7 +22,6 @@ from unspool.backends.llvm import flow
 from unspool.backends.llvm.values import NULL, Reg, literal, splat
 from unspool.ir import nodes
 from unspool.ir.core import Op, Value
-from unspool.ir.traverse import walk
 
 _MOST_IN_ONE_PASS = 8
 
@@ -40,15 +39,15 @@ def ways(plan: Plan) -> dict[Op, Way]:
     """How the terms of each addition to a shared array leave their lanes."""
     nest, vectors = plan.nest, plan.vectors
     per_row = nest.computed_from(nest.loop.body.params[axis] for axis in plan.order[:-1])
-    across = {op for loop in (vectors.loops if vectors else ()) for op in walk(loop.body.ops)}
 
     def way(op: nodes.Access, shared: Shared) -> Way:
-        if vectors is None or op not in across:
+        if vectors is None or op not in vectors.ops:
             return Way.SCALAR
-        step = costs.array_step(op, vectors.shapes)
+        shapes = vectors.shapes_at(op)
+        step = costs.array_step(op, shapes)
         if step != 0:
             return Way.SIDE_BY_SIDE if step in (-1, 1) else Way.SCATTER
-        if not shared.can_wait or plan.lanes == 1 or not vectors.shapes.uniform(*op.indices):
+        if not shared.can_wait or plan.lanes == 1 or not shapes.uniform(*op.indices):
             return Way.ACROSS
         if all(index in per_row or nest.invariant(index) for index in op.indices):
             return Way.REGISTER

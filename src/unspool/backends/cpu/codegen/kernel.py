@@ -10,9 +10,9 @@ from unspool.backends.cpu.codegen.accumulate import Accumulator
 from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import fold
 from unspool.backends.cpu.codegen.memory import update
+from unspool.backends.cpu.codegen.packing import PackingVector
 from unspool.backends.cpu.codegen.serial import Serial
 from unspool.backends.cpu.codegen.strand import Registry, Services
-from unspool.backends.cpu.codegen.vector import Vector
 from unspool.backends.cpu.planning.plan import Plan
 from unspool.backends.cpu.records import CACHE_LINE, WORD
 from unspool.backends.llvm import flow, primitives
@@ -81,7 +81,7 @@ class Kernel(Serial):
         self.bind(outside, [load(scalar, captures + WORD * k) for k, scalar in types])
         self.scratch, _ = scratch_layout(plan, self)
         self.memory = Accumulator(plan, self)
-        self.vector = plan.vectors and Vector(self, plan.vectors, program, self.memory)
+        self.vector = plan.vectors and PackingVector(self, plan.vectors, program, self.memory)
         reductions = zip(loop.reductions, loop.results, strict=True)
         self.totals = [flow.variable(identity(c, v.scalar, plan.lanes)) for c, v in reductions]
 

@@ -11,7 +11,7 @@ from unspool.backends.cpu.codegen.strand import OPERAND_BYTES, Outlined, Registr
 from unspool.backends.cpu.codegen.vector import Direct, Vector
 from unspool.backends.cpu.planning.costs import Vectors
 from unspool.backends.cpu.planning.facts import Program
-from unspool.backends.cpu.planning.shapes import Shapes
+from unspool.backends.cpu.planning.shapes import Linear, Shapes
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm.code import Module
 from unspool.backends.llvm.values import i64
@@ -54,7 +54,7 @@ def define(wanted: Outlined, target: Target, module: Module) -> None:
             serial.bind(loop.body.params, [i64(0)])
             serial.block(loop.body)
         else:
-            shapes = Shapes([loop], loop.body.params)
+            shapes = Shapes([loop], dict.fromkeys(loop.body.params, Linear(1)))
             vectors = Vectors([loop], shapes, wanted.scalar.bits, wanted.lanes)
             vector = Vector(serial, vectors, program, Direct())
             vector.bind(loop.body.params, [i64(0)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from unspool.backends.cpu.planning.facts import Nest, has_effects
 from unspool.backends.cpu.planning.shapes import UNIFORM, Shapes
@@ -16,6 +17,7 @@ _LOAD, _WRITE = 0.6, 1.2
 _GATHER, _SCATTER = 1.2, 2.5  # For each lane.
 _ACROSS_LANES = 6.0
 _LOOP, _MISPREDICTION = 3.0, 12.0
+_FINDING_OWNERS = 6.0  # Of the lanes of a pack.
 # A divergent loop runs so many times the trips of its average lane. Row lengths are often skewed.
 _IDLE_LANES, _IDLE_LANES_IF_RAGGED = 1.5, 2.5
 _RARE = 0.2  # Arithmetic behind a branch is mostly the rare path of an elementary function.
@@ -34,10 +36,22 @@ class Vectors:
     peeled: bool = False  # Full groups have a copy of the code to themselves, without masks.
 
     walks: Mapping[Op, Value] = field(default_factory=dict)  # See `Nest.walks`.
+    packed: Vectors | None = None  # Inner loops that share out their trips among the same lanes.
 
     @property
     def lanes(self) -> int:
         return self.width * self.registers
+
+    def packs(self, op: Op) -> bool:
+        return self.packed is not None and op in self.packed.loops
+
+    def shapes_at(self, op: Op) -> Shapes:
+        return self.packed.shapes if self.packed and op in self.packed.ops else self.shapes
+
+    @cached_property
+    def ops(self) -> set[Op]:
+        """Those that run across the lanes."""
+        return {op for loop in self.loops for op in walk(loop.body.ops)}
 
 
 @dataclass
@@ -94,7 +108,9 @@ class Estimator:
         self, work: Work, block: Sequence[Op], vectors: Vectors | None, share: float = 1
     ) -> None:
         for op in block:
-            if isinstance(op, nodes.Loop):
+            if isinstance(op, nodes.Loop) and vectors and vectors.packs(op):
+                self._add_packed(work, op, vectors.packed, share)
+            elif isinstance(op, nodes.Loop):
                 self._add_loop(work, op, vectors, share)
             elif isinstance(op, nodes.If):
                 work.cycles += share * _LOOP
@@ -119,6 +135,12 @@ class Estimator:
         surprising = not regular and guess >= lanes
         work.cycles += share * (_LOOP + _MISPREDICTION * surprising)
         work.loops.append(Trips(op.limit if regular else None, guess, lanes, body))
+
+    def _add_packed(self, work: Work, op: nodes.Loop, packs: Vectors | None, share: float) -> None:
+        body = Work(share * (_FINDING_OWNERS + _ACROSS_LANES * len(op.carries)))
+        self._add(body, op.body.ops, packs, share)
+        work.cycles += share * (2 * _ACROSS_LANES + _LOOP + _MISPREDICTION)
+        work.loops.append(Trips(None, usual_trips(op, self.nest) + 0.5, 1, body))
 
 
 def usual_trips(op: nodes.Loop, nest: Nest) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from unspool.analysis.dependence import separates
 from unspool.backends.cpu.planning.facts import Nest, Program
@@ -79,12 +79,14 @@ def _slots(block: Sequence[Op]) -> list[nodes.Push | nodes.Pop]:
     return [op for op in walk(block) if isinstance(op, nodes.Push | nodes.Pop)]
 
 
-def independent_loops(block: Sequence[Op], program: Program) -> list[nodes.Loop]:
-    """The innermost loops whose trips are independent but for sums, outside any kernel in `block`.
+def independent_loops(
+    block: Sequence[Op], program: Program, wanted: Callable[[nodes.Loop], bool] = lambda _: True
+) -> list[nodes.Loop]:
+    """The innermost `wanted` loops whose trips are independent but for sums, outside any kernel.
 
     A record of whole vectors can be read only by a loop that also runs across lanes.
     """
-    loops = _innermost(block, program)
+    loops = _innermost(block, lambda loop: wanted(loop) and _is_independent(loop, program))
     users = defaultdict(list)
     for op in _slots(block):
         users[op.slot].append(op)
@@ -106,13 +108,13 @@ def _mirrored(op: nodes.Push | nodes.Pop, loop: nodes.Loop) -> bool:
     return isinstance(op, nodes.Pop) == loop.descending and op not in _slots(inner_loops)
 
 
-def _innermost(block: Sequence[Op], program: Program) -> list[nodes.Loop]:
+def _innermost(block: Sequence[Op], qualifies: Callable[[nodes.Loop], bool]) -> list[nodes.Loop]:
     found = []
     for op in block:
         if isinstance(op, nodes.Parallel):
             continue
-        inner = [loop for arm in op.blocks for loop in _innermost(arm.ops, program)]
-        if not inner and isinstance(op, nodes.Loop) and _is_independent(op, program):
+        inner = [loop for arm in op.blocks for loop in _innermost(arm.ops, qualifies)]
+        if not inner and isinstance(op, nodes.Loop) and qualifies(op):
             inner = [op]
         found += inner
     return found

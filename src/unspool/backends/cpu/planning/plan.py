@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from unspool.backends.cpu.planning import costs, independence
+from unspool.backends.cpu.planning import costs, independence, packing
 from unspool.backends.cpu.planning.costs import Estimator, Vectors, Work
 from unspool.backends.cpu.planning.facts import Nest, Program, has_effects
-from unspool.backends.cpu.planning.shapes import Shapes
+from unspool.backends.cpu.planning.shapes import Linear, Shapes
 from unspool.backends.cpu.planning.sharing import Shared, shared_arrays
 from unspool.ir import nodes
 from unspool.ir.core import FALSE, Const, Value
@@ -90,11 +90,24 @@ def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Plan]:
     if not nest.holds(nodes.Print):
         for axis in reversed(axes):
             vectors = _vectors([loop], [loop.body.params[axis]], nest.program)
-            yield option([*(a for a in axes if a != axis), axis], vectors)
+            order = [*(a for a in axes if a != axis), axis]
+            yield option(order, vectors)
+            rows = packing.packable_loops(nest, vectors.shapes)
+            if rows and _may_reorder(rows, nest):
+                yield option(order, _packing(vectors, rows, nest))
         inner = independence.independent_loops(loop.body.ops, nest.program)
-        if inner and not (independence.sums_floats(inner) and _must_replay_exactly(nest)):
+        if inner and _may_reorder(inner, nest):
             yield option(axes, _vectors(inner, [each.counter for each in inner], nest.program))
     yield option(axes, None)
+
+
+def _packing(vectors: Vectors, rows: Sequence[nodes.Loop], nest: Nest) -> Vectors:
+    shapes = packing.packed_shapes(rows, nest, vectors.shapes)
+    return replace(vectors, packed=replace(vectors, loops=rows, shapes=shapes, walks=nest.walks()))
+
+
+def _may_reorder(loops: Sequence[nodes.Loop], nest: Nest) -> bool:
+    return not (independence.sums_floats(loops) and _must_replay_exactly(nest))
 
 
 def _must_replay_exactly(nest: Nest) -> bool:
@@ -120,7 +133,7 @@ def plan_host_loops(program: Program) -> dict[nodes.Loop, Vectors]:
 
 
 def _vectors(loops: Sequence[nodes.Repeat], indices: Sequence[Value], program: Program) -> Vectors:
-    shapes = Shapes(loops, indices)
+    shapes = Shapes(loops, dict.fromkeys(indices, Linear(1)))
     types = [v.type for op in walk(loops) for v in op.results if shapes[v] is None]
     bits = 64 if types.count(F64) > types.count(F32) else 32
     return Vectors(loops, shapes, bits, program.target.register_bits // bits)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from unspool.ir import nodes, ops
@@ -29,10 +29,11 @@ def _join(*shapes: Shape) -> Shape:
 
 
 class Shapes:
-    """The shapes inside `loops`, whose `indices` count the lanes. All outside them is uniform."""
+    """The shapes inside `loops`, from those `given`. All else outside them is uniform."""
 
-    def __init__(self, loops: Sequence[nodes.Repeat], indices: Iterable[Value]) -> None:
-        self._shapes: dict[Value, Shape] = dict.fromkeys(indices, Linear(1))
+    def __init__(self, loops: Sequence[nodes.Repeat], given: Mapping[Value, Shape]) -> None:
+        self._given = given
+        self._shapes = dict(given)
         self._records: dict[nodes.Slot, list[Shape]] = {}
         for loop in loops:
             if isinstance(loop, nodes.Loop):  # Each lane has its own partial sum.
@@ -73,7 +74,7 @@ class Shapes:
                     self._shapes[op.result] = None
                 case nodes.Dim() | nodes.Lockstep():
                     pass
-                case _ if op.results:
+                case _ if op.results and op.result not in self._given:
                     self._shapes[op.result] = self._result(op)
 
     def _if(self, op: nodes.If) -> None:
