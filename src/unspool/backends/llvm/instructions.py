@@ -148,15 +148,6 @@ def lane(value: Reg, which: Operand) -> Reg:
     return pure(value.scalar, 1, f"extractelement {value}, {which}", value, which)
 
 
-def permute(value: Reg, picks: Reg) -> Reg:
-    """The lanes of `value` that a vector names. LLVM finds the instruction for it, if any."""
-    if value.lanes == 1 or value.number is not None:
-        return value
-    if value.scalar is BOOL:
-        return permute(convert(value, picks.scalar), picks).ne(0)
-    return vector_of([lane(value, lane(picks, k)) for k in range(picks.lanes)])
-
-
 def lane_bits(mask: Reg) -> Reg:
     """A number whose bit n is lane n."""
     bits = pure(U64, 1, f"bitcast {as_bits(mask)} to i{mask.lanes}", mask)

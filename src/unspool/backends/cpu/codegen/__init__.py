@@ -2,7 +2,7 @@
 
 host, launch, kernel               the function, the start of a parallel loop, and its body
 serial, vector, packing            operations in one lane, across lanes, and in uneven rows
-group, arithmetic                  values across lanes, and primitives on them
+group, arithmetic, permute         values across lanes, primitives on them, and moves among them
 views, memory, accumulate          arrays, their elements, and additions to shared ones
 strand, outline                    calls to the runtime, and to elementary functions
 """

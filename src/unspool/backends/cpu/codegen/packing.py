@@ -9,18 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from operator import add
 
 from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
+from unspool.backends.cpu.codegen.permute import permute
 from unspool.backends.cpu.codegen.vector import Vector
 from unspool.backends.cpu.planning import independence
 from unspool.backends.cpu.planning.packing import row_start
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.blocked_sums import BlockedSums
 from unspool.backends.llvm.code import current
-from unspool.backends.llvm.instructions import convert, lane, maximum, minimum, permute, shuffle
+from unspool.backends.llvm.instructions import convert, lane, maximum, minimum, shuffle
 from unspool.backends.llvm.values import Reg, i64, literal, select
 from unspool.ir import nodes
 from unspool.ir.core import Op, Primitive, Value
@@ -63,11 +65,11 @@ class _Pack(Vector):
         assert around.vectors.packed
         super().__init__(around.serial, around.vectors.packed, around.program, around.memory)
         self.around, self.op, self.round, self.position = around, loop, round, position
-        self.whole = self.group
+        self.whole, self.permute = self.group, partial(permute, self.program.target)
         self.group = self.whole.first_lanes(minimum(round.total - position, self.whole.lanes))
         self.places = self.whole.numbers() + convert(position, I32)
         self.owners = self._find_owners()
-        counters = self.places - permute(round.begins, self.owners)
+        counters = self.places - self.permute(round.begins, self.owners)
         self.values[loop.counter] = Spread(round.skipped, narrow=counters, bits=_ROUND_BITS)
 
     def __getitem__(self, value: Value) -> Lanes:
@@ -79,14 +81,14 @@ class _Pack(Vector):
         """A binary search for the first iteration that ends after each lane's place."""
         owners, half = literal(I32, 0, self.whole.lanes), self.whole.lanes
         while half := half // 2:
-            is_over = permute(self.round.ends, owners + (half - 1)) <= self.places
+            is_over = self.permute(self.round.ends, owners + (half - 1)) <= self.places
             owners = select(is_over, owners + half, owners)
         return owners
 
     def _borrowed(self, held: Lanes) -> Lanes:
         if isinstance(held, Reg):
-            return permute(held, self.owners)
-        offsets = permute(self.whole.offsets(held), self.owners)
+            return self.permute(held, self.owners)
+        offsets = self.permute(self.whole.offsets(held), self.owners)
         return replace(
             held,
             step=0,
@@ -120,7 +122,7 @@ class _Pack(Vector):
         scanned = _scan(self.whole, primitives.binary(combiner), terms, nothing, self.owners)
         ends = minimum(round.ends - first, lanes)
         has_trips = ends > maximum(round.begins - first, 0)
-        return select(has_trips, permute(scanned, ends - 1 & lanes - 1), nothing)
+        return select(has_trips, self.permute(scanned, ends - 1 & lanes - 1), nothing)
 
 
 class PackingVector(Vector):
