@@ -6,16 +6,18 @@ import numpy as np
 import pytest
 from support import random_kernels
 from support.processors import PROCESSORS, compiled, overrate_work
+from support.tracing import traced
 
-from unspool import grad, hvp, jit, parallel, value_and_grad
-from unspool.backends.cpu import Cpu
+from unspool import ad, grad, hvp, jit, parallel, passes, value_and_grad
+from unspool.backends.cpu import Cpu, target
 from unspool.backends.cpu.codegen import packing
 from unspool.backends.cpu.planning import plan
 from unspool.backends.interpreter import interpret
+from unspool.ir.types import F32
 from unspool.runtime import devices
 
 MEMORY = 2**30
-PACKED = "packed into full vectors"
+AVX512 = "+avx512f,+avx512vl,+avx512bw,+avx512dq"
 
 
 @pytest.fixture(params=PROCESSORS)
@@ -139,5 +141,17 @@ def test_a_bad_index_in_a_packed_row_is_reported(processor, packed):
     assert packed
 
 
-def test_the_cost_model_packs_short_sparse_rows():
-    assert PACKED in str(grad(residual).explain(*mesh(LENGTHS[0], np.float32)))
+def test_short_rows_are_packed_and_long_ones_are_not():
+    widest = Cpu(target.describe("x86_64-unknown-linux-gnu", "skylake-avx512", AVX512))
+    trace, _ = traced(residual, *mesh(LENGTHS[0], np.float32), precision=F32)
+    gradient = passes.finish(ad.gradient(passes.optimize(trace.function), [0], 0, False))
+    notes = [note.text for note in widest.explain(gradient)]
+    assert "the trips of all lanes are packed into full vectors" in notes
+    assert "long rows run with inner loops vectorised" in notes
+
+
+def test_the_gradient_is_right_whichever_kernel_the_length_of_the_rows_picks():
+    native, reference = grad(residual), grad(residual, device="interpreter")
+    for length in (2, 90):
+        given = mesh([length, length + 1] * 20, np.float32)
+        np.testing.assert_allclose(native(*given), reference(*given), rtol=1e-4, atol=1e-3)

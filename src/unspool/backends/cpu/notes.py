@@ -18,7 +18,8 @@ def notes(plans: Plans) -> list[Note]:
         found += _kernel_notes(plan)
         if for_few:
             how = "with inner loops vectorised" if for_few[0].vectors else "as scalar code"
-            found.append(Note(loop.location, f"too few iterations to fill the lanes run {how}"))
+            which = "long rows" if plan.packed_arrays else "too few iterations to fill the lanes"
+            found.append(Note(loop.location, f"{which} run {how}"))
     for serial, vectors in plans.host_loops.items():
         found.append(Note(serial.location, f"serial loop vectorised, {_width(vectors)}"))
     return list(dict.fromkeys(found))

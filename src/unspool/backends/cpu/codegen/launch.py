@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from operator import add
 
 from unspool.backends.cpu.codegen import accumulate, kernel, views
@@ -69,7 +69,7 @@ def launch(host: Serial, loop: nodes.Parallel, plans: Sequence[Plan], name: str)
     first, *others = (_Launch(host, loop, plan, name + ".few" * k) for k, plan in enumerate(plans))
     if others:
         (few,) = others
-        faster = few.duration() * _WORTH_A_CHANGE < first.duration()
+        faster = (few.duration() * _WORTH_A_CHANGE < first.duration()) | first.has_long_rows()
         flow.if_(faster, lambda: few.run(partials), lambda: first.run(partials))
     else:
         first.run(partials)
@@ -96,6 +96,11 @@ class _Launch:
     def duration(self) -> Reg:
         turns = (self.units - 1) // self.host.services.call.threads + 1
         return convert(turns, F64) * self.unit_work
+
+    def has_long_rows(self) -> Reg:
+        """Whether the average row of a packed loop would fill a vector by itself."""
+        lengths = [self.host.views[array].lengths[0] for array in self.plan.packed_arrays]
+        return reduce(minimum, lengths) // self.plan.lanes**2 >= self.units if lengths else FALSE
 
     def run(self, partials: Reg) -> None:
         services = self.host.services

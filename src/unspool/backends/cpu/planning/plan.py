@@ -36,16 +36,26 @@ class Plan:
         """Iterations in a unit."""
         return self.vectors.lanes if self.vectors and self.nest.loop in self.vectors.loops else 1
 
+    @property
+    def packed_arrays(self) -> list[Value]:
+        """Those that packed loops step along. Their length is that of all the rows together."""
+        packed = self.vectors and self.vectors.packed
+        return [op.operands[0] for op in packed.walks if op in packed.ops] if packed else []
+
 
 def plan_kernel(loop: nodes.Parallel, program: Program) -> list[Plan]:
-    """The plan for many iterations, and perhaps one for too few to fill the lanes and threads."""
+    """The usual plan, and perhaps one for few iterations, or for rows too long to pack."""
     nest = Nest(loop, program)
     options = list(_options(loop, nest))
     chosen = [_cheapest(options, loop)]
     extent_is_known = isinstance(loop.extents[chosen[0].order[-1]], Const)
-    if chosen[0].lanes > 1 and not extent_is_known and len(nest.ops) <= _MOST_OPS_TO_REPEAT:
-        for_few = [plan for plan in options if _has_long_inner_vectors(plan)]
-        chosen += for_few or options[-1:] * _has_long_tape(nest)
+    if chosen[0].lanes > 1 and len(nest.ops) <= _MOST_OPS_TO_REPEAT:
+        inner = [plan for plan in options if plan.vectors and plan.lanes == 1]
+        if inner and chosen[0].packed_arrays:
+            chosen += inner
+        elif not extent_is_known:
+            for_few = [plan for plan in inner if _has_long_inner_vectors(plan)]
+            chosen += for_few or options[-1:] * _has_long_tape(nest)
     return [_completed(plan, loop) for plan in chosen]
 
 
