@@ -251,3 +251,21 @@ def test_a_local_array_indexed_downwards_keeps_each_lane_to_its_own_copy(
 
     function = build.function("downwards", [I64], program)
     assert compiled(function, processor)([63], MEMORY) == interpret(function, [63])
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize("size", [4, 16, 24, 48, 64])
+def test_a_group_never_straddles_the_tiles_that_it_takes_for_uniform(
+    size, processor, across_iterations
+):
+    def program(count, table):
+        def iteration(i):
+            tile = i >> size.bit_length() - 1 if size in (16, 64) else ops.floordiv(i, size)
+            trips = build.load(table, [tile])
+            return build.for_(trips, [tile], lambda k, s: [s + build.load(table, [k]) * i])
+
+        return build.parallel([count], iteration, [(ops.add, build.i64(0))])
+
+    function = build.function("tiles", [I64, Array(I64, (None,))], program)
+    arguments = [333, np.arange(100) * 7 % 11]
+    assert compiled(function, processor)(arguments, MEMORY) == interpret(function, arguments)

@@ -10,9 +10,7 @@ from unspool import ad, parallel, passes
 from unspool.analysis.dependence import Dependences
 from unspool.backends.interpreter import interpret
 from unspool.errors import InfiniteSlope
-from unspool.ir import build, nodes, ops
-from unspool.ir.types import F64, I64
-from unspool.passes.scalars.simplify import simplify
+from unspool.ir import nodes, ops
 
 
 def kernels(function):
@@ -295,18 +293,3 @@ def test_slopes_are_taken_as_finite_only_while_no_nan_shows():
     assert interpret(hasty, [x, w])[1].tolist() == [1.0, 0.5]
     with pytest.raises(InfiniteSlope):
         interpret(hasty, [x * [0, 1], w])
-
-
-def test_a_value_that_branches_and_loops_only_hand_through_is_not_carried():
-    def program(trips, gain):
-        def trip(k, total, same):
-            def repeated():
-                return build.for_(k, [total, same], lambda _, t, s: [t + s, s])
-
-            return build.if_(k > 2, repeated, lambda: [total - same, same])
-
-        return build.for_(trips, [gain, gain], trip)
-
-    function = simplify(build.function("through", [I64, F64], program))
-    assert function.body.yields[1] is function.body.params[1]
-    assert interpret(function, [5, np.float64(0.5)]) == [0.5 * (1 - 3 + 3 + 4), 0.5]

@@ -122,6 +122,8 @@ class Accumulate(AddTo):
 class If(_Node):
     """Run the first block if the operand is true, else the second; give what it yields."""
 
+    likely: bool = False  # A hint to cost models: the second block seldom runs.
+
     @property
     def condition(self) -> Value:
         return self.operands[0]

@@ -44,13 +44,17 @@ def _loop(sweep: Sweep, op: nodes.Loop) -> Sequence[Op]:
 
 
 def _reverse_from_tape(sweep: Sweep, op: nodes.Loop) -> list[Op]:
-    carries, captured = sweep.active_carries(op), sweep.captured(op)
+    """A sum has the same adjoint in every trip. Carried, it would seem to chain the trips."""
+    active, captured = sweep.active_carries(op), sweep.captured(op)
+    sums = {carry: sweep.adjoint(carry.result) for carry in active if is_sum(op, carry)}
+    carries = [carry for carry in active if carry not in sums]
+    steady = [(carry.next, adjoint) for carry, adjoint in sums.items()]
     forward: list[Block] = []
 
     def trip(k: Value, *adjoints: Value) -> list[Value]:
         seeds = zip([*captured, *(carry.next for carry in carries)], adjoints, strict=True)
         wanted = [*captured, *(carry.param for carry in carries)]
-        block, earlier = sweep.mirror(op.body, seeds, wanted, [k])
+        block, earlier = sweep.mirror(op.body, [*seeds, *steady], wanted, [k])
         forward.append(block)
         return earlier
 
@@ -58,7 +62,7 @@ def _reverse_from_tape(sweep: Sweep, op: nodes.Loop) -> list[Op]:
     ends = [sweep.adjoint(value) for value in (*captured, *(carry.result for carry in carries))]
     adjoints = build.for_(trips, ends, trip, descending=True)
     sweep.adjoints.update(zip(captured, adjoints, strict=False))
-    for carry, adjoint in zip(carries, adjoints[len(captured) :], strict=True):
+    for carry, adjoint in (*zip(carries, adjoints[len(captured) :], strict=True), *sums.items()):
         sweep.accumulate(carry.init, adjoint)
     return [replace(op, blocks=tuple(forward))]
 

@@ -144,4 +144,4 @@ def _redirect(access: Op, local: Value, step: Value, length: Value) -> None:
         return [build.load(local, [step])]
 
     arms = build.block((), staged), build.block((), lambda: Rewriter().copy(access))
-    emit(nodes.If(operands=(step < length,), blocks=arms, results=access.results))
+    emit(nodes.If(operands=(step < length,), blocks=arms, results=access.results, likely=True))

@@ -309,7 +309,7 @@ def _steps(loop: nodes.Loop) -> dict[Value, Value | None]:
     steps: dict[Value, Value | None] = {}
     for carry in loop.carries:
         op = producers.get(carry.next)
-        if carry.next is carry.init or _passed_on(carry.next, loop.body) is carry.param:
+        if carry.next is carry.param or carry.next is carry.init:
             steps[carry.param] = None
         elif isinstance(op, Apply) and carry.param.type is I64 and op.operands[0] is carry.param:
             step = op.operands[-1]
@@ -318,19 +318,3 @@ def _steps(loop: nodes.Loop) -> dict[Value, Value | None]:
             elif op.primitive is ops.sub and isinstance(step, Const):
                 steps[carry.param] = -step
     return steps
-
-
-def _passed_on(value: Value, block: Block) -> Value:
-    """What `value` was before the branches and loops of `block` that only hand it through."""
-    for op in reversed(block.ops):
-        if not isinstance(op, nodes.If | nodes.Loop) or value not in op.results:
-            continue
-        place = op.results.index(value)
-        given = [_passed_on(inner.yields[place], inner) for inner in op.blocks]
-        if isinstance(op, nodes.If) and given[0] is given[1]:
-            value = given[0]
-        elif isinstance(op, nodes.Loop) and place and given[0] is op.body.params[place]:
-            value = op.operands[place]
-        else:
-            break
-    return value

@@ -34,7 +34,7 @@ class Vectors:
     width: int  # How many of those fit in a register.
     registers: int = 1  # In a group.
     peeled: bool = False  # Full groups have a copy of the code to themselves, without masks.
-
+    tile: int = 0  # The shapes hold for groups whose width divides this.
     walks: Mapping[Op, Value] = field(default_factory=dict)  # See `Nest.walks`.
     packed: Vectors | None = None  # Inner loops that share out their trips among the same lanes.
 
@@ -116,8 +116,10 @@ class Estimator:
                 work.cycles += share * _LOOP
                 apart = vectors is not None and not vectors.shapes.uniform(op.condition)
                 taken = _RARE if not has_effects([op]) else 1.0 if apart else 0.6
-                for arm in op.blocks:
-                    self._add(work, arm.ops, vectors, share * taken)
+                for arm, often in zip(
+                    op.blocks, (1, 0) if op.likely else (taken, taken), strict=True
+                ):
+                    self._add(work, arm.ops, vectors, share * often)
             else:
                 work.cycles += share * _cycles(op, vectors)
 
@@ -130,7 +132,7 @@ class Estimator:
         if vectors is not around and vectors is not None:
             lanes = vectors.lanes
             work.cycles += share * _ACROSS_LANES * len(op.carries)
-        elif around is not None and around.shapes.diverges(op):
+        elif around is not None and around.shapes.diverges(op) and not self.nest.window(op):
             guess *= _IDLE_LANES if op.stop is not FALSE else _IDLE_LANES_IF_RAGGED
         surprising = not regular and guess >= lanes
         work.cycles += share * (_LOOP + _MISPREDICTION * surprising)
@@ -149,6 +151,8 @@ def usual_trips(op: nodes.Loop, nest: Nest) -> int:
         return limit if op.stop is FALSE else min(limit, OPEN_TRIPS)
     if op.stop is not FALSE:
         return OPEN_TRIPS
+    if window := nest.window(op):
+        return _RAGGED_TRIPS if window.terms else max(window.offset, 0)
     if nest.is_ragged(op):
         return _RAGGED_TRIPS
     source = nest.program.producers.get(op.limit)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
-from unspool.analysis.affine import Affines
+from unspool.analysis.affine import Affine, Affines
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.flows import Flows
 from unspool.analysis.sums import is_sum
@@ -113,6 +113,19 @@ class Nest:
     def is_ragged(self, loop: nodes.Loop) -> bool:
         """Whether the limit of an inner loop comes from data, as a sparse row's length does."""
         return not self.invariant(loop.limit) and loop.limit not in self._counted
+
+    def window(self, loop: nodes.Loop) -> Affine | None:
+        """The usual trips of a loop like `range(max(i - r, 0), min(i + r + 1, n))`."""
+        if loop.stop is not FALSE or self.invariant(loop.limit):
+            return None
+        limit, forms = self.program.forms[loop.limit], self.program.forms
+        for atom, factor in limit.terms.items():
+            op = self.program.producers.get(atom)
+            if op and op.primitive in (ops.minimum, ops.maximum):
+                unclamped = [value for value in op.operands if not self.invariant(value)]
+                if len(unclamped) == 1:
+                    limit = limit.without(atom) + forms[unclamped[0]] * factor
+        return limit if all(map(self.invariant, limit.terms)) else None
 
     def walks(self) -> dict[Op, Value]:
         """The loads that step along a ragged row, each with the counter of its loop."""

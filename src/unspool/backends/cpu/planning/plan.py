@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from unspool.backends.cpu.planning import costs, independence, packing
 from unspool.backends.cpu.planning.costs import Estimator, Vectors, Work
 from unspool.backends.cpu.planning.facts import Nest, Program, has_effects
-from unspool.backends.cpu.planning.shapes import Linear, Shapes
+from unspool.backends.cpu.planning.shapes import UNIFORM, Linear, Shapes, tile_numbers
 from unspool.backends.cpu.planning.sharing import Shared, shared_arrays
 from unspool.ir import nodes
 from unspool.ir.core import FALSE, Const, Value
@@ -102,18 +103,27 @@ def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Plan]:
             vectors = _vectors([loop], [loop.body.params[axis]], nest.program)
             order = [*(a for a in axes if a != axis), axis]
             yield option(order, vectors)
-            rows = packing.packable_loops(nest, vectors.shapes)
-            if rows and _may_reorder(rows, nest):
-                yield option(order, _packing(vectors, rows, nest))
+            if packed := _packing(vectors, nest):
+                yield option(order, replace(vectors, packed=packed))
         inner = independence.independent_loops(loop.body.ops, nest.program)
         if inner and _may_reorder(inner, nest):
             yield option(axes, _vectors(inner, [each.counter for each in inner], nest.program))
     yield option(axes, None)
 
 
-def _packing(vectors: Vectors, rows: Sequence[nodes.Loop], nest: Nest) -> Vectors:
+def _packing(vectors: Vectors, nest: Nest) -> Vectors | None:
+    rows = packing.packable_loops(nest, vectors.shapes)
+    if not rows or not _may_reorder(rows, nest):
+        return None
     shapes = packing.packed_shapes(rows, nest, vectors.shapes)
-    return replace(vectors, packed=replace(vectors, loops=rows, shapes=shapes, walks=nest.walks()))
+    packed = replace(vectors, loops=rows, shapes=shapes, walks=nest.walks())
+    return packed if _repays_packing(packed) else None
+
+
+def _repays_packing(packed: Vectors) -> bool:
+    """Only rows that follow each other in memory, and so need no gathers, make up for its cost."""
+    loads = (op for op in packed.ops if isinstance(op, nodes.Load))
+    return any(costs.array_step(op, packed.shapes) not in (None, 0) for op in loads)
 
 
 def _may_reorder(loops: Sequence[nodes.Loop], nest: Nest) -> bool:
@@ -143,10 +153,12 @@ def plan_host_loops(program: Program) -> dict[nodes.Loop, Vectors]:
 
 
 def _vectors(loops: Sequence[nodes.Repeat], indices: Sequence[Value], program: Program) -> Vectors:
-    shapes = Shapes(loops, dict.fromkeys(indices, Linear(1)))
+    register_bits = program.target.register_bits
+    tiles = tile_numbers(loops, indices, register_bits // 32)
+    shapes = Shapes(loops, dict.fromkeys(indices, Linear(1)) | dict.fromkeys(tiles, UNIFORM))
     types = [v.type for op in walk(loops) for v in op.results if shapes[v] is None]
     bits = 64 if types.count(F64) > types.count(F32) else 32
-    return Vectors(loops, shapes, bits, program.target.register_bits // bits)
+    return Vectors(loops, shapes, bits, register_bits // bits, tile=math.gcd(*tiles.values()))
 
 
 def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
@@ -154,6 +166,7 @@ def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
     registers = _registers(vectors, nest) if nest.loop in vectors.loops else 1
     while registers > 1 and (
         size * registers > _MOST_INSTRUCTIONS
+        or vectors.tile % (registers * vectors.width)
         or (isinstance(extent, Const) and extent.value < 2 * registers * vectors.width)
     ):
         registers //= 2

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Const, Op, Value
+from unspool.ir.traverse import walk
 from unspool.ir.types import I64
 
 _LARGEST_STEP = 2**20
@@ -143,3 +144,18 @@ def _step(primitive: object, operands: Sequence[Value], a: int, b: int) -> int |
     if isinstance(last, Const):
         return a * int(last.value)
     return b * int(first.value) if isinstance(first, Const) else None if a or b else 0
+
+
+def tile_numbers(loops: Sequence[Op], indices: Sequence[Value], lanes: int) -> dict[Value, int]:
+    """Values such as `x // 16`, each with its tile's size, which is a multiple of `lanes`.
+
+    A group starts at a multiple of its width, so all its lanes are in one tile.
+    """
+    sizes = {}
+    for op in walk(loops):
+        if isinstance(op, Apply) and op.primitive in (ops.floordiv, ops.shr):
+            index, by = op.operands
+            if index in indices and isinstance(by, Const) and by.value > 0:
+                number = int(by.value)
+                sizes[op.result] = number if op.primitive is ops.floordiv else 1 << number % 64
+    return {value: size for value, size in sizes.items() if size % lanes == 0}

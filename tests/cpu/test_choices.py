@@ -1,0 +1,81 @@
+"""The cost model's choices for kinds of kernel where a wrong one costs several times."""
+
+import math
+
+import numpy as np
+from support.tracing import traced
+
+from unspool import ad, parallel, passes
+from unspool.backends.cpu import Cpu, target
+from unspool.ir.types import F32
+
+AVX512 = "+avx512f,+avx512vl,+avx512bw,+avx512dq"
+WIDEST = Cpu(target.describe("x86_64-unknown-linux-gnu", "skylake-avx512", AVX512))
+ROW, GRID, NUMBERS = np.ones(70, np.float32), np.ones((70, 70), np.float32), np.arange(70)
+
+
+def gradient_notes(function, *arguments):
+    trace, _ = traced(function, *arguments, precision=F32)
+    optimized = passes.optimize(trace.function, optimistic=True)
+    notes = WIDEST.explain(passes.finish(ad.gradient(optimized, [0], 0, False)))
+    return "\n".join(note.text for note in notes)
+
+
+def test_short_sparse_rows_are_packed_and_long_ones_are_not():
+    def residual(x, offsets, columns):
+        loss = 0.0
+        for i in parallel(len(x)):
+            net = 0.0
+            for e in range(offsets[i], offsets[i + 1]):
+                if (d := x[columns[e]] - x[i]) > 0:
+                    net += d * d
+            loss += net * net
+        return loss
+
+    notes = gradient_notes(residual, ROW, NUMBERS, NUMBERS)
+    assert "packed into full vectors" in notes
+    assert "long rows run with inner loops vectorised" in notes
+
+
+def test_the_pixels_of_a_tile_share_its_list():
+    def shade(colours, offsets, ids):
+        loss = 0.0
+        for y, x in parallel((64, 64)):
+            tile, total = y // 16 * 4 + x // 16, 0.0
+            for k in range(offsets[tile], offsets[tile + 1]):
+                total += math.exp(colours[ids[k]] * (x - y))
+            loss += total * total
+        return loss
+
+    notes = gradient_notes(shade, ROW, NUMBERS, NUMBERS)
+    assert "parallel loop vectorised" in notes
+    assert "lane by lane" not in notes
+
+
+def test_a_small_network_has_a_sample_in_each_lane():
+    def network(weights, samples):
+        loss = 0.0
+        for i in parallel(len(samples)):
+            for a in range(32):
+                total = 0.0
+                for b in range(samples.shape[1]):
+                    total += weights[a, b] * samples[i, b]
+                loss += math.tanh(total)
+        return loss
+
+    assert "parallel loop vectorised" in gradient_notes(network, GRID, GRID)
+
+
+def test_a_search_of_neighbouring_cells_is_vectorised():
+    def density(x, starts, cells):
+        loss = 0.0
+        for i in parallel(len(x)):
+            cell, total = int(x[i] * cells), 0.0
+            for near in range(max(cell - 1, 0), min(cell + 2, cells)):
+                for j in range(starts[near], starts[near + 1]):
+                    if (q := (x[i] - x[j]) ** 2) < 1.0:
+                        total += (1.0 - q) ** 3
+            loss += total * total
+        return loss
+
+    assert "loop vectorised" in gradient_notes(density, ROW, NUMBERS, 5)
