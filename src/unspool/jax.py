@@ -15,6 +15,7 @@ from unspool.bridges import xla
 from unspool.bridges.bridged import Bridged
 from unspool.bridges.operations import Operation
 from unspool.bridges.shapes import Shape
+from unspool.errors import describe
 from unspool.ir.types import BOOL, I64, Array, Scalar
 from unspool.runtime.tracebacks import without_frames
 from unspool.structure import Leaf
@@ -44,6 +45,12 @@ class _OnArrays(Bridged):
     @without_frames
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         kernel, given = self.find(args, kwargs)
+        if kernel.written and not kernel.returns:
+            name, write = kernel.written[0].name, kernel.written[0].write
+            reason = (
+                f"the function writes `{name}` and returns nothing, but under JAX it gets a copy"
+            )
+            raise TypeError(describe(reason, write, hint=f"end it with `return {name}`"))
         shapes = kernel.shapes(given, _known_number)
         inputs = list(map(_operand, given, kernel.operation.inputs))
         outputs = _apply(kernel.operation, shapes, inputs)
@@ -88,7 +95,7 @@ def _apply(operation: Operation, shapes: Sequence[Shape], inputs: list[Any]) -> 
         return xla.call(operation, completed(arrays), shapes)
 
     def forward(*primals: Any) -> tuple[list[jax.Array], Any]:
-        arrays = [primal.value for primal in primals]
+        arrays = [jax.numpy.asarray(primal.value) for primal in primals]  # Some are plain floats.
         # The keys of a dict are part of its structure, so JAX leaves them as they are.
         wrt = {k: None for k, primal in zip(places, primals, strict=True) if primal.perturbed}
         return run(*arrays), (arrays, wrt)

@@ -10,6 +10,7 @@ import enum
 import functools
 import inspect
 import os
+from array import ArrayType
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
 from types import SimpleNamespace
@@ -127,7 +128,7 @@ def is_array(value: Any) -> bool:
     """Whether `value` is a NumPy array or offers itself as one."""
     cls = type(value)
     offers = hasattr(cls, "__array__") or hasattr(cls, "__dlpack_device__")
-    return offers and not isinstance(value, np.generic)
+    return not isinstance(value, np.generic) if offers else cls in (ArrayType, memoryview)
 
 
 def shape_of(leaf: Any) -> tuple[Any, ...]:
@@ -153,12 +154,15 @@ def addressable(array: np.ndarray) -> bool:
 
 
 def working_precision(leaves: Sequence[Any], types: Iterable[Leaf]) -> Scalar:
-    """float32 if there are float arrays and all are float32. Lists take the precision given."""
-    elements = {
-        leaf.type.element
-        for value, leaf in zip(leaves, types, strict=True)
-        if isinstance(leaf.type, Array) and not isinstance(value, list)
-    }
+    """float32 if there are float arrays and all are float32. Lists take the precision given.
+
+    A framework's arrays without axes are numbers, and count only if there are no others.
+    """
+    pairs = zip(leaves, types, strict=True)
+    arrays = [leaf.type for value, leaf in pairs if is_array(value) and not leaf.weak]
+    elements: set[Any] = {type.element for type in arrays if isinstance(type, Array)}
+    if not elements & {F32, F64}:
+        elements = set(arrays)
     return F32 if F32 in elements and F64 not in elements else F64
 
 
@@ -197,7 +201,12 @@ def _leaf(value: Any, precision: Scalar, path: str) -> Leaf:
     if is_array(value):
         return Leaf(_array_type(value, path))
     hint = "pass numbers, arrays, or tuples, lists, dicts and dataclasses of them"
-    raise Unsupported(path, f"a {type(value).__name__}", hint)
+    raise Unsupported(path, _kind_of(value), hint)
+
+
+def _kind_of(value: Any) -> str:
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
 
 
 def _list_type(items: list[Any], precision: Scalar, path: str) -> Array:
@@ -222,8 +231,11 @@ def _array_type(value: Any, path: str) -> Array:
     try:
         array = np.asarray(value)
     except (TypeError, RuntimeError) as refusal:
-        hint = f"for PyTorch or JAX use `unspool.torch` or `unspool.jax`; NumPy said: {refusal}"
-        raise Unsupported(path, f"a {type(value).__name__} with no data to share", hint) from None
+        hint = (
+            "pass it as an argument of `unspool.torch.function(f)` or `unspool.jax.function(f)`; "
+            "NumPy said: " + str(refusal).partition("\n")[0]
+        )
+        raise Unsupported(path, f"{_kind_of(value)} with no data to share", hint) from None
     strided = addressable(array) and not array.flags.c_contiguous
     return Array(element_of(array.dtype, path, "an array"), (None,) * array.ndim, strided)
 

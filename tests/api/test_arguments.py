@@ -1,13 +1,15 @@
 """Arrays as users really have them, and the calls that must be refused."""
 
+import functools
 import traceback
+from array import ArrayType
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from unspool import grad, jit, parallel, value_and_grad
+from unspool import grad, jit, jvp, parallel, value_and_grad
 
 CLEAN = np.arange(1.0, 13.0).reshape(3, 4)
 
@@ -244,3 +246,71 @@ def test_tracebacks_have_no_frames_of_the_compiler(f):
         grad(f)(np.ones(1))
     text = "".join(traceback.format_exception(caught.value))
     assert all(__file__ in line for line in text.splitlines() if 'File "' in line)
+
+
+def test_a_tangent_may_be_an_argument_that_is_written():
+    def smear(x, out):
+        for i in range(len(x)):
+            out[i] = 5.0 * x[i - 1]
+        return out
+
+    out = np.ones(3)
+    _, tangent = jvp(smear)(np.arange(3.0), out, tangents=out)
+    assert_array_equal(tangent, [5, 5, 5])
+
+
+@jit
+def first_row(rows, x):
+    rows[0][0] = x[0]
+
+
+def test_a_written_list_keeps_the_numbers_that_were_not_written():
+    rows = [[0.1, 0.1], [0.1, 3]]
+    first_row(rows, np.ones(1, np.float32))
+    assert repr(rows) == "[[1.0, 0.1], [0.1, 3]]"
+
+
+def test_a_written_list_may_not_hold_one_row_twice():
+    with pytest.raises(ValueError, match="`rows` has rows that are one and the same list"):
+        first_row([[0.0, 0.0]] * 2, np.ones(1))
+
+
+def test_the_standard_library_s_arrays_are_shared():
+    x = ArrayType("d", [1.0, 2.0])
+    shift(memoryview(x), ArrayType("d", [3.0, 4.0]))
+    assert list(x) == [4.0, 3.0]
+
+
+def test_instances_of_one_class_may_fill_different_slots():
+    class Slots:
+        __slots__ = ("a", "b")
+
+    few, full = Slots(), Slots()
+    few.a, full.a, full.b = 1.0, 2.0, 3.0
+    slope = grad(lambda s: s.a * s.a)
+    assert [slope(s).a for s in (few, full, full, few)] == [2, 4, 4, 2]
+
+
+def test_a_function_that_is_edited_in_place_gets_its_new_defaults_and_parameters():
+    def f(x, k=2.0):
+        return x * k
+
+    compiled = jit(f)
+    assert compiled(1.0) == 2
+    f.__defaults__ = (3.0,)
+    assert compiled(1.0) == 3
+    f.__code__ = (lambda a, b: a - b).__code__
+    assert compiled(1.0, 5.0) == compiled(1.0, b=5.0) == -4
+
+
+def test_a_wrapper_keeps_its_own_parameters():
+    @functools.wraps(weighted)
+    def scaled(k, x):
+        return k * weighted(x)
+
+    assert grad(scaled)(2.0, CLEAN) == weighted(CLEAN)
+
+
+def test_numpy_s_functions_can_be_differentiated_as_they_are():
+    assert grad(np.tanh)(0.0) == 1
+    assert_array_equal(grad(np.sum)(CLEAN), np.ones_like(CLEAN))

@@ -87,3 +87,17 @@ def test_a_shape_that_depends_on_data_is_refused_with_its_line():
 
     with pytest.raises(unspool.CompileError, match=r"(?s)shape.*np\.zeros\(count\[0\]\)"):
         function(first)(jnp.ones(1), jnp.array([2]))
+
+
+def test_the_gradient_of_a_python_float():
+    wanted = unspool.grad(roughness, wrt="gain")(X, 1.5, 2)
+    assert_allclose(jax.grad(rough, 1)(X, 1.5, 2), wanted, rtol=1e-6)
+    assert jax.grad(function(lambda a, b: a * b), (0, 1))(2.0, 3.0) == (3.0, 2.0)
+
+
+def test_a_function_whose_writes_would_be_lost_is_refused():
+    def clear(out):
+        out[0] = 0.0
+
+    with pytest.raises(TypeError, match="end it with `return out`"):
+        function(clear)(X)

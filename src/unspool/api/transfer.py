@@ -20,7 +20,10 @@ def to_device(array: Any, device: str) -> Any:
     `np.asarray` brings it back. A struct or a container is moved array by array.
     """
     target = devices.named(device)
-    found, structure = trees.flatten(array, path="array")
+    try:
+        found, structure = trees.flatten(array, path="array")
+    except trees.Unsupported as refusal:
+        raise TypeError(*refusal.args) from None
     moved = (
         _moved(value, leaf.type, target, path) if isinstance(leaf.type, Array) else value
         for value, (path, leaf) in zip(found, leaves(structure, "array"), strict=True)

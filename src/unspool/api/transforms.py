@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overloa
 
 from unspool.api.compiled import Compiled, derive
 from unspool.runtime.recipes import DenseJacobian, Gradient, Pullback, Step, Tangent, Wrt
+from unspool.runtime.tracebacks import without_frames
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,6 +42,7 @@ class _TakesTangents(Protocol):
     def __call__(self, f: Callable[..., Any], /) -> Compiled[..., Any]: ...
 
 
+@without_frames
 def _transform(f: Any, steps: Steps, options: Options) -> Any:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unknown option `{min(unknown)}`: there are `wrt`, `device` and `memory`")

@@ -28,6 +28,8 @@ class Bridged(Wrapper, ABC):
         recipe = self._compiled._dispatcher.recipe
         if recipe.steps:
             raise TypeError("pass the function itself, and let the framework differentiate it")
+        if recipe.watch is not None:
+            raise TypeError("call `check_races(f)` by itself on NumPy arrays, and pass `f` here")
         self._known: dict[Any, tuple[Kernel, ...]] = {}
         functools.update_wrapper(self, recipe.function, updated=())
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +55,8 @@ class Admission:
         self.wanted = [(p.place, p.type.element.dtype, _flags(p), p) for p in parameters]
         pairs = itertools.combinations(parameters, 2)
         self.rivals = [(a, b) for a, b in pairs if a.written or b.written]
-        self.scattered = [p for p in parameters if p.written and p.type.strided]
+        self.written = [p for p in parameters if p.written]
+        self.scattered = [p for p in self.written if p.type.strided]
 
     def call(self, run: Callable[[list[Any]], list[Any]], given: list[Any]) -> list[Any]:
         """The results of `run`, as if it had worked on the very objects in `given`."""
@@ -94,6 +96,11 @@ class Admission:
             _refuse_repeated_elements(arguments[parameter.place], parameter)
         return arguments, replaced
 
+    def out_of_reach(self, seed: Any, given: Sequence[Any]) -> Any:
+        """`seed`, or a copy if the call would overwrite it through an argument."""
+        reached = trees.is_array(seed) and any(_overlap(seed, given[p.place]) for p in self.written)
+        return seed.copy() if reached else seed
+
 
 def _flags(parameter: Parameter) -> int:
     return _ALIGNED | _DENSE * (not parameter.type.strided) | _WRITEABLE * parameter.written
@@ -102,6 +109,8 @@ def _flags(parameter: Parameter) -> int:
 def _adapted(value: Any, parameter: Parameter, device: Device) -> Any:
     dtype = parameter.type.element.dtype
     if isinstance(value, list):
+        if parameter.written and len(rows := list(_rows(value))) != len(set(map(id, rows))):
+            raise _cannot_write(parameter, "has rows that are one and the same list")
         return np.array(value, dtype)
     if trees.on_device(value):
         if device.is_host:
@@ -121,6 +130,13 @@ def _adapted(value: Any, parameter: Parameter, device: Device) -> Any:
     return np.array(array, dtype, order="C")
 
 
+def _rows(items: list[Any]) -> Iterator[list[Any]]:
+    for item in items:
+        if isinstance(item, list) and item:
+            yield item
+            yield from _rows(item)
+
+
 def _adapted_on_device(array: Any, parameter: Parameter) -> Any:
     fits = parameter.type.strided or array.dense
     if parameter.written and not (fits and array.writeable):
@@ -138,10 +154,13 @@ def write_back(original: Any, array: np.ndarray) -> None:
         for k, item in enumerate(array):
             if isinstance(original[k], list):
                 write_back(original[k], item)
-            else:
+            # Numbers that were not written must not be rounded to the working precision.
+            elif np.asarray(original[k], array.dtype).tobytes() != item.tobytes():
                 original[k] = tuple(item.tolist()) if array.ndim > 1 else item.item()
     elif isinstance(array, np.ndarray) and not np.may_share_memory(original, array):
         np.copyto(np.asarray(original), array)
+    if (torch := sys.modules.get("torch")) and isinstance(original, torch.Tensor):
+        torch.autograd.graph.increment_version(original)  # A backward pass may be counting on it.
 
 
 def _overlap(a: Any, b: Any) -> bool:

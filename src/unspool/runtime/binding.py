@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from unspool.errors import CompileError
@@ -14,29 +16,62 @@ _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        return inspect.signature(function)
+        return inspect.signature(as_called(function))
     except ValueError:
         reason = f"{function!r} is not written in Python, so there is no source to compile"
         raise CompileError(reason, hint="wrap it in a Python function") from None
 
 
+def as_called(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, or a stand-in for it where `inspect.signature` would mislead."""
+    if isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
+        # `functools.wraps` lends a wrapper the parameters of a function that may have others.
+        signature = inspect.signature(function, follow_wrapped=False)
+        if any(parameter.kind in _VARIADIC for parameter in signature.parameters.values()):
+            return function
+    elif str(getattr(function, "__module__", "")).partition(".")[0] == "numpy":
+        # NumPy's options have defaults that only NumPy understands.
+        every = inspect.signature(function).parameters.values()
+        required = (p for p in every if p.default is p.empty and p.kind not in _VARIADIC)
+        signature = inspect.Signature(list(required))
+    else:
+        return function
+    stand_in = functools.update_wrapper(functools.partial(function), function, updated=())
+    vars(stand_in)["__signature__"] = signature
+    return stand_in
+
+
 class Binder:
     """`Signature.bind` is too slow for every call, so it runs once for each form of call."""
 
-    def __init__(self, signature: inspect.Signature, name: str) -> None:
-        self.signature = signature
-        self.name = name
-        parameters = signature.parameters.values()
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.name = function, name
+        plain = getattr(function, "__func__", function)
+        # Tools that reload modules edit a function in place. Any function will do for the others.
+        self._source = plain if isinstance(plain, FunctionType) else as_called
+        self._read()
+
+    def _read(self) -> None:
+        source = self._source
+        self.signature = signature_of(self.function)
+        parameters = self.signature.parameters.values()
         self._defaults = tuple(parameter.default for parameter in parameters)
         self._variadic = any(parameter.kind in _VARIADIC for parameter in parameters)
         positional = all(p.kind <= _Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
         self._all_positional = len(parameters) if positional else None
         self._orders: dict[tuple[Any, ...], list[int]] = {}
+        self._code, self._tables = source.__code__, (source.__defaults__, source.__kwdefaults__)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         """A value for each parameter."""
+        source = self._source
+        if source.__code__ is not self._code:
+            self._read()
         if len(args) == self._all_positional and not kwargs:
             return args
+        defaults, keyword_defaults = self._tables
+        if source.__defaults__ is not defaults or source.__kwdefaults__ is not keyword_defaults:
+            self._read()
         if self._variadic:
             bound = self._bind(args, kwargs)
             bound.apply_defaults()

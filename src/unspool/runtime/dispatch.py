@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 from unspool import trees
 from unspool.runtime import devices
-from unspool.runtime.binding import Binder, signature_of
+from unspool.runtime.binding import Binder
 from unspool.runtime.recipes import Recipe, Tangent
 from unspool.runtime.scanning import Scanner
 from unspool.runtime.specialization import Flattened, Specialization
@@ -31,11 +32,14 @@ class Dispatcher:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.name: str = getattr(recipe.function, "__name__", "function")
-        self.signature = signature_of(recipe.function)
         self.takes_tangents = any(isinstance(step, Tangent) for step in recipe.steps)
-        self._bind = Binder(self.signature, self.name)
+        self._bind = Binder(recipe.function, self.name)
         self._scan = Scanner().scan
         self._known: dict[tuple[Hashable, ...], tuple[Specialization, ...]] = {}
+
+    @property
+    def signature(self) -> inspect.Signature:
+        return self._bind.signature
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tangents = None

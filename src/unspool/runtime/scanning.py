@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Sequence
 from types import FunctionType, NoneType
 from typing import Any
 
@@ -42,18 +43,29 @@ class Scanner:
     def _other(self, value: Any, key: list[Any], leaves: list[Any]) -> None:
         layout = (type(value), *getattr(value, "__dict__", ()))
         if (fields := self._fields.get(layout)) is not None:
-            key.append(layout)
-            self.scan([getattr(value, name) for name in fields], key, leaves)
-        elif (container := trees.parts(value)) is None:
+            try:
+                children: Sequence[Any] = [getattr(value, name) for name in fields]
+            except AttributeError:
+                pass  # This instance has an empty slot.
+            else:
+                key.append(layout)
+                self.scan(children, key, leaves)
+                return
+        if (container := trees.parts(value)) is None:
             found, structure = trees.flatten(value)
             key.append(structure)
             key += (str(leaf.device) for leaf in found if trees.on_device(leaf))
             leaves += found
+            return
+        cls, names, children = container
+        if cls in (tuple, list, dict) or _has_empty_slots(value):
+            key += (cls, names)
         else:
-            cls, names, children = container
-            if cls in (tuple, list, dict):
-                key += (cls, names)
-            else:
-                self._fields[layout] = names
-                key.append(layout)
-            self.scan(children, key, leaves)
+            self._fields[layout] = names
+            key.append(layout)
+        self.scan(children, key, leaves)
+
+
+def _has_empty_slots(struct: object) -> bool:
+    slots = inspect.getmembers(type(struct), inspect.ismemberdescriptor)
+    return not all(hasattr(struct, name) for name, _ in slots)

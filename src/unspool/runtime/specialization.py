@@ -14,6 +14,7 @@ from unspool.frontend.trace import Trace, trace
 from unspool.ir.types import F64, Scalar
 from unspool.runtime import places, results
 from unspool.runtime.arguments import Admission, parameters_of, snapshot
+from unspool.runtime.binding import as_called
 from unspool.runtime.code import compiling
 from unspool.runtime.devices import Device
 from unspool.runtime.program import Program
@@ -62,7 +63,8 @@ class Traced:
         self.recipe = recipe
         choices = [choose(step.wrt, call.structures) for step in recipe.steps]
         shapes = [tuple(map(_example, trees.shape_of(leaf))) for leaf in call.leaves]
-        self._trace = partial(trace, recipe.function, call.structures, shapes, call.precision)
+        function = as_called(recipe.function)
+        self._trace = partial(trace, function, call.structures, shapes, call.precision)
         self.trace = self.trace_for(order=len(recipe.steps))
         self.names = [*call.paths, *(name for name, _ in self.trace.captures)]
         self.parameters = parameters_of(self.trace.function, self.names)
@@ -125,7 +127,8 @@ class Specialization(Traced):
             self._watch(self.admission.admit(given)[0])
         if (choice := self.plan.tangents) is not None:
             shapes = [trees.shape_of(given[place]) for place in choice.places]
-            given = given + seeds(tangents, choice.structure, shapes, "tangents", self.device)
+            found = seeds(tangents, choice.structure, shapes, "tangents", self.device)
+            given = given + [self.admission.out_of_reach(seed, given) for seed in found]
         if self.plan.pullback is not None:
             return self._run_and_save(given, values)
         return self._result([*self.admission.call(self.program, given), values])
