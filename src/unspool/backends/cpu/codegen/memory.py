@@ -56,6 +56,10 @@ def _masked_store(address: Reg, value: Reg, group: Group) -> None:
     current().write(f"call void @llvm.masked.store({value}, {place}, {as_bits(group.mask)})")
 
 
+def _prefetch(address: Reg) -> None:
+    current().write(f"call void @llvm.prefetch({address}, i32 0, i32 3, i32 1)")
+
+
 def _every(step: int, element: Scalar, address: Reg, lanes: int) -> Reg:
     """Each `step`th element, picked from whole vectors. The last of them ends at the last one."""
     picked = load(element, address, lanes)
@@ -160,8 +164,18 @@ class Place:
         else:
             addresses = [self.view.address([index.likely_at(which) for index in self.indices])]
         for address in addresses:
-            ahead = address + _PREFETCH_BYTES
-            current().write(f"call void @llvm.prefetch({ahead}, i32 0, i32 3, i32 1)")
+            _prefetch(address + _PREFETCH_BYTES)
+
+    def prefetch_next_rows(self) -> None:
+        """With a row in each lane, ask for the next group's rows, as far as these have been read.
+
+        The processor cannot follow so many short streams, but together those rows are one block.
+        """
+        lanes, (row, *rest) = self.group.lanes, [index.base for index in self.indices]
+        along = self.view.offset([i64(0), *rest])
+        start = offset(self.view.address([row + lanes]), self.element, along * lanes)
+        for line in range(0, lanes * self.element.bytes, CACHE_LINE):
+            _prefetch(start + line)
 
     def _ordered(self, vector: Reg) -> Reg:
         """From the order of the lanes to that of memory, or back."""

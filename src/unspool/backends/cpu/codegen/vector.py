@@ -211,6 +211,8 @@ class Vector:
         elif op in self.vectors.walks:
             turn = self[self.vectors.walks[op]]  # Across iterations, the lanes take turns.
             place.prefetch(turn & self.group.lanes - 1 if isinstance(turn, Reg) else None)
+        elif op in self.vectors.row_walks:
+            place.prefetch_next_rows()
         return place
 
     def greatest(self, value: Value) -> Reg:

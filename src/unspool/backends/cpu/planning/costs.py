@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from unspool.backends.cpu.planning.facts import Nest, has_effects
-from unspool.backends.cpu.planning.shapes import UNIFORM, Shapes
+from unspool.backends.cpu.planning.shapes import UNIFORM, Linear, Shapes
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Op, Value
-from unspool.ir.traverse import walk
+from unspool.ir.traverse import definitions, walk
 
 _ARITHMETIC = 0.4  # For each addition that a primitive is worth.
 _LOAD, _WRITE = 0.6, 1.2
@@ -47,6 +47,21 @@ class Vectors:
 
     def shapes_at(self, op: Op) -> Shapes:
         return self.packed.shapes if self.packed and op in self.packed.ops else self.shapes
+
+    @cached_property
+    def row_walks(self) -> set[Op]:
+        """The accesses by which inner loops go along a row in each lane."""
+        inner = [op for op in self.ops if isinstance(op, nodes.Loop)]
+        inside, shapes = definitions(inner), self.shapes
+        return {
+            op
+            for op in walk(inner)
+            if isinstance(op, nodes.Access)
+            and shapes.uniform(op.array, *op.indices[1:])
+            and any(index in inside for index in op.indices[1:])
+            and shapes[op.indices[0]] == Linear(1)
+            and not op.array.array.strided
+        }
 
     @cached_property
     def ops(self) -> set[Op]:
