@@ -53,7 +53,7 @@ def test_identities_hold_for_every_operand(primitive, type):
         return [primitive(*operands) for operands in itertools.product(*options)]
 
     # A gradient has no use for the sign of a zero.
-    assert_same_bits(build.function("f", types, body), types, primitive is ops.mulz)
+    assert_same_bits(build.function("f", types, body), types, primitive in ops.ZERO_WINS)
 
 
 @pytest.mark.parametrize("type", [F32, I64], ids=str)

@@ -115,7 +115,7 @@ class _Tangents(Accompanied):
         (result,) = self.copy(op)
         pairs = zip(op.operands, slopes(op, self.map(op.operands), result), strict=True)
         terms = [
-            scaled(self.companions[operand], slope, result.scalar)
+            scaled(self.companions[operand], slope, result.scalar, ops.mulzz)
             for operand, slope in pairs
             if slope is not None and operand in self.companions
         ]
@@ -176,7 +176,7 @@ class _Tangents(Accompanied):
     def add_dot(self, start: Value, tangent: Value, gradient: Value) -> Value:
         def term(*at: Value) -> Value:
             t, g = (build.load(v, at) if v.is_array else v for v in (tangent, gradient))
-            return scaled(t, build.cast(g, start.scalar), start.scalar)
+            return scaled(t, build.cast(g, start.scalar), start.scalar, ops.mulzz)
 
         lengths = build.shape(tangent) if tangent.is_array else ()
         return arrays.total(lengths, start, term, self.in_kernel)

@@ -66,7 +66,8 @@ FLAT = frozenset(
         ops.rint,
         ops.bitcast,
         ops.stop_gradient,
-        *ops.ONLY_FOR_DERIVATIVES,
+        ops.tangent,
+        ops.probe,
     }
 )
 
@@ -77,6 +78,7 @@ PARTIALS: dict[Primitive, Callable[..., Sequence[Slope]]] = {
     ops.cast: lambda x, out: (1,),
     ops.mul: lambda x, y, out: (y, x),
     ops.mulz: lambda g, slope, out: (slope, Weight(g)),
+    ops.mulzz: lambda t, slope, out: (slope, Weight(t)),
     ops.fma: lambda x, y, z, out: (y, x, 1),
     ops.div: _quotient,
     ops.fmod: _residue,
@@ -131,13 +133,15 @@ def slopes(op: Apply, operands: Sequence[Value], result: Value) -> Sequence[Slop
     return PARTIALS[op.primitive](*operands, result)
 
 
-def scaled(derivative: Value, slope: Value | Weight | float, type: Scalar) -> Value:
+def scaled(
+    derivative: Value, slope: Value | Weight | float, type: Scalar, times: Primitive = ops.mulz
+) -> Value:
     """A tangent or an adjoint times a slope, as a `type`."""
     derivative = build.cast(derivative, type)
     if isinstance(slope, Weight):
-        return ops.mulz(slope.gradient, derivative)
+        return times(slope.gradient, derivative)
     if not isinstance(slope, Value):
         return derivative if slope == 1 else -derivative if slope == -1 else derivative * slope
     if slope.type is BOOL:
         return ops.select(slope, derivative, 0)
-    return ops.mulz(derivative, slope)
+    return times(derivative, slope)

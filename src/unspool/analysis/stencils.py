@@ -131,7 +131,11 @@ def _unscaled(value: Value, inside: dict[Value, Op]) -> tuple[Value, tuple[Apply
     while isinstance(op := inside.get(value), Apply):
         factor = op.operands[-1]
         finite = isinstance(factor, Const) and math.isfinite(factor.value)
-        scales = {ops.neg: True, ops.mul: finite, ops.mulz: factor not in inside}
+        scales = {
+            ops.neg: True,
+            ops.mul: finite,
+            **dict.fromkeys(ops.ZERO_WINS, factor not in inside),
+        }
         if not scales.get(op.primitive):
             break
         value, scaling = op.operands[0], (op, *scaling)

@@ -59,6 +59,9 @@ absolute = Primitive("abs", "TT", _NUMBER, np.absolute)
 fma = Primitive("fma", "TTTT", _FLOAT, _fused)
 # A gradient times a slope, where a zero gradient wins over an infinite or NaN slope.
 mulz = Primitive("mulz", "TTT", _FLOAT, lambda g, slope: g * slope if g != 0 else 0.0, 2)
+# A tangent times a slope, where either zero wins: forward mode meets the infinite factor first.
+mulzz = Primitive("mulzz", "TTT", _FLOAT, lambda t, slope: t * slope if t and slope else 0.0, 3)
+ZERO_WINS = (mulz, mulzz)
 # A NaN in either operand gives NaN.
 minimum = Primitive("minimum", "TTT", _NUMBER, np.minimum)
 maximum = Primitive("maximum", "TTT", _NUMBER, np.maximum)
@@ -88,7 +91,7 @@ stop_gradient = Primitive("stop_gradient", "TT", _FLOAT, lambda x: x, 0)
 tangent = Primitive("tangent", "TT", _FLOAT, lambda x: 0, 0)
 # probe(weight, role) is zero, and marks a place for `unspool.ad.probes`.
 probe = Primitive("probe", "TiT", _FLOAT, lambda weight, role: 0, 0)
-ONLY_FOR_DERIVATIVES = frozenset({tangent, probe})  # No back end sees these.
+ONLY_FOR_DERIVATIVES = frozenset({tangent, probe, mulzz})  # No back end sees these.
 
 sqrt = Primitive("sqrt", "TT", _FLOAT, np.sqrt, 8)
 floor = Primitive("floor", "TT", _FLOAT, np.floor)

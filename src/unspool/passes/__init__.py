@@ -22,7 +22,11 @@ from unspool.passes.dead_code import remove_dead_code
 from unspool.passes.gradients.finite_slopes import assume_finite_slopes
 from unspool.passes.gradients.sinking import sink_into_branches
 from unspool.passes.gradients.stencils import gather_stencils
-from unspool.passes.gradients.strip import strip_derivative_marks, strip_prints
+from unspool.passes.gradients.strip import (
+    spell_out_tangent_products,
+    strip_derivative_marks,
+    strip_prints,
+)
 from unspool.passes.loops.collapse import collapse_nests
 from unspool.passes.loops.fusion import fuse_parallel_loops
 from unspool.passes.loops.hoist import hoist_invariants
@@ -76,7 +80,8 @@ def finish(function: Function, finite_slopes: bool = False) -> Function:
     function = _stage(function, dissolve_small_arrays, stage_rows, hoist_invariants)
     if finite_slopes:
         function = _run(function, assume_finite_slopes)
-    return _run(function, skip_zero_fills, fuse_multiply_adds, remove_dead_code)
+    function = _run(function, skip_zero_fills, fuse_multiply_adds, remove_dead_code)
+    return _run(function, spell_out_tangent_products)
 
 
 def _stage(function: Function, *passes: Pass) -> Function:

@@ -26,7 +26,7 @@ def assume_finite_slopes(function: Function) -> Function:
     """
     kernels = [op for op in walk(function.body.ops) if isinstance(op, nodes.Parallel)]
     hot = walk(op for op in walk(kernels) if isinstance(op, nodes.Loop))
-    products = {op for op in hot if isinstance(op, Apply) and op.primitive is ops.mulz}
+    products = {op for op in hot if isinstance(op, Apply) and op.primitive in ops.ZERO_WINS}
     if not products or _has_effects(function):
         return function
     flows = Flows(function)

@@ -75,8 +75,8 @@ def _keeps_zero(op: Apply, zeros: set[Value]) -> bool:
     first, last = op.operands[0], op.operands[-1]
     if op.primitive is ops.mul:
         return first in zeros and isinstance(last, Const) and math.isfinite(last.value)
-    if op.primitive is ops.mulz:
-        return first in zeros
+    if op.primitive in ops.ZERO_WINS:
+        return first in zeros or (op.primitive is ops.mulzz and last in zeros)
     return op.primitive in (ops.add, ops.sub, ops.neg) and zeros.issuperset(op.operands)
 
 
@@ -98,7 +98,7 @@ def _when_idle(branch: nodes.If, arm: Block, followers: Sequence[Op]) -> tuple[V
     folder = Rewriter(dict(zip(branch.results, arm.yields, strict=True)))
     applies = [op for op in followers if isinstance(op, Apply)]
     for op in applies:
-        if op.primitive is ops.mulz:
+        if op.primitive in ops.ZERO_WINS:
             folder.bind(op.results, [build.zero(op.result.scalar)])
         else:
             folder.run([op])

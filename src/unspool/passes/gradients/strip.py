@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk
+from unspool.passes.editing import edit
 
 
 def strip_derivative_marks(function: Function) -> Function:
@@ -18,6 +19,17 @@ def strip_derivative_marks(function: Function) -> Function:
     return _WithoutMarks().function(function) if marked else function
 
 
+def spell_out_tangent_products(function: Function) -> Function:
+    """mulzz(t, slope)   ->   mulz(t, slope) if slope != 0 else 0"""
+
+    def change(op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, Apply) or op.primitive is not ops.mulzz:
+            return None
+        return [ops.select(ops.ne(op.operands[1], 0), ops.mulz(*op.operands), 0)]
+
+    return edit(function, change)
+
+
 def strip_prints(function: Function) -> Function:
     """Drop every `print`, for a program that repeats a run which the user has already seen."""
     printing = any(isinstance(op, nodes.Print) for op in walk(function.body.ops))
@@ -25,10 +37,7 @@ def strip_prints(function: Function) -> Function:
 
 
 def _is_mark(op: Op) -> bool:
-    scalar = isinstance(op, Apply) and op.primitive in {
-        ops.stop_gradient,
-        *ops.ONLY_FOR_DERIVATIVES,
-    }
+    scalar = isinstance(op, Apply) and op.primitive in (ops.stop_gradient, ops.tangent, ops.probe)
     return scalar or isinstance(op, nodes.Custom)
 
 
@@ -36,7 +45,7 @@ class _WithoutMarks(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if isinstance(op, nodes.Custom):
             return self.map(output for output in op.outputs if not output.is_array)
-        if isinstance(op, Apply) and op.primitive in ops.ONLY_FOR_DERIVATIVES:
+        if isinstance(op, Apply) and op.primitive in (ops.tangent, ops.probe):
             return [build.zero(op.result.scalar)]
         return self.map(op.operands) if _is_mark(op) else self.copy(op)
 

@@ -103,6 +103,8 @@ def _(known: Ranges, a: Value, b: Value) -> Value | None:
         return -a
     if is_const(b, 0) and not b.scalar.is_float:
         return b
+    if a is b and (signed := _made_by(known, a, ops.absolute)):
+        return signed[0] * signed[0]  # Which has its second derivative at 0 too.
     negated = _made_by(known, a, ops.neg)
     if negated and (isinstance(b, Const) or _made_by(known, b, ops.neg)):
         return negated[0] * -b
@@ -120,6 +122,17 @@ def _(known: Ranges, gradient: Value, slope: Value) -> Value | None:
         return -ops.mulz(negated[0], slope)
     negated = _made_by(known, slope, ops.neg)
     return -ops.mulz(gradient, negated[0]) if negated else None
+
+
+@rule(ops.mulzz)
+def _(known: Ranges, a: Value, b: Value) -> Value | None:
+    """A factor needs no test for zero if it is a literal, or if the other is finite."""
+    for tested, other in ((a, b), (b, a)):
+        if is_const(other, 0):
+            return other
+        if isinstance(other, Const) or _is_finite(known, tested):
+            return ops.mulz(tested, other)
+    return None
 
 
 @rule(ops.div)

@@ -42,7 +42,7 @@ def fuse_multiply_adds(function: Function) -> Function:
     run still rounds alike. Fused, `a * b - c` is not 0 when `c` is that product rounded. So it
     stays as it is if `c` is evidently a product too, or if a root or logarithm depends on it.
     """
-    products = _results_of(function, ops.mul, ops.mulz)
+    products = _results_of(function, ops.mul, *ops.ZERO_WINS)
     if not products:
         return function
     flows = Flows(function)
@@ -71,6 +71,8 @@ def fuse_multiply_adds(function: Function) -> Function:
 def _fused(product: Apply, addend: Value, negated: bool = False) -> Value:
     a, b = product.operands
     total = ops.fma(a, -b if negated else b, addend)
+    if product.primitive is ops.mulzz:
+        return ops.select(ops.ne(a, 0) & ops.ne(b, 0), total, addend)
     return ops.select(ops.ne(a, 0), total, addend) if product.primitive is ops.mulz else total
 
 
