@@ -281,3 +281,16 @@ def test_threads_may_call_at_once(device):
     inputs = [np.full(300, 0.1 * k) for k in range(24)]
     with ThreadPoolExecutor(4) as pool:
         assert_allclose(list(pool.map(lambda x: compiled(x, picks), inputs)), np.cos(inputs))
+
+
+def test_a_long_float32_sum_into_few_elements_stays_accurate(device):
+    def looked_up(table, x):
+        total = 0.0
+        for i, j in parallel(x.shape):
+            total += x[i, j] * table[int(x[i, j]), j % 2]
+        return total
+
+    slopes = unspool.grad(looked_up, device=device)
+    for rows in (3, 2000):
+        x, table = np.full((rows, 100), 0.1, np.float32), np.ones((2, 2), np.float32)
+        assert_allclose(slopes(table, x), [[5 * rows] * 2, [0, 0]], rtol=1e-5)

@@ -5,7 +5,7 @@ Compiling, from `lower`, gives kernels and a manifest:
     placement, plan                which operations the host runs, and its steps
     kernels, thread                the three kinds of kernel, and what one thread of them does
     parameters, storage            how a kernel gets its inputs, and keeps its arrays
-    contention                     which additions need atomics
+    contention, shards             which additions need atomics; copies that keep long sums accurate
 
 Running, from `backend`, follows the manifest:
 

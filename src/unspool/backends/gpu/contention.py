@@ -6,22 +6,30 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from unspool.analysis.affine import Affines
+from unspool.analysis.aliases import Aliases
 from unspool.analysis.dependence import owned_arrays
 from unspool.analysis.graphs import merges, reachable
 from unspool.backends.gpu.parameters import Context
-from unspool.ir import nodes
-from unspool.ir.core import Op
+from unspool.ir import nodes, ops
+from unspool.ir.core import Apply, Const, Op
 from unspool.ir.traverse import walk
+
+_LANE_BITS = 5
 
 
 def atomics(context: Context, loop: nodes.Parallel) -> dict[Op, bool]:
     """Each addition that other iterations may make too, and its hint `together`."""
-    inside = list(walk(loop.body.ops))
-    own = owned_arrays(loop, context.forms, context.aliases)
-    own |= {op.result for op in inside if isinstance(op, nodes.Alloc)}
     varying = _varying(loop)
-    additions = (op for op in inside if isinstance(op, nodes.AddTo) and op.array not in own)
+    additions = shared_additions(loop, context.forms, context.aliases)
     return {op: varying.isdisjoint(op.indices) for op in additions}
+
+
+def shared_additions(loop: nodes.Parallel, forms: Affines, aliases: Aliases) -> list[nodes.AddTo]:
+    inside = list(walk(loop.body.ops))
+    own = owned_arrays(loop, forms, aliases)
+    own |= {op.result for op in inside if isinstance(op, nodes.Alloc)}
+    return [op for op in inside if isinstance(op, nodes.AddTo) and op.array not in own]
 
 
 def _varying(loop: nodes.Parallel) -> set[object]:
@@ -41,5 +49,13 @@ def _data_flow(op: Op) -> Iterator[tuple[object, object]]:
         yield from (((op.slot, k), value) for k, value in enumerate(op.results))
     elif isinstance(op, nodes.If | nodes.Loop):
         yield from ((source, value) for value, sources in merges(op) for source in sources)
-    else:
+    elif not _drops_the_lane(op):
         yield from itertools.product(op.operands, op.results)
+
+
+def _drops_the_lane(op: Op) -> bool:
+    """Neighbouring threads mostly agree on `i >> 5`."""
+    if not (isinstance(op, Apply) and op.primitive is ops.shr):
+        return False
+    count = op.operands[1]
+    return isinstance(count, Const) and bool(count.value >= _LANE_BITS)

@@ -12,10 +12,12 @@ from unspool.backends.gpu import words
 from unspool.backends.gpu.contention import atomics
 from unspool.backends.gpu.kernel import Features, Kernel
 from unspool.backends.gpu.plan import Planner
+from unspool.backends.gpu.shards import shard_sums
 from unspool.backends.gpu.thread import is_private
 from unspool.ir import nodes
 from unspool.ir.core import Function, Note, Value
 from unspool.ir.traverse import walk
+from unspool.ir.verifier import verify, verifying
 
 MANIFEST_VERSION = 1
 
@@ -27,6 +29,9 @@ class Program:
 
 
 def lower(function: Function, features: Features) -> Program:
+    function = shard_sums(function)
+    if verifying():
+        verify(function)
     planner = Planner(function, features)
     host = planner.block(function.body)
     kernels = tuple(planner.kernels.values())
