@@ -10,6 +10,7 @@ import enum
 import functools
 import inspect
 import os
+import sys
 from array import ArrayType
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
@@ -106,8 +107,26 @@ def parts(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
         return dict, tuple(value), list(value.values())
     if isinstance(value, _NUMBERS) or is_array(value) or _is_constant(value):
         return None
+    if is_torch_module(value):
+        return module_parts(value, sys.modules["torch.nn"])
     keys = field_names(value)
     return None if keys is None else (type(value), keys, [getattr(value, key) for key in keys])
+
+
+def is_torch_module(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def module_parts(module: Any, nn: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]]:
+    """What a module of PyTorch shows as attributes, without its bookkeeping."""
+    if isinstance(module, (nn.ParameterDict, nn.ModuleDict)):
+        return dict, tuple(module.keys()), list(module.values())
+    if isinstance(module, (nn.ParameterList, nn.ModuleList)):
+        return list, tuple(range(len(module))), list(module)
+    own = module.__dict__
+    held = [key for table in ("_parameters", "_buffers", "_modules") for key in own.get(table, ())]
+    keys = (*held, *(key for key in own if not key.startswith("_")))
+    return type(module), keys, [getattr(module, key) for key in keys]
 
 
 def field_names(struct: Any) -> tuple[str, ...] | None:

@@ -10,6 +10,9 @@ from support.bridged import Law, fill, gather, relax, roughness, steps
 
 torch = pytest.importorskip("torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+
+from unspool import jit  # noqa: E402
 from unspool.torch import function  # noqa: E402
 
 same = torch.testing.assert_close
@@ -173,3 +176,76 @@ def test_functions_pickle_whether_decorated_or_not():
     x = random(7)
     same(pickle.loads(pickle.dumps(ends))(x), ends(x))
     same(pickle.loads(pickle.dumps(rough))(x, 2.0, 1), rough(x, 2.0, 1))
+
+
+def in_one_graph(f):
+    torch.compiler.reset()
+    return torch.compile(f, fullgraph=True, backend="aot_eager")
+
+
+class Scale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.power = 2
+        self.weights = torch.nn.ParameterDict({"w": random(3)})
+        self.register_buffer("shift", random(3, grad=False))
+
+    @function
+    def weighted(self, x):
+        return self.weights["w"] * x
+
+    @function
+    def forward(self, x):
+        return np.sum((self.weighted(x) + self.shift) ** self.power)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, in_one_graph], ids=["eager", "compiled"])
+def test_a_module_is_a_struct_of_its_parameters_and_buffers(run):
+    module, x = Scale(), random(3, grad=False)
+    w = module.weights["w"]
+    losses = run(lambda x: module(x))(x), ((w * x + module.shift) ** 2).sum()
+    same(*(torch.autograd.grad(loss, w) for loss in losses))
+
+
+def test_a_plain_object_crosses_a_compiled_graph():
+    class Plain:
+        def __init__(self, x):
+            self.x, self.kind = x, np.float32
+
+    x, total = random(3), function(lambda plain: np.sum(plain.x.astype(plain.kind)))
+    same(in_one_graph(lambda plain: total(plain))(Plain(x)), x.float().sum())
+
+
+def test_functional_transforms_inside_a_compiled_graph():
+    slopes = torch.vmap(torch.func.grad(lambda x: rough(x, 2.0, 1)))
+    x = random(2, 5, grad=False)
+    same(in_one_graph(slopes)(x), slopes(x))
+
+
+def test_a_compiled_graph_refuses_one_tensor_for_an_input_and_an_output():
+    with pytest.raises(RuntimeError, match="`out` and `x` share memory"):
+        in_one_graph(lambda x: filled(x, x))(random(3, grad=False))
+
+
+def test_make_fx_records_the_call_and_not_its_result():
+    recorded = make_fx(lambda x: rough(x, 2.0, 1))(torch.zeros(5, dtype=torch.float64))
+    x = random(5, grad=False)
+    same(recorded(x), rough(x, 2.0, 1))
+
+
+def test_batched_gradients_and_empty_batches():
+    batched = {"check_batched_grad": True, "check_batched_forward_grad": True}
+    assert torch.autograd.gradcheck(rough, (random(5), 2.0, 1), check_forward_ad=True, **batched)
+    assert torch.vmap(lambda x: rough(x, 2.0, 1))(random(0, 5)).shape == (0,)
+
+
+def test_numbers_of_float32_give_float32():
+    assert function(math.sin)(torch.tensor(1.0)).dtype == torch.float32
+
+
+def test_a_write_by_a_plain_compiled_function_is_noticed_by_autograd():
+    weights = random(4, grad=False)
+    loss = (random(4) * weights).sum()
+    jit(fill)(np.ones(4), weights)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -32,6 +32,7 @@ class Bridged(Wrapper, ABC):
             raise TypeError("call `check_races(f)` by itself on NumPy arrays, and pass `f` here")
         self._known: dict[Any, tuple[Kernel, ...]] = {}
         functools.update_wrapper(self, recipe.function, updated=())
+        self._method: Callable[..., Any] | None = None
 
     @abstractmethod
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -56,8 +57,19 @@ class Bridged(Wrapper, ABC):
     def __unspool_inline__(self) -> Callable[..., Any] | None:
         return self._compiled.__unspool_inline__
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        """Dynamo follows only methods that are made of functions."""
+
+        @functools.wraps(self.__wrapped__, updated=())
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        self._method = method
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        return self._method.__get__(instance) if self._method else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._compiled,)

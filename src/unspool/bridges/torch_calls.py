@@ -25,11 +25,12 @@ from unspool.bridges.torch_operations import (
     wrapped,
 )
 from unspool.errors import CompileError
-from unspool.runtime.arguments import snapshot, write_back
+from unspool.runtime.arguments import overlap_error, snapshot, write_back
 from unspool.runtime.tracebacks import without_frames
 
 
 @without_frames
+@torch.compiler.disable  # After a break in its graph, Dynamo would read on into the compiler.
 def call(function: Bridged, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kernel, given = function.find(args, kwargs)
     return kernel.result(leaves_of_result(kernel, given))
@@ -55,6 +56,9 @@ def _in_graph(kernel: Kernel, given: Sequence[Any], anchor: torch.Tensor) -> lis
         if not isinstance(given[parameter.place], torch.Tensor):
             reason = f"under `torch.compile`, only tensors can be written, not `{parameter.name}`"
             raise CompileError(reason, parameter.write, hint="pass it as a tensor argument")
+        for other in kernel.parameters:
+            if other is not parameter and given[other.place] is given[parameter.place]:
+                raise overlap_error(parameter, other)
     shapes = kernel.shapes(given, lambda v: None if isinstance(v, torch.Tensor) else v)
     own = len(given) - len(kernel.trace.captures)
     inputs = list(map(as_tensor, given[:own], kernel.operation.inputs))

@@ -8,9 +8,11 @@ without data and which then leaves custom operators in the graph.
 from __future__ import annotations
 
 import dataclasses
+import enum
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import ModuleType, NoneType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -49,16 +51,29 @@ def _outline(value: Any, leaves: list[Any]) -> Outline:
         leaves.append(torch.as_tensor(value) if isinstance(value, np.ndarray) else value)
         return ()
     cls: type
+    children: Sequence[Any]
     if isinstance(value, dict):
         cls, keys, children = dict, tuple(value), list(value.values())
     elif isinstance(value, tuple | list):
         cls, keys, children = type(value), tuple(range(len(value))), list(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        cls, keys = type(value), tuple(field.name for field in dataclasses.fields(value))
-        children = [getattr(value, key) for key in keys]
+    elif isinstance(value, torch.nn.Module):
+        cls, keys, children = trees.module_parts(value, torch.nn)
+    elif (keys := _fields(value)) is not None:
+        cls, children = type(value), [getattr(value, key) for key in keys]
     else:
         return (value,)
     return cls, keys, tuple(_outline(child, leaves) for child in children)
+
+
+def _fields(value: Any) -> Any:
+    """As much of `trees.field_names` as Dynamo can follow."""
+    if isinstance(value, type):
+        return None
+    if dataclasses.is_dataclass(value):
+        declared = [field.name for field in dataclasses.fields(value)]
+        return tuple(dict.fromkeys([*declared, *getattr(value, "__dict__", ())]))
+    constant = callable(value) or isinstance(value, str | enum.Enum | ModuleType | NoneType)
+    return None if constant or not hasattr(value, "__dict__") else tuple(value.__dict__)
 
 
 def _filled(outline: Outline, leaves: Iterator[Any]) -> Any:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.dlpack import from_dlpack
 
 from unspool import trees
@@ -33,8 +35,9 @@ def dtype_of(type: Type) -> torch.dtype:
 
 
 def has_data(tensor: torch.Tensor) -> bool:
-    """False for the stand-ins that `torch.compile` traces with."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+    """False for the stand-ins that `torch.compile` traces with, and while `make_fx` records."""
+    plain = type(torch.func.debug_unwrap(tensor)) in (torch.Tensor, torch.nn.Parameter)
+    return plain and not tensor.is_meta and get_proxy_mode() is None
 
 
 def unwrapped(value: Any, type: Type) -> Any:
@@ -217,14 +220,23 @@ class _Apply(torch.autograd.Function):
     def vmap(
         info: Any, axes: tuple[Any, ...], operation: Operation, shapes: Shapes, *inputs: Any
     ) -> tuple[tuple[torch.Tensor, ...], int]:
-        """One run for each member of the batch: each run is parallel already."""
+        return _batched(operation, shapes, inputs, axes[2:], info.batch_size), 0
 
-        def member(k: int) -> list[Any]:
-            pairs = zip(inputs, axes[2:], strict=True)
-            return [v.select(axis, k) if isinstance(axis, int) else v for v, axis in pairs]
 
-        runs = [apply(operation, shapes, member(k)) for k in range(info.batch_size)]
-        return tuple(torch.stack(outputs) for outputs in zip(*runs, strict=True)), 0
+def _batched(
+    operation: Operation, shapes: Shapes, inputs: Sequence[Any], axes: Sequence[Any], size: int
+) -> tuple[torch.Tensor, ...]:
+    """One run for each member of the batch: each run is parallel already."""
+
+    def member(value: Any, axis: Any, k: int) -> Any:
+        if not isinstance(axis, int):
+            return value
+        # An empty batch gets its shapes from a member of zeros.
+        return value.select(axis, k) if size else value.sum(axis, dtype=value.dtype)
+
+    members = (list(map(member, inputs, axes, repeat(k))) for k in range(max(size, 1)))
+    runs = [apply(operation, shapes, given) for given in members]
+    return tuple(torch.stack(outputs)[:size] for outputs in zip(*runs, strict=True))
 
 
 def _saved(ctx: Any) -> list[Any]:
@@ -233,5 +245,16 @@ def _saved(ctx: Any) -> list[Any]:
 
 
 def apply(operation: Operation, shapes: Shapes, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-    outputs: Sequence[torch.Tensor] = _Apply.apply(operation, shapes, *inputs)
-    return outputs
+    axes = [0 if _has_hidden_batch(value) else None for value in inputs]
+    if 0 not in axes:
+        outputs: Sequence[torch.Tensor] = _Apply.apply(operation, shapes, *inputs)
+        return outputs
+    pairs = zip(inputs, axes, strict=True)
+    inputs = [v if axis is None else torch._remove_batch_dim(v, 1, 1, axis) for v, axis in pairs]
+    outputs = _batched(operation, shapes, inputs, axes, len(inputs[axes.index(0)]))
+    return [torch._add_batch_dim(output, 0, 1) for output in outputs]
+
+
+def _has_hidden_batch(value: Any) -> bool:
+    """`vectorize=True` and `is_grads_batched=True` use an older `vmap`, which asks for no rule."""
+    return isinstance(value, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(value)

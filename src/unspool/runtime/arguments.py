@@ -91,7 +91,7 @@ class Admission:
                 replaced.append(parameter)
         for a, b in self.rivals:
             if _overlap(given[a.place], given[b.place]):
-                raise _overlap_error(a, b)
+                raise overlap_error(a, b)
         for parameter in self.scattered:
             _refuse_repeated_elements(arguments[parameter.place], parameter)
         return arguments, replaced
@@ -180,7 +180,7 @@ def _overlap(a: Any, b: Any) -> bool:
         return True
 
 
-def _overlap_error(a: Parameter, b: Parameter) -> ValueError:
+def overlap_error(a: Parameter, b: Parameter) -> ValueError:
     written = a if a.written else b
     reason = f"`{a.name}` and `{b.name}` share memory, and the function writes `{written.name}`"
     return ValueError(describe(reason, written.write, hint="pass a copy for one of them"))
