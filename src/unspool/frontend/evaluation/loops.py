@@ -119,6 +119,8 @@ class _Attempt:
         self.params = [Value(t, _title(key)) for key, form in forms.items() for t in form.types]
         if not cx.in_kernel:
             cx.on_host.update((self.counter, *self.params))
+        elif cx.current_kernel and cx.current_kernel.survey:
+            cx.current_kernel.survey.note_loop(self.counter, loop.limit, (len(cx.loops), 0))
         self.root = cx.new_path(start.variables)
         self._enter()
         self.head = Path([], dict(self.root.variables))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from unspool.frontend import library
 from unspool.frontend.evaluation.races import refuse_races
 from unspool.frontend.flow import merging, paths
 from unspool.frontend.semantics.iteration import Grid
+from unspool.frontend.symbolic.assumptions import Restart
+from unspool.frontend.symbolic.survey import Survey
 from unspool.frontend.symbolic.values import (
     UNBOUND,
     Absent,
@@ -21,7 +23,7 @@ from unspool.frontend.symbolic.values import (
     clock,
     integer,
 )
-from unspool.frontend.symbolic.views import View
+from unspool.frontend.symbolic.views import Place, View
 from unspool.frontend.syntax import scopes
 from unspool.frontend.variables.reductions import (
     identity_term,
@@ -32,6 +34,7 @@ from unspool.frontend.variables.state import Exit, Path, Tracer
 from unspool.ir import build, nodes
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Block, Primitive, Value, emit, emit_all
+from unspool.ir.traverse import walk
 from unspool.ir.types import I64
 
 
@@ -54,6 +57,8 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
     ]
     with cx.kernel():
         indices = tuple(Value(I64) for _ in grid.ranges)
+        extents = [axis.count for axis in grid.ranges]
+        survey = _surveyed(cx, dict(zip(indices, extents, strict=True)), nested)
         root = _iteration(cx, node, grid, indices, start, keys)
         cx.path = start
         reductions = {}
@@ -65,8 +70,10 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
                 invalid = isinstance(end, Invalid) and isinstance(outer, Number | Shared)
                 cx.store(key, end if invalid else private_to_iteration(cx, key[1], cx.location))
         body = Block(indices, tuple(root.ops), tuple(r.term.value for r in reductions.values()))
-        extents = [axis.count for axis in grid.ranges]
         refuse_races(body, extents, cx.definitions)
+        if survey is not None and _upsets(cx, body, survey):
+            cx.assumptions.unsettled.add(cx.site)
+            raise Restart
         results = _emit(body, extents, list(reductions.values()), nested or not extents)
     for (key, reduction), result in zip(reductions.items(), results, strict=True):
         outer, total = merging.content(start, key), Number(result, reduction.term.weak)
@@ -74,6 +81,30 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
             cx.store(key, replace(outer, combiner=reduction.combiner, term=total))
         else:
             cx.store(key, total)
+
+
+def _surveyed(cx: Tracer, extents: Mapping[Value, Value], nested: bool) -> Survey | None:
+    """The survey that this loop starts. An inner loop joins that of the outermost."""
+    kernel = cx.current_kernel
+    assert kernel is not None
+    if extents and not nested:
+        may_read = cx.site not in cx.assumptions.unsettled
+        kernel.survey = Survey(cx.definitions, cx.on_host, extents, may_read)
+        return kernel.survey
+    for axis, (index, extent) in enumerate(extents.items()):
+        if kernel.survey is not None:
+            kernel.survey.note_loop(index, extent, (len(cx.loops) + 1, axis))
+    return None
+
+
+def _upsets(cx: Tracer, body: Block, survey: Survey) -> bool:
+    """Whether the loop changes something that its survey has read."""
+    writes = [op for op in walk(body.ops) if isinstance(op, nodes.Write)]
+    if any(survey.is_upset_by(write, cx.underlying(write.array)) for write in writes):
+        return True
+    written = {write.array for write in writes}
+    pairs = [(a, b) for a in survey.read for b in written if a.array.element is b.array.element]
+    return any(cx.overlaps(*(View((), (Place(base, ()),)) for base in pair)) for pair in pairs)
 
 
 def _marker(key: Key, outer: Object) -> Object:

@@ -20,5 +20,6 @@ class Assumptions:
     dense: set[Any] = field(default_factory=set)  # Leaves that must arrive in C order.
     overlapping: set[Site] = field(default_factory=set)  # Assignments that need a temporary.
     by_reference: set[Any] = field(default_factory=set)  # Merges that must not copy arrays.
+    unsettled: set[Site] = field(default_factory=set)  # Loops that write what sizes come from.
     unrolled: set[ast.For] = field(default_factory=set)  # Loops whose counter must be a literal.
     carried: dict[Site, Any] = field(default_factory=dict)  # The forms found for loops' variables.

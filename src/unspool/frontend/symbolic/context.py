@@ -144,7 +144,8 @@ class Context(ABC):
         capacity = [room for room in map(kernel.capacity, shape) if room is not None]
         if len(capacity) < len(shape):
             raise self.error(
-                "the size of this array can differ between iterations of the parallel loop",
+                "the size of this array can differ between iterations of the parallel loop, "
+                "and cannot be worked out before it",
                 "make it with a size that is known before the loop, and use a slice of it",
             )
         uneven = [

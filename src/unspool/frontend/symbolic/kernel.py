@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
 
+from unspool.frontend.symbolic.survey import Survey, harmless, kind_of_step
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import TRUE, Apply, Const, Op, Value, collect
-from unspool.ir.traverse import Rewriter
+from unspool.ir.core import Apply, Const, Op, Value, collect
+
+_AFFORDABLE = 64  # A literal capacity up to this is not worth a survey.
 
 
 class Kernel:
@@ -23,6 +24,7 @@ class Kernel:
         self.definitions, self.on_host, self.upper_bounds = definitions, on_host, bounds
         self.before: list[Op] = []
         self.reads_ahead = False  # Whether a capacity rests on memory that the loop could change.
+        self.survey: Survey | None = None  # Only a loop that the user wrote has one.
         self._hoisted: dict[tuple[Value, bool], Value | None] = {}
         self._computed: dict[Hashable, Value] = {}
         self._limits: dict[Value, Values | None] = {}
@@ -46,9 +48,8 @@ class Kernel:
             if op is not None and (reads or isinstance(op, Apply | nodes.Dim)):
                 outer = [v for v in (self.hoist(v, reading) for v in op.operands) if v is not None]
                 if len(outer) == len(op.operands):
-                    kind = [getattr(op, name, None) for name in ("primitive", "axis")]
-                    key: tuple[Any, ...] = (type(op), *kind, value.type, *outer)
-                    self._hoisted[value, reading] = self._compute(key, lambda: _harmless(op, outer))
+                    key = (kind_of_step(op), *outer)
+                    self._hoisted[value, reading] = self._compute(key, lambda: harmless(op, outer))
         return self._hoisted[value, reading]
 
     def capacity(self, length: Value) -> Value | None:
@@ -67,8 +68,24 @@ class Kernel:
         """Values from before the kernel, the greatest of which is at least `length`."""
         if length not in self._limits:
             shared = self.hoist(length)
-            self._limits[length] = self._derived_limits(length) if shared is None else (shared,)
+            self._limits[length] = self._tightest_limits(length) if shared is None else (shared,)
         return self._limits[length]
+
+    def _tightest_limits(self, length: Value) -> Values | None:
+        derived, survey = self._derived_limits(length), self.survey
+        if derived and all(isinstance(v, Const) and v.value <= _AFFORDABLE for v in derived):
+            return derived
+        model = survey.model(length) if survey else None
+        if survey is None or model is None:
+            return derived
+        if survey.inner_counters(model) and not derived:
+            return None
+        self.reads_ahead = True
+        found = self._compute((Survey, model), lambda: survey.greatest(model))
+        if not derived or not survey.inner_counters(model):
+            return (found,)
+        loose = functools.reduce(self._greater, derived)
+        return (self._compute((ops.minimum, found, loose), lambda: ops.minimum(found, loose)),)
 
     def _derived_limits(self, length: Value) -> Values | None:
         if length in self.upper_bounds:
@@ -106,18 +123,3 @@ class Kernel:
     def set_limits(self, length: Value, limits: Values) -> None:
         if not isinstance(length, Const):
             self._limits.setdefault(length, limits)
-
-
-def _harmless(op: Op, operands: Sequence[Value]) -> Value:
-    """`op` on other operands, giving 0 where it would have raised."""
-    if isinstance(op, nodes.Index):
-        position, length = operands
-        return ops.select((position >= -length) & (position < length), ops.wrap(*operands), 0)
-    if isinstance(op, nodes.Load):
-        array, *indices = operands
-        inside: Value = TRUE
-        for index, length in zip(indices, build.shape(array), strict=True):
-            inside = inside & (index >= 0) & (index < length)
-        zero = build.zero(array.array.element)
-        return build.if_(inside, lambda: [build.load(array, indices)], lambda: [zero])[0]
-    return Rewriter(dict(zip(op.operands, operands, strict=True))).copy(op)[0]

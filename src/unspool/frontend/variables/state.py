@@ -118,8 +118,11 @@ class _Recorder(list[Op]):
         for result in op.results:
             self.cx.steps += result not in self.cx.definitions
             self.cx.definitions[result] = op
-        if not self.cx.in_kernel:
+        kernel = self.cx.current_kernel
+        if kernel is None:
             self.cx.on_host.update(op.results)
+        elif kernel.survey is not None and isinstance(op, nodes.Store):
+            kernel.survey.note_store(op)
 
 
 class Tracer(Context):
