@@ -156,3 +156,26 @@ def test_a_derivative_of_a_checked_function_is_checked_too():
     assert_array_equal(f(np.ones(4), np.arange(4)), [0, 0, 1, 1])
     with pytest.raises(CheckError):
         f(np.ones(4), np.zeros(4, int))
+
+
+def logistic(rate):
+    state = 0.3
+    for _ in range(40):
+        state = rate * state * (1 - state)
+    return state
+
+
+SPREAD = np.random.default_rng(0).random(40) + 0.5
+
+
+@pytest.mark.parametrize(
+    ("function", "at"),
+    [
+        (lambda x: np.sum(np.sin(1e4 * x)), SPREAD),
+        (lambda x: np.sum(np.sin(1e6 * x)), SPREAD),
+        (lambda x: (1e8 + np.sum(x * x)) - 1e8, SPREAD),
+        (logistic, 3.9),
+    ],
+)
+def test_a_steep_or_noisy_function_is_not_blamed(function, at):
+    check_grad(function)(at)

@@ -31,6 +31,8 @@ def check_grad(f: Any = None, **options: Unpack[Options]) -> Any:
 
     Raises `CheckError` if the gradient is not finite, or disagrees with finite differences.
     """
+    if "has_aux" in options:
+        raise TypeError("`check_grad` takes no `has_aux`: check `lambda ...: f(...)[0]`")
     if f is None:
         return lambda f: check_grad(f, **options)
     derivative = value_and_grad(f, **options)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 _RUNG = 8.0  # The ratio of one step to the next.
+# The multiples of a step that must agree. Two could by an accident of rounding.
+_WITNESSES = (1.0, _RUNG, math.sqrt(2), math.sqrt(3), math.e)
 _MARGIN = 10.0  # Error estimates are rough.
 
 
@@ -55,22 +57,26 @@ class Section:
     def slope(self, left: bool, right: bool, nearest: float) -> Slope | None:
         """From the sides chosen; None if the loss jumps or is undefined there.
 
-        Steps grow from far below `nearest` until two in a row agree: then rounding no longer
-        matters, and a kink nearby does not yet.
+        Steps grow from far below `nearest` until several agree: then rounding no longer matters,
+        and a kink nearby does not yet.
         """
         steps = [nearest * self.epsilon**0.75]
         while steps[-1] < max(self.scale, 1.0) / 100:
             steps.append(steps[-1] * _RUNG)
         if any(self._jumps(sign * steps[0]) for sign, used in ((-1, left), (1, right)) if used):
             return None
-        secants = (self.secant(-step * left, step * right) for step in steps)
         estimates = []
-        for fine, coarse in itertools.pairwise(secants):
-            estimate = Slope(fine.value, fine.error + abs(fine.value - coarse.value))
+        for step in steps[:-1]:
+            fine, *others = (self.secant(-k * step * left, k * step * right) for k in _WITNESSES)
+            spread = max(abs(fine.value - other.value) for other in others)
+            estimate = Slope(fine.value, fine.error + spread)
             if estimate.error < self.epsilon**0.3 * abs(estimate.value):
                 return estimate
             if math.isfinite(estimate.error):
                 estimates.append(estimate)
+        # Steps too long for a steep function give small slopes, and so small errors too.
+        if steep := list(itertools.takewhile(lambda e: e.error < abs(e.value) / 2, estimates)):
+            return min(steep, key=lambda estimate: estimate.error / abs(estimate.value))
         return min(estimates, key=lambda estimate: estimate.error, default=None)
 
     def _jumps(self, step: float) -> bool:
