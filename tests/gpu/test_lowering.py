@@ -294,3 +294,13 @@ def test_a_long_float32_sum_into_few_elements_stays_accurate(device):
     for rows in (3, 2000):
         x, table = np.full((rows, 100), 0.1, np.float32), np.ones((2, 2), np.float32)
         assert_allclose(slopes(table, x), [[5 * rows] * 2, [0, 0]], rtol=1e-5)
+
+
+def test_iterations_that_set_one_flag_leave_its_neighbours_alone(device):
+    def mark(flags, picks):
+        for i in parallel(len(picks)):
+            flags[picks[i]] = 200
+
+    flags = np.zeros(4, np.uint8)
+    unspool.jit(mark, device=device)(flags, np.ones(1000, np.int32))
+    assert_array_equal(flags, [0, 200, 0, 0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from unspool.backends.gpu import words
@@ -53,14 +53,17 @@ class Packed(Storage):
         return self._extract(super().load(place), shift)
 
     def store(self, index: Value, value: Value) -> None:
-        place, shift = self._locate(index)
-        super().add_atomically(place, self._difference(super().load(place), shift, value), False)
+        """Adding the difference once would do, until two threads set one flag and it carried."""
+        self._update(index, lambda _: value)
 
     def add_atomically(self, index: Value, value: Value, together: bool) -> None:
+        self._update(index, lambda old: old + value)
+
+    def _update(self, index: Value, change: Callable[[Value], Value]) -> None:
         place, shift = self._locate(index)
 
         def attempt(_: Value, word: Value) -> Sequence[Value]:
-            desired = word + self._difference(word, shift, self._extract(word, shift) + value)
+            desired = word + self._difference(word, shift, change(self._extract(word, shift)))
             found, exchanged = results = (Value(U32), Value(BOOL))
             emit(CompareExchange(operands=(self.buffer, place, word, desired), results=results))
             return exchanged, found
