@@ -37,7 +37,7 @@ def _version(package: str) -> str:
 def _status(name: str) -> str:
     try:
         return devices.named(name).description
-    except RuntimeError as missing:
+    except (RuntimeError, ValueError) as missing:
         return "missing: " + str(missing).replace("\n", "\n    ")
 
 

@@ -15,12 +15,19 @@ import multiprocessing
 import sys
 import unspool
 
-def helper(x):
-    return x * x
+class Squarer:
+    def __call__(self, x):
+        return x * x
+
+@unspool.custom_gradient(lambda x, result, g: g)
+def same(x):
+    return x
+
+HELPERS = [Squarer()]
 
 @unspool.jit
 def cube(x):
-    return x * helper(x)
+    return same(x) * HELPERS[0](x)
 
 if __name__ == "__main__":
     {action}

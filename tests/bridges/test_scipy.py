@@ -20,12 +20,11 @@ def rosenbrock(x):
 
 
 def test_minimize_with_hessian_products():
-    product = unspool.hvp(rosenbrock)
     found = optimize.minimize(
         unspool.value_and_grad(rosenbrock),
         np.full(6, 0.5),
         jac=True,
-        hessp=lambda x, p: product(x, tangents=p),
+        hessp=unspool.hvp(rosenbrock),
         method="trust-ncg",
     )
     assert_allclose(found.x, 1.0, atol=1e-4)

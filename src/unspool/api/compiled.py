@@ -98,13 +98,13 @@ class Compiled(pickling.Wrapper, Generic[P, R]):
     def __reduce__(self) -> tuple[Any, ...]:
         recipe = self._dispatcher.recipe
         recipe = replace(recipe, function=pickling.findable(recipe.function))
-        return _rebuild, (recipe, self._bound, pickling.sources(recipe.function))
+        return _rebuild, (recipe, self._bound, pickling.sources((recipe.function, self._bound)))
 
 
 def _rebuild(
     recipe: Recipe, bound: tuple[Any, ...], sources: pickling.Sources
 ) -> Compiled[..., Any]:
-    pickling.provide(recipe.function, sources)
+    pickling.provide((recipe.function, bound), sources)
     return Compiled(Dispatcher(recipe), bound)
 
 

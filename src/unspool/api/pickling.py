@@ -8,8 +8,10 @@ import hashlib
 import linecache
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
+
+from unspool import trees
 
 
 class Wrapper:
@@ -50,11 +52,11 @@ def _renamed(function: Any, qualname: str) -> FunctionType:
     return copy
 
 
-# For each function, by its name and first line: its file, and the file's lines.
-Sources = dict[tuple[str, int], tuple[str, list[str]]]
+# For each function, by what tells its code from another's: its file, and the file's lines.
+Sources = dict[tuple[Any, ...], tuple[str, list[str]]]
 
 
-def sources(function: Callable[..., Any]) -> Sources:
+def sources(function: object) -> Sources:
     """The source of whatever `function` uses that a worker cannot import."""
     codes = (each.__code__ for each in _reachable(function))
     return {
@@ -62,7 +64,7 @@ def sources(function: Callable[..., Any]) -> Sources:
     }
 
 
-def provide(function: Callable[..., Any], sources: Sources) -> None:
+def provide(function: object, sources: Sources) -> None:
     """Give their source back to functions that came by value. cloudpickle even drops their file."""
     for each in _reachable(function):
         file, lines = sources.get(_place(each.__code__), ("", []))
@@ -73,8 +75,10 @@ def provide(function: Callable[..., Any], sources: Sources) -> None:
             each.__code__ = _in_file(each.__code__, name)
 
 
-def _place(code: CodeType) -> tuple[str, int]:
-    return code.co_qualname, code.co_firstlineno
+def _place(code: CodeType) -> tuple[Any, ...]:
+    """Two cells of a notebook may each have a lambda on their first line."""
+    constants = [_place(c) if isinstance(c, CodeType) else c for c in code.co_consts]
+    return code.co_qualname, code.co_firstlineno, code.co_code, code.co_names, *constants
 
 
 def _in_file(code: CodeType, file: str) -> CodeType:
@@ -82,26 +86,38 @@ def _in_file(code: CodeType, file: str) -> CodeType:
     return code.replace(co_filename=file, co_consts=tuple(constants))
 
 
-def _reachable(function: Callable[..., Any]) -> list[FunctionType]:
-    found: list[Any] = [function]
-    for each in found:
-        found += [other for other in _references(each) if not any(other is f for f in found)]
-    return [each for each in found if isinstance(each, FunctionType) and _travels_by_value(each)]
+def _reachable(root: object) -> list[FunctionType]:
+    found, pending = {id(root): root}, [root]
+    for each in pending:
+        for other in _references(each):
+            if id(other) not in found:
+                found[id(other)] = other
+                pending.append(other)
+    return [each for each in pending if isinstance(each, FunctionType) and _travels_by_value(each)]
 
 
 def _references(value: Any) -> Iterator[Any]:
-    """What `value` can reach in one step, of the functions and classes that travel by value."""
-    reachable = [getattr(value, name, None) for name in ("__wrapped__", "__func__", "func", "fget")]
+    """What goes into the pickle of `value`, and could lead to a function."""
+    if isinstance(value, type | FunctionType) and not _travels_by_value(value):
+        return
     if isinstance(value, type):
-        reachable += vars(value).values()
+        yield from (*value.__bases__, *vars(value).values())
     elif isinstance(value, FunctionType):
-        reachable += [value.__globals__.get(name) for name in _names(value.__code__)]
+        yield from (value.__globals__.get(name) for name in _names(value.__code__))
+        yield from (value.__defaults__, value.__kwdefaults__, vars(value))
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):
-                reachable.append(cell.cell_contents)
-    for other in reachable:
-        if isinstance(other, property) or (callable(other) and _travels_by_value(other)):
-            yield other
+                yield cell.cell_contents
+    elif isinstance(value, MethodType | staticmethod | classmethod):
+        yield from (value.__func__, getattr(value, "__self__", None))
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, property):
+        yield value.fget
+    elif isinstance(value, Wrapper):
+        yield value.__wrapped__
+    elif (container := trees.parts(value)) is not None:
+        yield from (container[0], *container[2])
 
 
 def _travels_by_value(value: Any) -> bool:

@@ -59,6 +59,7 @@ class Binder:
         self._variadic = any(parameter.kind in _VARIADIC for parameter in parameters)
         positional = all(p.kind <= _Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
         self._all_positional = len(parameters) if positional else None
+        self.takes_one = self._all_positional == 1
         self._orders: dict[tuple[Any, ...], list[int]] = {}
         self._code, self._tables = source.__code__, (source.__defaults__, source.__kwdefaults__)
 

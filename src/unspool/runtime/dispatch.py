@@ -44,9 +44,15 @@ class Dispatcher:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tangents = None
         if self.takes_tangents:
-            if "tangents" not in kwargs:
-                raise TypeError(f"{self.name}(): missing the keyword argument 'tangents'")
-            tangents = kwargs.pop("tangents")
+            if "tangents" in kwargs:
+                tangents = kwargs.pop("tangents")
+            elif len(args) == 2 and self._bind.takes_one:  # As SciPy calls `hessp`.
+                args, tangents = args[:1], args[1]
+            else:
+                raise TypeError(
+                    f"{self.name}(): missing the keyword argument 'tangents'\nhint: for SciPy's "
+                    "`hessp`, use `lambda x, p, *args: product(x, *args, tangents=p)`"
+                )
         values = self._bind(args, kwargs)
         specialization, given = self._find(values)
         return specialization.run(given, tangents, values)
