@@ -192,6 +192,12 @@ def test_a_read_only_array_is_not_written(driver):
         unspool.jit(scale)(array, 2.0)
 
 
+def test_an_array_of_jax_is_not_written(driver):
+    array = type("ArrayImpl", (Foreign,), {"__module__": "jaxlib._jax"})(np.ones((2, 2)))
+    with pytest.raises(ValueError, match="read-only"):
+        unspool.jit(scale)(array, 2.0)
+
+
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 @pytest.mark.parametrize("default", [False, True])
 def test_kernels_run_on_the_lenders_stream(library, default, driver, monkeypatch):

@@ -20,6 +20,7 @@ from unspool.bridges.torch_operations import (
     as_tensor,
     captured,
     has_data,
+    home_of,
     place_of,
     unwrapped,
     wrapped,
@@ -89,10 +90,10 @@ _runners: WeakKeyDictionary[Kernel, dict[torch.device, Runner]] = WeakKeyDiction
 
 def _runner(kernel: Kernel, given: Sequence[Any], arguments: list[Any]) -> Runner:
     """Of the function as it was written, with its effects."""
-    runners, place = _runners.setdefault(kernel, {}), place_of(given)
-    if place not in runners:
-        runners[place] = Runner(kernel.plan.stage, kernel.recipe, kernel.parameters, arguments)
-    return runners[place]
+    runners, home = _runners.setdefault(kernel, {}), home_of(given)
+    if home not in runners:
+        runners[home] = Runner(kernel.plan.stage, kernel.recipe, kernel.parameters, arguments)
+    return runners[home]
 
 
 def _in_place(kernel: Kernel, given: Sequence[Any], arguments: list[Any]) -> list[torch.Tensor]:

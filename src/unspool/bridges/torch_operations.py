@@ -52,8 +52,9 @@ def unwrapped(value: Any, type: Type) -> Any:
 
 def wrapped(value: Any, type: Type, device: torch.device) -> torch.Tensor:
     if isinstance(type, Scalar):
-        return torch.from_numpy(np.array(value, type.dtype)).to(device)
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else from_dlpack(value)
+        value = np.array(value, type.dtype)
+    on_host = isinstance(value, np.ndarray)
+    return torch.from_numpy(value).to(device) if on_host else from_dlpack(value)
 
 
 def as_tensor(value: Any, type: Type) -> torch.Tensor:
@@ -69,6 +70,11 @@ def place_of(values: Sequence[Any]) -> torch.device:
     """Where outputs go."""
     places = (value.device for value in values if isinstance(value, torch.Tensor))
     return next((place for place in places if place.type != "cpu"), torch.device("cpu"))
+
+
+def home_of(values: Sequence[Any]) -> torch.device:
+    """Where the code runs. Numbers go to it, wherever they are."""
+    return place_of([value for value in values if getattr(value, "ndim", 0)])
 
 
 class Runner:
@@ -91,13 +97,13 @@ _runners: WeakKeyDictionary[Operation, dict[torch.device, Runner]] = WeakKeyDict
 
 def _run(operation: Operation, inputs: Sequence[Any]) -> list[torch.Tensor]:
     arguments = list(map(unwrapped, inputs, operation.inputs))
-    place = place_of(inputs)
+    place, home = place_of(inputs), home_of(inputs)
     runners = _runners.setdefault(operation, {})
-    if place not in runners:
+    if home not in runners:
         arrays = [(k, t) for k, t in enumerate(operation.inputs) if isinstance(t, Array)]
         parameters = [Parameter(k, f"input {k}", type, False, None) for k, type in arrays]
-        runners[place] = Runner(operation.stage, operation.recipe, parameters, arguments)
-    results = runners[place](arguments)
+        runners[home] = Runner(operation.stage, operation.recipe, parameters, arguments)
+    results = runners[home](arguments)
     return [wrapped(v, type, place) for v, type in zip(results, operation.outputs, strict=True)]
 
 

@@ -69,7 +69,8 @@ class CudaDevice:
         )
         self._context = cuda.get("cuDevicePrimaryCtxRetain", self._device)
         with self._current():
-            self.own_stream: int = cuda.get("cuStreamCreate", CONSTANTS["CU_STREAM_NON_BLOCKING"])
+            # It waits for the default stream, where a borrower of our arrays may be writing them.
+            self.own_stream: int = cuda.get("cuStreamCreate", CONSTANTS["CU_STREAM_DEFAULT"])
         self._stream: int | None = None  # Of the session that is open.
         self._lock = threading.RLock()
 

@@ -44,6 +44,7 @@ class CudaBackend(GpuBackend):
             except TypeError:  # A library from before DLPack 1.0.
                 capsule = array.__dlpack__(stream=stream)
         tensor, writeable = dlpack.contents(capsule)
+        writeable &= "jaxlib" not in _libraries(array)  # Its arrays are immutable, but do not say.
         dtype, shape = _dtype(tensor, array), tuple(tensor.shape[: tensor.ndim])
         steps = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else c_order(shape)
         address = (tensor.data or 0) + tensor.byte_offset
@@ -66,7 +67,7 @@ class CudaBackend(GpuBackend):
 
         A library that we do not know is given our stream, which DLPack has it order after its own.
         """
-        libraries = {cls.__module__.partition(".")[0] for cls in type(array).__mro__}
+        libraries = _libraries(array)
         if "torch" in libraries:
             cuda = sys.modules["torch"].cuda
             with cuda.device(self.ordinal):
@@ -106,6 +107,10 @@ class _Loan:
 
     def __del__(self) -> None:
         self.device.once_idle()
+
+
+def _libraries(array: Any) -> set[str]:
+    return {cls.__module__.partition(".")[0] for cls in type(array).__mro__}
 
 
 def _dtype(tensor: dlpack.Tensor, array: Any) -> np.dtype[Any]:
