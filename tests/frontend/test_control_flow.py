@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from support.oneliners import compiled
 from support.tracing import Programs, assert_matches_python, run
 
 from unspool import parallel
@@ -327,3 +328,19 @@ def test_print_shows_numbers_tuples_and_arrays(capsys):
     run(talk, np.array([0.5, 1.5, 2.5]), 2)
     wanted = "{step}|0|(0.5, False)|  0.50;{step}|1|(1.5, True)|  1.50;2% {0.50} 2 2 [1.0 3.0]\n"
     assert capsys.readouterr().out == wanted
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "next(i for i in range(len(x)) if x[i] > 0.5), next((v for v in x if v > 9), -1.0)",
+        "k = next((i for i in range(n) if x[i] > 9), None); 0 if k is None else k",
+        "max((v for v in x if v > 9), default=0.5), min([v for v in x if v > 0.2], default=9)",
+        "sum((v for v in x if v > 0.2), 1.5), sum((x * k for k in range(n)), start=x)",
+        "n in {1, 3}, n not in {3}, (n, x[0]) < (3, 0.5), (n, 1) >= (3, 1, 0), [n] <= [3]",
+        "{0: 1.0, 3: x[1], 'a': 2.0}[n], x[0][()], x[0][..., None]",
+        "s = (n * 6364136223846793005 + 1) % 2**64; s = (s * 2862933555777941757) % 2**64; s >> 40",
+    ],
+)
+def test_an_idiom_of_plain_python_matches(text):
+    assert_matches_python(compiled(text, "x, n"), np.linspace(0, 1, 6), 3)

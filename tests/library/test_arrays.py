@@ -114,6 +114,31 @@ np.indices(m.shape), np.unravel_index(m.argmax(), m.shape), np.flipud(m), np.fli
 np.atleast_1d(x[0]), np.atleast_2d(x), np.linalg.matrix_power(m[:5], k[2] - 1)
 np.einsum("...j,...j->...", t, m[:3]), np.einsum("...ij,kj", t, m)
 np.linalg.eigvalsh(t[:, :, :3]), np.abs(np.linalg.eigh(t[0, :, :3], "U").eigenvectors)
+np.sum(m, 0, where=m > 0), np.take(x, 3 * k, mode="wrap"), m.take(2 * k, 1, mode="clip")
+np.copyto(x, y, where=y > 0); np.divide(1, x, out=y, where=x > 0); np.cross(m[:3], m[3:], axis=0)
+np.diff(x, prepend=0.0), np.diff(m, 2, 0, append=m[:1]), np.linspace(0, x[0], 4, retstep=True)
+np.interp(3 * x, np.sort(y), y, left=0.0, right=1.0), np.sort(m, None), k.argsort(kind="stable")
+np.cumsum(x[:-1], out=x[1:]); np.dot(m, x[:5], out=y[:6]); m.sum(0, out=m[0]); m.copy(order="C")
+x.sort(); np.repeat(m, np.abs(k), 0), np.repeat(x[:2], [2, 0]), np.pad(m, 7, "symmetric")
+np.moveaxis(t, (0, 1), (2, 0)), np.zeros(k[4:]), np.linalg.norm(m, 1), np.linalg.norm(m, np.inf)
+np.stack([row * 2 for row in m], -1), np.concatenate([a for a in t], 1), np.concatenate(t, None)
+np.hstack(x), np.hstack(m), np.hstack(t), np.vstack(x), np.vstack(m), np.vstack(t)
+np.column_stack(x), np.column_stack(m), np.column_stack(t), np.dstack([m, m]), np.dstack([x, y])
+z = np.where(m > 0, np.nan, m); np.nanmax(z, 1), np.nanmin(z), np.nanstd(z), np.nanvar(z, 0)
+np.quantile(x, 0.3), np.quantile(m, [0, 0.45, 1], axis=1), np.percentile(k, 100), np.nanmax(k)
+np.cov(m), np.cov(x, y, ddof=0), np.cov(x), np.corrcoef(m, rowvar=False), np.corrcoef(x, y)
+np.correlate(x, y[:4]), np.correlate(x[:4], y, "same"), np.correlate(x[:2], y, "full")
+np.digitize(m, np.sort(x)), np.digitize(k, [3, 1, 0], True), np.isin(k, [0, 3]), np.argwhere(m > 0)
+np.maximum.accumulate(x), np.minimum.accumulate(m, axis=1), np.logspace(0, x[0], 4)
+m[np.diag_indices(5)] += 1; m[np.ix_(x[:6] > 0, k)], np.tri(3, 4, 1), np.tril_indices(3, -1)
+m[np.triu_indices(5, 1)], np.block([[m, m[:, :1]], [x[:5], 2.0]]), np.block([x, 1.0])
+np.kron(m, x[:2]), np.kron(t[0], m), np.vander(x, 3), np.vander(k, increasing=True)
+np.delete(x, k[0]), np.delete(m, [0, -1], 1), np.delete(x, np.s_[::2]), tuple(x[:3].tolist())
+np.r_[0.0, x, 1:4], np.r_[m, m], np.c_[x[:6], m], np.mgrid[: len(x), 1:4], np.ogrid[:2, :3][1]
+len(x).bit_length(), (1 - len(y) - 2).bit_length(), (0).bit_length(), np.mgrid[0:1:0.25]
+tuple(np.linalg.slogdet(m[:5])), tuple(np.linalg.slogdet(t[..., :3]))
+np.linalg.slogdet(0 * m[1:]).logabsdet
+tuple(np.linalg.qr(m)), tuple(np.linalg.qr(m.T)), tuple(np.linalg.qr(np.triu(m[:5])))
 np.linalg.svdvals(t[:, :, :2]), np.abs(np.linalg.svd(t[0, :, :3]).Vh)
 """.strip().splitlines()
 
@@ -189,7 +214,7 @@ def test_array_code_in_a_parallel_loop_matches_numpy_and_has_its_gradient(text):
         ("math.sin(x)", (unspool.CompileError), "NumPy's function"),
         ("np.sum(m, axis=2)", unspool.CompileError, "axis 2"),
         ("np.zeros(3, complex)", unspool.CompileError, "complex"),
-        ("np.sum(x, where=x > 0)", unspool.CompileError, "where"),
+        ("np.prod(x, where=x > 0)", unspool.CompileError, "where"),
         ("np.linalg.inv(np.ones((2, 2)) * x[0])", np.linalg.LinAlgError, "Singular"),
         ("np.linalg.solve(0 * m[:5], x[:5])", np.linalg.LinAlgError, "Singular"),
     ],

@@ -31,7 +31,7 @@ def test_the_manual_lists_exactly_the_functions_that_compile():
     rows = dict(table())
     assert set(rows.pop("Methods")) == set(METHODS)
     assert set(rows.pop("Attributes")) == set(ATTRIBUTES)
-    assert set(rows.pop("`scipy.special`")) == set(special.FORMULAS)
+    assert set(rows.pop("`scipy.special`")) == {*special.FORMULAS, *special.COMPOSED}
     paths = {
         ".".join([*re.findall("`(.+?)`", label), name]) for label in rows for name in rows[label]
     }

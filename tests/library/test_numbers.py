@@ -124,6 +124,14 @@ def test_each_special_function_matches_scipy(name):
     assert_same(applying(function)(*operands), function(*operands))
 
 
+@pytest.mark.parametrize("name", special.COMPOSED)
+@pytest.mark.parametrize("axis", [None, 1])
+def test_each_normaliser_matches_scipy(name, axis):
+    function = getattr(scipy.special, name)
+    x = np.array([[800.0, 799.0, -np.inf], [0.1, -0.4, 0.1]])
+    assert_same(interpreted(lambda x: function(x, axis))(x), function(x, axis))
+
+
 @pytest.mark.parametrize("exponent", [0, 1, 2, 3, 7, -1, -2, 2.0, 0.5, -0.5, -1.5, 1.5, 17, 0.3])
 def test_a_literal_power_has_the_value_and_the_slope_of_any_other(exponent):
     x = np.array([0.4, 1.7, 0.0, -1.3])[: 4 if exponent in range(20) else 2]

@@ -7,6 +7,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -44,6 +45,21 @@ _REDUCERS: Mapping[object, tuple[str, str, str]] = {
     all: ("pass", "if not ITEM: return False", "return True"),
     max: _EXTREME,
     min: _EXTREME,
+    next: ("pass", "return ITEM", "raise ERROR('the sequence is empty')"),
+}
+# The same, given a start or a default.
+_EXTREME_OR_GIVEN = (*_EXTREME[:2], "return GIVEN if TOTAL is None else TOTAL")
+_REDUCERS_GIVEN: Mapping[object, tuple[str, str, str]] = {
+    sum: ("TOTAL = GIVEN", *_REDUCERS[sum][1:]),
+    max: _EXTREME_OR_GIVEN,
+    min: _EXTREME_OR_GIVEN,
+    next: (*_REDUCERS[next][:2], "return GIVEN"),
+}
+_KEYWORDS: Mapping[object, Sequence[str | None]] = {
+    sum: (None, "start"),
+    max: ("default",),
+    min: ("default",),
+    next: (None,),
 }
 
 _functions: WeakKeyDictionary[ast.AST, dict[object, ast.FunctionDef]] = WeakKeyDictionary()
@@ -71,13 +87,14 @@ def _statements(text: str, like: ast.expr, replacements: Mapping[str, ast.expr])
 def _function(
     node: Comprehension, key: object, body: Callable[[], list[ast.stmt]]
 ) -> ast.FunctionDef:
-    """A function that stands for the comprehension, with the first iterable as its parameter."""
+    """A function that stands for the comprehension, given the first iterable and a start."""
     known = _functions.setdefault(node, {})
     if key not in known:
-        (function,) = ast.parse("def comprehension(first): pass").body
+        (function,) = ast.parse("def comprehension(): pass").body
         assert isinstance(function, ast.FunctionDef)
         outer = ast.copy_location(ast.Nonlocal(sorted(scopes.assigned([node]))), node)  # By `:=`.
-        function.args.args[0].arg, function.body = "<first>", [outer, *body()]
+        function.args.args = [ast.arg("<first>"), ast.arg("<given>")]
+        function.body = [outer, *body()]
         known[key] = function
     return known[key]
 
@@ -99,17 +116,25 @@ def _frame(cx: Tracer, function: ast.FunctionDef) -> Frame:
     )
 
 
-def can_reduce(function: Object, node: ast.ListComp | ast.GeneratorExp) -> bool:
-    """`any` and `all` stop early, which the making of a list does not."""
-    stops = isinstance(node, ast.ListComp) and (function is any or function is all)
-    return not stops and any(function is reducer for reducer in _REDUCERS)
+def can_reduce(
+    function: Object, node: ast.ListComp | ast.GeneratorExp, rest: Sequence[ast.AST]
+) -> bool:
+    """Some reducers stop early, which the making of a list does not."""
+    stops = isinstance(node, ast.ListComp) and any(function is f for f in (any, all, next))
+    if stops or not any(function is reducer for reducer in _REDUCERS):
+        return False
+    names = [part.arg or "**" if isinstance(part, ast.keyword) else None for part in rest]
+    plain = len(rest) == 1 and not isinstance(rest[0], ast.Starred)
+    return not rest or (plain and names[0] in _KEYWORDS.get(function, ()))
 
 
-def reduced(cx: Tracer, function: Object, node: ast.ListComp | ast.GeneratorExp) -> Object:
-    """`function(comprehension)`, as the loop that it stands for."""
+def reduced(
+    cx: Tracer, function: Object, node: ast.ListComp | ast.GeneratorExp, rest: Sequence[Any]
+) -> Object:
+    """`function(comprehension, *rest)`, as the loop that it stands for."""
 
     def body(template: Sequence[str]) -> list[ast.stmt]:
-        fixed = {"FUNCTION": function, "ERROR": ValueError}
+        fixed = {"FUNCTION": function, "ERROR": StopIteration if function is next else ValueError}
         names: dict[str, ast.expr] = {name: ast.Constant(value) for name, value in fixed.items()}
         before, trip, after = (_statements(text, node, names) for text in template)
         item = ast.copy_location(ast.Assign([ast.Name("<item>", ast.Store())], node.elt), node.elt)
@@ -117,15 +142,19 @@ def reduced(cx: Tracer, function: Object, node: ast.ListComp | ast.GeneratorExp)
 
     def run(template: Sequence[str]) -> Object:
         loop = _function(node, (function, template), lambda: body(template))
-        return objects.ready(cx, inlining.enter(cx, _frame(cx, loop), {"<first>": first}))
+        return inlining.enter(cx, _frame(cx, loop), variables)
 
-    first = cx.evaluate(node.generators[0].iter)
+    variables = {"<first>": cx.evaluate(node.generators[0].iter)}
+    if rest:
+        given = cx.evaluate(rest[0].value if isinstance(rest[0], ast.keyword) else rest[0])
+        variables["<given>"] = objects.storable(cx, given)
+        return run(_REDUCERS_GIVEN[function])
     try:
-        return run(_REDUCERS[function])
+        return objects.ready(cx, run(_REDUCERS[function]))
     except CompileError:
         if function is not sum:
             raise
-    return run(_SUM_OF_ARRAYS)
+    return objects.ready(cx, run(_SUM_OF_ARRAYS))
 
 
 @contextmanager

@@ -25,7 +25,7 @@ _ALTERNATIVES: dict[type[ast.AST], tuple[str, str]] = {
     ast.GeneratorExp: ("a generator here", "make it a list, or pass it straight to `sum` or `max`"),
     ast.Starred: ("`*` here", "put it in a tuple or in a call"),
 }
-_COLLECTORS = (tuple, list, dict)
+_CONSUMERS = (tuple, list, dict, next)
 
 
 def evaluate(cx: Tracer, node: ast.expr) -> Object:
@@ -217,7 +217,10 @@ def _short_circuit(cx: Tracer, first: Object, second: Callable[[], Object], is_a
 def _(node: ast.Compare, cx: Tracer) -> Object:
     def links(left: Object, position: int) -> Object:
         left = held(cx, left, node.comparators[position:])
-        right = value_of(cx, node.comparators[position])
+        operand = node.comparators[position]
+        if isinstance(operand, ast.Set) and isinstance(node.ops[position], ast.In | ast.NotIn):
+            operand = ast.copy_location(ast.Tuple(operand.elts, ast.Load()), operand)
+        right = value_of(cx, operand)
         outcome = operators.compare(cx, node.ops[position], left, right)
         if position + 1 == len(node.ops):
             return outcome
@@ -295,10 +298,10 @@ def _(node: ast.Call, cx: Tracer) -> Object:
         function = evaluate(cx, node.func)
     first = node.args[0] if node.args else None
     args: list[Object]
-    at_once = calls.is_builtin(function) or any(function is f for f in _COLLECTORS)
+    at_once = calls.is_builtin(function) or any(function is f for f in _CONSUMERS)
     if isinstance(first, ast.ListComp) or (isinstance(first, ast.GeneratorExp) and at_once):
-        if comprehensions.can_reduce(function, first) and len(rest) == 1:
-            return comprehensions.reduced(cx, function, first)
+        if comprehensions.can_reduce(function, first, rest[1:]):
+            return comprehensions.reduced(cx, function, first, rest[1:])
         items = comprehensions.built(cx, first, for_library=calls.is_builtin(function))
         args = [items, *_each(cx, node.args[1:], node.keywords)]
     else:

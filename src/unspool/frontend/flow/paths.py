@@ -19,8 +19,17 @@ _MOST_LOGIC = 8  # Operations that both arms may run for the sake of having no b
 
 def fork(cx: Tracer, path: Path, condition: Value) -> tuple[Path, Path]:
     yes, no = (cx.new_path(path.variables, path.depth + 1) for _ in range(2))
+    for arm, outcome in ((yes, True), (no, False)):
+        arm.holds = path.holds | _made_true(cx, condition, outcome)
     path.fork = Fork(condition, (yes, no), cx.location)
     return yes, no
+
+
+def _made_true(cx: Tracer, condition: Value, outcome: bool) -> set[Value]:
+    op = cx.definitions.get(condition)
+    if isinstance(op, Apply) and op.primitive is ops.not_:
+        return _made_true(cx, op.operands[0], not outcome)
+    return {condition} if outcome else set()
 
 
 def descendants(root: Path) -> Iterator[Path]:

@@ -2,20 +2,21 @@
 
 Groundwork       registry, operands, promotion, broadcasting, assignment, folds
 Elementwise      arithmetic, formulas, ufuncs, scalars, special, draws
-Arrays           creation, shapes, joining, gathering, searching, composed
-Reductions       reductions, sequences, products
-Linear algebra   linalg, on matrices, elimination, spectral and jacobi
+Arrays           creation, shapes, joining, gathering, searching, composed, layouts
+Reductions       reductions, sequences, products, statistics
+Linear algebra   linalg, on matrices, elimination, spectral and jacobi; factors
+Over all these   options
 """
 
 # Importing a module enters its functions in the registry. These bring in all the others.
 from unspool.frontend.library import (  # noqa: F401
-    composed,
-    creation,
     draws,
+    factors,
+    layouts,
     linalg,
-    products,
-    searching,
+    options,
     sequences,
+    statistics,
 )
 from unspool.frontend.library.assignment import assign, update
 from unspool.frontend.library.gathering import gather, scatter

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -62,8 +63,30 @@ def _join(cx: Context, parts: Sequence[ArrayValue], axis: int) -> View:
     return made
 
 
+def _items_stacked(items: Any, axis: Any) -> Any:
+    """A comprehension of any length arrives as one array."""
+    if len(items) == 0:
+        raise ValueError("need at least one array to join")
+    return np.moveaxis(items, 0, axis).copy()
+
+
+def _items_joined(items: Any, axis: Any) -> Any:
+    if axis is None:
+        return _items_stacked(items, 0).ravel()
+    along = range(items.ndim - 1)[axis]
+    shape = items.shape[1:]
+    merged = (*shape[:along], len(items) * shape[along], *shape[along + 1 :])
+    return _items_stacked(items, along).reshape(merged)
+
+
+def _is_array(items: Object, least_rank: int) -> bool:
+    return isinstance(items, ArrayValue) and items.rank >= least_rank
+
+
 @implements(np.concatenate)
-def _concatenate(cx: Context, arrays: Object, /, axis: Object = 0) -> View:
+def _concatenate(cx: Context, arrays: Object, /, axis: Object = 0) -> Object:
+    if _is_array(arrays, 2):
+        return cx.call(_items_joined, arrays, axis)
     parts = _parts(cx, arrays)
     if axis is None:
         return _join(cx, [ravel(cx, part) for part in parts], 0)
@@ -71,12 +94,14 @@ def _concatenate(cx: Context, arrays: Object, /, axis: Object = 0) -> View:
 
 
 @implements(np.append)
-def _append(cx: Context, arr: Object, values: Object, axis: Object = None) -> View:
+def _append(cx: Context, arr: Object, values: Object, axis: Object = None) -> Object:
     return _concatenate(cx, (arr, values), axis)
 
 
 @implements(np.stack)
-def stack(cx: Context, arrays: Object, axis: Object = 0) -> View:
+def stack(cx: Context, arrays: Object, axis: Object = 0) -> Object:
+    if _is_array(arrays, 1):
+        return cx.call(_items_stacked, arrays, axis)
     parts = _parts(cx, arrays)
     same_shape(cx, parts, "all arrays to stack must have one shape, but they have {} and {}")
     along = as_axis(cx, axis, parts[0].rank + 1)
@@ -84,18 +109,24 @@ def stack(cx: Context, arrays: Object, axis: Object = 0) -> View:
 
 
 @implements(np.hstack)
-def _hstack(cx: Context, tup: Object) -> View:
+def _hstack(cx: Context, tup: Object) -> Object:
+    if _is_array(tup, 1):
+        return _concatenate(cx, with_new_axes(tup, range(tup.rank, 2)), int(tup.rank > 2))
     parts = [with_new_axes(part, range(1 - part.rank)) for part in _parts(cx, tup)]
     return _join(cx, parts, int(parts[0].rank > 1))
 
 
 @implements(np.vstack)
-def _vstack(cx: Context, tup: Object) -> View:
+def _vstack(cx: Context, tup: Object) -> Object:
+    if _is_array(tup, 1):
+        return _concatenate(cx, with_new_axes(tup, range(1, 4 - tup.rank)))
     return _join(cx, [with_new_axes(part, range(2 - part.rank)) for part in _parts(cx, tup)], 0)
 
 
 @implements(np.column_stack)
-def _column_stack(cx: Context, tup: Object) -> View:
+def _column_stack(cx: Context, tup: Object) -> Object:
+    if _is_array(tup, 1):
+        return _concatenate(cx, with_new_axes(tup, range(tup.rank, 3)), 1)
     return _join(cx, [with_new_axes(part, range(part.rank, 2)) for part in _parts(cx, tup)], 1)
 
 
@@ -104,11 +135,17 @@ def _reflected(index: Value, length: Value) -> Value:
     return ops.minimum(folded, 2 * length - 2 - folded)
 
 
+def _mirrored(index: Value, length: Value) -> Value:
+    folded = index % (2 * length)
+    return ops.minimum(folded, 2 * length - 1 - folded)
+
+
 _SOURCES: dict[str, Callable[[Value, Value], Value]] = {  # For an index beyond an axis's length.
     "constant": lambda index, length: index,
     "edge": lambda index, length: ops.maximum(ops.minimum(index, length - 1), 0),
     "wrap": lambda index, length: index % length,
     "reflect": _reflected,
+    "symmetric": _mirrored,
 }
 
 

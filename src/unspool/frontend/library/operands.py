@@ -107,6 +107,8 @@ def as_tuple(thing: Object) -> tuple[Object, ...]:
 
 
 def as_shape(cx: Context, thing: Object) -> Values:
+    if isinstance(thing, ArrayValue) and thing.rank == 1:
+        thing = cx.call(tuple, thing)
     shape = tuple(as_integer(cx, length, "a length") for length in as_tuple(thing))
     for length in shape:
         failure = Failure(ValueError, "negative dimensions are not allowed, but one is {0}")

@@ -234,8 +234,12 @@ def _norm(
         squares = elementwise(cx, RULES[np.square], array)
         total = reductions.total(ops.add, cx, squares, axis, keepdims=keepdims)
         return elementwise(cx, RULES[np.sqrt], total)
+    if len(axes) == 2 and order in (1, math.inf):
+        sizes = elementwise(cx, arithmetic.absolute, array)
+        sums = reductions.total(ops.add, cx, sizes, axes[order != 1], keepdims=True)
+        return reductions.extreme(ops.maximum, cx, sums, axis, keepdims=keepdims)
     if len(axes) != 1 or not order:
-        hint = "use a literal order other than 0 on vectors, and the default on matrices"
+        hint = "use a literal order other than 0 on vectors, and 1, inf or 'fro' on matrices"
         raise cx.error("this order of `np.linalg.norm` is not supported", hint)
     sizes = elementwise(cx, arithmetic.absolute, array)
     if math.isinf(order):

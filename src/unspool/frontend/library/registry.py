@@ -84,14 +84,15 @@ def attribute(owner: Object, name: str) -> Entry | None:
     return ATTRIBUTES.get(name) if isinstance(owner, ArrayValue | Number) else None
 
 
+def inlined(source: Callable[..., Object]) -> Implementation:
+    return lambda cx, /, *args, **kwargs: cx.call(source, *args, **kwargs)
+
+
 def composes(*functions: object, method: str | None = None) -> Callable[[_Decorated], _Decorated]:
     """Register a function that is written in the language itself, and is inlined as helpers are."""
 
     def register(source: _Decorated) -> _Decorated:
-        def inline(cx: Context, /, *args: Object, **kwargs: Object) -> Object:
-            return cx.call(source, *args, **kwargs)
-
-        implements(*functions, method=method, signature=inspect.signature(source))(inline)
+        implements(*functions, method=method, signature=inspect.signature(source))(inlined(source))
         return source
 
     return register

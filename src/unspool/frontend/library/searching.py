@@ -64,12 +64,19 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
 
 @composes(np.sort)
 def _sort(a: Any, axis: Any = -1) -> Any:
+    if axis is None:
+        return _sort(np.ravel(a))
     return _take_along_axis(np.asarray(a), _argsort(a, axis), axis)
+
+
+@composes(method="sort")
+def _sort_in_place(a: Any, /, axis: Any = -1) -> None:
+    a[...] = _sort(a, axis)
 
 
 @composes(np.median)
 def _median(a: Any, axis: Any = None) -> Any:
-    ranked = np.moveaxis(_sort(np.ravel(a)) if axis is None else _sort(a, axis), axis or 0, 0)
+    ranked = np.moveaxis(_sort(a, axis), axis or 0, 0)
     middle = np.mean(ranked[(len(ranked) - 1) // 2 : len(ranked) // 2 + 1], axis=0)
     return np.where(np.isnan(ranked[-1]), np.nan, middle)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -130,8 +131,12 @@ def matrix_transpose(cx: Context, x: Object, /) -> ArrayValue:
 @implements(np.moveaxis)
 def moveaxis(cx: Context, a: Object, source: Object, destination: Object) -> ArrayValue:
     array = as_array(cx, a)
-    order = list(range(array.rank))
-    order.insert(as_axis(cx, destination, array.rank), order.pop(as_axis(cx, source, array.rank)))
+    moved, places = (as_axes(cx, as_tuple(axes), array.rank) for axes in (source, destination))
+    if len(moved) != len(places):
+        raise cx.error("`source` and `destination` differ in length", "give each axis a place")
+    order = [axis for axis in range(array.rank) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
     return permuted(array, order)
 
 
@@ -342,10 +347,20 @@ def _fill_diagonal(cx: Context, a: Object, val: Object) -> None:
     assign(cx, cx.force(diagonal(cx, array)), val)
 
 
+def _repeated_unevenly(a: Any, repeats: Any, axis: Any) -> Any:
+    counts = np.broadcast_to(repeats, (a.shape[axis],))
+    if np.any(counts < 0):
+        raise ValueError("repeats may not contain negative values")
+    owners = np.searchsorted(np.cumsum(counts), np.arange(counts.sum()), "right")
+    return np.take(a, owners, axis)
+
+
 @implements(np.repeat, method="repeat")
 def _repeat(cx: Context, a: Object, repeats: Object, axis: Object = None) -> ArrayValue:
     array = ravel(cx, a) if axis is None else as_array(cx, a)
     along = 0 if axis is None else as_axis(cx, axis, array.rank)
+    if _lengths(cx, repeats):
+        return as_array(cx, cx.call(_repeated_unevenly, array, repeats, along))
     (count,) = as_shape(cx, as_number(cx, repeats))
     shape = [n * count if a == along else n for a, n in enumerate(array.shape)]
 

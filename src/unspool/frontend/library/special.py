@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from unspool.frontend.library.registry import Entry
+from unspool.frontend.library.registry import Entry, inlined
 from unspool.frontend.library.ufuncs import on_arrays, on_floats
 from unspool.ir import ops
 from unspool.ir.core import Value
+from unspool.language import stop_gradient
 
 
 def _expit(x: Value) -> Value:
@@ -37,10 +40,44 @@ FORMULAS: dict[str, Callable[..., Value]] = {
 }
 
 
+def _shifted(x: Any, axis: Any) -> Any:
+    """`x` less its peak, and that peak, which no result depends on."""
+    peak = np.max(x, axis, keepdims=True)
+    peak = stop_gradient(np.where(np.isfinite(peak), peak, 0))
+    return x - peak, peak
+
+
+def _logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: Any = False) -> Any:
+    rest, peak = _shifted(a if b is None else np.where(np.equal(b, 0), -np.inf, a), axis)
+    total = np.sum(np.exp(rest) if b is None else b * np.exp(rest), axis, keepdims=keepdims)
+    return np.log(total) + np.sum(peak, axis, keepdims=keepdims)
+
+
+def _softmax(x: Any, axis: Any = None) -> Any:
+    weights = np.exp(_shifted(x, axis)[0])
+    return weights / np.sum(weights, axis, keepdims=True)
+
+
+def _log_softmax(x: Any, axis: Any = None) -> Any:
+    rest = _shifted(x, axis)[0]
+    return rest - np.log(np.sum(np.exp(rest), axis, keepdims=True))
+
+
+COMPOSED: dict[str, Callable[..., Any]] = {
+    "logsumexp": _logsumexp,
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+}
+
+
 def special_function(function: object) -> Entry | None:
+    module = sys.modules.get("scipy.special")
+    for name, source in COMPOSED.items():
+        if module is not None and function is getattr(module, name):
+            return Entry(f"scipy.special.{name}", inlined(source), inspect.signature(source))
     if not isinstance(function, np.ufunc):
         return None
-    module, arity = sys.modules.get("scipy.special"), function.nin
+    arity = function.nin
     for name, formula in FORMULAS.items():
         if function is getattr(module, name, None):
             return Entry(f"scipy.special.{name}", on_arrays(on_floats(formula), arity))

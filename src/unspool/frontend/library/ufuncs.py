@@ -47,12 +47,23 @@ def deliver(cx: Context, result: Object, out: Object) -> Object:
     return out
 
 
-def on_arrays(rule: Rule, arity: int) -> Implementation:
-    def unary(cx: Context, x: Object, /, out: Object = None) -> Object:
-        return deliver(cx, elementwise(cx, rule, x), out)
+def _deliver_where(cx: Context, result: Object, out: Object, where: Object) -> Object:
+    if where is None:
+        return deliver(cx, result, out)
+    if out is None:
+        reason = "without `out`, the elements that `where` leaves out have no value"
+        raise cx.error(reason, "pass `out` as well, or use `np.where`")
+    return deliver(cx, FUNCTIONS[np.where](cx, where, result, out), out)
 
-    def binary(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object:
-        return deliver(cx, elementwise(cx, rule, x1, x2), out)
+
+def on_arrays(rule: Rule, arity: int) -> Implementation:
+    def unary(cx: Context, x: Object, /, out: Object = None, *, where: Object = None) -> Object:
+        return _deliver_where(cx, elementwise(cx, rule, x), out, where)
+
+    def binary(
+        cx: Context, x1: Object, x2: Object, /, out: Object = None, *, where: Object = None
+    ) -> Object:
+        return _deliver_where(cx, elementwise(cx, rule, x1, x2), out, where)
 
     return unary if arity == 1 else binary
 

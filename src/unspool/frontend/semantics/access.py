@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
@@ -12,6 +13,7 @@ import numpy as np
 
 from unspool.frontend import library
 from unspool.frontend.flow import merging
+from unspool.frontend.library import layouts
 from unspool.frontend.library.shapes import rearranged
 from unspool.frontend.semantics import operators, structs, text
 from unspool.frontend.semantics.iteration import Range, as_sequence
@@ -40,7 +42,14 @@ from unspool.ir.build import i64
 from unspool.ir.core import Op, collect, emit_all
 from unspool.ir.traverse import walk
 
-_IMMUTABLE = "keep values that change in an array, or in variables of their own"
+
+def _instead(container: Object) -> str:
+    """What to do instead of changing it."""
+    if isinstance(container, list):
+        return "write a comprehension, or make an array with `np.zeros` and fill it by index"
+    if isinstance(container, dict):
+        return "make a new one, as in `{**old, key: value}`, or write into its arrays with `[:] =`"
+    return "keep values that change in an array, or in variables of their own"
 
 
 def _indices(cx: Tracer, index: Object) -> tuple[Object, ...]:
@@ -57,12 +66,17 @@ def _is_fancy(indices: Sequence[Object]) -> bool:
 
 
 def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
+    is_scalar = isinstance(container, Number) and not container.weak
+    if is_scalar and all(i is None or i is Ellipsis for i in _indices(cx, index)):
+        container = cx.call(np.asarray, container)
     if isinstance(container, ArrayValue):
         indices = _indices(cx, index)
         if _is_fancy(indices):
             return library.gather(cx, container, indices, name)
         view = _part(cx, container, indices, name)
         return view if view.rank or any(i is Ellipsis for i in indices) else Number(view.at(()))
+    if any(container is indexer for indexer in layouts.INDEXERS):
+        return cx.call(layouts.subscripted, container, index)
     method = structs.special(cx, container, "__getitem__")
     if method is not None:
         return cx.call(method, index)
@@ -71,6 +85,8 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
             cx, [index], lambda one: get_item(cx, container, one[0], name)
         )
     if isinstance(container, dict):
+        if isinstance(index, Number) and index.known is None and container:
+            return _item_by_number(cx, container, index, name)
         key = objects.constant(cx, index, f"a key of `{name}`")
         if key not in container:
             hint = f"its keys are {', '.join(map(repr, container))}"
@@ -93,6 +109,16 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
             raise cx.error("this is not a valid slice", "use integers, and a step other than 0")
         return (list if isinstance(container, list) else tuple)(items[slice(*bounds)])
     return _item_of_sequence(cx, items, index, name)
+
+
+def _item_by_number(cx: Tracer, table: dict[Object, Object], key: Number, name: str) -> Object:
+    position = i64(-1)
+    for place, known in enumerate(table):
+        matches = operators.apply(cx, operator.eq, key, adopt(cx, known))
+        position = ops.select(operators.truth(cx, matches), place, position)
+    failure = nodes.Failure(KeyError, f"`{escaped(name)}` has no key {{0}}")
+    build.check(position >= 0, failure, key.value)
+    return merging.choose_among(cx, position, list(table.values()))
 
 
 def _part(cx: Tracer, array: ArrayValue, indices: Sequence[Object], name: str) -> ArrayValue:
@@ -141,7 +167,7 @@ def set_item(cx: Tracer, container: Object, index: Object, value: Object, name: 
 def _writable(cx: Tracer, container: Object, name: str) -> View:
     if not isinstance(container, ArrayValue):
         reason = f"`{name}` is {kind_of(container)}, whose items compiled code cannot assign"
-        raise cx.misuse(container, reason, _IMMUTABLE)
+        raise cx.misuse(container, reason, _instead(container))
     view: View = cx.force(container)
     return view
 
@@ -193,7 +219,7 @@ def updated(cx: Tracer, old: Object, function: operators.Operator, operand: Obje
         library.update(cx, old, function, objects.all_ready(cx, operand))
         return old
     if isinstance(old, list):
-        raise cx.error("compiled code cannot change a list", _IMMUTABLE)
+        raise cx.error("compiled code cannot change a list", _instead(old))
     method = structs.special(cx, old, operators.method_name(function, "i"))
     return (
         operators.apply(cx, function, old, operand) if method is None else cx.call(method, operand)
@@ -210,6 +236,8 @@ def get_attribute(cx: Tracer, owner: Object, name: str) -> Object:
         return adopt(cx, attribute(cx, owner))
     if method is not None:
         return Bound(method, (owner,))
+    if isinstance(owner, Number) and name == "value" and owner.weak and owner.type.is_integer:
+        return owner  # A member of an `IntEnum` is held as its int.
     if isinstance(owner, dict) and name in _DICT_METHODS:
         return Intrinsic(functools.partial(_DICT_METHODS[name], owner))
     if isinstance(owner, str) and name == "format":
@@ -222,7 +250,7 @@ def get_attribute(cx: Tracer, owner: Object, name: str) -> Object:
     if isinstance(owner, _PLAIN) and hasattr(owner, name):
         return adopt(cx, getattr(owner, name))
     if isinstance(owner, list | dict):
-        raise cx.error(f"compiled code cannot use `.{name}` of {kind_of(owner)}", _IMMUTABLE)
+        raise cx.error(f"compiled code cannot use `.{name}` of {kind_of(owner)}", _instead(owner))
     subject = f"`{owner.__name__}`" if is_namespace else kind_of(owner)
     reason = f"{subject} has no attribute `{name}` in compiled code"
     hint = "the manual's page on the language lists what is supported"
@@ -231,7 +259,7 @@ def get_attribute(cx: Tracer, owner: Object, name: str) -> Object:
     raise cx.misuse(owner, reason, hint)
 
 
-_PLAIN = (np.dtype, np.finfo, np.iinfo, np.ufunc, enum.Enum, range, type(sys.float_info))
+_PLAIN = (np.dtype, np.finfo, np.iinfo, np.ufunc, enum.Enum, range, slice, type(sys.float_info))
 
 _DICT_METHODS: dict[str, Callable[..., Object]] = {
     "keys": lambda table, cx: adopt(cx, tuple(table)),

@@ -63,6 +63,7 @@ FUNCTIONS: Mapping[type[ast.AST], Operator] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _GROWING = (operator.add, operator.sub, operator.mul, operator.pow, operator.lshift, operator.neg)
 
@@ -98,6 +99,8 @@ def apply(cx: Tracer, function: Operator, *operands: Object) -> Object:
     exact = _exactly(cx, function, operands)
     if exact is not None:
         return exact
+    if function is operator.mod and type(operands[1]) is int and operands[1] == 2**64:
+        return apply(cx, operator.and_, operands[0], cx.literal(2**64 - 1))
     numeric = [isinstance(operand, Number | ArrayValue) for operand in operands]
     if not all(numeric):
         special = _overloaded(cx, function, operands)
@@ -157,9 +160,18 @@ def _overloaded(cx: Tracer, function: Operator, operands: tuple[Object, ...]) ->
     return _on_sequences(cx, function, *operands)
 
 
+def _ordered(relation: Any, a: Any, b: Any) -> Any:
+    """Sequences are ordered by their first items that differ."""
+    if len(a) == 0 or len(b) == 0:
+        return relation(len(a), len(b))
+    return _ordered(relation, a[1:], b[1:]) if a[0] == b[0] else relation(a[0], b[0])
+
+
 def _on_sequences(cx: Tracer, function: Operator, a: Object, b: Object) -> Object:
     if function is operator.add and type(a) is type(b) and isinstance(a, tuple | list | str):
         return a + b
+    if function in _ORDERINGS and type(a) is type(b) and isinstance(a, tuple | list):
+        return cx.call(_ordered, function, a, b)
     if function is operator.add and isinstance(a, str | Text) and isinstance(b, str | Text):
         return Text(((a, ""), (b, "")))
     if function is operator.mod and isinstance(a, str):

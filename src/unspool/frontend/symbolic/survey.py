@@ -126,7 +126,7 @@ class Survey:
         return known[model]
 
 
-def kind_of_step(op: Op) -> Hashable:
+def kind_of_step(op: Op) -> tuple[object, ...]:
     """Operations of one kind give equal values from equal operands."""
     return type(op), op.result.type, *(getattr(op, name, None) for name in ("primitive", "axis"))
 

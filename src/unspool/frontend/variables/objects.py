@@ -39,6 +39,8 @@ def bound(cx: Tracer, thing: Object, name: str) -> Object:
         thing = thing.content
         if thing is ANYTHING:
             raise Unreachable
+    if isinstance(thing, Maybe) and thing.present in cx.path.holds:
+        thing = thing if thing.content is ANYTHING else thing.content
     if isinstance(thing, Invalid | Absent) and thing.error is not None:
         raise thing.error()
     if thing is ANYTHING:

@@ -54,6 +54,7 @@ class Path:
     exit: Exit = Exit.NONE
     fork: Fork | None = None
     depth: int = 0  # The number of forks above it.
+    holds: frozenset[Value] = frozenset()  # Conditions that are true wherever it runs.
 
 
 @dataclass(eq=False)
@@ -210,6 +211,7 @@ class Tracer(Context):
     def region(self) -> Iterator[Path]:
         """For control flow inside an expression: a path whose forks are all closed by the end."""
         outer, root = self.path, self.new_path(self.path.variables, self.path.depth)
+        root.holds = outer.holds
         try:
             yield root
         finally:
