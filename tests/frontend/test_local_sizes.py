@@ -36,6 +36,20 @@ def neighbouring_cells(x, starts):
     return total
 
 
+@short
+def masked_windows(x, starts):
+    total = 0.0
+    for i in parallel(len(starts) - 1):
+        row = x[starts[i] : starts[i + 1]]
+        total += np.sort(row[row > 0.12]).sum()
+        j = i - 3
+        while j < 3:
+            w = np.sin(x[j : j + len(starts)])
+            total += w @ w
+            j += 2
+    return total
+
+
 @program
 def bounds_are_written_through_an_alias(x, starts):
     total, ends, seen = 0.0, starts.copy(), starts

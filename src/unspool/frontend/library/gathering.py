@@ -269,7 +269,8 @@ def _nonzero(cx: Context, a: Object) -> tuple[View, ...]:
     if not mask.rank:
         raise cx.error("a mask needs at least one axis", "use an `if` for a single bool")
     count = fold(cx, ops.add, converted(cx, mask, I64), range(mask.rank)).at(())
-    cx.upper_bounds[count] = build.product([upper_bound(cx, length) for length in mask.shape])
+    bounds = mask.shape if mask.rank == 1 else [upper_bound(cx, length) for length in mask.shape]
+    cx.upper_bounds[count] = build.product(bounds)
     found = [cx.allocate(I64, [count]) for _ in mask.shape]
 
     def visit(indices: Values, taken: Value) -> Value:

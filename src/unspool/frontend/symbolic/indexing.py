@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.linear import difference
+from unspool.frontend.symbolic.linear import linear
 from unspool.frontend.symbolic.values import ArrayValue, Number, Object, kind_of, known_length
 from unspool.frontend.symbolic.views import ONE, ZERO, Track, View, minus, plus
 from unspool.ir import build, nodes, ops
@@ -88,9 +88,23 @@ def slice_of(cx: Context, bounds: slice, n: Value) -> tuple[Value, Value, Value]
         step > 0, lambda: _rising(start, stop, step, n), lambda: _falling(start, stop, step, n)
     )
     if length is not n and not isinstance(length, Const):
-        span = None if start is None or stop is None else difference(stop, start, cx.definitions)
-        cx.upper_bounds[length] = i64(span) if span and span > 0 and is_const(step, 1) else n
+        width = None
+        if start is not None and stop is not None and is_const(step, 1):
+            width = _width(cx, start, stop, n)
+        cx.upper_bounds[length] = n if width is None else width
     return first, step, length
+
+
+def _width(cx: Context, start: Value, stop: Value, n: Value) -> Value | None:
+    """A bound on the length of a window such as `x[j : j + w]`, wherever it lies."""
+    span = linear(stop, cx.definitions) - linear(start, cx.definitions)
+    if not span.terms:
+        return i64(span.offset) if span.offset > 0 else None
+    kernel = cx.current_kernel
+    if kernel is None or any(kernel.hoist(value) is None for value in (n, *span.terms)):
+        return None
+    width = sum((value * factor for value, factor in span.terms.items()), i64(span.offset))
+    return ops.select(width < 0, n, ops.minimum(width, n))
 
 
 def _either(bound: Value, negative: Value, other: Value) -> Value:
