@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, overload
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from unspool import trees
-from unspool.bridges import xla
+from unspool.bridges import jax_operations, xla
 from unspool.bridges.bridged import Bridged
-from unspool.bridges.operations import Operation
-from unspool.bridges.shapes import Shape
 from unspool.errors import describe
 from unspool.ir.types import BOOL, I64, Array, Scalar
 from unspool.runtime.tracebacks import without_frames
@@ -30,7 +27,7 @@ def function(f: _Function, *, memory: int | None = None) -> _Function: ...
 @overload
 def function(*, memory: int | None = None) -> Callable[[_Function], _Function]: ...
 def function(f: Any = None, *, memory: int | None = None) -> Any:
-    """`f` on JAX's arrays, for use under `jit`, `grad`, `vmap` and `scan`. It runs on the CPU.
+    """`f` on JAX's arrays, for use under `jit`, `grad`, `jvp`, `vmap` and `scan`, on the CPU.
 
     `f` writes to copies of its arguments, so it must return any that it fills.
     """
@@ -53,7 +50,7 @@ class _OnArrays(Bridged):
             raise TypeError(describe(reason, write, hint=f"end it with `return {name}`"))
         shapes = kernel.shapes(given, _known_number)
         inputs = list(map(_operand, given, kernel.operation.inputs))
-        outputs = _apply(kernel.operation, shapes, inputs)
+        outputs = jax_operations.apply(kernel.operation, shapes, inputs)
         return kernel.result([outputs[place] for place, _ in kernel.returns])
 
     def classify(self, value: Any, precision: Scalar, path: str) -> Leaf | None:
@@ -79,39 +76,3 @@ def _operand(value: Any, type: Any) -> Any:
     return xla.Constant(
         np.array(value, (type.element if isinstance(type, Array) else type).dtype, order="C")
     )
-
-
-def _apply(operation: Operation, shapes: Sequence[Shape], inputs: list[Any]) -> list[jax.Array]:
-    """The outputs. Their derivative is this same function of another operation."""
-    places = [place for place, value in enumerate(inputs) if not isinstance(value, xla.Constant)]
-    constants = [value if isinstance(value, xla.Constant) else None for value in inputs]
-
-    def completed(arrays: Sequence[Any]) -> list[Any]:
-        given = dict(zip(places, arrays, strict=True))
-        return [given.get(place, constant) for place, constant in enumerate(constants)]
-
-    @jax.custom_vjp
-    def run(*arrays: Any) -> list[jax.Array]:
-        return xla.call(operation, completed(arrays), shapes)
-
-    def forward(*primals: Any) -> tuple[list[jax.Array], Any]:
-        arrays = [jax.numpy.asarray(primal.value) for primal in primals]  # Some are plain floats.
-        # The keys of a dict are part of its structure, so JAX leaves them as they are.
-        wrt = {k: None for k, primal in zip(places, primals, strict=True) if primal.perturbed}
-        return run(*arrays), (arrays, wrt)
-
-    def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        given = completed(saved[0])
-        wrt = tuple(k for k in sorted(saved[1]) if given[k].dtype.kind == "f")
-        of = tuple(
-            k for k in operation.float_outputs if not isinstance(cotangents[k], SymbolicZero)
-        )
-        if not (wrt and of):
-            return (None,) * len(places)
-        seeds = [jax.numpy.asarray(cotangents[k]) for k in of]
-        found = _apply(operation.pullback(wrt, of), [given[k].shape for k in wrt], given + seeds)
-        gradients = {k: g.astype(given[k].dtype) for k, g in zip(wrt, found, strict=True)}
-        return tuple(map(gradients.get, places))
-
-    run.defvjp(forward, backward, symbolic_zeros=True)
-    return run(*(inputs[place] for place in places))

@@ -18,10 +18,10 @@ rough = function(roughness)
 X = np.random.default_rng(0).random(8, np.float32)
 
 
-def test_reverse_mode_to_second_order():
+def test_both_modes_to_second_order():
     with jax.enable_x64():
         x = jnp.asarray(X, jnp.float64)
-        check_grads(jax.jit(lambda x, gain: rough(x, gain, 2)), (x, 1.5), order=2, modes=["rev"])
+        check_grads(jax.jit(lambda x, gain: rough(x, gain, 2)), (x, 1.5), order=2)
 
 
 def test_traced_numbers_under_jit_and_grad():
@@ -101,3 +101,22 @@ def test_a_function_whose_writes_would_be_lost_is_refused():
 
     with pytest.raises(TypeError, match="end it with `return out`"):
         function(clear)(X)
+
+
+def test_the_hessian_of_a_batch():
+    def theirs(x):
+        return jnp.sum(X[1:3] * jnp.diff(x) ** 3)
+
+    def ours(x):
+        return function(steps)(x, Law(1.0, X[1:3], 3)).weights.sum()
+
+    batch = jnp.asarray(X[:6].reshape(2, 3))
+    assert_allclose(*(jax.vmap(jax.hessian(f))(batch) for f in (ours, theirs)), atol=1e-6)
+
+
+def test_second_derivatives_through_a_scan():
+    def twice(f):
+        return lambda k: jax.lax.scan(lambda state, _: (f(state), None), k, length=2)[0]
+
+    ours, theirs = twice(function(lambda k: np.sin(k))), twice(jnp.sin)
+    assert_allclose(*(jax.grad(jax.grad(f))(0.5) for f in (ours, theirs)), rtol=1e-5)

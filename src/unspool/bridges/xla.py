@@ -24,7 +24,7 @@ from unspool.ir import nodes
 from unspool.ir.types import Array, scalar_of
 from unspool.runtime import devices
 from unspool.runtime.program import Program
-from unspool.runtime.stages import Variant
+from unspool.runtime.stages import Quiet, Variant
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,24 +42,27 @@ class Constant:
         return self.array.dtype
 
 
-def call(operation: Operation, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[jax.Array]:
+def outputs_of(operation: Operation, shapes: Sequence[Shape]) -> list[jax.ShapeDtypeStruct]:
     elements = (type.element if isinstance(type, Array) else type for type in operation.outputs)
-    outputs = [
+    return [
         jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(element.dtype))
         for shape, element in zip(shapes, elements, strict=True)
     ]
+
+
+def prints(operation: Operation) -> bool:
+    return not isinstance(operation.stage, Quiet) and operation.stage.source.holds(nodes.Print)
+
+
+def call(operation: Operation, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[jax.Array]:
+    outputs = outputs_of(operation, shapes)
     buffers = tuple((np.dtype(v.dtype), tuple(v.shape)) for v in (*inputs, *outputs))
     stage = Buffered(operation.stage, tuple(scalar_of(dtype) for dtype, _ in buffers))
     key = (repr(stage), operation.recipe.memory, buffers)
     if key not in _calls:
         _calls[key] = _Call(Program(stage, devices.named("cpu"), operation.recipe.memory), buffers)
         xla_handler.keep_for_good(_calls[key])
-    run = jax.ffi.ffi_call(
-        _target(),
-        outputs,
-        vmap_method="sequential",  # Each run is parallel already.
-        has_side_effect=stage.source.holds(nodes.Print),
-    )
+    run = jax.ffi.ffi_call(_target(), outputs, has_side_effect=prints(operation))
     operands = (
         v.array.reshape(-1).view(np.uint8) if isinstance(v, Constant) else v for v in inputs
     )
