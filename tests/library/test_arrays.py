@@ -139,6 +139,12 @@ len(x).bit_length(), (1 - len(y) - 2).bit_length(), (0).bit_length(), np.mgrid[0
 tuple(np.linalg.slogdet(m[:5])), tuple(np.linalg.slogdet(t[..., :3]))
 np.linalg.slogdet(0 * m[1:]).logabsdet
 tuple(np.linalg.qr(m)), tuple(np.linalg.qr(m.T)), tuple(np.linalg.qr(np.triu(m[:5])))
+x * 2 + np.negative(x, x), x * 2 + y.clip(0, 1, x), m[:, :1].squeeze()
+np.einsum("ii->i", m[:5])[:] += 1; z = np.einsum("ijk->kij", t); t[0] = 4.0; z
+a, b, c = m[np.array(0)], x.flat[1:3], np.block(x); a[0] = b[0] = c[0] = 4.0; a
+x[3] = y[0] = np.nan; max(x), min(x), max(y), np.r_[x.astype(np.float32), 1.5]
+np.interp([0, 0.5, 1, 1.5, 2], [0, 1, 2], [np.inf, 1, np.nan])
+np.interp([2], [0, 1], k[:2], right=0)
 np.linalg.svdvals(t[:, :, :2]), np.abs(np.linalg.svd(t[0, :, :3]).Vh)
 """.strip().splitlines()
 

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
+import numpy as np
+
 from unspool.frontend.evaluation import comprehensions
 from unspool.frontend.flow import merging
 from unspool.frontend.semantics import access, calls, operators
@@ -78,10 +80,18 @@ def _may_write(cx: Tracer, nodes: Sequence[ast.AST]) -> bool:
     """Whether evaluating `nodes` might change an array."""
     for call in (n for node in nodes for n in ast.walk(node) if isinstance(n, ast.Call)):
         function = _resolved(cx, call.func)
-        has_out = any(keyword.arg == "out" for keyword in call.keywords)
-        if has_out or not (function is len or calls.is_builtin(function)):
+        if _may_pass_out(function, call) or not (function is len or calls.is_builtin(function)):
             return True
     return False
+
+
+def _may_pass_out(function: Object, call: ast.Call) -> bool:
+    if any(keyword.arg in ("out", None) for keyword in call.keywords):
+        return True
+    is_clip = function is np.clip or getattr(call.func, "attr", None) == "clip"
+    inputs = 2 + (function is np.clip) if is_clip else getattr(function, "nin", None)
+    starred = any(isinstance(argument, ast.Starred) for argument in call.args)
+    return isinstance(inputs, int) and (starred or len(call.args) > inputs)
 
 
 def held(cx: Tracer, thing: Object, later: Sequence[ast.AST]) -> Object:
@@ -243,7 +253,9 @@ def index_of(cx: Tracer, node: ast.expr) -> Object:
 @_value.register
 def _(node: ast.Subscript, cx: Tracer) -> Object:
     container = held(cx, evaluate(cx, node.value), [node.slice])
-    return access.get_item(cx, container, index_of(cx, node.slice), spelled(node.value))
+    item = access.get_item(cx, container, index_of(cx, node.slice), spelled(node.value))
+    is_flat = isinstance(container, ArrayValue) and getattr(node.value, "attr", None) == "flat"
+    return cx.call(np.copy, item) if is_flat else item  # NumPy's iterator gives no views.
 
 
 @_value.register

@@ -67,6 +67,8 @@ def _assembled(arrays: Any, rank: Any) -> Any:
 
 @composes(np.block)
 def _block(arrays: Any) -> Any:
+    if not isinstance(arrays, list):
+        return np.array(arrays)
     return _assembled(arrays, max(_nesting(arrays), _rank(arrays)))
 
 
@@ -118,12 +120,17 @@ def _spanned(item: Any) -> Any:
     return np.arange(item.start or 0, item.stop, 1 if item.step is None else item.step)
 
 
+def _of_one_type(items: Any) -> Any:
+    parts = [item if np.isscalar(item) else np.asarray(_spanned(item)) for item in items]
+    return [np.asarray(part, np.result_type(*parts)) for part in parts]
+
+
 def _in_a_row(*items: Any) -> Any:
-    return np.concatenate([np.atleast_1d(_spanned(item)) for item in items])
+    return np.concatenate([np.atleast_1d(part) for part in _of_one_type(items)])
 
 
 def _in_columns(*items: Any) -> Any:
-    return np.column_stack([_spanned(item) for item in items])
+    return np.column_stack(_of_one_type(items))
 
 
 def _dense_grid(*spans: Any) -> Any:

@@ -42,18 +42,18 @@ def require_shapes(cx: Context, condition: Value, message: str, *shapes: Sequenc
 def specialise(cx: Context, lengths: Sequence[Value]) -> None:
     """Compile in the lengths that are short in this call, as that of `state[i, :3]` is."""
     cx.specialise(lengths)
-    cut = [length for length in lengths if 0 < (_example(cx, length) or 0) <= SHORT]
+    cut = [length for length in lengths if 0 < (example(cx, length) or 0) <= SHORT]
     cx.specialise(cut, _WIDEST_RECORD)
 
 
-def _example(cx: Context, value: Value, depth: int = 8) -> int | None:
+def example(cx: Context, value: Value, depth: int = 8) -> int | None:
     """What an integer comes to in the call being traced, if the arguments' shapes decide that."""
     if value in cx.argument_axes:
         return cx.argument_axes[value][2]
     op = cx.definitions.get(value)
     if not isinstance(op, Apply) or not depth or any(v.scalar.is_float for v in op.operands):
         return int(value.value) if isinstance(value, Const) else None
-    examples = [_example(cx, operand, depth - 1) for operand in op.operands]
+    examples = [example(cx, operand, depth - 1) for operand in op.operands]
     if None in examples:
         return None
     literals = map(const, (operand.scalar for operand in op.operands), examples)

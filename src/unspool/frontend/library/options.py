@@ -99,6 +99,7 @@ def _diff_with_ends(
 
 @_widens(np.interp)
 def _interp_with_ends(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    x = np.asarray(x)
     inside = np.interp(x, xp, fp)
     inside = inside if left is None else np.where(x < xp[0], left, inside)[()]
     return inside if right is None else np.where(x > xp[-1], right, inside)[()]

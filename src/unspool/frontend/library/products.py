@@ -171,7 +171,17 @@ def _einsum(cx: Context, subscripts: Object, /, *operands: Object) -> Object:
     if not (well_formed and distinct and list(map(len, labels)) == [a.rank for a in arrays]):
         hint = "give one letter for each axis of each operand"
         raise cx.error("these subscripts do not fit the operands of `np.einsum`", hint)
+    if len(arrays) == 1 and output and set(output) == set(letters):
+        return _relabelled(cx, as_array(cx, operands[0]), letters, output)
     return _contract(cx, arrays, labels, output)
+
+
+def _relabelled(cx: Context, array: ArrayValue, labels: str, output: str) -> ArrayValue:
+    """With nothing to sum, `np.einsum` gives a view."""
+    shape = [array.shape[labels.index(label)] for label in output]
+    fits = equal_shapes(cx, array.shape, [shape[output.index(label)] for label in labels])
+    require_shapes(cx, fits, "axes with one letter differ in length in shape {}", array.shape)
+    return rearranged(array, shape, [Track(axis=output.index(label)) for label in labels])
 
 
 def _each_with_each(ufunc: np.ufunc, cx: Context, a: Object, b: Object, /) -> Object:

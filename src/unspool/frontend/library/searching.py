@@ -98,7 +98,10 @@ def _interpolated(xp: Any, fp: Any, x: Any) -> Any:
         return x * 1.0
     if k == 0 or k == len(xp):
         return fp[max(k - 1, 0)] * 1.0
-    return fp[k - 1] + (x - xp[k - 1]) * ((fp[k] * 1.0 - fp[k - 1]) / (xp[k] - xp[k - 1]))
+    between = fp[k - 1] + (x - xp[k - 1]) * ((fp[k] * 1.0 - fp[k - 1]) / (xp[k] - xp[k - 1]))
+    if np.isnan(between):  # Beside a value that is infinite or missing.
+        return (fp[k - 1] if x == xp[k - 1] else fp[k - 1] + fp[k]) * 1.0
+    return between
 
 
 def _horner(coefficients: Any, x: Any) -> Any:

@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
+from unspool.frontend.library.broadcasting import anywhere
 from unspool.frontend.library.operands import as_number, specialise
 from unspool.frontend.library.promotion import choice_type
 from unspool.frontend.library.reductions import extreme, quantified, total
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.scalars import truth
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import ArrayValue, Number, Object, kind_of
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, kind_of
 from unspool.ir import build, ops
+from unspool.ir.build import Values
 from unspool.ir.core import Primitive, Value, const
 from unspool.ir.types import BOOL
 
@@ -95,12 +97,23 @@ def _sorted(
     return items
 
 
+def _past_nans(vector: ArrayValue) -> ArrayValue:
+    """Python's `min` and `max` pass over a NaN, unless it comes first."""
+
+    def at(indices: Values) -> Value:
+        value = vector.at(indices)
+        return ops.select(ops.isnan(value), vector.at([build.i64(0)]), value)
+
+    is_float = vector.element.is_float
+    return Lazy(vector.shape, vector.element, at, anywhere(vector)) if is_float else vector
+
+
 def _extreme(
     combiner: Primitive, cx: Context, first: Object, /, *rest: Object, key: Object = None
 ) -> Object:
     items = (first, *rest) if rest else first
     if isinstance(items, ArrayValue) and key is None:
-        return extreme(combiner, cx, _vector(cx, items, combiner.name[:3]))
+        return extreme(combiner, cx, _past_nans(_vector(cx, items, combiner.name[:3])))
     if isinstance(items, tuple | list) and not items:
         raise cx.error("an empty sequence has no least or greatest item", "give it an item")
     if key is not None or isinstance(_items(cx, items)[0], tuple | list):

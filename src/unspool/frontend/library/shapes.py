@@ -27,6 +27,7 @@ from unspool.frontend.library.operands import (
     as_number,
     as_shape,
     as_tuple,
+    example,
     require_shapes,
 )
 from unspool.frontend.library.registry import implements
@@ -151,8 +152,8 @@ def _squeeze(cx: Context, a: Object, axis: Object = None) -> ArrayValue:
     array = as_array(cx, a)
     if axis is None:
         cx.specialise(array.shape, 1)
-        axis = [place for place, length in enumerate(array.shape) if is_const(length, 1)]
-        rest = all_of([ops.ne(n, 1) for n in array.shape if not is_const(n, 1)])
+        axis = [place for place, length in enumerate(array.shape) if example(cx, length) == 1]
+        rest = all_of([ops.ne(n, 1) for place, n in enumerate(array.shape) if place not in axis])
         message = "name the `axis` to squeeze out of shape {}, which is known only at run time"
         require_shapes(cx, rest, message, array.shape)
     axes = as_axes(cx, as_tuple(axis), array.rank)

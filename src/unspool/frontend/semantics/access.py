@@ -74,6 +74,8 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
         if _is_fancy(indices):
             return library.gather(cx, container, indices, name)
         view = _part(cx, container, indices, name)
+        if view.rank and any(isinstance(i, ArrayValue) for i in indices):
+            return cx.copy(view)  # Even with no axes, an array of indices gives a copy.
         return view if view.rank or any(i is Ellipsis for i in indices) else Number(view.at(()))
     if any(container is indexer for indexer in layouts.INDEXERS):
         return cx.call(layouts.subscripted, container, index)
