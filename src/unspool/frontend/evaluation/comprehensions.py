@@ -47,7 +47,25 @@ _REDUCERS: Mapping[object, tuple[str, str, str]] = {
     min: _EXTREME,
     next: ("pass", "return ITEM", "raise ERROR('the sequence is empty')"),
 }
-# The same, given a start or a default.
+# For a list with a filter or several loops, which could not be made first.
+_OF_LISTS: Mapping[object, tuple[str, str, str]] = {
+    len: ("TOTAL = 0", "TOTAL += 1", "return TOTAL"),
+    np.sum: ("TOTAL = 0", "TOTAL = TOTAL + SUM(ITEM)", "return SUM(TOTAL)"),
+    np.mean: (
+        "TOTAL = COUNT = 0",
+        "TOTAL = TOTAL + SUM(ITEM); COUNT += SIZE(ITEM)",
+        "return SUM(TOTAL) / COUNT",
+    ),
+    **dict.fromkeys(
+        (np.max, np.min),
+        (
+            _EXTREME[0],
+            "ITEM = FUNCTION(ITEM); TOTAL = ITEM if TOTAL is None else FUNCTION((TOTAL, ITEM))",
+            _EXTREME[2],
+        ),
+    ),
+}
+# Those that can be given a start or a default.
 _EXTREME_OR_GIVEN = (*_EXTREME[:2], "return GIVEN if TOTAL is None else TOTAL")
 _REDUCERS_GIVEN: Mapping[object, tuple[str, str, str]] = {
     sum: ("TOTAL = GIVEN", *_REDUCERS[sum][1:]),
@@ -116,10 +134,16 @@ def _frame(cx: Tracer, function: ast.FunctionDef) -> Frame:
     )
 
 
+def _is_simple(node: Comprehension) -> bool:
+    return len(node.generators) == 1 and not node.generators[0].ifs
+
+
 def can_reduce(
     function: Object, node: ast.ListComp | ast.GeneratorExp, rest: Sequence[ast.AST]
 ) -> bool:
     """Some reducers stop early, which the making of a list does not."""
+    if any(function is reducer for reducer in _OF_LISTS):
+        return isinstance(node, ast.ListComp) and not rest and not _is_simple(node)
     stops = isinstance(node, ast.ListComp) and any(function is f for f in (any, all, next))
     if stops or not any(function is reducer for reducer in _REDUCERS):
         return False
@@ -134,7 +158,13 @@ def reduced(
     """`function(comprehension, *rest)`, as the loop that it stands for."""
 
     def body(template: Sequence[str]) -> list[ast.stmt]:
-        fixed = {"FUNCTION": function, "ERROR": StopIteration if function is next else ValueError}
+        error = StopIteration if function is next else ValueError
+        fixed: dict[str, Any] = {
+            "FUNCTION": function,
+            "ERROR": error,
+            "SUM": np.sum,
+            "SIZE": np.size,
+        }
         names: dict[str, ast.expr] = {name: ast.Constant(value) for name, value in fixed.items()}
         before, trip, after = (_statements(text, node, names) for text in template)
         item = ast.copy_location(ast.Assign([ast.Name("<item>", ast.Store())], node.elt), node.elt)
@@ -150,7 +180,7 @@ def reduced(
         variables["<given>"] = objects.storable(cx, given)
         return run(_REDUCERS_GIVEN[function])
     try:
-        return objects.ready(cx, run(_REDUCERS[function]))
+        return objects.ready(cx, run(_REDUCERS.get(function) or _OF_LISTS[function]))
     except CompileError:
         if function is not sum:
             raise
@@ -207,9 +237,8 @@ def built(cx: Tracer, node: Comprehension, for_library: bool = False) -> Object:
     items = iteration.items_of(cx, iterable)
     count = known_length(items.count)
     long = items.most is None and (count is None or count > _LONGEST_LIST)
-    simple = len(node.generators) == 1 and not node.generators[0].ifs
     with _inside(cx, node):
-        if for_library and long and simple:
+        if for_library and long and _is_simple(node):
             return _filled(cx, node, items)
         found = list(_unrolled(cx, node, node.generators, items))
     return dict(found) if isinstance(node, ast.DictComp) else found

@@ -41,6 +41,11 @@ from unspool.language import RULE_ATTRIBUTE
 _OPERATORS = frozenset(operators.FUNCTIONS.values())
 _PROTOCOLS: Mapping[Hashable, str] = {abs: "__abs__", float: "__float__", int: "__int__"}
 _NUMERICAL_PACKAGES = {"numpy", "scipy", "torch", "jax", "pandas"}
+_REWRITE = "write it in Python from the functions that the manual's page on the language lists"
+_INSTEAD = {  # By the start of a module's name.
+    ("numpy.random", "random"): "draw from `unspool.random`",
+    ("numpy.fft", "scipy.fft", "cmath"): "keep real and imaginary parts in two arrays",
+}
 _STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
 
 
@@ -193,10 +198,14 @@ def _call_python(
         raise cx.misuse(function, f"{kind_of(function)} cannot be called", "call a function")
     module = getattr(function, "__module__", None)
     name = getattr(function, "__name__", type(function).__name__)
+    if hasattr(function, "cache_info"):
+        reason = f"`{name}` keeps a cache, which compiled code cannot use"
+        raise cx.error(reason, "remove its decorator, or call it outside and pass in its result")
+    home = str(module or type(getattr(function, "__self__", None)).__module__)
+    hint = next((hint for start, hint in _INSTEAD.items() if home.startswith(start)), _REWRITE)
+    reason = f"compiled code cannot call `{name}`" + (f" of `{module}`" if module else "")
     raise cx.error(
-        f"compiled code cannot call `{name}`" + (f" of `{module}`" if module else ""),
-        "write it in Python from the functions that the manual's page on the language lists, "
-        "or call it outside the compiled function and pass in its result",
+        reason, f"{hint}, or call it outside the compiled function and pass in its result"
     )
 
 

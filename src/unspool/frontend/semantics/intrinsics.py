@@ -144,7 +144,7 @@ INTRINSICS: Mapping[Hashable, Callable[..., Object]] = {
     map: iteration.mapped,
     itertools.product: iteration.product,
     itertools.count: iteration.counted,
-    itertools.combinations: functools.partial(iteration.selections, itertools.combinations),
+    itertools.combinations: iteration.combinations,
     itertools.permutations: functools.partial(iteration.selections, itertools.permutations),
     np.ndenumerate: iteration.indexed_elements,
     np.ndindex: iteration.grid_indices,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -121,8 +122,9 @@ def listed(cx: Tracer, thing: Object) -> list[Object]:
     cx.specialise([items.count], MOST_UNROLLED if items.most is not None else 16)
     count = known_length(items.count)
     if count is None or count > max(MOST_UNROLLED, items.most or 0):
-        reason = f"the number of items must be known while compiling, and at most {MOST_UNROLLED}"
-        raise cx.error(reason, "keep them in an array, and fill it with a `for` loop")
+        limit = "known while compiling" if count is None else f"at most {MOST_UNROLLED}"
+        hint = "use an array: write `np.array([... for ...])`, or fill one in a `for` loop"
+        raise cx.error(f"the number of items in a list or a tuple must be {limit}", hint)
     return [items.at(i64(k)) for k in range(count)]
 
 
@@ -179,14 +181,17 @@ def mapped(cx: Tracer, function: Object, *iterables: Object) -> Items:
     return Items(items.count, lambda k: cx.force(cx.call(function, *items.at(k))), items.most)
 
 
+def _as_it_is_now(cx: Tracer, iterable: Object) -> Object:
+    """`itertools` takes all the items before the first trip, so later writes must not show."""
+    return cx.copy(iterable) if isinstance(iterable, View) and iterable.rank == 1 else iterable
+
+
 def product(cx: Tracer, *iterables: Object, repeat: Object = 1) -> Items:
     """One loop over all the combinations, the last changing fastest."""
     copies = adopt(cx, repeat).known
     if copies is None:
         raise cx.error("`repeat` must be known while compiling", "write it as a literal")
-    # Python takes all the items before the first trip, so later writes must not show.
-    taken = [cx.copy(it) if isinstance(it, View) and it.rank == 1 else it for it in iterables]
-    every = [items_of(cx, iterable) for iterable in taken] * copies
+    every = [items_of(cx, _as_it_is_now(cx, iterable)) for iterable in iterables] * copies
     counts = [ops.maximum(items.count, 0) for items in every]
 
     def at(k: Value) -> Object:
@@ -223,6 +228,25 @@ def indexed_elements(cx: Tracer, array: Object) -> Items:
 def counted(cx: Tracer, start: Object = 0, step: Object = 1) -> Items:
     first, stride = (as_index(cx, adopt(cx, x), "an argument of `count`") for x in (start, step))
     return items_of(cx, Range(first, stride, i64(nodes.ENDLESS)))
+
+
+def combinations(cx: Tracer, iterable: Object, r: Object) -> Items:
+    """Pairs may be taken from any number of items."""
+    items = items_of(cx, _as_it_is_now(cx, iterable))
+    count = known_length(items.count)
+    is_short = items.most is not None or (count is not None and count <= 16)
+    if is_short or isinstance(iterable, Items) or constant(cx, r, "the number to choose") != 2:
+        return selections(itertools.combinations, cx, items, r)
+    size = ops.maximum(items.count, 0)
+    total = size * (size - 1) // 2
+
+    def at(k: Value) -> Object:
+        # Counted from the end, the pairs make a triangle with rows of 1, 2, 3 and so on.
+        rest = total - 1 - k
+        row = (cx.call(math.isqrt, integer(8 * rest + 1)).value - 1) // 2
+        return items.at(size - 2 - row), items.at(size - 1 - (rest - row * (row + 1) // 2))
+
+    return Items(total, at)
 
 
 def selections(
