@@ -304,3 +304,19 @@ def test_iterations_that_set_one_flag_leave_its_neighbours_alone(device):
     flags = np.zeros(4, np.uint8)
     unspool.jit(mark, device=device)(flags, np.ones(1000, np.int32))
     assert_array_equal(flags, [0, 200, 0, 0])
+
+
+def test_many_reductions_of_several_kinds_keep_their_places(device):
+    def polynomial(coefficients, x):
+        total, top, count = 0.0, 0.0, 0
+        for i in parallel(len(x)):
+            value = 0.0
+            for coefficient in coefficients:
+                value = value * x[i] + coefficient
+            total += value
+            top = max(top, value)
+            count += value > 2
+        return total + count * top
+
+    arguments = tuple(np.linspace(0, 1, 9).tolist()), np.linspace(0, 1, 300)
+    assert_allclose(*(unspool.grad(polynomial, device=d)(*arguments) for d in (device, "cpu")))

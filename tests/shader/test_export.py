@@ -47,6 +47,32 @@ def test_the_files_alone_compute_the_gradient(target):
         np.testing.assert_allclose(got, wanted, rtol=1e-5)
 
 
+def binned(table, terms, x, seen):
+    total = 0.0
+    for i in parallel(len(x)):
+        value = table[int(x[i])]
+        for term in terms:
+            value = value * x[i] + term
+        seen[i] = value > 2
+        total += value
+    return total
+
+
+@pytest.mark.parametrize("target", ["spirv", "hlsl", "metal"])
+def test_the_files_alone_run_many_reductions_and_a_crowded_scatter(target):
+    if target == "spirv":
+        require_glslang()
+    compiled = unspool.value_and_grad(binned, wrt=("table", "terms"))
+    table, terms, x = X[:3], (0.1, 0.2, 0.3, 0.4, 0.5), np.tile(X, 7)
+    seen = np.zeros((2, len(x)), bool)
+    run = embed(compiled.export(table, terms, x, seen[0], target=target))
+    results = run([table, *terms, x, seen[0]], 1 << 20)
+    value, (slopes, others) = compiled(table, terms, x, seen[1])
+    for got, wanted in zip(results, (value, slopes, *others), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5)
+    np.testing.assert_array_equal(*seen)
+
+
 @pytest.mark.parametrize("case", EACH_CASE)
 def test_spirv_is_valid(case):
     require_glslang()

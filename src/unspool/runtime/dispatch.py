@@ -47,7 +47,7 @@ class Dispatcher:
             if "tangents" in kwargs:
                 tangents = kwargs.pop("tangents")
             elif len(args) == 2 and self._bind.takes_one:  # As SciPy calls `hessp`.
-                args, tangents = args[:1], args[1]
+                args, tangents = args[:1], args[-1]
             else:
                 raise TypeError(
                     f"{self.name}(): missing the keyword argument 'tangents'\nhint: for SciPy's "

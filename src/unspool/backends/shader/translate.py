@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import TypedDict
@@ -19,6 +20,7 @@ from unspool.ir.traverse import Rewriter
 from unspool.ir.types import F64, I64, U32, Array, Scalar
 
 FEATURES = gpu.Features(narrow_buffers=False)
+_SPELLED_OUT = 4  # Reductions of one kind. More share a loop, as barriers are slow to compile.
 _NO_ATOMICS = "adding to a shared float64 element needs 64-bit atomics, which the device lacks"
 _USE_FLOAT32 = "pass float32 arrays, or use another device"
 
@@ -98,6 +100,7 @@ class _Translation(Rewriter):
         self.accesses: list[set[str]] = [set() for _ in kernel.buffers]
         self.terms = build.fresh(kernel.body.yields)
         self.shared: dict[Scalar, Value] = {}
+        self.rows: list[Value] = []  # The private arrays of `run`.
         library.globals.update({scalar: f"params.p{k}" for k, scalar in enumerate(kernel.scalars)})
         library.globals.update({term: f"term{k}" for k, term in enumerate(self.terms)})
 
@@ -109,8 +112,9 @@ class _Translation(Rewriter):
             "finish": self.block(kernel.finish),
             "run": build.block([Value(U32)], self.entry),
         }
+        privates = {"body": kernel.privates, "run": self.rows}
         return [
-            Printer(self.library).function(name, block, kernel.privates * (name == "body"))
+            Printer(self.library).function(name, block, privates.get(name, ()))
             for name, block in blocks.items()
             if block.ops or name == "body"
         ]
@@ -123,9 +127,28 @@ class _Translation(Rewriter):
         statement("thread_index = {}", thread)
         call("body", None)
         if self.kernel.finish.ops:
-            totals = list(map(self.total, self.kernel.combiners, self.terms))
+            kinds: dict[tuple[Primitive, Scalar], list[Value]] = defaultdict(list)
+            for combiner, term in zip(self.kernel.combiners, self.terms, strict=True):
+                kinds[combiner, term.scalar].append(term)
+            found: dict[Value, Value] = {}
+            for (combiner, _), terms in kinds.items():
+                found.update(zip(terms, self.totals(combiner, terms), strict=True))
+            totals = [found[term] for term in self.terms]
             first = ops.eq(thread & (self.kernel.group_size - 1), 0)
             build.if_(first, lambda: call("finish", None, *totals))
+
+    def totals(self, combiner: Primitive, terms: Sequence[Value]) -> list[Value]:
+        if len(terms) <= _SPELLED_OUT:
+            return [self.total(combiner, term) for term in terms]
+        self.rows.append(row := Value(Array(terms[0].scalar, (len(terms),))))
+
+        def trip(k: Value) -> None:
+            _private_access(row, k, self.total(combiner, *_private_access(row, k)))
+
+        for k, term in enumerate(terms):
+            _private_access(row, build.i64(k), term)
+        build.for_(len(terms), (), trip)
+        return [_private_access(row, build.i64(k))[0] for k in range(len(terms))]
 
     def total(self, combiner: Primitive, term: Value) -> Value:
         type, size = term.scalar, self.kernel.group_size
