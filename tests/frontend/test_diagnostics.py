@@ -291,7 +291,7 @@ def list_grows(x, out, idx, n):
         kept.append(x[k])  # here
 
 
-@raises(CompileError, "`table` is a dict", "array")
+@raises(CompileError, "a key of `table` must be known", "array")
 def dict_is_filled(x, out, idx, n):
     table = {}
     table[n] = x[0]  # here

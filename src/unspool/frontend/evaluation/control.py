@@ -11,8 +11,9 @@ from unspool.frontend.evaluation.expressions import condition, evaluate, value_o
 from unspool.frontend.evaluation.loops import Serial, run_serial
 from unspool.frontend.evaluation.parallel_loops import run_parallel
 from unspool.frontend.flow import merging, paths
-from unspool.frontend.semantics.iteration import MOST_UNROLLED, Grid, Items, items_of
+from unspool.frontend.semantics.iteration import Grid, Items, items_of
 from unspool.frontend.symbolic.assumptions import Restart
+from unspool.frontend.symbolic.context import MOST_UNROLLED
 from unspool.frontend.symbolic.values import ArrayValue, Invalid, known_length
 from unspool.frontend.variables import objects
 from unspool.frontend.variables.state import RESULT, Exit, Path, Tracer
@@ -92,8 +93,7 @@ def _run_items(cx: Tracer, node: ast.For, items: Items) -> None:
         return
 
     def trip(k: Value) -> None:
-        if can_unroll:
-            cx.counters[k] = node
+        cx.counters[k] = (node, items.count)
         cx.bind(node.target, items.at(k))
         cx.run(node.body)
 

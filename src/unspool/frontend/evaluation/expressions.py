@@ -13,8 +13,7 @@ from unspool.frontend.evaluation import comprehensions
 from unspool.frontend.flow import merging
 from unspool.frontend.semantics import access, calls, operators
 from unspool.frontend.semantics.iteration import listed
-from unspool.frontend.semantics.text import Text
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, kind_of
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Text, kind_of
 from unspool.frontend.syntax.source import Definition
 from unspool.frontend.variables import names, objects
 from unspool.frontend.variables.captures import adopt
@@ -308,9 +307,15 @@ def _(node: ast.Call, cx: Tracer) -> Object:
         )
     else:
         function = evaluate(cx, node.func)
+    at_once = calls.is_builtin(function) or any(function is f for f in _CONSUMERS)
+    return called(cx, function, node, at_once)
+
+
+def called(cx: Tracer, function: Object, node: ast.Call, at_once: bool) -> Object:
+    """What `function` gives for the arguments of `node`. It may use a generator `at_once`."""
+    rest: list[ast.AST] = [*node.args, *node.keywords]
     first = node.args[0] if node.args else None
     args: list[Object]
-    at_once = calls.is_builtin(function) or any(function is f for f in _CONSUMERS)
     if isinstance(first, ast.ListComp) or (isinstance(first, ast.GeneratorExp) and at_once):
         if comprehensions.can_reduce(function, first, rest[1:]):
             return comprehensions.reduced(cx, function, first, rest[1:])

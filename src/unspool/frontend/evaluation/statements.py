@@ -12,6 +12,7 @@ import numpy as np
 
 from unspool.frontend.evaluation import control
 from unspool.frontend.evaluation.expressions import (
+    called,
     closure,
     condition,
     consumed,
@@ -22,9 +23,10 @@ from unspool.frontend.evaluation.expressions import (
     value_of,
 )
 from unspool.frontend.flow import merging
-from unspool.frontend.semantics import access, operators, text
+from unspool.frontend.semantics import access, containers, operators, text
 from unspool.frontend.semantics.iteration import listed, unpacked
-from unspool.frontend.symbolic.values import UNBOUND, Object, kind_of
+from unspool.frontend.symbolic.values import UNBOUND, Bound, Intrinsic, Object, kind_of
+from unspool.frontend.syntax import ownership
 from unspool.frontend.variables import names, objects
 from unspool.frontend.variables.state import Exit, Tracer
 from unspool.ir import nodes
@@ -53,13 +55,24 @@ def bind(cx: Tracer, target: ast.expr, thing: Object) -> None:
     elif isinstance(target, ast.Subscript):
         thing = held(cx, thing, [target])
         container = evaluate(cx, target.value)
-        access.set_item(cx, container, index_of(cx, target.slice), thing, spelled(target.value))
+        index, name = index_of(cx, target.slice), spelled(target.value)
+        if _is_owned(cx, target.value):
+            names.store(cx, name, containers.with_item(cx, container, index, thing, name))
+        else:
+            access.set_item(cx, container, index, thing, name)
     elif isinstance(target, ast.Attribute):
         thing = objects.storable(cx, thing)
         access.set_attribute(cx, evaluate(cx, target.value), target.attr, thing)
     else:
         assert isinstance(target, ast.Tuple | ast.List)
         _bind_each(cx, target.elts, objects.ready(cx, thing))
+
+
+def _is_owned(cx: Tracer, node: ast.expr) -> bool:
+    """Whether `node` names a list or a dict that compiled code may change."""
+    if not isinstance(node, ast.Name) or node.id not in cx.frame.scope.locals:
+        return False
+    return isinstance(names.load(cx, node.id), list | dict) and cx.frame.scope.owns(node.id)
 
 
 def _bind_each(cx: Tracer, targets: Sequence[ast.expr], thing: Object) -> None:
@@ -97,6 +110,15 @@ def _(node: ast.Pass | ast.Global | ast.Nonlocal, cx: Tracer) -> None:
 
 @_execute.register
 def _(node: ast.Expr, cx: Tracer) -> None:
+    match node.value:
+        case ast.Call(func=ast.Attribute(ast.Name(name) as owner, method)) as call if (
+            method in ownership.CHANGERS and _is_owned(cx, owner)
+        ):
+            container = evaluate(cx, owner)
+            if change := containers.METHODS.get((type(container), method)):
+                changing = Bound(Intrinsic(change), (container,))
+                names.store(cx, name, called(cx, changing, call, at_once=method != "append"))
+                return
     value_of(cx, node.value)
 
 
@@ -119,7 +141,13 @@ def _(node: ast.AnnAssign, cx: Tracer) -> None:
 def _(node: ast.AugAssign, cx: Tracer) -> None:
     target, function = node.target, operators.FUNCTIONS[type(node.op)]
     operand = functools.partial(value_of, cx, node.value)
-    if isinstance(target, ast.Name):
+    if (
+        isinstance(node.op, ast.Add)
+        and _is_owned(cx, target)
+        and isinstance(items := evaluate(cx, target), list)
+    ):
+        bind(cx, target, containers.extended(cx, items, consumed(cx, node.value)))
+    elif isinstance(target, ast.Name):
         bind(cx, target, access.updated(cx, names.load(cx, target.id), function, operand()))
     elif isinstance(target, ast.Attribute):
         owner = evaluate(cx, target.value)
@@ -129,9 +157,13 @@ def _(node: ast.AugAssign, cx: Tracer) -> None:
             access.set_attribute(cx, owner, target.attr, new)
     else:
         container, index = evaluate(cx, target.value), index_of(cx, target.slice)
-        access.update_item(
-            cx, container, objects.storable(cx, index), function, operand, spelled(target.value)
-        )
+        index, name = objects.storable(cx, index), spelled(target.value)
+        if not _is_owned(cx, target.value):
+            access.update_item(cx, container, index, function, operand, name)
+            return
+        old = access.get_item(cx, container, index, name)
+        if (new := access.updated(cx, old, function, operand())) is not old:
+            names.store(cx, name, containers.with_item(cx, container, index, new, name))
 
 
 @_execute.register

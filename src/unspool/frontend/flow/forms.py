@@ -380,10 +380,19 @@ def _conflict(join: Join, arrivals: Sequence[Arrival]) -> Invalid:
     for kind, arrival in kinds.items():
         _, place = cx.assignments.get((arrival.key, id(arrival.thing)), (None, met_at))
         notes.append((place, f"here it is {kind}"))
-    if len(kinds) > 1:
+    if len(kinds) > 1 and all(isinstance(arrival.thing, list) for arrival in arrivals):
+        reason = f"{subject} is a list whose length would depend on run-time values"
+        hint = "make an array with `np.zeros`, fill it by index, and count its items in a variable"
+    elif len(kinds) > 1:
         reason = f"{subject} is {' on one path and '.join(list(kinds)[:2])} on another"
         hint = "give it one kind of value on every path (start a sum of arrays from `np.zeros`)"
     else:
         reason = f"{subject} is {next(iter(kinds))} that would have to be chosen at run time"
         hint = "choose it outside the compiled function, or use it inside each branch"
-    return Invalid(lambda: CompileError(reason, cx.location, notes, hint))
+
+    def error() -> CompileError:
+        for condition in join.conditions:
+            cx.unroll_for(condition)
+        return CompileError(reason, cx.location, notes, hint)
+
+    return Invalid(error)

@@ -64,6 +64,7 @@ class Join(ABC):
     """What was made since `birth`, and the values `inside`, cannot pass it as they are."""
 
     at_loop_head = False
+    conditions: Sequence[Value] = ()  # That tell its paths apart.
 
     def __init__(self, cx: Tracer, birth: int, inside: set[Value]) -> None:
         self.cx, self.birth, self.inside = cx, birth, inside

@@ -47,6 +47,7 @@ class _BranchJoin(Join):
         self.root, self.below = root, list(paths.descendants(root))
         inside = set().union(*(paths.defined(path.ops) for path in self.below))
         super().__init__(cx, root.fork.birth, inside)
+        self.conditions = [path.fork.condition for path in (root, *self.below) if path.fork]
 
     def keep(self, place: Place, flattening: bool) -> Place:
         self._lift(place.base)

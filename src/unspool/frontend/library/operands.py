@@ -78,13 +78,30 @@ def as_integer(cx: Context, thing: Object, what: str) -> Value:
 
 
 def as_literal(cx: Context, thing: Object, what: str) -> int:
-    known = known_length(as_integer(cx, thing, what))
+    value = as_integer(cx, thing, what)
+    known = known_length(value)
     if known is None:
-        raise cx.error(f"{what} must be known while compiling", "write it as a literal")
+        cx.unroll_for(value)
+        hint = "write it as a literal, or take it from a global or a closure"
+        raise cx.error(f"{what} must be known while compiling", hint)
     return known
 
 
+class UnknownAxis(CompileError):
+    """The caller may still branch to a call for each axis that `given` can be."""
+
+    given: Object
+    rank: int
+
+
 def as_axis(cx: Context, thing: Object, rank: int) -> int:
+    value = as_integer(cx, thing, "an axis")
+    if known_length(value) is None:
+        cx.unroll_for(value, most=SHORT)
+        hint = "pass one axis at a time, or write them as literals"
+        unknown = UnknownAxis("these axes must be known while compiling", cx.location, hint=hint)
+        unknown.given, unknown.rank = thing, rank
+        raise unknown
     axis = as_literal(cx, thing, "an axis")
     if not -rank <= axis < rank:
         hint = "axes count from 0, or back from -1"

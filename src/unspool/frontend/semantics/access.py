@@ -15,9 +15,8 @@ from unspool.frontend import library
 from unspool.frontend.flow import merging
 from unspool.frontend.library import layouts
 from unspool.frontend.library.shapes import rearranged
-from unspool.frontend.semantics import operators, structs, text
+from unspool.frontend.semantics import containers, operators, structs, text
 from unspool.frontend.semantics.iteration import Range, as_sequence
-from unspool.frontend.symbolic.assumptions import Restart
 from unspool.frontend.symbolic.indexing import as_index, escaped, selection, slice_of, subscript
 from unspool.frontend.symbolic.values import (
     ArrayValue,
@@ -46,7 +45,7 @@ from unspool.ir.traverse import walk
 def _instead(container: Object) -> str:
     """What to do instead of changing it."""
     if isinstance(container, list):
-        return "write a comprehension, or make an array with `np.zeros` and fill it by index"
+        return "change a list only through the one name that made it, or use an array"
     if isinstance(container, dict):
         return "make a new one, as in `{**old, key: value}`, or write into its arrays with `[:] =`"
     return "keep values that change in an array, or in variables of their own"
@@ -99,7 +98,9 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
         if isinstance(index, slice):
             first, step, length = slice_of(cx, index, count)
             return Range(container.at(first), times(step, container.step), length)
-        return integer(container.at(build.index(as_index(cx, index), count, _out_of_range(name))))
+        return integer(
+            container.at(build.index(as_index(cx, index), count, containers.out_of_range(name)))
+        )
     items = as_sequence(cx, container)
     if items is None:
         reason = f"`{name}` is {kind_of(container)}, and cannot be indexed"
@@ -114,6 +115,8 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
 
 
 def _item_by_number(cx: Tracer, table: dict[Object, Object], key: Number, name: str) -> Object:
+    if not all(isinstance(item, Number) for item in table.values()):
+        cx.unroll_for(key.value)
     position = i64(-1)
     for place, known in enumerate(table):
         matches = operators.apply(cx, operator.eq, key, adopt(cx, known))
@@ -131,25 +134,16 @@ def _part(cx: Tracer, array: ArrayValue, indices: Sequence[Object], name: str) -
     return part
 
 
-def _out_of_range(name: str) -> nodes.Failure:
-    return nodes.Failure(
-        IndexError, f"index {{0}} is out of range for `{escaped(name)}` of length {{1}}"
-    )
-
-
 def _item_of_sequence(cx: Tracer, items: Sequence[Object], index: Object, name: str) -> Object:
     position = as_index(cx, index, f"an index of `{name}`")
     known = known_length(position)
     if known is not None or not items:
         if known is None or not -len(items) <= known < len(items):
-            cx.fail(_out_of_range(name), position, i64(len(items)))
+            cx.fail(containers.out_of_range(name), position, i64(len(items)))
         return items[known]
     if not all(isinstance(item, Number) for item in items):
-        loops = [cx.counters.get(origin) for origin in cx.origins(position)]
-        if all(loops):
-            cx.assumptions.unrolled.update(loop for loop in loops if loop)
-            raise Restart
-    position = build.index(position, i64(len(items)), _out_of_range(name))
+        cx.unroll_for(position)
+    position = build.index(position, i64(len(items)), containers.out_of_range(name))
     return merging.choose_among(cx, position, items)
 
 

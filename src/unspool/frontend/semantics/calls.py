@@ -8,15 +8,19 @@ import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType, MethodType
 
+import numpy as np
+
 from unspool.errors import CompileError
 from unspool.frontend import library
 from unspool.frontend.flow.merging import choose_among
+from unspool.frontend.library.operands import UnknownAxis
 from unspool.frontend.library.registry import Entry
-from unspool.frontend.semantics import custom, operators, structs
+from unspool.frontend.semantics import containers, custom, operators, structs
 from unspool.frontend.semantics.inlining import arguments_of, inline
 from unspool.frontend.semantics.intrinsics import INTRINSICS
 from unspool.frontend.semantics.iteration import Items, Range, listed
 from unspool.frontend.symbolic.context import ArgumentError
+from unspool.frontend.symbolic.indexing import as_index
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Bound,
@@ -27,6 +31,7 @@ from unspool.frontend.symbolic.values import (
     OneOf,
     Shared,
     Struct,
+    integer,
     kind_of,
     known_length,
 )
@@ -34,10 +39,12 @@ from unspool.frontend.variables import objects
 from unspool.frontend.variables.captures import adopt
 from unspool.frontend.variables.reductions import combine
 from unspool.frontend.variables.state import Closure, Tracer
-from unspool.ir import ops
+from unspool.ir import build, ops
+from unspool.ir.nodes import Failure
 from unspool.ir.types import I64
 from unspool.language import RULE_ATTRIBUTE
 
+_STORES_ITS_ARGUMENTS = (structs.initialise, structs.replaced, containers.appended)
 _OPERATORS = frozenset(operators.FUNCTIONS.values())
 _PROTOCOLS: Mapping[Hashable, str] = {abs: "__abs__", float: "__float__", int: "__int__"}
 _NUMERICAL_PACKAGES = {"numpy", "scipy", "torch", "jax", "pandas"}
@@ -122,7 +129,7 @@ def _call_intrinsic(
     except TypeError as mismatch:
         hint = "check its arguments against Python's documentation"
         raise cx.error(f"compiled code cannot call {name} like this: {mismatch}", hint) from None
-    passes_on = implementation in (structs.initialise, structs.replaced)
+    passes_on = implementation in _STORES_ITS_ARGUMENTS
     things = args if passes_on else [objects.all_ready(cx, thing) for thing in args]
     return adopt(cx, implementation(cx, *things, **kwargs))
 
@@ -147,6 +154,11 @@ def _call_library(
         return adopt(cx, entry(cx, *things, **options))
     except ArgumentError:
         raise
+    except UnknownAxis as unknown:
+        if not unknown.rank or sum(t is unknown.given for t in (*things, *options.values())) != 1:
+            cx.unroll_for(as_index(cx, unknown.given))
+            raise
+        return _along_each_axis(cx, entry, things, options, unknown)
     except CompileError as error:
         reason, hint = str(error).partition("\n")[0], str(error).partition("\nhint: ")[2]
         for thing in things[:1]:
@@ -155,6 +167,27 @@ def _call_library(
             if misfit and isinstance(blame, ArgumentError):
                 raise blame from None
         raise
+
+
+def _along_each_axis(
+    cx: Tracer,
+    entry: Entry,
+    args: Sequence[Object],
+    kwargs: Mapping[str, Object],
+    unknown: UnknownAxis,
+) -> Object:
+    def along(axis: int) -> Object:
+        def settled(thing: Object) -> Object:
+            return integer(axis) if thing is unknown.given else thing
+
+        options = {name: settled(thing) for name, thing in kwargs.items()}
+        return call(cx, entry, [*map(settled, args)], options)
+
+    failure = Failure(
+        np.exceptions.AxisError, "axis {0} is out of bounds for an array of dimension {1}"
+    )
+    position = build.index(as_index(cx, unknown.given), build.i64(unknown.rank), failure)
+    return choose_among(cx, position, range(unknown.rank), along)
 
 
 def _is_math_on_array(function: Object, thing: Object) -> bool:

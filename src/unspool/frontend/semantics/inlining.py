@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import FunctionType
 
 from unspool.frontend.flow import merging, paths
@@ -53,7 +53,7 @@ def inline(
     given = _bind(cx, name, node.args, args, kwargs, default)
     variables = {key: objects.storable(cx, thing) for key, thing in given.items()}
     known = (callee, len(cx.rules), *map(_known_part, variables.values()))
-    _refuse_recursion(cx, name, node, known)
+    _refuse_recursion(cx, name, node, known, variables.values())
     cx.calls += not is_internal(function)
     cx.active.append((node, known))
     try:
@@ -157,10 +157,15 @@ def _known_part(thing: Object) -> Hashable:
     return (id(thing.function), _known_part(thing.args)) if isinstance(thing, Bound) else id(thing)
 
 
-def _refuse_recursion(cx: Tracer, name: str, node: Definition, known: object) -> None:
+def _refuse_recursion(
+    cx: Tracer, name: str, node: Definition, known: object, given: Iterable[Object]
+) -> None:
     """A function may call itself while something that is known makes progress."""
     earlier = [facts for active, facts in cx.active if active is node]
     if known in earlier or len(earlier) >= _MOST_RECURSIVE:
+        for thing in given:
+            if isinstance(thing, Number) and thing.type.is_integer:
+                cx.unroll_for(thing.value, _MOST_RECURSIVE)
         raise cx.error(
             f"`{name}` calls itself, and compiled code has no recursion of unknown depth",
             "write it as a `for` or `while` loop, with an array for a stack if it needs one",

@@ -22,6 +22,7 @@ from unspool.frontend.symbolic.values import (
     Object,
     OneOf,
     Struct,
+    Text,
     integer,
     kind_of,
 )
@@ -52,7 +53,7 @@ def _type(cx: Tracer, thing: Object, /) -> type:
         raise cx.error(f"the type of {kind_of(thing)} is not known", "test it in each branch")
     if isinstance(thing, Closure | Bound | Intrinsic):
         return type(_type)
-    for kind, cls in ((ArrayValue, np.ndarray), (iteration.Range, range), (text.Text, str)):
+    for kind, cls in ((ArrayValue, np.ndarray), (iteration.Range, range), (Text, str)):
         if isinstance(thing, kind):
             return cls
     return thing.cls if isinstance(thing, Struct) else type(thing)
@@ -83,7 +84,7 @@ def _getattr(cx: Tracer, thing: Object, name: Object, /, *default: Object) -> Ob
 def _print(
     cx: Tracer, *things: Object, sep: Object = " ", end: Object = "\n", flush: Object = False
 ) -> None:
-    text.write(cx, text.Text(((text.joined(things, sep), ""), (end, ""))))
+    text.write(cx, Text(((text.joined(things, sep), ""), (end, ""))))
 
 
 def _sequence(cls: type, cx: Tracer, iterable: Object = (), /) -> Object:
@@ -162,7 +163,7 @@ INTRINSICS: Mapping[Hashable, Callable[..., Object]] = {
     getattr: _getattr,
     super: _super,
     print: _print,
-    str: lambda cx, thing, /: text.Text(((thing, ""),)),
+    str: lambda cx, thing, /: Text(((thing, ""),)),
     copy.copy: _copy,
     object.__setattr__: _set_field,
     dataclasses.replace: structs.replaced,

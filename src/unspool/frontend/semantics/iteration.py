@@ -12,6 +12,7 @@ import numpy as np
 
 from unspool.frontend import library
 from unspool.frontend.semantics import structs
+from unspool.frontend.symbolic.context import MOST_UNROLLED
 from unspool.frontend.symbolic.indexing import as_index, steps
 from unspool.frontend.symbolic.linear import difference
 from unspool.frontend.symbolic.values import (
@@ -30,8 +31,6 @@ from unspool.frontend.variables.state import Tracer
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import i64
 from unspool.ir.core import FALSE, Const, Value
-
-MOST_UNROLLED = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +121,7 @@ def listed(cx: Tracer, thing: Object) -> list[Object]:
     cx.specialise([items.count], MOST_UNROLLED if items.most is not None else 16)
     count = known_length(items.count)
     if count is None or count > max(MOST_UNROLLED, items.most or 0):
+        cx.unroll_for(items.count)
         limit = "known while compiling" if count is None else f"at most {MOST_UNROLLED}"
         hint = "use an array: write `np.array([... for ...])`, or fill one in a `for` loop"
         raise cx.error(f"the number of items in a list or a tuple must be {limit}", hint)

@@ -14,7 +14,7 @@ from unspool.frontend import library
 from unspool.frontend.flow.merging import for_each_option
 from unspool.frontend.semantics import structs
 from unspool.frontend.semantics.iteration import Range, as_sequence
-from unspool.frontend.semantics.text import Text, percent_formatted
+from unspool.frontend.semantics.text import percent_formatted
 from unspool.frontend.symbolic.indexing import as_index
 from unspool.frontend.symbolic.values import (
     ANYTHING,
@@ -26,6 +26,7 @@ from unspool.frontend.symbolic.values import (
     OneOf,
     Shared,
     Struct,
+    Text,
     kind_of,
 )
 from unspool.frontend.symbolic.views import View

@@ -6,7 +6,6 @@ import itertools
 import re
 import string
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.indexing import escaped
@@ -18,18 +17,12 @@ from unspool.frontend.symbolic.values import (
     Object,
     OneOf,
     Struct,
+    Text,
     kind_of,
 )
 from unspool.frontend.symbolic.views import View
 from unspool.ir import build, nodes
 from unspool.ir.core import Value, emit
-
-
-@dataclass(frozen=True, eq=False)
-class Text(Composite):
-    """Literal strings, and objects with the format to show each in."""
-
-    pieces: tuple[str | tuple[Object, str], ...]
 
 
 def joined(things: Iterable[Object], separator: str) -> Text:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ from unspool.ir.core import Const, Op, Value, collect, const, emit_all
 from unspool.ir.types import BOOL, I64, U64, Scalar
 
 SHORT = 4  # The greatest length that is compiled in merely because that is faster.
+MOST_UNROLLED = 256
 
 
 class ArgumentError(CompileError, TypeError):
@@ -56,6 +58,7 @@ class Context(ABC):
         self.assumed_apart: list[tuple[Site, Value, Value]] = []
         self.passed: list[tuple[str, Object]] = []  # The arguments and their parts.
         self.current_kernel: Kernel | None = None
+        self.counters: dict[Value, tuple[ast.For, Value]] = {}  # With their loops' trips.
 
     @abstractmethod
     def call(self, function: Object, /, *args: Object, **kwargs: Object) -> Object:
@@ -202,6 +205,24 @@ class Context(ABC):
                     wanted.update({axis[:2]: axis[2] for axis in axes if axis is not None})
         if wanted:
             self.assumptions.lengths.update(wanted)
+            raise Restart
+
+    def unroll_for(self, value: Value, most: int = MOST_UNROLLED) -> None:
+        """Start again, if to unroll loops of up to `most` trips would make `value` a literal."""
+        loops, pending = set(), [value]
+        while pending:
+            for origin in self.origins(pending.pop()):
+                if (
+                    origin in self.counters
+                    and (known_length(self.counters[origin][1]) or 0) <= most
+                ):
+                    loop, trips = self.counters[origin]
+                    loops.add(loop)
+                    pending.append(trips)
+                elif not isinstance(origin, Const):
+                    return
+        if not loops <= self.assumptions.unrolled:
+            self.assumptions.unrolled |= loops
             raise Restart
 
     def overlaps(self, a: View, b: View) -> bool:

@@ -171,6 +171,13 @@ class Composite:
 
 
 @dataclass(frozen=True, eq=False)
+class Text(Composite):
+    """Literal strings, and objects with the format to show each in."""
+
+    pieces: tuple[str | tuple[Object, str], ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Intrinsic:
     """A callable of the compiler's own: `implementation(context, *args, **kwargs)`."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
+from unspool.frontend.syntax import ownership
 from unspool.frontend.syntax.source import Definition
 
 Names: TypeAlias = frozenset[str]
@@ -100,6 +101,13 @@ class Scope:
         self.loops: dict[LoopNode, LoopFacts] = {}
         self._exposed: dict[LoopNode, Names] = {}
         self._block(self.body, _NONE, _Exits(), record=True)
+        self._owned = dict.fromkeys(parameters(node.args), False)
+
+    def owns(self, name: str) -> bool:
+        """Whether only this name can see a change to its list or dict."""
+        if name not in self._owned:
+            self._owned[name] = name in self.locals and ownership.owns(self.body, name)
+        return self._owned[name]
 
     def _block(self, block: Sequence[ast.stmt], live: Names, exits: _Exits, record: bool) -> Names:
         for statement in reversed(block):

@@ -17,6 +17,7 @@ from unspool.frontend.symbolic.values import (
     Object,
     OneOf,
     Shared,
+    Text,
     kind_of,
 )
 from unspool.frontend.variables.reductions import not_a_reduction
@@ -96,6 +97,11 @@ def constant(cx: Tracer, thing: Object, what: str) -> Hashable:
     """The Python value of something that must be known while compiling."""
     if isinstance(thing, tuple):
         return tuple(constant(cx, item, what) for item in thing)
+    if isinstance(thing, Text):
+        pieces = [(piece, "") if isinstance(piece, str) else piece for piece in thing.pieces]
+        return "".join(format(constant(cx, part, what), spec) for part, spec in pieces)
+    if isinstance(thing, Number):
+        cx.unroll_for(thing.value)
     value: Hashable = thing.known if isinstance(thing, Number) else thing
     unknown = isinstance(thing, Number) and value is None
     if unknown or isinstance(thing, ArrayValue | Composite | OneOf | list | dict):

@@ -144,7 +144,6 @@ class Tracer(Context):
         self.active: list[tuple[Definition, object]] = []  # Calls, and what they know.
         self.rules: list[Object] = []  # The helpers whose custom gradients are being traced.
         self.loops: list[int] = []  # When each loop in progress began.
-        self.counters: dict[Value, ast.For] = {}  # Of the loops that could be unrolled.
         self.parallels: dict[Value, Value] = {}
         self.assignments: dict[tuple[Key, int], tuple[Object, Location]] = {}
         self.steps = self.calls = 0  # The size of the program so far.

@@ -1,0 +1,54 @@
+"""Changed copies of lists and dicts, for the names that own theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from unspool.frontend.flow import merging
+from unspool.frontend.semantics.iteration import listed
+from unspool.frontend.symbolic.indexing import as_index, escaped
+from unspool.frontend.symbolic.values import Number, Object
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.state import Tracer
+from unspool.ir import build, nodes, ops
+
+
+def out_of_range(name: str) -> nodes.Failure:
+    return nodes.Failure(
+        IndexError, f"index {{0}} is out of range for `{escaped(name)}` of length {{1}}"
+    )
+
+
+def with_item(cx: Tracer, container: Object, index: Object, thing: Object, name: str) -> Object:
+    thing = objects.storable(cx, thing)
+    if isinstance(container, dict):
+        return container | {objects.constant(cx, index, f"a key of `{name}`"): thing}
+    position = as_index(cx, index, f"an index of `{name}`")
+    if not all(isinstance(item, Number) for item in (thing, *container)):
+        cx.unroll_for(position)
+    position = build.index(position, build.i64(len(container)), out_of_range(name))
+
+    def item(place: int, old: Object) -> Object:
+        return merging.choose(cx, ops.eq(position, place), lambda: thing, lambda: old)
+
+    return [item(place, old) for place, old in enumerate(container)]
+
+
+def appended(cx: Tracer, items: list[Object], item: Object, /) -> Object:
+    return [*items, objects.storable(cx, item)]
+
+
+def extended(cx: Tracer, items: list[Object], more: Object, /) -> Object:
+    return [*items, *map(partial(objects.storable, cx), listed(cx, more))]
+
+
+def _updated(cx: Tracer, table: dict[Object, Object], /, *more: Object, **named: Object) -> Object:
+    return table | cx.call(dict, *more, **named)
+
+
+METHODS: Mapping[tuple[type, str], Callable[..., Object]] = {
+    (list, "append"): appended,
+    (list, "extend"): extended,
+    (dict, "update"): _updated,
+}
