@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-from unspool import jit  # noqa: E402
+from unspool import jit, parallel  # noqa: E402
 from unspool.torch import function  # noqa: E402
 
 same = torch.testing.assert_close
@@ -249,3 +249,23 @@ def test_a_write_by_a_plain_compiled_function_is_noticed_by_autograd():
     jit(fill)(np.ones(4), weights)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("run", [lambda f: f, in_one_graph], ids=["eager", "compiled"])
+def test_a_tensor_without_axes_can_be_written_by_index(run):
+    @function
+    def accumulate(x, gain, total):
+        for i in parallel(len(x)):
+            total[()] += gain * x[i] ** 2
+
+    def loss(x, gain):
+        total = torch.ones((), dtype=torch.float64)
+        accumulate(x, gain, total)
+        return total
+
+    x, gain = random(4), random()
+    losses = run(loss)(x, gain), 1 + gain * x.square().sum()
+    same(*losses)
+    same(*(torch.autograd.grad(value, (x, gain)) for value in losses))
+    with torch.no_grad():
+        same(loss(x, gain), losses[1])

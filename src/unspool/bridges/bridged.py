@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 from unspool.api.compiled import Compiled, derive
 from unspool.api.pickling import Wrapper
 from unspool.bridges.operations import Kernel
-from unspool.ir.types import Scalar
+from unspool.errors import CompileError
+from unspool.ir.types import Array, Scalar
 from unspool.runtime.dispatch import remember
 from unspool.structure import Leaf
 
@@ -49,9 +50,22 @@ class Bridged(Wrapper, ABC):
         for kernel in self._known.get(key, ()):
             if (given := kernel.complete(call.leaves)) is not None:
                 return kernel, given
-        kernel = Kernel(dispatcher.recipe, call, self.shows_writes)
+        try:
+            kernel = Kernel(dispatcher.recipe, call, self.shows_writes)
+        except (CompileError, TypeError):
+            # The function may need an array without axes as an array, as `total[()] += v` does.
+            call = dispatcher.flattened(self._compiled._bound + args, kwargs, self._as_array)
+            if tuple(call.structures.values()) == key:
+                raise
+            kernel = Kernel(dispatcher.recipe, call, self.shows_writes)
         remember(self._known, key, kernel)
         return kernel, kernel.first_arguments(call)
+
+    def _as_array(self, value: Any, precision: Scalar, path: str) -> Leaf | None:
+        leaf = self.classify(value, precision, path)
+        if leaf is None or leaf.weak or isinstance(leaf.type, Array):
+            return leaf
+        return Leaf(Array(leaf.type, ()))
 
     @property
     def __unspool_inline__(self) -> Callable[..., Any] | None:
