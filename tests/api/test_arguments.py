@@ -313,4 +313,5 @@ def test_a_wrapper_keeps_its_own_parameters():
 
 def test_numpy_s_functions_can_be_differentiated_as_they_are():
     assert grad(np.tanh)(0.0) == 1
+    assert_array_equal(jit(np.clip)(CLEAN, 2.0, 3.0), np.clip(CLEAN, 2, 3))
     assert_array_equal(grad(np.sum)(CLEAN), np.ones_like(CLEAN))

@@ -30,10 +30,11 @@ def as_called(function: Callable[..., Any]) -> Callable[..., Any]:
         if any(parameter.kind in _VARIADIC for parameter in signature.parameters.values()):
             return function
     elif str(getattr(function, "__module__", "")).partition(".")[0] == "numpy":
-        # NumPy's options have defaults that only NumPy understands.
+        # NumPy's options have defaults that only NumPy understands, so pass on just those given.
         every = inspect.signature(function).parameters.values()
-        required = (p for p in every if p.default is p.empty and p.kind not in _VARIADIC)
-        signature = inspect.Signature(list(required))
+        required = (p for p in every if p.default is p.empty and p.kind < _VARIADIC[0])
+        others = map(_Parameter, ("others", "options"), _VARIADIC)
+        signature = inspect.Signature([*required, *others])
     else:
         return function
     stand_in = functools.update_wrapper(functools.partial(function), function, updated=())
