@@ -58,7 +58,7 @@ def each_axis_in_turn(x, n):
 def axis_known_only_at_run_time(x, n):
     for step in range(n):
         x = np.roll(x, step, step % 2).cumsum(axis=-1 - step % 2)
-    return x.sum(n - 3), np.roll(x, 1, n - 4), np.flip(x, n - 2)
+    return x.sum(n - 3), np.roll(x, 1, n - 4), np.sort(x, n - 3)
 
 
 @program

@@ -383,6 +383,9 @@ def _conflict(join: Join, arrivals: Sequence[Arrival]) -> Invalid:
     if len(kinds) > 1 and all(isinstance(arrival.thing, list) for arrival in arrivals):
         reason = f"{subject} is a list whose length would depend on run-time values"
         hint = "make an array with `np.zeros`, fill it by index, and count its items in a variable"
+    elif all(isinstance(arrival.thing, dict) for arrival in arrivals):
+        reason = f"{subject} is a dict whose keys would depend on run-time values"
+        hint = "give it all its keys, in one order, before the branch or the loop"
     elif len(kinds) > 1:
         reason = f"{subject} is {' on one path and '.join(list(kinds)[:2])} on another"
         hint = "give it one kind of value on every path (start a sum of arrays from `np.zeros`)"

@@ -66,7 +66,8 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
 def _sort(a: Any, axis: Any = -1) -> Any:
     if axis is None:
         return _sort(np.ravel(a))
-    return _take_along_axis(np.asarray(a), _argsort(a, axis), axis)
+    rows = np.moveaxis(a, axis, -1)
+    return np.moveaxis(_take_along_axis(rows, _argsort(rows)), -1, axis)
 
 
 @composes(method="sort")

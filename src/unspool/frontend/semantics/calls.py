@@ -8,8 +8,6 @@ import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType, MethodType
 
-import numpy as np
-
 from unspool.errors import CompileError
 from unspool.frontend import library
 from unspool.frontend.flow.merging import choose_among
@@ -183,9 +181,7 @@ def _along_each_axis(
         options = {name: settled(thing) for name, thing in kwargs.items()}
         return call(cx, entry, [*map(settled, args)], options)
 
-    failure = Failure(
-        np.exceptions.AxisError, "axis {0} is out of bounds for an array of dimension {1}"
-    )
+    failure = Failure(IndexError, "axis {0} is out of bounds for an array of dimension {1}")
     position = build.index(as_index(cx, unknown.given), build.i64(unknown.rank), failure)
     return choose_among(cx, position, range(unknown.rank), along)
 
