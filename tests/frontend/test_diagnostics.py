@@ -257,6 +257,29 @@ def number_is_indexed(x, out, idx, n):
     return n[0]  # here
 
 
+@raises(TypeError, "the argument `x`", "1 axis", "`x.shape`")
+def length_of_a_missing_axis(x, out, idx, n):
+    return x.shape[1]  # here
+
+
+@raises(TypeError, "the argument `x`", "axis 1 is out of bounds")
+def sum_along_a_missing_axis(x, out, idx, n):
+    return x.sum(axis=1)  # here
+
+
+@raises(TypeError, "the argument `n` is an int", "`@`")
+def product_with_a_number(x, out, idx, n):
+    return x @ n  # here
+
+
+@raises(CompileError, "array of bool", "integers")
+def flags_are_added_to(x, out, idx, n):
+    seen = np.zeros(n, np.bool_)
+    for i in parallel(n):
+        seen[idx[i]] += x[i] > 0  # here
+    return seen
+
+
 @raises(ValueError, "5 values into 3 names")
 def row_is_unpacked_into_too_few(x, out, idx, n):
     a, b, c = x  # here
@@ -350,6 +373,14 @@ def test_a_mistake_is_explained(function, kind, phrases):
 def scatter_without_repeats(x, out, idx, n):
     for i in parallel(n):
         out[idx[i]] = x[i]
+
+
+@LEGAL.append
+def an_iteration_adds_to_its_own_flags(x, out, idx, n):
+    for i in parallel(n):
+        seen = np.zeros(n, np.bool_)
+        seen[idx[i]] += x[i] > 0
+        out[i] = seen.sum()
 
 
 @LEGAL.append

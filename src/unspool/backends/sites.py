@@ -21,7 +21,7 @@ def _name(kind: type[BaseException]) -> str:
 
 def raisable(function: Function) -> dict[str, type[BaseException]]:
     """The exception classes that `function` names. Manifests hold only their names."""
-    checks = (op for op in walk(function.body.ops) if isinstance(op, nodes.Check))
+    checks = (op for op in walk(function.body.ops) if isinstance(op, nodes.Check | nodes.Index))
     return {_name(op.failure.kind): op.failure.kind for op in checks}
 
 

@@ -35,7 +35,7 @@ def assign(cx: Context, target: View, value: Object) -> None:
 
 def update(cx: Context, target: View, python: Binary, value: Object) -> None:
     operand = as_operand(cx, value)
-    if is_accumulation(python, target.element):
+    if is_accumulation(cx, python, target):
         _write(cx, target, increment(cx, operand, python, target.element), target.add_to)
     elif python not in OPERATORS:
         assign(cx, target, FUNCTIONS[python](cx, target, operand))
@@ -45,9 +45,14 @@ def update(cx: Context, target: View, python: Binary, value: Object) -> None:
         assign(cx, target, elementwise(cx, OPERATORS[python], target, operand))
 
 
-def is_accumulation(python: Binary | None, element: Scalar) -> bool:
+def is_accumulation(cx: Context, python: Binary | None, target: View) -> bool:
     """Whether an update needs no read, so that parallel iterations can share its target."""
-    return python in (operator.add, operator.sub) and element is not BOOL
+    if python is operator.add and target.element is BOOL and cx.is_shared(target):
+        raise cx.error(
+            "iterations of a parallel loop cannot add to an array of bool that they share",
+            "count in an array of integers, or use `|=` if no other iteration touches the element",
+        )
+    return python in (operator.add, operator.sub) and target.element is not BOOL
 
 
 def increment(cx: Context, operand: Operand, python: Binary, element: Scalar) -> ArrayValue:

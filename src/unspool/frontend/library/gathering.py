@@ -165,7 +165,7 @@ def scatter(
     if len(indices) == 1 and _is_mask(indices[0]) and isinstance(operand, Number):
         return _write_masked(cx, view, as_array(cx, indices[0]), operand, python)
     chosen = _select(cx, view, indices, name, writing=True)
-    if python is not None and cx.in_kernel and is_accumulation(python, view.element):
+    if python is not None and cx.in_kernel and is_accumulation(cx, python, view):
         return _add_once(cx, chosen, increment(cx, operand, python, view.element))
     if python is not None:
         operand = elementwise(cx, _operator(cx, python), chosen.lazy(), operand)
@@ -238,7 +238,7 @@ def _unbuffered(ufunc: np.ufunc, cx: Context, a: Object, indices: Object, b: Obj
         raise cx.error("`at` needs an array of indices", "use an operator such as `+=` on a slice")
     chosen = _select(cx, view, entries, "a", writing=True)
     python = next((entry.python for entry in OPERATORS.values() if entry.ufunc is ufunc), None)
-    if python is not None and is_accumulation(python, view.element):
+    if python is not None and is_accumulation(cx, python, view):
         terms = _prepared(cx, chosen, increment(cx, as_operand(cx, b), python, view.element))
         cx.each(chosen.shape, lambda at: chosen.view.add_to(chosen.locate(at), terms.at(at)))
         return

@@ -87,6 +87,10 @@ def as_literal(cx: Context, thing: Object, what: str) -> int:
     return known
 
 
+class MissingAxis(CompileError):
+    """The array has fewer axes than the call needs."""
+
+
 class UnknownAxis(CompileError):
     """The caller may still branch to a call for each axis that `given` can be."""
 
@@ -105,7 +109,8 @@ def as_axis(cx: Context, thing: Object, rank: int) -> int:
     axis = as_literal(cx, thing, "an axis")
     if not -rank <= axis < rank:
         hint = "axes count from 0, or back from -1"
-        raise cx.error(f"axis {axis} is out of bounds for an array of dimension {rank}", hint)
+        reason = f"axis {axis} is out of bounds for an array of dimension {rank}"
+        raise MissingAxis(reason, cx.location, hint=hint)
     return axis % rank
 
 

@@ -93,7 +93,7 @@ def _names(prefix: str, count: int) -> list[str]:
 def matmul(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object:
     a, b = as_rows(cx, x1), as_rows(cx, x2)
     if not (a.rank and b.rank):
-        raise cx.error("`@` is not defined for a number", "use `*` to scale")
+        raise cx.misuse(x2 if a.rank else x1, "`@` is not defined for a number", "use `*` to scale")
     batch = broadcast_shape(cx, a.shape[:-2], b.shape[:-2])
     outer = _names("batch", len(batch))
     rows, columns = ["row"] * (a.rank > 1), ["column"] * (b.rank > 1)
@@ -127,7 +127,7 @@ def _vecdot(cx: Context, x1: Object, x2: Object, /) -> Object:
     batch = broadcast_shape(cx, a.shape[:-1], b.shape[:-1])
     outer = _names("batch", len(batch))
     if not (a.rank and b.rank):
-        raise cx.error("`np.vecdot` is not defined for a number", "use `*` to scale")
+        raise cx.misuse(x2 if a.rank else x1, "`np.vecdot` needs vectors", "use `*` to scale")
     operands = [spread(cx, x, batch + x.shape[-1:]) for x in (a, b)]
     return _contract(cx, operands, [[*outer, "k"]] * 2, outer)
 

@@ -7,6 +7,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import FunctionType, ModuleType
 
 import numpy as np
@@ -16,7 +17,7 @@ from unspool.frontend.flow import merging
 from unspool.frontend.library import layouts
 from unspool.frontend.library.shapes import rearranged
 from unspool.frontend.semantics import containers, operators, structs, text
-from unspool.frontend.semantics.iteration import Range, as_sequence
+from unspool.frontend.semantics.iteration import Range, as_sequence, measured
 from unspool.frontend.symbolic.indexing import as_index, escaped, selection, slice_of, subscript
 from unspool.frontend.symbolic.values import (
     ArrayValue,
@@ -139,7 +140,11 @@ def _item_of_sequence(cx: Tracer, items: Sequence[Object], index: Object, name: 
     known = known_length(position)
     if known is not None or not items:
         if known is None or not -len(items) <= known < len(items):
-            cx.fail(containers.out_of_range(name), position, i64(len(items)))
+            failure = containers.out_of_range(name)
+            if (array := measured(cx, items)) is not items:
+                message = f"{escaped(cx.blame(array) or '')}: {failure.message}"
+                failure = replace(failure, kind=TypeError, message=message)
+            cx.fail(failure, position, i64(len(items)))
         return items[known]
     if not all(isinstance(item, Number) for item in items):
         cx.unroll_for(position)
@@ -245,7 +250,7 @@ def get_attribute(cx: Tracer, owner: Object, name: str) -> Object:
         return objects.bound(cx, cx.captures.attribute(owner, name), name)
     if isinstance(owner, _PLAIN) and hasattr(owner, name):
         return adopt(cx, getattr(owner, name))
-    if isinstance(owner, list | dict):
+    if isinstance(owner, list | dict) and hasattr(owner, name):
         raise cx.error(f"compiled code cannot use `.{name}` of {kind_of(owner)}", _instead(owner))
     subject = f"`{owner.__name__}`" if is_namespace else kind_of(owner)
     reason = f"{subject} has no attribute `{name}` in compiled code"

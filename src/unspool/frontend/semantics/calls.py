@@ -11,7 +11,7 @@ from types import FunctionType, MethodType
 from unspool.errors import CompileError
 from unspool.frontend import library
 from unspool.frontend.flow.merging import choose_among
-from unspool.frontend.library.operands import UnknownAxis
+from unspool.frontend.library.operands import MissingAxis, UnknownAxis
 from unspool.frontend.library.registry import Entry
 from unspool.frontend.semantics import containers, custom, operators, structs
 from unspool.frontend.semantics.inlining import arguments_of, inline
@@ -162,7 +162,7 @@ def _call_library(
         for thing in things[:1]:
             blame = cx.misuse(thing, reason, hint or "pass a number or an array")
             misfit = isinstance(thing, str | Struct | dict) or _is_math_on_array(function, thing)
-            if misfit and isinstance(blame, ArgumentError):
+            if (misfit or isinstance(error, MissingAxis)) and isinstance(blame, ArgumentError):
                 raise blame from None
         raise
 

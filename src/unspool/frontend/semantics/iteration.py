@@ -133,13 +133,13 @@ def unpacked(cx: Tracer, thing: Object, wanted: int) -> list[Object]:
     count = known_length(items.count)
     if count is not None and max(count, 0) != wanted:
         reason = f"cannot unpack {count} values into {wanted} names"
-        raise cx.misuse(_measured(cx, thing), reason, "give one name for each value")
+        raise cx.misuse(measured(cx, thing), reason, "give one name for each value")
     failure = nodes.Failure(ValueError, f"cannot unpack {{0}} values into {wanted} names")
     build.check(ops.eq(ops.maximum(items.count, 0), wanted), failure, items.count)
     return [items.at(i64(k)) for k in range(wanted)]
 
 
-def _measured(cx: Tracer, thing: Object) -> Object:
+def measured(cx: Tracer, thing: Object) -> Object:
     """The argument whose `.shape` is `thing`, if there is one, and otherwise `thing`."""
     arrays = (array for _, array in cx.passed if isinstance(array, View))
     is_tuple = isinstance(thing, tuple)

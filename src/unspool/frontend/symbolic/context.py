@@ -75,21 +75,19 @@ class Context(ABC):
 
     def misuse(self, thing: Object, reason: str, hint: str | None = None) -> CompileError:
         """The error for `thing` being of the wrong kind, which is the caller's if it passed it."""
-        found = self._argument_behind(thing)
-        if found is None:
-            return self.error(reason, hint)
-        blame = f"the argument `{found[0]}` is {kind_of(found[1])}, which this line cannot use"
-        return ArgumentError(f"{blame}: {reason}", self.location, hint=hint)
+        if blame := self.blame(thing):
+            return ArgumentError(f"{blame}: {reason}", self.location, hint=hint)
+        return self.error(reason, hint)
 
-    def _argument_behind(self, thing: Object) -> tuple[str, Object] | None:
-        """The argument that `thing` is, or is an element of, or takes its axes from."""
+    def blame(self, thing: Object) -> str | None:
+        """Words for the argument that `thing` is, or is an element of, or takes its axes from."""
         op = self.definitions.get(thing.value) if isinstance(thing, Number) else None
         base = op.array if isinstance(op, nodes.Load) else None
         if isinstance(thing, ArrayValue) and thing.reads:
             base = max(thing.reads, key=lambda view: view.rank).places[0].base
         for name, passed in self.passed:
             if passed is thing or (isinstance(passed, View) and passed.places[0].base is base):
-                return name, passed
+                return f"the argument `{name}` is {kind_of(passed)}, which this line cannot use"
         return None
 
     def literal(self, number: bool | int | float) -> Number:
@@ -234,6 +232,12 @@ class Context(ABC):
             return True
         self.assumed_apart += [(self.site, p, q) for p, q in pairs]
         return False
+
+    def is_shared(self, view: View) -> bool:
+        """Whether the iterations of the parallel loop around here can all reach it."""
+        made = (self.definitions.get(self.underlying(place.base)) for place in view.places)
+        local = (isinstance(op, nodes.Alloc) and op.result not in self.on_host for op in made)
+        return self.in_kernel and not all(local)
 
     def underlying(self, base: Value) -> Value:
         op = self.definitions.get(base)
