@@ -23,6 +23,7 @@ from workloads import WORKLOADS
 
 PEERS = ("enzyme", "jax", "drjit", "quadrants", "warp")
 TOLERANCE = 5e-3
+ROUNDS = 5
 THREADED = ("bilateral", "recurrence", "nbody")
 
 
@@ -54,6 +55,13 @@ class Session:
         """Runs of one workload share a cache, so only the first is cold."""
         cache = str(self.caches / f"{tool}-{name}")
         return isolated(probes.workload, tool, name, scale, cache=cache, threads=threads)
+
+    def ratios(self, name, above, below):
+        """Of time and of memory between two settings. They take turns, so that drift cancels."""
+        pairs = [(self.own(name, **above), self.own(name, **below)) for _ in range(ROUNDS)]
+        return [
+            statistics.median(a[key] / b[key] for a, b in pairs) for key in ("seconds", "growth")
+        ]
 
     def cell(self, tool, name):
         """One tool's figures for one workload, measured once; None if it has no right result."""
@@ -108,8 +116,7 @@ class Session:
         """The gain from a second thread, and what the workers use when there is no work."""
         for name in (name for name in self.names if name in THREADED):
             self.ours(name)
-            one, two = (self.own(name, threads=count)["seconds"] for count in (1, 2))
-            targets.THREADS.record(name, one / two)
+            targets.THREADS.record(name, self.ratios(name, {"threads": 1}, {"threads": 2})[0])
         targets.IDLE.record(
             "the second after a call", isolated(probes.idle_share, "unspool")["share"]
         )
@@ -120,10 +127,10 @@ class Session:
         table = {}
         for name in self.names:
             self.ours(name)
-            small, large = self.own(name), self.own(name, scale=10)
+            time, memory = self.ratios(name, {"scale": 10}, {"scale": 1})
             table[name] = {
-                "time": targets.TIME_GROWTH.record(name, large["seconds"] / small["seconds"]),
-                "memory": targets.MEMORY_GROWTH.record(name, large["growth"] / small["growth"]),
+                "time": targets.TIME_GROWTH.record(name, time),
+                "memory": targets.MEMORY_GROWTH.record(name, memory),
             }
         return table
 
