@@ -1,5 +1,7 @@
 """Infinities that a program discards, and kinks that it smooths, reach no derivative."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -34,3 +36,16 @@ def test_the_square_of_a_magnitude_is_curved_at_zero():
         return np.sum(np.abs(x) ** 2)
 
     assert unspool.hvp(energy)(np.zeros(5), tangents=np.ones(5)).tolist() == [2] * 5
+
+
+def test_a_squared_length_has_its_second_derivative_at_zero():
+    def squares(x):
+        return np.linalg.norm(x) ** 2 + 3 * math.hypot(x[0], x[1]) ** 2
+
+    product = unspool.hvp(squares)(np.zeros(3), tangents=np.ones(3))
+    assert product.tolist() == [8, 8, 2]
+
+
+def test_the_squared_root_of_a_negative_number_is_still_nan():
+    squared = unspool.jit(lambda x: np.sqrt(x) ** 2)(np.array([-1.0, 4.0]))
+    np.testing.assert_array_equal(squared, [np.nan, 4.0])

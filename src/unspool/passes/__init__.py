@@ -38,7 +38,11 @@ from unspool.passes.memory.needless_writes import drop_unread_writes, skip_zero_
 from unspool.passes.memory.reuse import merge_writes, reuse_loads
 from unspool.passes.memory.rows import stage_rows
 from unspool.passes.scalars.branches import flatten_branches
-from unspool.passes.scalars.rounding import fuse_multiply_adds, multiply_by_inverse_roots
+from unspool.passes.scalars.rounding import (
+    cancel_squared_roots,
+    fuse_multiply_adds,
+    multiply_by_inverse_roots,
+)
 from unspool.passes.scalars.simplify import simplify
 
 __all__ = ["finish", "optimize", "strip_prints"]
@@ -62,6 +66,7 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     function = _stage(function, dissolve_small_arrays, flatten_branches, parallelize_host_loops)
     function = _stage(function, collapse_nests, fuse_parallel_loops)
     function = _stage(function, reuse_loads, hoist_invariants)
+    function = _stage(function, cancel_squared_roots)
     function = _stage(function, merge_writes, carry_fixed_addresses, multiply_by_inverse_roots)
     return _run(function, remove_dead_code)
 

@@ -1,17 +1,40 @@
-"""The two rewrites that change the last bit of a result. Neither touches a decisive value."""
+"""The rewrites that change the last bit of a result. None touches a decisive value."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 from unspool.analysis.flows import Flows
 from unspool.ir import ops
-from unspool.ir.core import Apply, Function, Op, Primitive, Value
+from unspool.ir.core import Apply, Function, Op, Primitive, Value, const
 from unspool.ir.traverse import uses, walk
 from unspool.passes.editing import edit
 
 _POSITIVE = (ops.sqrt, ops.rsqrt, ops.log, ops.log2, ops.log10, ops.pow_)  # By their domain.
+
+
+def cancel_squared_roots(function: Function) -> Function:
+    """sqrt(y) ** 2   ->   y, so that a squared length has its second derivative at 0 too."""
+    roots = _results_of(function, ops.sqrt, ops.hypot)
+    products = _results_of(function, ops.mul).values()
+    squares = {op for op in products if op.operands[0] is op.operands[1] in roots}
+    if not squares:
+        return function
+    decisive = Flows(function).decisive()
+
+    def change(op: Op) -> Sequence[Value] | None:
+        if op not in squares or op.result in decisive:
+            return None
+        root = roots[op.operands[0]]
+        if root.primitive is ops.hypot:
+            a, b = root.operands
+            return [a * a + b * b]
+        (y,) = root.operands
+        return [(y + 0.0) * ops.select(y < 0, const(y.scalar, math.nan), 1)]
+
+    return edit(function, change)
 
 
 def multiply_by_inverse_roots(function: Function) -> Function:
