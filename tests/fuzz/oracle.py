@@ -44,12 +44,15 @@ class IllConditioned(Exception):
     """The program overflows or amplifies rounding so much that no comparison means anything."""
 
 
-def expect(what, got, wanted, tolerance):
+def expect(what, got, wanted, tolerance, rerounded=None):
+    """`rerounded` works out `wanted` with other rounding, to show how far it can be trusted."""
     got, wanted = flat(got), flat(wanted)
     if got.shape != wanted.shape:
         raise Mismatch(f"{what}: {got.size} numbers, wanted {wanted.size}")
     close = abs(got - wanted) <= tolerance * abs(wanted).max(initial=1)
     if not close.all():
+        if rerounded and (close | (abs(got - wanted) < 4 * abs(flat(rerounded()) - wanted))).all():
+            raise IllConditioned
         at = np.argmin(close)
         raise Mismatch(f"{what}: number {at} is {got[at]:.12g}, wanted {wanted[at]:.12g}")
 
@@ -99,8 +102,8 @@ class Point:
             named[name] = rebuild(move, named[name], towards)
         return converted(tuple(named[name] for name in self.subject.parameters), dtype)
 
-    def python(self, step):
-        arguments = self.arguments(step)
+    def python(self, step, dtype="float64"):
+        arguments = self.arguments(step, dtype)
         try:
             return self.subject.function(*arguments), arguments
         except (OverflowError, ValueError) as error:
@@ -171,9 +174,11 @@ class Subject:
         arguments = point.arguments(dtype=trial.dtype)
         result, derivative = self.derive(trial, point, arguments)
         what = f"{label(trial)} against CPython"
+        other = "longdouble" if trial.dtype == "float64" else trial.dtype
+        again, within = functools.partial(point.python, 0, other), tolerance(trial)
         if result is not None:
-            expect(f"result of {what}", result, point.result, tolerance(trial))
-        expect(f"arguments after {what}", arguments, point.after, tolerance(trial))
+            expect(f"result of {what}", result, point.result, within, lambda: again()[0])
+        expect(f"arguments after {what}", arguments, point.after, within, lambda: again()[1])
         return flat(derivative)
 
     def check_differences(self, trial, point, derivative):
@@ -214,10 +219,16 @@ class Subject:
 
     def compare(self, trial, n):
         def at(point):
+            def nearby():
+                """The reference, with the inputs moved by a few units in their last place."""
+                step = 8 * float(np.finfo(trial.dtype).eps)
+                return self.derive(Trial(trial.mode), point, point.arguments(step))[1]
+
             got = self.run(trial, point)
             if trial.mode != "jit":
                 wanted = self.reference(trial.mode, point)
-                expect(f"{label(trial)} against the interpreter", got, wanted, tolerance(trial))
+                what = f"{label(trial)} against the interpreter"
+                expect(what, got, wanted, tolerance(trial), nearby)
 
         try:
             at(self.point(n))
