@@ -26,7 +26,6 @@ from unspool.frontend.flow import merging
 from unspool.frontend.semantics import access, containers, operators, text
 from unspool.frontend.semantics.iteration import listed, unpacked
 from unspool.frontend.symbolic.values import UNBOUND, Bound, Intrinsic, Object, kind_of
-from unspool.frontend.syntax import ownership
 from unspool.frontend.variables import names, objects
 from unspool.frontend.variables.state import Exit, Tracer
 from unspool.ir import nodes
@@ -72,7 +71,8 @@ def _is_owned(cx: Tracer, node: ast.expr) -> bool:
     """Whether `node` names a list or a dict that compiled code may change."""
     if not isinstance(node, ast.Name) or node.id not in cx.frame.scope.locals:
         return False
-    return isinstance(names.load(cx, node.id), list | dict) and cx.frame.scope.owns(node.id)
+    is_container = isinstance(names.load(cx, node.id), list | dict)
+    return is_container and cx.frame.scope.owns(node.id, containers.CHANGERS)
 
 
 def _bind_each(cx: Tracer, targets: Sequence[ast.expr], thing: Object) -> None:
@@ -112,7 +112,7 @@ def _(node: ast.Pass | ast.Global | ast.Nonlocal, cx: Tracer) -> None:
 def _(node: ast.Expr, cx: Tracer) -> None:
     match node.value:
         case ast.Call(func=ast.Attribute(ast.Name(name) as owner, method)) as call if (
-            method in ownership.CHANGERS and _is_owned(cx, owner)
+            method in containers.CHANGERS and _is_owned(cx, owner)
         ):
             container = evaluate(cx, owner)
             if change := containers.METHODS.get((type(container), method)):

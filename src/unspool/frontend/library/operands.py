@@ -100,13 +100,13 @@ class UnknownAxis(CompileError):
 
 def as_axis(cx: Context, thing: Object, rank: int) -> int:
     value = as_integer(cx, thing, "an axis")
-    if known_length(value) is None:
+    axis = known_length(value)
+    if axis is None:
         cx.unroll_for(value, most=SHORT)
         hint = "pass one axis at a time, or write them as literals"
         unknown = UnknownAxis("these axes must be known while compiling", cx.location, hint=hint)
         unknown.given, unknown.rank = thing, rank
         raise unknown
-    axis = as_literal(cx, thing, "an axis")
     if not -rank <= axis < rank:
         hint = "axes count from 0, or back from -1"
         reason = f"axis {axis} is out of bounds for an array of dimension {rank}"

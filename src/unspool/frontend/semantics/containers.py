@@ -52,3 +52,4 @@ METHODS: Mapping[tuple[type, str], Callable[..., Object]] = {
     (list, "extend"): extended,
     (dict, "update"): _updated,
 }
+CHANGERS = frozenset(name for _, name in METHODS)

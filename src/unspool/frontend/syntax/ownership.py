@@ -9,8 +9,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 
-CHANGERS = frozenset({"append", "extend", "update"})
-
 _MAKERS = frozenset({"list", "dict", "sorted"})
 _READERS = _MAKERS | {"len", "tuple", "any", "all", "enumerate", "zip", "reversed", "np", "math"}
 _LOOPS = (ast.For, ast.While)
@@ -18,12 +16,15 @@ _LOOPS = (ast.For, ast.While)
 _Parents = Mapping[ast.AST, ast.AST]
 
 
-def owns(body: Sequence[ast.stmt], name: str) -> bool:
-    """Whether `name` only ever holds containers that it made, and shares none before a change."""
+def owns(body: Sequence[ast.stmt], name: str, changers: frozenset[str]) -> bool:
+    """Whether `name` only ever holds containers that it made, and shares none before a change.
+
+    A change is an assignment to an item, an operator such as `+=`, or a method among `changers`.
+    """
     nodes = [node for statement in body for node in ast.walk(statement)]
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
     uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
-    changes = [use for use in uses if _changes(use, parents)]
+    changes = [use for use in uses if _changes(use, parents, changers)]
 
     def is_harmless(use: ast.Name) -> bool:
         around, reads = list(_around(use, parents)), _only_reads(use, parents)
@@ -46,12 +47,12 @@ def _around(node: ast.AST, parents: _Parents) -> Iterator[ast.AST]:
             yield node
 
 
-def _changes(use: ast.Name, parents: _Parents) -> bool:
+def _changes(use: ast.Name, parents: _Parents, changers: frozenset[str]) -> bool:
     match parents[use]:
         case ast.Subscript(value=value, ctx=ast.Store()) | ast.AugAssign(target=value):
             return value is use
         case ast.Attribute(attr=method):
-            return method in CHANGERS
+            return method in changers
     return False
 
 

@@ -101,13 +101,15 @@ class Scope:
         self.loops: dict[LoopNode, LoopFacts] = {}
         self._exposed: dict[LoopNode, Names] = {}
         self._block(self.body, _NONE, _Exits(), record=True)
-        self._owned = dict.fromkeys(parameters(node.args), False)
+        self._made_here = self.locals.difference(parameters(node.args))
+        self._owned: dict[tuple[str, Names], bool] = {}
 
-    def owns(self, name: str) -> bool:
+    def owns(self, name: str, changers: Names) -> bool:
         """Whether only this name can see a change to its list or dict."""
-        if name not in self._owned:
-            self._owned[name] = name in self.locals and ownership.owns(self.body, name)
-        return self._owned[name]
+        key = name, changers
+        if key not in self._owned:
+            self._owned[key] = name in self._made_here and ownership.owns(self.body, *key)
+        return self._owned[key]
 
     def _block(self, block: Sequence[ast.stmt], live: Names, exits: _Exits, record: bool) -> Names:
         for statement in reversed(block):
