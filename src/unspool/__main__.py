@@ -6,7 +6,7 @@ import argparse
 import platform
 from importlib.metadata import PackageNotFoundError, version
 
-from unspool.runtime import cache, devices
+from unspool.dispatch import cache, devices
 
 
 def main() -> None:

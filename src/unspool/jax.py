@@ -12,9 +12,9 @@ import numpy as np
 from unspool import trees
 from unspool.bridges import jax_operations, xla
 from unspool.bridges.bridged import Bridged
+from unspool.dispatch.tracebacks import without_frames
 from unspool.errors import describe
 from unspool.ir.types import BOOL, I64, Array, Scalar
-from unspool.runtime.tracebacks import without_frames
 from unspool.structure import Leaf
 
 __all__ = ["function"]

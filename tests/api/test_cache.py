@@ -11,7 +11,7 @@ import pytest
 import unspool
 from unspool.backends.cpu import Cpu
 from unspool.backends.protocol import Artifact
-from unspool.runtime import cache
+from unspool.dispatch import cache
 
 SCRIPT = """
 import sys
@@ -35,7 +35,7 @@ def folder(tmp_path, monkeypatch):
 def compilations(monkeypatch):
     seen, original = [], Cpu.compile
     monkeypatch.setattr(Cpu, "compile", lambda *call: seen.append(None) or original(*call))
-    monkeypatch.setattr("unspool.runtime.code._loaded", _Forgetful())
+    monkeypatch.setattr("unspool.dispatch.code._loaded", _Forgetful())
     return seen
 
 
@@ -94,7 +94,7 @@ def test_moved_code_reports_its_new_line(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "changed", ["unspool.runtime.cache.compiler_fingerprint", "unspool.backends.cpu.Cpu.identity"]
+    "changed", ["unspool.dispatch.cache.compiler_fingerprint", "unspool.backends.cpu.Cpu.identity"]
 )
 def test_another_version_or_processor_recompiles(changed, compilations, monkeypatch):
     call()

@@ -10,7 +10,7 @@ from support.processors import PROCESSORS, compiled, overrate_work
 from unspool import maths
 from unspool.backends.cpu import Cpu, compiler, target
 from unspool.backends.cpu.codegen import outline
-from unspool.backends.cpu.planning import plan
+from unspool.backends.cpu.schedule import plan
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Primitive

@@ -10,9 +10,9 @@ from support.processors import PROCESSORS, compiled, overrate_work
 from unspool import grad, hvp, jit, parallel, value_and_grad
 from unspool.backends.cpu import Cpu
 from unspool.backends.cpu.codegen import packing
-from unspool.backends.cpu.planning import plan
+from unspool.backends.cpu.schedule import plan
 from unspool.backends.interpreter import interpret
-from unspool.runtime import devices
+from unspool.dispatch import devices
 
 MEMORY = 2**30
 

@@ -18,7 +18,7 @@ import numpy as np
 from support.tools import require
 
 from unspool.backends.gpu.device import Limits
-from unspool.backends.shader.translate import FEATURES
+from unspool.backends.gpu.shader.translate import FEATURES
 
 HERE = Path(__file__).parent
 

@@ -16,7 +16,7 @@ from support.processors import PROCESSORS, overrate_work
 
 import unspool
 from unspool.backends.cpu import Cpu
-from unspool.runtime import devices
+from unspool.dispatch import devices
 
 SMALL = 6
 WIDE = 71  # Full SIMD groups of any width, and a tail.

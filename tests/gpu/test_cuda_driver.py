@@ -20,8 +20,8 @@ from support.tools import require
 import unspool
 from unspool import parallel
 from unspool.backends import cuda as cuda_backends
-from unspool.backends.cuda import dlpack
-from unspool.backends.cuda import driver as binding
+from unspool.backends.gpu.cuda import dlpack
+from unspool.backends.gpu.cuda import driver as binding
 from unspool.backends.gpu.device import DeviceError
 from unspool.backends.protocol import Artifact
 from unspool.ir import build

@@ -10,7 +10,7 @@ from unspool.frontend.library import special
 from unspool.frontend.library.registry import ATTRIBUTES, FUNCTIONS, METHODS
 from unspool.frontend.semantics.intrinsics import INTRINSICS
 
-PAGE = (Path(__file__).parents[2] / "docs" / "language.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/manual/language.md").read_text()
 
 
 def table():

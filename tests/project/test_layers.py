@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
+ARCHITECTURE = (ROOT / "docs/internals/architecture.md").read_text()
 PACKAGE = ROOT / "src/unspool"
 MAP_OF_THE_FRONT_END = (PACKAGE / "frontend/__init__.py").read_text()
 ORDERS = {

@@ -6,7 +6,7 @@ from support.shaders import PLATFORMS, WITHOUT_FLOAT64, kernel_of, launch, threa
 
 from unspool.backends.gpu.device import DeviceError, Limits
 from unspool.backends.gpu.kernel import GROUP_SIZE, AtomicAdd, CompareExchange
-from unspool.backends.shader.machine import Abilities
+from unspool.backends.gpu.shader.machine import Abilities
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Value, const, emit
 from unspool.ir.types import BOOL, I64, U32

@@ -11,9 +11,9 @@ from support.shaders import vulkan, vulkan_means, wgpu_device
 
 import unspool
 from unspool import parallel
-from unspool.backends import shader
+from unspool.backends.gpu import shader
 from unspool.backends.gpu.device import DeviceError
-from unspool.backends.shader.dialects import WGSL
+from unspool.backends.gpu.shader.dialects import WGSL
 
 
 def total(x):
@@ -76,7 +76,7 @@ def test_an_array_beyond_the_devices_limit_is_refused(monkeypatch):
 def measured_with(monkeypatch, **instructions):
     """The abilities of a device whose instructions are wrong in the given ways."""
     device = wgpu_device()
-    from unspool.backends.shader.probe import measure
+    from unspool.backends.gpu.shader.probe import measure
 
     for name, template in instructions.items():
         monkeypatch.setitem(WGSL.instructions, name, template)

@@ -14,7 +14,7 @@ from support.tools import require
 
 import unspool
 from unspool import parallel
-from unspool.backends.shader.layout import comment
+from unspool.backends.gpu.shader.layout import comment
 
 CASES = corpus.load()
 EACH_CASE = [

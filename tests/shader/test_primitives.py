@@ -9,8 +9,8 @@ from support.shaders import PLATFORMS, WITHOUT_FLOAT64, kernel_of, launch, threa
 
 from unspool import maths
 from unspool.backends.gpu.kernel import GROUP_SIZE
+from unspool.backends.gpu.shader.machine import word
 from unspool.backends.interpreter import interpret
-from unspool.backends.shader.machine import word
 from unspool.ir import build, ops
 from unspool.ir.core import PRIMITIVES, const
 from unspool.ir.types import BOOL, F32, F64, SCALARS, U64, scalar_of

@@ -19,8 +19,8 @@ from pathlib import Path
 from unittest import mock
 
 from stand_in import loader
-from unspool.backends import cuda
-from unspool.backends.cuda import driver, ptx
+from unspool.backends.gpu import cuda
+from unspool.backends.gpu.cuda import driver, ptx
 
 _FIELDS = (
     "launches atomics downloads uploads allocations bytes peak_bytes modules "

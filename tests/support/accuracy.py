@@ -1,6 +1,6 @@
 """Measure the elementary functions against mpmath, on the CPU back end.
 
-python tests/support/accuracy.py [--samples N]      # prints the table in docs/correctness.md
+python tests/support/accuracy.py [--samples N]      # prints the table in docs/manual/correctness.md
 """
 
 import argparse

@@ -5,7 +5,7 @@ from dataclasses import replace
 from unspool.backends import sites
 from unspool.backends.cpu import Cpu, target
 from unspool.backends.cpu.executable import Executable
-from unspool.backends.cpu.planning import costs
+from unspool.backends.cpu.schedule import costs
 from unspool.ir.verifier import verify
 
 

@@ -12,13 +12,13 @@ import numpy as np
 from engines import ENGINES
 
 from support.tools import require
-from unspool.backends import shader
-from unspool.backends.gpu.backend import GpuBackend
+from unspool.backends.gpu import shader
 from unspool.backends.gpu.device import DeviceError
+from unspool.backends.gpu.driver.backend import GpuBackend
 from unspool.backends.gpu.kernel import GROUP_SIZE, Buffer, Kernel, ThreadIndex
+from unspool.backends.gpu.shader.machine import Abilities
+from unspool.backends.gpu.shader.targets import export_kernel
 from unspool.backends.protocol import Artifact
-from unspool.backends.shader.machine import Abilities
-from unspool.backends.shader.targets import export_kernel
 from unspool.ir import build
 from unspool.ir.core import Block, Value, emit
 from unspool.ir.types import I64, Array, scalar_of

@@ -25,10 +25,10 @@ from unspool.ad.reverse.program import Program  # noqa: E402
 from unspool.ad.reverse.storage import Storage  # noqa: E402
 from unspool.ad.reverse.sweep import Sweep  # noqa: E402
 from unspool.backends.cpu.codegen.group import Group  # noqa: E402
+from unspool.dispatch import code  # noqa: E402
 from unspool.ir import build, nodes, ops  # noqa: E402
 from unspool.ir.core import Apply, collect, emit  # noqa: E402
 from unspool.ir.traverse import edited, walk  # noqa: E402
-from unspool.runtime import code  # noqa: E402
 
 
 @dataclass(frozen=True)

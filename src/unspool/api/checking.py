@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, ove
 
 from unspool.api.compiled import Compiled
 from unspool.api.transforms import Keeps, Options, jit, value_and_grad
-from unspool.runtime.specialization import Specialization
-from unspool.runtime.tracebacks import without_frames
+from unspool.dispatch.specialization import Specialization
+from unspool.dispatch.tracebacks import without_frames
 
 if TYPE_CHECKING:
-    from unspool.api.checks.gradients import Report
+    from unspool.debug.checks.gradients import Report
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,7 +40,7 @@ def check_grad(f: Any = None, **options: Unpack[Options]) -> Any:
     @without_frames
     @functools.wraps(f, updated=())
     def report(*args: Any, **kwargs: Any) -> Report:
-        from unspool.api.checks.gradients import check
+        from unspool.debug.checks.gradients import check
 
         return check(derivative._dispatcher, derivative._bound + args, kwargs)
 
@@ -59,6 +59,6 @@ def check_races(f: Any = None, *, device: str | None = None) -> Any:
 
 
 def _watch_races(specialization: Specialization) -> Callable[[Sequence[Any]], None]:
-    from unspool.api.checks.races import RaceWatch
+    from unspool.debug.checks.races import RaceWatch
 
     return RaceWatch(specialization)

@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from unspool.api import pickling
+from unspool.dispatch import devices
+from unspool.dispatch.binding import signature_of
+from unspool.dispatch.dispatcher import Dispatcher
+from unspool.dispatch.recipes import Pullback, Recipe, Step, Tangent, Wrt
+from unspool.dispatch.tracebacks import hide_frames, without_frames
 from unspool.language import RULE_ATTRIBUTE
-from unspool.runtime import devices
-from unspool.runtime.binding import signature_of
-from unspool.runtime.dispatch import Dispatcher
-from unspool.runtime.recipes import Pullback, Recipe, Step, Tangent, Wrt
-from unspool.runtime.tracebacks import hide_frames, without_frames
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -49,7 +49,7 @@ class Compiled(pickling.Wrapper, Generic[P, R]):
 
         The arguments stay as they are, and `tangents=` may be left out.
         """
-        from unspool.api.explain import explain
+        from unspool.debug.explain import explain
 
         return explain(self._dispatcher, self._bound + args, kwargs)
 

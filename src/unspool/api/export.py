@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from unspool.dispatch.code import compiling
+from unspool.dispatch.dispatcher import Dispatcher
+from unspool.dispatch.specialization import Traced
+from unspool.dispatch.stages import Variant
 from unspool.ir.core import Function
-from unspool.runtime.code import compiling
-from unspool.runtime.dispatch import Dispatcher
-from unspool.runtime.specialization import Traced
-from unspool.runtime.stages import Variant
 
 TARGETS = ("llvm", "ptx", "wgsl", "spirv", "hlsl", "metal")
 
@@ -33,7 +33,8 @@ def export(
 
 
 def _files(function: Function, target: str) -> Mapping[str, str | bytes]:
-    from unspool.backends import cpu, cuda, shader
+    from unspool.backends import cpu
+    from unspool.backends.gpu import cuda, shader
 
     if target == "llvm":
         return cpu.export(function)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from unspool import trees
+from unspool.dispatch import devices
+from unspool.dispatch.tracebacks import without_frames
 from unspool.ir.types import Array
-from unspool.runtime import devices
-from unspool.runtime.tracebacks import without_frames
 from unspool.structure import leaves
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from unspool.api.compiled import Compiled, derive
-from unspool.runtime.recipes import DenseJacobian, Gradient, Pullback, Step, Tangent, Wrt
-from unspool.runtime.tracebacks import without_frames
+from unspool.dispatch.recipes import DenseJacobian, Gradient, Pullback, Step, Tangent, Wrt
+from unspool.dispatch.tracebacks import without_frames
 
 P = ParamSpec("P")
 R = TypeVar("R")

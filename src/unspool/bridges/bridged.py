@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 from unspool.api.compiled import Compiled, derive
 from unspool.api.pickling import Wrapper
 from unspool.bridges.operations import Kernel
+from unspool.dispatch.dispatcher import remember
 from unspool.errors import CompileError
 from unspool.ir.types import Array, Scalar
-from unspool.runtime.dispatch import remember
 from unspool.structure import Leaf
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from unspool.analysis.effects import written_parameters
+from unspool.dispatch.stages import Derived, Variant
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Function, Value
 from unspool.ir.traverse import Rewriter
 from unspool.ir.types import Array, Scalar, Type
-from unspool.runtime.stages import Derived, Variant
 
 _MISFIT = nodes.Failure(RuntimeError, "a result has length {}, but {} was foreseen")
 

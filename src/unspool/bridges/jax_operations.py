@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from unspool.bridges import xla
 from unspool.bridges.operations import Operation
 from unspool.bridges.shapes import Shape
-from unspool.runtime.stages import Positions
+from unspool.dispatch.stages import Positions
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,14 +11,14 @@ from unspool import trees
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import written_roots
 from unspool.bridges.shapes import Shape, result_shapes
+from unspool.dispatch import stages
+from unspool.dispatch.recipes import Recipe
+from unspool.dispatch.specialization import Flattened, Traced
+from unspool.dispatch.stages import Positions, Stage
 from unspool.ir import build
 from unspool.ir.core import Function, Value
 from unspool.ir.traverse import Rewriter
 from unspool.ir.types import Array, Type
-from unspool.runtime import stages
-from unspool.runtime.recipes import Recipe
-from unspool.runtime.specialization import Flattened, Traced
-from unspool.runtime.stages import Positions, Stage
 
 Types = tuple[Type, ...]
 

@@ -25,9 +25,9 @@ from unspool.bridges.torch_operations import (
     unwrapped,
     wrapped,
 )
+from unspool.dispatch.arguments import overlap_error, snapshot, write_back
+from unspool.dispatch.tracebacks import without_frames
 from unspool.errors import CompileError
-from unspool.runtime.arguments import overlap_error, snapshot, write_back
-from unspool.runtime.tracebacks import without_frames
 
 
 @without_frames

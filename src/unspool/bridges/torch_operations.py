@@ -16,13 +16,13 @@ from torch.utils.dlpack import from_dlpack
 from unspool import trees
 from unspool.bridges.operations import Kernel, Operation
 from unspool.bridges.shapes import Shape
+from unspool.dispatch import devices
+from unspool.dispatch.arguments import Admission, Parameter
+from unspool.dispatch.program import Program
+from unspool.dispatch.recipes import Recipe
+from unspool.dispatch.stages import Stage
+from unspool.dispatch.tracebacks import without_frames
 from unspool.ir.types import Array, Scalar, Type
-from unspool.runtime import devices
-from unspool.runtime.arguments import Admission, Parameter
-from unspool.runtime.program import Program
-from unspool.runtime.recipes import Recipe
-from unspool.runtime.stages import Stage
-from unspool.runtime.tracebacks import without_frames
 
 Shapes = Sequence[Shape] | None  # Of the outputs. Only `torch.compile` needs them in advance.
 

@@ -19,12 +19,12 @@ from unspool.bridges.buffered import Buffered
 from unspool.bridges.operations import Operation
 from unspool.bridges.shapes import Shape
 from unspool.bridges.xla_handler import MESSAGE_BYTES, Entry, Recover, Site
+from unspool.dispatch import devices
+from unspool.dispatch.program import Program
+from unspool.dispatch.stages import Quiet, Variant
 from unspool.errors import HistoryOverflow, WrongAssumption
 from unspool.ir import nodes
 from unspool.ir.types import Array, scalar_of
-from unspool.runtime import devices
-from unspool.runtime.program import Program
-from unspool.runtime.stages import Quiet, Variant
 
 
 @dataclass(frozen=True, eq=False)

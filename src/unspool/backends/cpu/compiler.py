@@ -11,10 +11,10 @@ from unspool.backends.cpu import abi, notes
 from unspool.backends.cpu.codegen import outline
 from unspool.backends.cpu.codegen.host import Host, result_offsets
 from unspool.backends.cpu.codegen.strand import Registry, Services
-from unspool.backends.cpu.planning.facts import Program
-from unspool.backends.cpu.planning.flatten import flatten_short_rows
-from unspool.backends.cpu.planning.plan import Plans
-from unspool.backends.cpu.runtime import calls, system
+from unspool.backends.cpu.native import calls, system
+from unspool.backends.cpu.schedule.facts import Program
+from unspool.backends.cpu.schedule.flatten import flatten_short_rows
+from unspool.backends.cpu.schedule.plan import Plans
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm import toolchain
 from unspool.backends.llvm.code import Module

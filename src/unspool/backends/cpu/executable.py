@@ -1,4 +1,4 @@
-"""A compiled function as Python holds it. The call itself is `runtime.python`."""
+"""A compiled function as Python holds it. The call itself is `native.python`."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-_RUNTIME = "unspool.runtime"
+_RUNTIME = "unspool.dispatch"
 # Places in NumPy's table of C functions, which never change.
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from unspool.backends.cpu.codegen import accumulate
-from unspool.backends.cpu.planning import costs
-from unspool.backends.cpu.planning.costs import Vectors
-from unspool.backends.cpu.planning.plan import Plan, Plans
+from unspool.backends.cpu.schedule import costs
+from unspool.backends.cpu.schedule.costs import Vectors
+from unspool.backends.cpu.schedule.plan import Plan, Plans
 from unspool.ir import nodes
 from unspool.ir.core import Note, Value
 

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from unspool.errors import CompileError
 from unspool.frontend.flow import merging, paths
-from unspool.frontend.flow.forms import Fixed, MaybeForm, NumberForm, form_of
+from unspool.frontend.flow.abstract_types import Fixed, MaybeForm, NumberForm, form_of
 from unspool.frontend.flow.joins import Arrival, Form, Join, parts
 from unspool.frontend.symbolic.values import ANYTHING, Invalid, Key, Number, Object, Struct, clock
 from unspool.frontend.symbolic.views import Place, Track, View

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from unspool.frontend.flow import paths
-from unspool.frontend.flow.forms import form_of
+from unspool.frontend.flow.abstract_types import form_of
 from unspool.frontend.flow.joins import Arrival, Form, Join
 from unspool.frontend.symbolic.values import ANYTHING, UNBOUND, Key, Object, OneOf, Owner, Struct
 from unspool.frontend.symbolic.views import Place

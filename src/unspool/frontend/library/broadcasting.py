@@ -8,7 +8,7 @@ from dataclasses import replace
 from unspool.frontend.library.operands import require_shapes, specialise
 from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.stretching import stretch
+from unspool.frontend.symbolic.unswitching import stretch
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, kind_of, known_length
 from unspool.frontend.symbolic.views import ZERO, View
 from unspool.ir import build, ops

@@ -7,7 +7,7 @@ from functools import reduce
 
 from unspool.frontend.library.formulas import isfinite
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.stretching import unswitched
+from unspool.frontend.symbolic.unswitching import unswitched
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, known_length, positions, small_shape
 from unspool.ir import build, ops
 from unspool.ir.build import Values

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from unspool.errors import CompileError
-from unspool.frontend.flow.forms import same
+from unspool.frontend.flow.abstract_types import same
 from unspool.frontend.symbolic.values import (
     Bound,
     Composite,

@@ -13,7 +13,7 @@ from unspool.errors import CompileError, Location
 from unspool.frontend.symbolic.assumptions import Assumptions, Restart, Site
 from unspool.frontend.symbolic.copies import Copy
 from unspool.frontend.symbolic.kernel import Kernel
-from unspool.frontend.symbolic.stretching import unswitched
+from unspool.frontend.symbolic.unswitching import unswitched
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Lazy,

@@ -1,4 +1,4 @@
-"""How a kernel adds to the arrays that its iterations share. `runtime.sums` merges the parts."""
+"""How a kernel adds to the arrays that its iterations share. `native.sums` merges the parts."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from unspool.backends.cpu.codegen.group import fold, stashed
 from unspool.backends.cpu.codegen.memory import Place, update
 from unspool.backends.cpu.codegen.serial import Serial
 from unspool.backends.cpu.codegen.views import View
-from unspool.backends.cpu.planning import costs
-from unspool.backends.cpu.planning.plan import Plan
-from unspool.backends.cpu.planning.sharing import Shared
-from unspool.backends.cpu.runtime.sums import Share
+from unspool.backends.cpu.native.sums import Share
+from unspool.backends.cpu.schedule import costs
+from unspool.backends.cpu.schedule.plan import Plan
+from unspool.backends.cpu.schedule.sharing import Shared
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.values import NULL, Reg, literal, splat
 from unspool.ir import nodes

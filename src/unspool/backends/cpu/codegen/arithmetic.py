@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from unspool import maths
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at
-from unspool.backends.cpu.planning.shapes import Linear, Shape
+from unspool.backends.cpu.schedule.shapes import Linear, Shape
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.instructions import below, concatenate, convert, intrinsic, shuffle
 from unspool.backends.llvm.values import TRUE, Reg, alike, i64, literal, pure, select, spell, splat

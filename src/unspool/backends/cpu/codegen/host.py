@@ -15,10 +15,10 @@ from unspool.backends.cpu.codegen.launch import launch
 from unspool.backends.cpu.codegen.serial import Serial
 from unspool.backends.cpu.codegen.strand import Services
 from unspool.backends.cpu.codegen.vector import Direct, Vector
-from unspool.backends.cpu.planning.facts import Program
-from unspool.backends.cpu.planning.plan import Plans
+from unspool.backends.cpu.native import arrays
 from unspool.backends.cpu.records import WORD
-from unspool.backends.cpu.runtime import arrays
+from unspool.backends.cpu.schedule.facts import Program
+from unspool.backends.cpu.schedule.plan import Plans
 from unspool.backends.llvm.instructions import load, store
 from unspool.backends.llvm.values import PTR, Reg, i64, literal
 from unspool.ir import nodes

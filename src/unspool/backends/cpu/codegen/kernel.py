@@ -13,8 +13,8 @@ from unspool.backends.cpu.codegen.memory import update
 from unspool.backends.cpu.codegen.packing import PackingVector
 from unspool.backends.cpu.codegen.serial import Serial
 from unspool.backends.cpu.codegen.strand import Registry, Services
-from unspool.backends.cpu.planning.plan import Plan
 from unspool.backends.cpu.records import CACHE_LINE, WORD
+from unspool.backends.cpu.schedule.plan import Plan
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.instructions import (
     clear,

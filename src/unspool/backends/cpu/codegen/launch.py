@@ -13,11 +13,11 @@ from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import fold
 from unspool.backends.cpu.codegen.memory import update
 from unspool.backends.cpu.codegen.serial import Serial
-from unspool.backends.cpu.planning.costs import Work
-from unspool.backends.cpu.planning.plan import Plan
-from unspool.backends.cpu.planning.sharing import Band, Shared
+from unspool.backends.cpu.native import jobs, sums, system
 from unspool.backends.cpu.records import WORD
-from unspool.backends.cpu.runtime import jobs, sums, system
+from unspool.backends.cpu.schedule.costs import Work
+from unspool.backends.cpu.schedule.plan import Plan
+from unspool.backends.cpu.schedule.sharing import Band, Shared
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import (

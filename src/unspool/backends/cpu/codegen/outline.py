@@ -9,9 +9,9 @@ from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.serial import Serial
 from unspool.backends.cpu.codegen.strand import OPERAND_BYTES, Outlined, Registry, Services
 from unspool.backends.cpu.codegen.vector import Direct, Vector
-from unspool.backends.cpu.planning.costs import Vectors
-from unspool.backends.cpu.planning.facts import Program
-from unspool.backends.cpu.planning.shapes import Linear, Shapes
+from unspool.backends.cpu.schedule.costs import Vectors
+from unspool.backends.cpu.schedule.facts import Program
+from unspool.backends.cpu.schedule.shapes import Linear, Shapes
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm.code import Module
 from unspool.backends.llvm.values import i64

@@ -17,8 +17,8 @@ from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
 from unspool.backends.cpu.codegen.permute import permute
 from unspool.backends.cpu.codegen.vector import Vector
-from unspool.backends.cpu.planning import independence
-from unspool.backends.cpu.planning.packing import row_start
+from unspool.backends.cpu.schedule import independence
+from unspool.backends.cpu.schedule.packing import row_start
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.blocked_sums import BlockedSums
 from unspool.backends.llvm.code import current

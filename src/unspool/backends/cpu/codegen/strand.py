@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from unspool.backends.cpu import abi
+from unspool.backends.cpu.native import python, strands, tapes
 from unspool.backends.cpu.records import CACHE_LINE, WORD
-from unspool.backends.cpu.runtime import python, strands, tapes
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.instructions import Symbol, load, maximum, stack, store
 from unspool.backends.llvm.values import PTR, Operand, Reg, alike

@@ -13,10 +13,10 @@ from unspool.backends.cpu.codegen import arithmetic
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
 from unspool.backends.cpu.codegen.memory import Place
 from unspool.backends.cpu.codegen.serial import Serial
-from unspool.backends.cpu.planning import independence
-from unspool.backends.cpu.planning.costs import Vectors
-from unspool.backends.cpu.planning.facts import Program
-from unspool.backends.cpu.planning.shapes import UNIFORM, Shape
+from unspool.backends.cpu.schedule import independence
+from unspool.backends.cpu.schedule.costs import Vectors
+from unspool.backends.cpu.schedule.facts import Program
+from unspool.backends.cpu.schedule.shapes import UNIFORM, Shape
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.blocked_sums import BlockedSums
 from unspool.backends.llvm.code import current

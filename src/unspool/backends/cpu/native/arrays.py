@@ -1,0 +1,114 @@
+"""The arrays of a call. References free them early; the call's list frees what is left."""
+
+from __future__ import annotations
+
+from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.native import buffers, tapes, threads
+from unspool.backends.cpu.native.buffers import header
+from unspool.backends.cpu.native.strands import Strand, abandon, poll
+from unspool.backends.cpu.native.system import routine
+from unspool.backends.cpu.records import CACHE_LINE, Field, Record
+from unspool.backends.llvm import flow
+from unspool.backends.llvm.instructions import (
+    below,
+    clear,
+    convert,
+    maximum,
+    minimum,
+    store,
+)
+from unspool.backends.llvm.values import NULL, PTR, Reg, select
+from unspool.ir.types import BOOL, I64
+
+_BYTES_CLEARED_PER_PART = 1 << 16
+_BYTES_PER_FUEL = 256
+
+
+class _Clearing(Record):
+    data = Field(PTR)
+    lines = Field()
+    parts = Field()
+
+
+@routine(None, *threads.TASK.params)
+def _clear_part(job: Reg, part: Reg, _: Reg) -> None:
+    clearing = _Clearing(job)
+    begin, end = threads.portion(clearing.lines, part, clearing.parts)
+    clear(clearing.data + begin * CACHE_LINE, (end - begin) * CACHE_LINE)
+
+
+def _clear(strand: Strand, data: Reg, size: Reg) -> None:
+    """Each thread clears the stretch that it is likely to work on, and so has it in its cache."""
+    job = _Clearing.on_stack()
+    job.data, job.lines = data, size // CACHE_LINE
+    job.parts = maximum(minimum(size // _BYTES_CLEARED_PER_PART, Call(strand.call).threads), 1)
+    threads.spread(_clear_part.address, job.address, job.parts, strand.address)
+    clear(data + (size & -CACHE_LINE), size & CACHE_LINE - 1)
+    strand.fuel -= size // _BYTES_PER_FUEL
+    with flow.when(strand.fuel < 0):
+        poll(strand.address)
+
+
+@routine(PTR, PTR, I64, BOOL, BOOL)
+def allocate(address: Reg, size: Reg, zeroed: Reg, history: Reg) -> Reg:
+    """An array with one reference, or null once the call has failed."""
+    strand = Strand(address)
+    call = Call(strand.call)
+    with flow.when(~below(size, buffers.LARGEST)):
+        abandon(strand, Status.NO_MEMORY)
+        flow.return_(NULL)
+    with flow.when(history), flow.when(~tapes.charge(address, size)):
+        flow.return_(NULL)
+    data = buffers.take(size, zeroed)
+    with flow.when(data.eq(0)):
+        abandon(strand, Status.NO_MEMORY)
+        flow.return_(NULL)
+    buffer = header(data)
+    with flow.when(zeroed & buffer.zeroed.eq(0)):
+        _clear(strand, data, size)
+    buffer.zeroed, buffer.references, buffer.history = 0, 1, select(history, size, 0)
+    buffer.next, buffer.link = call.buffers, Call.buffers.of(call)
+    with flow.when(call.buffers.ne(0)):
+        header(call.buffers).link = buffers.Header.next.of(buffer)
+    call.buffers = data
+    return select(call.status.eq(Status.DONE), data, NULL)
+
+
+def _is_buffer(owner: Reg) -> Reg:
+    return (convert(owner, I64) & 1).eq(0)
+
+
+@routine(None, PTR)
+def retain(owner: Reg) -> None:
+    with flow.when(_is_buffer(owner)):
+        header(owner).references += 1
+
+
+@routine(None, PTR)
+def hand_over(owner: Reg) -> None:
+    """Take an array off the call's list, if it is still on it."""
+    buffer = header(owner)
+    with flow.when(_is_buffer(owner)), flow.when(buffer.link.ne(0)):
+        store(buffer.link, buffer.next)
+        with flow.when(buffer.next.ne(0)):
+            header(buffer.next).link = buffer.link
+        buffer.link = NULL
+
+
+@routine(None, PTR, PTR)
+def release(strand: Reg, owner: Reg) -> None:
+    buffer = header(owner)
+    with flow.when(_is_buffer(owner)):
+        buffer.references -= 1
+        with flow.when(buffer.references.eq(0)):
+            tapes.refund(Strand(strand), buffer.history)
+            hand_over(owner)
+            buffers.recycle(owner)
+
+
+def release_all(call: Call) -> None:
+    with flow.loop() as leave_if:
+        data = call.buffers
+        leave_if(data.eq(0))
+        call.buffers = header(data).next
+        buffers.recycle(data)

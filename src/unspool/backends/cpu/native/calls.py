@@ -1,0 +1,50 @@
+"""The start and the end of a call, and the runtime as one module."""
+
+from __future__ import annotations
+
+from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.native import (
+    arrays,
+    buffers,
+    jobs,
+    python,
+    strands,
+    system,
+    tapes,
+    threads,
+)
+from unspool.backends.cpu.native.strands import Strand
+from unspool.backends.cpu.native.system import routine
+from unspool.backends.llvm import flow
+from unspool.backends.llvm.code import Module
+from unspool.backends.llvm.instructions import Symbol, maximum, minimum
+from unspool.backends.llvm.values import PTR, Reg
+from unspool.ir.types import I64
+
+__all__ = ["HOST", "jobs", "module", "python", "run"]  # Importing a module defines its routines.
+
+HOST = Symbol("host", None, (PTR, PTR))  # Takes the call and the host's strand.
+
+
+@routine(None, PTR, PTR, I64, PTR)
+def run(address: Reg, host: Reg, checkpointed: Reg, details: Reg) -> None:
+    """Run host code, and free all that it leaves, however it ends."""
+    call, strand = Call(address), Strand.on_stack()
+    call.checkpointed, call.details, call.failed = checkpointed, details, strands.NO_PART
+    call.memory = minimum(call.memory, buffers.LARGEST)
+    call.threads = minimum(call.threads, threads.MOST_THREADS)
+    strand.call, strand.fuel, strand.allowance = address, strands.FUEL, call.memory
+    HOST.call_at(host, address, strand.address)
+    call.peak_history = maximum(call.peak_history, strand.deepest)
+    arrays.release_all(call)
+    tapes.close(strand)
+    with flow.when(call.status.eq(Status.HISTORY_OVERFLOW)):
+        buffers.free_idle()  # The run that follows has the same budget, and needs other sizes.
+
+
+def module(triple: str) -> Module:
+    made = Module()
+    system.define_for_platform(triple, made)
+    for symbol, body in system.ROUTINES.items():
+        system.define(symbol, body, made)
+    return made

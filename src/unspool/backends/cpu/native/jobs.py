@@ -1,0 +1,226 @@
+"""Running a parallel loop: cutting it into parts, and each part into blocks.
+
+The unit of work is one group of lanes. Every choice here follows from sizes and the thread count
+alone, so results repeat to the bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.native import buffers, strands, sums, system, tapes, threads
+from unspool.backends.cpu.native.strands import Strand
+from unspool.backends.cpu.native.sums import Share, Sum
+from unspool.backends.cpu.native.system import routine
+from unspool.backends.cpu.records import CACHE_LINE, Field, Record
+from unspool.backends.llvm import flow
+from unspool.backends.llvm.instructions import Symbol, below, convert, maximum, minimum
+from unspool.backends.llvm.values import PTR, Reg, effect, i64, select
+from unspool.ir.types import F64, I64
+
+# Takes the captured values and a strand, and runs the units from begin to end.
+KERNEL = Symbol("kernel", None, (PTR, PTR, I64, I64))
+# Combines the second row of partial reductions into the first.
+COMBINE = Symbol("combine", None, (PTR, PTR))
+
+# Work is in estimated cycles.
+_WORK_PER_PART = 5000
+_WORK_PER_BLOCK = 50_000
+_MERGE_WORK = 2  # For each element of a copy.
+_COPIES_WORK = 60_000  # A small scatter loses more by moving its data between caches than it gains.
+_WIDE_WORK = 40  # For each element and part: with less, `wide` memory does not repay its draining.
+_TOTALS_WORK = 200  # Likewise for `totals`.
+_TOTALS_FROM = 2**14  # Iterations.
+_MOST_WIDE_BYTES = 2 << 20
+_MOST_COPIED_BYTES = 1 << 30
+_STRIPES = 16
+_MERGED_PER_PART = 4096
+
+
+class Job(Record):
+    # Given by the host.
+    kernel = Field(PTR)
+    captures = Field(PTR)
+    units = Field()
+    lanes = Field()
+    unit_work = Field(F64)
+    most_parts = Field()
+    block = Field()  # The most units whose terms a float32 register may sum.
+    stripes = Field()  # 1 if units differ in work, so that parts should take them in turns.
+    scratch_bytes = Field()
+    partials = Field(PTR)  # They hold the identities, and in the end the reductions.
+    partial_bytes = Field()
+    combine = Field(PTR)
+    sums = Field(PTR)
+    sum_count = Field()
+    # The runtime's own.
+    call = Field(PTR)
+    parts = Field()
+    seam = Field()  # Units that each part leaves until the others have done the rest.
+    on_seams = Field()
+    rows = Field(PTR)  # For each part, its partial reductions and then its shares.
+    row_bytes = Field()
+    settle_every = Field()  # Blocks.
+    allowance = Field()
+    tape_bytes = Field()
+
+    def row(self, part: Reg) -> Reg:
+        return self.rows + part * self.row_bytes
+
+    def shares(self, part: Reg) -> Share:
+        return Share(self.row(part) + self.partial_bytes)
+
+    @contextmanager
+    def each_sum(self) -> Iterator[tuple[Sum, Reg]]:
+        with flow.count(0, self.sum_count) as k:
+            yield Sum(self.sums)[k], k
+
+
+@routine(None, PTR, I64)
+def _settle(address: Reg, part: Reg) -> None:
+    job = Job(address)
+    with job.each_sum() as (sum, k):
+        sums.settle(sum, job.shares(part)[k])
+
+
+def _run_blocks(job: Job, strand: Strand, begin: Reg, end: Reg, unsettled: flow.Variable) -> None:
+    next_unit = flow.variable(begin)
+    with flow.loop() as leave_if:
+        first = next_unit.get()
+        leave_if((first >= end) | strands.must_stop(strand))
+        next_unit.set(minimum(first + job.block, end))
+        KERNEL.call_at(job.kernel, job.captures, strand.address, first, next_unit.get())
+        unsettled.set(unsettled.get() + 1)
+        with flow.when(unsettled.get().eq(job.settle_every)):
+            unsettled.set(0)
+            _settle(job.address, strand.part)
+        strand.fuel -= job.block
+        with flow.when(strand.fuel < 0):
+            strands.poll(strand.address)
+
+
+def _take_scratch(job: Job, strand: Strand) -> None:
+    with flow.when(job.scratch_bytes.ne(0)):
+        with flow.when(below(job.scratch_bytes, buffers.LARGEST)):
+            strand.scratch = buffers.take(job.scratch_bytes, False)
+        with flow.when(strand.scratch.eq(0)):
+            strands.abandon(strand, Status.NO_MEMORY)
+
+
+@routine(None, *threads.TASK.params)
+def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
+    job, strand, unsettled = Job(address), Strand.on_stack(), flow.variable(i64(0))
+    strand.call, strand.part, strand.allowance = job.call, part, job.allowance
+    strand.partials, strand.shares = job.row(part), job.shares(part).address
+    strand.fuel = strands.FUEL
+    with flow.when(caller.ne(0)):  # Many short loops add up to a poll as well.
+        strand.fuel = Strand(caller).fuel
+    _take_scratch(job, strand)
+    with flow.count(0, job.stripes) as stripe:
+        begin, end = threads.portion(job.units, stripe * job.parts + part, job.stripes * job.parts)
+        late, seam = job.on_seams.ne(0), end - job.seam
+        _run_blocks(job, strand, select(late, seam, begin), select(late, end, seam), unsettled)
+    with flow.when(job.on_seams.ne(0) | job.seam.eq(0)):
+        _settle(address, part)
+    with flow.when(strand.scratch.ne(0)):
+        buffers.header(strand.scratch).zeroed = 0
+        buffers.recycle(strand.scratch)
+    with flow.when(strand.tape.ne(0)):
+        system.atomic("add", Job.tape_bytes.of(job), strand.deepest)
+        tapes.close(strand)
+    with flow.when(caller.ne(0)):
+        Strand(caller).fuel = strand.fuel
+
+
+@routine(None, *threads.TASK.params)
+def _merge_part(address: Reg, part: Reg, _: Reg) -> None:
+    job = Job(address)
+    with job.each_sum() as (sum, k):
+        begin, end = threads.portion(sum.count, part, job.parts)
+        with flow.count(0, job.parts) as source:
+            sums.merge(sum, job.shares(source)[k], begin, end)
+
+
+def _choose_parts(job: Job, work: Reg) -> Reg:
+    """Set the parts and the seam, and give the number of elements that each part has to copy."""
+    wanted = maximum(minimum(minimum(job.most_parts, job.units), work // _WORK_PER_PART), 1)
+    copied, copied_bytes = flow.variable(i64(0)), flow.variable(i64(1))
+    with job.each_sum() as (sum, _):
+        with flow.when(sum.reach > job.units // (4 * wanted)):
+            sum.reach = -1
+        job.seam = maximum(job.seam, sum.reach)
+        count = select(sum.reach < 0, sum.count, 0)
+        copied.set(copied.get() + count)
+        copied_bytes.set(copied_bytes.get() + count * sum.element_bytes)
+    merging = select(copied.get() > 0, _COPIES_WORK + _MERGE_WORK * copied.get(), 0)
+    repaid = (work - merging) // _WORK_PER_PART
+    affordable = 2 + i64(_MOST_COPIED_BYTES) // copied_bytes.get()
+    job.parts = maximum(minimum(wanted, minimum(repaid, affordable)), 1)
+    job.seam = select(job.parts > 1, job.seam, 0)
+    striped = job.stripes.ne(0) & job.seam.eq(0) & (job.parts > 1)
+    job.stripes = select(striped, _STRIPES, 1)
+    return copied.get()
+
+
+def _choose_layers(job: Job, work: Reg, block_work: Reg) -> None:
+    """Keep the `wide` memory and the `totals` that the work repays."""
+    with job.each_sum() as (sum, _):
+        spare = work // job.parts // maximum(sum.count, 1)
+        small = sum.count * sum.wide_bytes <= _MOST_WIDE_BYTES
+        with flow.when(~small | (spare < _WIDE_WORK) | (sum.reach >= 0)):
+            sum.wide_bytes = 0
+        few = job.units * job.lanes < _TOTALS_FROM
+        with flow.when(few | (spare < _TOTALS_WORK) | (sum.reach >= 0)):
+            sum.has_totals = 0
+        with flow.when(sum.has_totals.ne(0) | (sum.wide_bytes.ne(0) & job.settle_every.ne(0))):
+            job.settle_every = maximum(job.settle_every, 1 + _TOTALS_WORK * sum.count // block_work)
+
+
+@contextmanager
+def _each_share(job: Job) -> Iterator[tuple[Sum, Share, Reg]]:
+    with flow.count(0, job.parts) as part, job.each_sum() as (sum, k):
+        yield sum, job.shares(part)[k], part
+
+
+def _run_parts(task: Symbol, job: Job, strand: Strand, in_parallel: Reg) -> None:
+    with flow.when(in_parallel):
+        threads.spread(task.address, job.address, job.parts, strand.address)
+    with flow.when(~in_parallel):
+        threads.run_here(task.address, job.address, 0, job.parts, strand.address)
+
+
+@routine(None, PTR, PTR)
+def launch(strand_address: Reg, address: Reg) -> None:
+    """Run a job of at least one unit."""
+    strand, job = Strand(strand_address), Job(address)
+    call = Call(strand.call)
+    work = convert(minimum(job.unit_work * convert(job.units, F64), 2.0**56), I64)
+    unit_work = maximum(work // job.units, 1)
+    job.block = minimum(job.block, 1 + i64(_WORK_PER_BLOCK) // unit_work)
+    copied = _choose_parts(job, work)
+    _choose_layers(job, work, job.block * unit_work)
+    job.call = call.address
+    job.allowance = maximum(strand.allowance - tapes.used(strand), 0) // job.parts
+    job.row_bytes = (job.partial_bytes + job.sum_count * Share.size + CACHE_LINE - 1) & -CACHE_LINE
+    job.rows = effect(PTR, 1, f"alloca i8, {job.parts * job.row_bytes}, align {CACHE_LINE}")
+    with flow.count(0, job.parts) as part:
+        system.memmove(job.row(part), job.partials, job.partial_bytes)
+    with _each_share(job) as (sum, share, part):
+        sums.open_share(sum, share, part, job.parts, strand)
+
+    with flow.when(call.status.eq(Status.DONE)):
+        threads.spread(_run_part.address, address, job.parts, strand_address)
+    with flow.when(call.status.eq(Status.DONE) & job.seam.ne(0)):
+        job.on_seams = 1
+        _run_parts(_run_part, job, strand, job.seam * unit_work > _WORK_PER_PART)
+    with flow.when(call.status.eq(Status.DONE) & job.sum_count.ne(0)):
+        _run_parts(_merge_part, job, strand, copied * job.parts > 2 * _MERGED_PER_PART)
+
+    with flow.when(job.partial_bytes.ne(0)), flow.count(0, job.parts) as part:
+        COMBINE.call_at(job.combine, job.partials, job.row(part))
+    with _each_share(job) as (sum, share, _):
+        sums.close_share(sum, share, call)
+    with flow.when(job.tape_bytes.ne(0)):
+        tapes.note_peak(call, tapes.used(strand) + job.tape_bytes)

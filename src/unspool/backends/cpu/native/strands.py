@@ -1,0 +1,103 @@
+"""The state of one strand of execution, and the two ways it ends early: failure and Ctrl-C."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.native import system
+from unspool.backends.cpu.native.system import routine
+from unspool.backends.cpu.records import WORD, Field, Record
+from unspool.backends.llvm import flow
+from unspool.backends.llvm.instructions import Symbol, below, load, store
+from unspool.backends.llvm.values import NULL, PTR, Reg
+from unspool.ir.types import BOOL, I32, I64
+
+FUEL = 2**14  # Loop trips between polls.
+NO_PART = 2**62
+_SIGNAL_CHECK_MICROSECONDS = 100_000
+
+_thread_ident = Symbol("PyThread_get_thread_ident", I64, ())
+_take_gil = Symbol("PyGILState_Ensure", I32, ())
+_drop_gil = Symbol("PyGILState_Release", None, (I32,))
+_check_signals = Symbol("PyErr_CheckSignals", I32, ())
+python_error = Symbol("PyErr_Occurred", PTR, ())
+_fetch_exception = Symbol("PyErr_Fetch", None, (PTR, PTR, PTR))
+
+
+class Strand(Record):
+    """Host code, or one part of a parallel loop."""
+
+    call = Field(PTR)
+    part = Field()
+    fuel = Field()
+    tape = Field(PTR)
+    top = Field(PTR)  # Compiled code keeps this in a register, and stores it for the runtime.
+    end = Field(PTR)
+    allowance = Field()  # Bytes that the tape should not exceed.
+    deepest = Field()  # The most that it has held.
+    scratch = Field(PTR)  # Room for local arrays.
+    partials = Field(PTR)  # A word for each reduction.
+    shares = Field(PTR)  # A `Share` for each array that is added to.
+
+
+def _main_thread() -> Reg:
+    return system.global_("main_thread", WORD)
+
+
+@routine(None, I64)
+def set_main_thread(ident: Reg) -> None:
+    store(_main_thread(), ident)
+
+
+@routine(None, PTR, I64, PTR, I64, rare=True)
+def fail(address: Reg, status: Reg, details: Reg, size: Reg) -> None:
+    """End the call. Of several failures, that of the lowest part is reported."""
+    strand = Strand(address)
+    call = Call(strand.call)
+    part = flow.variable(strand.part)
+    with flow.when(status < Status.FAILED):
+        part.set(-status)  # These stop every part at once.
+    with system.holding(Call.lock.of(call)), flow.when(part.get() < call.failed):
+        call.status = status
+        system.memmove(call.details, details, size)
+        system.atomic_store(Call.failed.of(call), part.get())
+
+
+def abandon(strand: Strand, status: Status) -> None:
+    fail(strand.address, status, NULL, 0)
+
+
+def must_stop(strand: Strand) -> Reg:
+    return system.atomic_load(Call.failed.of(Call(strand.call))) <= strand.part
+
+
+@routine(BOOL, PTR, rare=True)
+def poll(address: Reg) -> Reg:
+    """Refuel, let Python handle its signals now and then, and tell whether to stop."""
+    strand = Strand(address)
+    call = Call(strand.call)
+    strand.fuel = FUEL
+    with flow.when(_thread_ident().eq(load(I64, _main_thread()))):
+        now = system.microseconds()
+        with flow.when(call.last_signal_check.eq(0)):
+            call.last_signal_check = now
+        due = ~below(now - call.last_signal_check, _SIGNAL_CHECK_MICROSECONDS)
+        with flow.when(due & call.status.ne(Status.INTERRUPTED)):
+            call.last_signal_check = now
+            with in_python(strand):
+                _check_signals()
+    return must_stop(strand)
+
+
+@contextmanager
+def in_python(strand: Strand) -> Iterator[None]:
+    """Hold the GIL. An exception that is left set ends the call."""
+    state = _take_gil()
+    yield
+    with flow.when(python_error().ne(0)):
+        exception = Call.exception.of(Call(strand.call))
+        _fetch_exception(exception, exception + WORD, exception + 2 * WORD)
+        abandon(strand, Status.INTERRUPTED)
+    _drop_gil(state)

@@ -1,0 +1,176 @@
+"""The thread pool. A result depends on how work is cut into parts, never on who runs them.
+
+So the caller runs any part that a worker has not yet claimed, and all of them if another call is
+using the pool. A worker that is asleep, or has lost its processor, holds nobody up.
+"""
+
+from __future__ import annotations
+
+from unspool.backends.cpu.native import strands, system
+from unspool.backends.cpu.native.system import atomic_load, atomic_store, routine, swapped
+from unspool.backends.cpu.records import Field, Record
+from unspool.backends.llvm import flow
+from unspool.backends.llvm.instructions import Symbol, below, clear, load, minimum, stack
+from unspool.backends.llvm.values import FALSE, NULL, PTR, TRUE, Reg, i64
+from unspool.ir.types import BOOL, I32, I64
+
+MOST_THREADS = 256
+# Takes its job, the number of a part, and the caller's strand, or null on a worker.
+TASK = Symbol("task", None, (PTR, I64, PTR))
+
+_IDLE, _OFFERED, _RUNNING = range(3)
+_STACK_BYTES = 8 << 20
+_SPINS_PER_CLOCK = 64
+_YIELD_AFTER, _PARK_AFTER, _NAP_AFTER, _NAP = 20, 500, 2000, 200  # In microseconds.
+
+_attr_init = Symbol("pthread_attr_init", I32, (PTR,))
+_attr_stack_size = Symbol("pthread_attr_setstacksize", I32, (PTR, I64))
+_attr_destroy = Symbol("pthread_attr_destroy", I32, (PTR,))
+_create = Symbol("pthread_create", I32, (PTR, PTR, PTR, PTR))
+_detach = Symbol("pthread_detach", I32, (I64,))
+# Python's locks are portable semaphores, and need no GIL.
+_new_bell = Symbol("PyThread_allocate_lock", PTR, ())
+_await_bell = Symbol("PyThread_acquire_lock", I32, (PTR, I32))
+_ring_bell = Symbol("PyThread_release_lock", None, (PTR,))
+
+
+class _Worker(Record):
+    state = Field()
+    task = Field(PTR)
+    job = Field(PTR)
+    part = Field()
+    asleep = Field()
+    bell = Field(PTR, words=11)  # The padding keeps workers off each other's cache lines.
+
+
+class _Pool(Record):
+    busy = Field()
+    started = Field()
+
+
+def _pool() -> _Pool:
+    return _Pool(system.global_("pool", _Pool.size))
+
+
+def _workers() -> _Worker:
+    """The worker of part n is at place n. Part 0 is the caller's."""
+    return _Worker(system.global_("workers", _Worker.size * MOST_THREADS))
+
+
+@routine(BOOL, PTR, I64, I64)
+def _spin_until(state: Reg, wanted: Reg, patience: Reg) -> Reg:
+    began = flow.variable(i64(0))
+    with flow.loop() as leave_if:
+        with flow.count(0, _SPINS_PER_CLOCK):
+            with flow.when(atomic_load(state).eq(wanted)):
+                flow.return_(TRUE)
+            system.relax()
+        now = system.microseconds()
+        with flow.when(began.get().eq(0)):
+            began.set(now)
+        leave_if(~below(now - began.get(), patience))
+        with flow.when(now - began.get() > _YIELD_AFTER):
+            system.sched_yield()
+    return FALSE
+
+
+def _park(worker: _Worker) -> None:
+    """Whoever clears `asleep` decides: if that is the caller, it also rings the bell."""
+    asleep = _Worker.asleep.of(worker)
+    system.atomic("xchg", asleep, 1)
+    offered = atomic_load(_Worker.state.of(worker)).eq(_OFFERED)
+    (excused,) = flow.if_(offered, lambda: [swapped(asleep, 1, 0)], lambda: [FALSE])
+    with flow.when(~excused):
+        _await_bell(worker.bell, 1)
+
+
+@routine(PTR, PTR)
+def _work(address: Reg) -> Reg:
+    worker = _Worker(address)
+    state = _Worker.state.of(worker)
+    with flow.loop():
+        with flow.when(~_spin_until(state, _OFFERED, _PARK_AFTER)):
+            _park(worker)
+        with flow.when(swapped(state, _OFFERED, _RUNNING)):
+            TASK.call_at(worker.task, worker.job, worker.part, NULL)
+            atomic_store(state, _IDLE)
+    return NULL
+
+
+@routine(BOOL, I64, rare=True)
+def _start(part: Reg) -> Reg:
+    worker = _workers()[part]
+    worker.part = part
+    worker.bell = _new_bell()
+    with flow.when(worker.bell.eq(0)):
+        flow.return_(FALSE)
+    _await_bell(worker.bell, 1)
+    attributes, thread = stack(256), stack(8)
+    _attr_init(attributes)
+    _attr_stack_size(attributes, _STACK_BYTES)
+    started = _create(thread, attributes, _work.address, worker.address).eq(0)
+    _attr_destroy(attributes)
+    with flow.when(started):
+        _detach(load(I64, thread))
+    return started
+
+
+def _offer(worker: _Worker, task: Reg, job: Reg) -> None:
+    worker.task, worker.job = task, job
+    atomic_store(_Worker.state.of(worker), _OFFERED, "seq_cst")
+    asleep = _Worker.asleep.of(worker)
+    with flow.when(atomic_load(asleep).ne(0)), flow.when(swapped(asleep, 1, 0)):
+        _ring_bell(worker.bell)
+
+
+def _join(worker: _Worker, strand: Reg) -> None:
+    state = _Worker.state.of(worker)
+    with flow.when(~_spin_until(state, _IDLE, _NAP_AFTER)), flow.loop() as leave_if:
+        system.usleep(_NAP)
+        strands.poll(strand)
+        leave_if(atomic_load(state).eq(_IDLE))
+
+
+@routine(None, PTR, PTR, I64, I64, PTR)
+def run_here(task: Reg, job: Reg, first: Reg, parts: Reg, strand: Reg) -> None:
+    with flow.count(first, parts) as part:
+        TASK.call_at(task, job, part, strand)
+
+
+@routine(None, PTR, PTR, I64, PTR)
+def spread(task: Reg, job: Reg, parts: Reg, strand: Reg) -> None:
+    """Run each part of a job once, and return when all are done."""
+    pool, workers = _pool(), _workers()
+    (shared,) = flow.if_(parts > 1, lambda: [swapped(_Pool.busy.of(pool), 0, 1)], lambda: [FALSE])
+    with flow.when(~shared):
+        run_here(task, job, 0, parts, strand)
+        flow.return_()
+    with flow.loop() as leave_if:
+        leave_if(pool.started + 1 >= parts)
+        leave_if(~_start(pool.started + 1))
+        pool.started += 1
+    manned = minimum(parts, pool.started + 1)
+    with flow.count(1, manned) as part:
+        _offer(workers[part], task, job)
+    TASK.call_at(task, job, 0, strand)
+    with flow.count(1, manned) as part:
+        state = _Worker.state.of(workers[part])
+        with flow.when(atomic_load(state).eq(_OFFERED)), flow.when(swapped(state, _OFFERED, _IDLE)):
+            TASK.call_at(task, job, part, strand)
+    run_here(task, job, manned, parts, strand)
+    with flow.count(1, manned) as part:
+        _join(workers[part], strand)
+    atomic_store(_Pool.busy.of(pool), 0)
+
+
+@routine(None)
+def forget_threads() -> None:
+    """The child of a fork has none of the workers."""
+    clear(_pool().address, _Pool.size)
+    clear(_workers().address, _Worker.size * MOST_THREADS)
+
+
+def portion(total: Reg, part: Reg, parts: Reg) -> tuple[Reg, Reg]:
+    """Where one of `parts` nearly equal stretches of `range(total)` begins and ends."""
+    each, extra = total // parts, total % parts
+    return each * part + minimum(part, extra), each * (part + 1) + minimum(part + 1, extra)

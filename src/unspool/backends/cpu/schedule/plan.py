@@ -1,0 +1,215 @@
+"""The decisions for a loop: what runs across lanes, in how many registers, and what is shared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from unspool.backends.cpu.schedule import costs, independence, packing
+from unspool.backends.cpu.schedule.costs import Estimator, Vectors, Work
+from unspool.backends.cpu.schedule.facts import Nest, Program, has_effects
+from unspool.backends.cpu.schedule.shapes import UNIFORM, Linear, Shapes, tile_numbers
+from unspool.backends.cpu.schedule.sharing import Shared, shared_arrays
+from unspool.ir import nodes
+from unspool.ir.core import FALSE, Const, Value
+from unspool.ir.traverse import walk
+from unspool.ir.types import F32, F64
+
+_MOST_DIVERGING_LANES = 16
+_MOST_OPS_TO_PEEL = 120
+_MOST_OPS_TO_REPEAT = 400  # In a second kernel for few iterations.
+_MOST_INSTRUCTIONS = 2400  # From widening and peeling. LLVM's time grows faster than the code.
+_SHORTEST_CHAIN = 40  # The processor overlaps the groups of a shorter kernel by itself.
+_WORTH_A_CHANGE = 0.9  # Against the default, a choice must win by more than the model's noise.
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    nest: Nest
+    order: Sequence[int]  # Of the axes, from the slowest to the fastest.
+    vectors: Vectors | None  # For the fastest axis, or for inner loops.
+    work: Work  # Of one unit.
+    shared: Sequence[Shared] = ()
+
+    @property
+    def lanes(self) -> int:
+        """Iterations in a unit."""
+        return self.vectors.lanes if self.vectors and self.nest.loop in self.vectors.loops else 1
+
+    @property
+    def packed_arrays(self) -> list[Value]:
+        """Those that packed loops step along. Their length is that of all the rows together."""
+        packed = self.vectors and self.vectors.packed
+        return [op.operands[0] for op in packed.walks if op in packed.ops] if packed else []
+
+
+def plan_kernel(loop: nodes.Parallel, program: Program) -> list[Plan]:
+    """The usual plan, and perhaps one for few iterations, or for rows too long to pack."""
+    nest = Nest(loop, program)
+    options = list(_options(loop, nest))
+    chosen = [_cheapest(options, loop)]
+    extent_is_known = isinstance(loop.extents[chosen[0].order[-1]], Const)
+    if chosen[0].lanes > 1 and len(nest.ops) <= _MOST_OPS_TO_REPEAT:
+        inner = [plan for plan in options if plan.vectors and plan.lanes == 1]
+        if inner and chosen[0].packed_arrays:
+            chosen += inner
+        elif not extent_is_known:
+            for_few = [plan for plan in inner if _has_long_inner_vectors(plan)]
+            chosen += for_few or options[-1:] * _has_long_tape(nest)
+    return [_completed(plan, loop) for plan in chosen]
+
+
+def _cheapest(options: Sequence[Plan], loop: nodes.Parallel) -> Plan:
+    best, best_cycles = options[0], float("inf")
+    for option in options:
+        extent = loop.extents[option.order[-1]]
+        busy: float = option.lanes
+        if isinstance(extent, Const) and extent.value > 0:
+            busy = int(extent.value) / -(-int(extent.value) // option.lanes)
+        if (cycles := option.work.typical() / busy) < best_cycles * _WORTH_A_CHANGE:
+            best, best_cycles = option, cycles
+    return best
+
+
+def _has_long_inner_vectors(plan: Plan) -> bool:
+    loops = plan.vectors.loops if plan.vectors else ()
+    inner = [loop for loop in loops if isinstance(loop, nodes.Loop)]
+    return any(costs.usual_trips(op, plan.nest) >= costs.REGULAR_TRIPS for op in inner)
+
+
+def _has_long_tape(nest: Nest) -> bool:
+    """Idle lanes take their share of each record, so a few iterations are better off alone."""
+    loops = (op for op in nest.ops if isinstance(op, nodes.Loop))
+    long = (op for op in loops if costs.usual_trips(op, nest) >= costs.OPEN_TRIPS)
+    return any(isinstance(op, nodes.Push) for op in walk(long))
+
+
+def _completed(plan: Plan, loop: nodes.Parallel) -> Plan:
+    nest = plan.nest
+    vectors = plan.vectors and _tuned(plan.vectors, nest, loop.extents[plan.order[-1]])
+    shared = shared_arrays(nest, loop.body.params[plan.order[0]])
+    return Plan(nest, plan.order, vectors, Estimator(nest, vectors).unit(), shared)
+
+
+def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Plan]:
+    axes = range(len(loop.extents))
+
+    def option(order: Sequence[int], vectors: Vectors | None) -> Plan:
+        return Plan(nest, order, vectors, Estimator(nest, vectors).unit())
+
+    if not nest.holds(nodes.Print):
+        for axis in reversed(axes):
+            vectors = _vectors([loop], [loop.body.params[axis]], nest.program)
+            order = [*(a for a in axes if a != axis), axis]
+            yield option(order, vectors)
+            if packed := _packing(vectors, nest):
+                yield option(order, replace(vectors, packed=packed))
+        inner = independence.independent_loops(loop.body.ops, nest.program)
+        if inner and _may_reorder(inner, nest):
+            yield option(axes, _vectors(inner, [each.counter for each in inner], nest.program))
+    yield option(axes, None)
+
+
+def _packing(vectors: Vectors, nest: Nest) -> Vectors | None:
+    rows = packing.packable_loops(nest, vectors.shapes)
+    if not rows or not _may_reorder(rows, nest):
+        return None
+    shapes = packing.packed_shapes(rows, nest, vectors.shapes)
+    packed = replace(vectors, loops=rows, shapes=shapes, walks=nest.walks())
+    return packed if _repays_packing(packed) else None
+
+
+def _repays_packing(packed: Vectors) -> bool:
+    """Only rows that follow each other in memory, and so need no gathers, make up for its cost."""
+    loads = (op for op in packed.ops if isinstance(op, nodes.Load))
+    return any(costs.array_step(op, packed.shapes) not in (None, 0) for op in loads)
+
+
+def _may_reorder(loops: Sequence[nodes.Loop], nest: Nest) -> bool:
+    return not (independence.sums_floats(loops) and _must_replay_exactly(nest))
+
+
+def _must_replay_exactly(nest: Nest) -> bool:
+    """History that one kernel saves in a branch is read by another, which must branch alike."""
+    counted = {op for op in nest.ops if isinstance(op, nodes.Loop) and op.stop is FALSE}
+    branches = [op for op in nest.ops if op.blocks and op not in counted]
+    return any(map(nest.program.is_history, nest.accesses)) and has_effects(branches)
+
+
+def plan_host_loops(program: Program) -> dict[nodes.Loop, Vectors]:
+    """The serial loops of the host that gain from lanes. Taped code must replay to the bit."""
+    plans = {}
+    taped = any(isinstance(op, nodes.Push) for op in program.ops) or program.history
+    for loop in independence.independent_loops(program.function.body.ops, program):
+        nest = Nest(loop, program)
+        if taped and (independence.sums_floats([loop]) or nest.holds((nodes.Push, nodes.Pop))):
+            continue
+        vectors = _vectors([loop], [loop.counter], program)
+        across, alone = (Estimator(nest, choice).unit().typical() for choice in (vectors, None))
+        if 2 * across < alone * vectors.lanes:
+            plans[loop] = vectors
+    return plans
+
+
+def _vectors(loops: Sequence[nodes.Repeat], indices: Sequence[Value], program: Program) -> Vectors:
+    register_bits = program.target.register_bits
+    tiles = tile_numbers(loops, indices, register_bits // 32)
+    shapes = Shapes(loops, dict.fromkeys(indices, Linear(1)) | dict.fromkeys(tiles, UNIFORM))
+    types = [v.type for op in walk(loops) for v in op.results if shapes[v] is None]
+    bits = 64 if types.count(F64) > types.count(F32) else 32
+    return Vectors(loops, shapes, bits, register_bits // bits, tile=math.gcd(*tiles.values()))
+
+
+def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
+    size = costs.size(vectors.loops)
+    registers = _registers(vectors, nest) if nest.loop in vectors.loops else 1
+    while registers > 1 and (
+        size * registers > _MOST_INSTRUCTIONS
+        or vectors.tile % (registers * vectors.width)
+        or (isinstance(extent, Const) and extent.value < 2 * registers * vectors.width)
+    ):
+        registers //= 2
+    vectors = replace(vectors, registers=registers, walks=nest.walks())
+    return replace(vectors, peeled=_repays_peeling(vectors, nest, size))
+
+
+def _registers(vectors: Vectors, nest: Nest) -> int:
+    """More registers hide the latency of a long chain, and share out a trip's scalar work."""
+    loops = [op for op in nest.ops if isinstance(op, nodes.Loop) and has_effects([op])]
+    if diverging := [op for op in loops if vectors.shapes.diverges(op)]:
+        # The more lanes, the longer they wait for the slowest.
+        only_stop = all(op.stop is not FALSE for op in diverging)
+        return 2 if only_stop and vectors.width < _MOST_DIVERGING_LANES else 1
+    if not loops and not _has_overlapping_additions(vectors, nest):
+        return 1 if len(nest.ops) < _SHORTEST_CHAIN else 2
+    return 4
+
+
+def _has_overlapping_additions(vectors: Vectors, nest: Nest) -> bool:
+    """A load that overlaps a recent store in part waits for it, once for the whole group."""
+    for accesses in nest.accesses.values():
+        additions = (op for op in accesses if isinstance(op, nodes.AddTo))
+        side_by_side = (op for op in additions if costs.array_step(op, vectors.shapes) == 1)
+        if len({nest.program.forms[op.indices[-1]] for op in side_by_side}) > 1:
+            return True
+    return False
+
+
+def _repays_peeling(vectors: Vectors, nest: Nest, size: int) -> bool:
+    """Mask registers make masks free, except to a loop that does little but move memory."""
+    inner = [op for op in walk(vectors.loops) if isinstance(op, nodes.Loop)]
+    if any(vectors.shapes.diverges(op) and has_effects([op]) for op in inner):
+        return False  # It runs under a mask anyway.
+    if any(nest.is_ragged(op) for op in inner if op in vectors.loops):
+        return False  # Few of its groups are full.
+    if nest.program.target.has_mask_registers:
+        return size <= _MOST_OPS_TO_PEEL and all(op in vectors.loops for op in inner)
+    return 2 * size * vectors.registers <= _MOST_INSTRUCTIONS
+
+
+class Plans:
+    def __init__(self, program: Program) -> None:
+        loops = (op for op in program.ops if isinstance(op, nodes.Parallel))
+        self.kernels = {loop: plan_kernel(loop, program) for loop in loops}
+        self.host_loops = plan_host_loops(program)

@@ -1,0 +1,92 @@
+"""The arrays that several iterations of a kernel add to, and how much of each they can reach."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unspool.analysis.affine import Affine
+from unspool.analysis.dependence import separates
+from unspool.backends.cpu.schedule.facts import Nest
+from unspool.ir import nodes
+from unspool.ir.core import Value
+
+
+@dataclass(frozen=True)
+class Band:
+    """On some axis, each addition lands within a fixed distance of a multiple of the outer index.
+
+    That distance is `literals`, plus the trips of each of `loops` times its factor. If there is a
+    `period`, the axis wraps round at that length.
+    """
+
+    slope: int
+    literals: int
+    loops: Sequence[tuple[Value, int]]
+    period: Value | None
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    array: Value
+    additions: Sequence[nodes.Access]
+    others: Sequence[nodes.Access]  # Loads and stores, each of an iteration's own element.
+    prefix: Sequence[Value]  # Leading indices that are the same for all additions.
+    band: Band | None
+    can_wait: bool  # Nothing in the kernel looks at the array, so terms may arrive late.
+
+
+def shared_arrays(nest: Nest, outer: Value) -> list[Shared]:
+    """`outer` is the index that changes most slowly."""
+    found = []
+    for array, accesses in nest.accesses.items():
+        additions = [op for op in accesses if isinstance(op, nodes.AddTo)]
+        others = [op for op in accesses if not isinstance(op, nodes.AddTo)]
+        plain = all(op.array is array for op in accesses)
+        indices, forms = nest.loop.body.params, nest.program.forms
+        if additions and not (plain and separates(indices, accesses, nest.inside, forms)):
+            prefix = _prefix(nest, additions, others) if plain else ()
+            band = _band(nest, additions, outer) if plain else None
+            can_wait = not others and not nest.twins(array)
+            found.append(Shared(array, additions, others, prefix, band, can_wait))
+    return found
+
+
+def _prefix(
+    nest: Nest, additions: Sequence[nodes.Access], others: Sequence[nodes.Access]
+) -> Sequence[Value]:
+    forms, first = nest.program.forms, additions[0].indices
+    for axis, index in enumerate(first):
+        same = all(forms[op.indices[axis]] == forms[index] for op in additions)
+        if not same or not all(nest.invariant(op.indices[axis]) for op in (*additions, *others)):
+            return first[:axis]
+    return first
+
+
+def _band(nest: Nest, additions: Sequence[nodes.Access], outer: Value) -> Band | None:
+    columns = zip(*(op.indices for op in additions), strict=True)
+    return next((band for column in columns if (band := _band_of(nest, column, outer))), None)
+
+
+def _band_of(nest: Nest, column: Sequence[Value], outer: Value) -> Band | None:
+    forms = nest.program.forms
+    periods: dict[Affine, Value] = {}
+    fixed_parts, literals, loops = set(), [], {}
+    for position, period in map(nest.unwrapped, column):
+        if period is not None:
+            periods[forms[period]] = period
+        form = forms[position]
+        for atom, factor in form.terms.items():
+            loop = nest.inside.get(atom)
+            if isinstance(loop, nodes.Loop) and atom is loop.counter and nest.invariant(loop.limit):
+                loops[atom, factor] = (loop.limit, abs(factor))
+                form = form.without(atom)
+            elif atom is not outer and not nest.invariant(atom):
+                return None
+        fixed_parts.add(Affine(form.terms))
+        literals.append(form.offset)
+    if len(fixed_parts) > 1 or len(periods) > 1 or not all(map(nest.invariant, periods.values())):
+        return None
+    slope, period = abs(fixed_parts.pop().factor(outer)), next(iter(periods.values()), None)
+    spread = max(literals) - min(literals)
+    return Band(slope, spread, list(loops.values()), period) if slope and spread < 2**31 else None

@@ -1,0 +1,43 @@
+"""NVIDIA GPUs: PTX from LLVM, run through the driver API. Users need a driver and nothing else."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from unspool.backends.gpu.cuda.dlpack import lends
+
+if TYPE_CHECKING:
+    from unspool.backends.gpu.cuda.sharing import CudaBackend
+    from unspool.backends.gpu.driver.arrays import DeviceArray
+    from unspool.ir.core import Function
+
+__all__ = ["backend", "borrow", "export", "lends"]
+
+
+def backend(ordinal: int = 0) -> CudaBackend:
+    """Raises `DeviceError` if there is no such GPU."""
+    return _backend(ordinal)
+
+
+@functools.cache
+def _backend(ordinal: int) -> CudaBackend:
+    from unspool.backends.gpu.cuda.sharing import CudaBackend
+
+    return CudaBackend(ordinal)
+
+
+def borrow(array: Any) -> DeviceArray:
+    """Another library's CUDA array, without a copy."""
+    return backend(array.__dlpack_device__()[1]).borrow(array)
+
+
+def export(function: Function) -> dict[str, str | bytes]:
+    from unspool.backends.gpu.cuda import ptx
+    from unspool.backends.gpu.lower.program import lower
+
+    program = lower(function, ptx.FEATURES)
+    return {
+        "kernels.ptx": ptx.assembly(ptx.module_text(program.kernels)),
+        "manifest.json": program.manifest_text(program, target="ptx", file="kernels.ptx"),
+    }

@@ -1,0 +1,131 @@
+"""Kernels as an LLVM module, and that module as PTX.
+
+A kernel's parameters are its buffers' addresses and then its scalars, each by itself: nothing is
+passed `byval`, so nothing is copied to local memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from unspool import maths
+from unspool.backends.gpu.cuda import warps
+from unspool.backends.gpu.kernel import (
+    SCALAR_BYTES,
+    Abort,
+    AtomicAdd,
+    Features,
+    Kernel,
+    ThreadIndex,
+)
+from unspool.backends.llvm import flow, toolchain
+from unspool.backends.llvm.code import Module, current
+from unspool.backends.llvm.instructions import Symbol, load, stack, store
+from unspool.backends.llvm.lowering import Lowering
+from unspool.backends.llvm.values import Reg, offset
+from unspool.errors import CompileError
+from unspool.ir import build, nodes
+from unspool.ir.core import Block, Function, Op
+
+FEATURES = Features(narrow_buffers=True)
+
+# The oldest architecture with all that the kernels use. A driver compiles it for any later one.
+CAPABILITY = (7, 0)
+_PTX_VERSION = "+ptx63"
+_PARAMETER_BYTES = 4096
+
+
+def module_text(kernels: Sequence[Kernel]) -> str:
+    module = Module()
+    for kernel in kernels:
+        _KernelLowering(kernel).define(module)
+    return module.text()
+
+
+def assembly(text: str) -> str:
+    architecture = "sm_{}{}".format(*CAPABILITY)
+    machine = toolchain.target_machine("nvptx64-nvidia-cuda", architecture, _PTX_VERSION, opt=3)
+    return str(machine.emit_assembly(toolchain.optimized(text, machine)))
+
+
+class _KernelLowering(Lowering):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.report: list[flow.Variable] = []
+
+    def define(self, module: Module) -> None:
+        kernel = self.kernel
+        params = [*(buffer.value for buffer in kernel.buffers), *kernel.scalars]
+        if len(params) * SCALAR_BYTES > _PARAMETER_BYTES:
+            raise CompileError(
+                f"this loop needs {len(params)} arrays, lengths and numbers from outside it, and a "
+                f"CUDA kernel takes at most {_PARAMETER_BYTES // SCALAR_BYTES}",
+                at=kernel.location,
+                hint="split the loop, or put the numbers into one array",
+            )
+        types = tuple(warps.GLOBAL if param.is_array else param.scalar for param in params)
+        attributes = f'convergent nounwind "nvvm.maxntid"="{kernel.group_size}"'
+        with Symbol(kernel.name, None, types, attributes).define(module, "ptx_kernel") as regs:
+            self.bind(params, regs)
+            for array in kernel.privates:
+                self.regs[array] = stack((array.array.shape[0] or 0) * array.array.element.bytes)
+            terms = self.body()
+            if terms:
+                shared = warps.gather_warps(f"{kernel.name}_totals", kernel.combiners, terms)
+                with flow.when(warps.is_first_of_block()):
+                    self.run(kernel.finish, warps.block_totals(shared, kernel.combiners, terms))
+
+    def run(self, block: Block, arguments: Sequence[Reg]) -> list[Reg]:
+        block = maths.expand(Function(self.kernel.name, block)).body
+        self.bind(block.params, arguments)
+        return self.block(block)
+
+    def body(self) -> list[Reg]:
+        """Threads that abort come out here too, since the whole block must meet at a barrier."""
+        code, kernel = current(), self.kernel
+        terms = [flow.variable(self[build.zero(term.scalar)]) for term in kernel.body.yields]
+        self.report = [flow.Variable(param.scalar) for param in kernel.on_abort.params]
+        start, self.reporting, self.done = code.new_block(), code.new_block(), code.new_block()
+        code.end_block(f"br label %{start.label}")
+        with code.scope(start, rare=True):
+            for term, reg in zip(terms, self.run(kernel.body, ()), strict=True):
+                term.set(reg)
+            code.end_block(f"br label %{self.done.label}")
+        with code.scope(self.reporting, rare=True):
+            self.run(kernel.on_abort, [variable.get() for variable in self.report])
+            code.end_block(f"br label %{self.done.label}")
+        code.resume(self.done)
+        return [term.get() for term in terms]
+
+    def lower(self, op: Op) -> None:
+        match op:
+            case ThreadIndex():
+                self.regs[op.result] = warps.thread_index()
+            case Abort():
+                self.abort(self.read(op.operands))
+            case nodes.Access():
+                self.access(op, *self.read(op.operands))
+            case _:
+                super().lower(op)
+
+    def abort(self, report: Sequence[Reg]) -> None:
+        for variable, reg in zip(self.report, report, strict=False):
+            variable.set(reg)
+        current().end_block(f"br label %{(self.reporting if report else self.done).label}")
+
+    def fail(self, op: nodes.Check | nodes.Index, details: Sequence[Reg]) -> None:
+        raise AssertionError("the shared lowering leaves no checks in a kernel")
+
+    def access(self, op: nodes.Access, array: Reg, index: Reg, *values: Reg) -> None:
+        element = op.array.array.element
+        address = offset(array, element, index)
+        match op:
+            case nodes.Load():
+                self.regs[op.result] = load(element, address)
+            case nodes.Store():
+                store(address, *values)
+            case AtomicAdd(together=True):
+                warps.add_together(address, index, *values)
+            case AtomicAdd():
+                self.bind(op.results, [warps.add_atomically(address, *values)][: len(op.results)])

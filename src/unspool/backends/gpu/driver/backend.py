@@ -1,0 +1,104 @@
+"""The back end for any `Device`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from unspool.backends.gpu.device import Device
+from unspool.backends.gpu.driver.arrays import DeviceArray
+from unspool.backends.gpu.driver.executable import GpuExecutable
+from unspool.backends.gpu.driver.pool import Pool, allocate
+from unspool.backends.gpu.lower.program import MANIFEST_VERSION, lower
+from unspool.backends.protocol import Artifact
+from unspool.ir import build
+from unspool.ir.core import Function, Note, Value
+from unspool.ir.types import Array, scalar_of
+
+_DLPACK_DEVICES = {"cuda": 2, "vulkan": 7, "metal": 8}
+
+
+class GpuBackend:
+    """Fits `protocol.Backend`. A subclass adds the exchange of arrays with other libraries."""
+
+    default_memory = 2**28
+    ordinal = 0
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.name, self.description = device.name, device.description
+        self._gatherers: dict[Array, GpuExecutable] = {}
+
+    def identity(self) -> str:
+        return f"gpu {MANIFEST_VERSION} {self.device.features} {self.device.identity()}"
+
+    def compile(self, function: Function) -> Artifact:
+        program = lower(function, self.device.features)
+        return Artifact(self.device.compile(program.kernels), program.manifest)
+
+    def load(
+        self, artifact: Artifact, raisable: Mapping[str, type[BaseException]]
+    ) -> GpuExecutable:
+        return GpuExecutable(self, artifact, raisable)
+
+    def explain(self, function: Function) -> Sequence[Note]:
+        return program.explain(function, self.device.features)
+
+    def to_device(self, array: np.ndarray) -> DeviceArray:
+        with self.device.session():
+            return self.upload(array)
+
+    def upload(self, array: np.ndarray, pool: Pool | None = None) -> DeviceArray:
+        """A dense copy of `array`, made inside a session."""
+        dtype = array.dtype.newbyteorder("=")
+        allocation = allocate(self.device, array.nbytes, pool)
+        data = np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)
+        if data.size < allocation.size:
+            data = np.concatenate([data, np.zeros(allocation.size - data.size, np.uint8)])
+        self.device.upload(allocation.memory, data)
+        return DeviceArray(self, allocation, dtype, array.shape)
+
+    def adopt(self, array: Any) -> DeviceArray | None:
+        """An argument as an array of this device, or None if it lives on the host."""
+        if not isinstance(array, DeviceArray):
+            return None
+        if array.backend is not self:
+            raise ValueError(
+                f"one argument is on {array.backend.device.description} and another is on "
+                f"{self.description}\nhint: put all arrays of a call on one device"
+            )
+        return array
+
+    def duplicate(self, array: DeviceArray) -> DeviceArray:
+        if not array.dense:
+            gathered: DeviceArray = self._gatherer(array)([array], 0)[0]
+            return gathered
+        with self.device.session(array.stream):
+            allocation = allocate(self.device, array.nbytes)
+            if array.size:
+                self.device.copy(allocation.memory, array.allocation.memory, array.allocation.size)
+        return DeviceArray(self, allocation, array.dtype, array.shape)
+
+    def _gatherer(self, array: DeviceArray) -> GpuExecutable:
+        """A function that gives a dense copy of a strided array."""
+        type = Array(scalar_of(array.dtype), (None,) * array.ndim, strided=True)
+
+        def gather(source: Value) -> list[Value]:
+            return [build.dense_copy(source)]
+
+        if type not in self._gatherers:
+            self._gatherers[type] = self.load(
+                self.compile(build.function("copy", [type], gather)), {}
+            )
+        return self._gatherers[type]
+
+    def dlpack_device(self) -> tuple[int, int]:
+        return _DLPACK_DEVICES[self.name], self.ordinal
+
+    def lend(self, array: DeviceArray, **request: Any) -> object:
+        raise BufferError(
+            f"an array on {self.name} cannot be shared through DLPack\n"
+            "hint: `np.asarray` copies it to the host"
+        )

@@ -1,0 +1,7 @@
+"""Compiling a function to kernels and a manifest. Start at `program`.
+
+placement, plan         which operations the host runs, and its steps
+entry_points, thread    the three kinds of kernel, and what one thread of them does
+parameters, storage     how a kernel gets its inputs, and keeps its arrays
+contention, shards      which additions need atomics; copies that keep long sums accurate
+"""

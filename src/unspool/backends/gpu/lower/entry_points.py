@@ -1,0 +1,230 @@
+"""The three kinds of kernel: a parallel loop, the second pass of its reductions, serial work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from unspool.backends.gpu import words
+from unspool.backends.gpu.kernel import (
+    GROUP_SIZE,
+    Abort,
+    AtomicAdd,
+    Buffer,
+    CompareExchange,
+    Kernel,
+    ThreadIndex,
+)
+from unspool.backends.gpu.lower.contention import atomics
+from unspool.backends.gpu.lower.parameters import Context, Parameters, Source, widened
+from unspool.backends.gpu.lower.thread import Thread
+from unspool.errors import Location
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Block, Op, Primitive, Value, emit
+from unspool.ir.traverse import uses, walk
+from unspool.ir.types import I64, U32, U64
+
+_SUMMED_IN_TURN = 128  # A thread adds this many terms in a row, then starts a new partial sum.
+_NOTHING = Block((), (), ())
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel, and the source of each of its buffers and scalars."""
+
+    kernel: Kernel
+    buffers: list[Source]
+    scalars: list[Source]
+
+
+def serial_kernel(context: Context, code: Sequence[Op], outputs: Sequence[Value]) -> Call:
+    """One thread runs `code`, and leaves each of `outputs` in a cell."""
+    thread = Thread(context, code, serial=True, atomics={})
+
+    def body() -> None:
+        thread.enter()
+        thread.run(code)
+        thread.leave()
+        for k, output in enumerate(outputs):
+            words.write(thread.state, _result_cell(thread.parameters, k), thread[output])
+
+    location = next((op.location for op in code if op.location), None)
+    return _thread_call("serial", location, thread, build.block((), body), (), _NOTHING)
+
+
+def parallel_kernel(context: Context, prologue: Sequence[Op], loop: nodes.Parallel) -> Call:
+    """Thread t runs the pure `prologue`, then iterations t, t + threads, t + 2 * threads, ..."""
+    thread = Thread(context, [*prologue, loop], serial=False, atomics=atomics(context, loop))
+    types = [result.scalar for result in loop.results]
+
+    def iteration(flat: Value) -> Sequence[Value]:
+        return thread.inline(loop.body, _unflatten(flat, thread.map(loop.extents)))
+
+    def body() -> Sequence[Value]:
+        thread.enter()
+        thread.run(prologue)
+        starts = [
+            ops.select(ops.eq(thread.index, 0), thread[init], build.neutral(combiner, init.scalar))
+            for combiner, init in zip(loop.reductions, loop.inits, strict=True)
+        ]
+        totals = _share_of_iterations(thread, loop.reductions, starts, iteration)
+        return [build.cast(total, widened(total.scalar)) for total in totals]
+
+    def finish(*totals: Value) -> None:
+        def leave_partials() -> None:
+            group = emit(ThreadIndex(results=(Value(I64),))).result // GROUP_SIZE
+            for k, total in enumerate(totals):
+                words.write(*_partial(thread.parameters, group, k, len(totals)), total)
+
+        alone = thread.threads <= GROUP_SIZE
+        build.if_(alone, lambda: _leave_results(thread.parameters, totals), leave_partials)
+
+    ending = build.block([Value(widened(t)) for t in types], finish) if types else _NOTHING
+    main = build.block((), body)
+    return _thread_call("parallel", loop.location, thread, main, loop.reductions, ending)
+
+
+def combining_kernel(loop: nodes.Parallel) -> Call:
+    """One group combines the partial results that the groups of `loop` left, in a fixed order."""
+    parameters, combiners = Parameters(), loop.reductions
+    types = [widened(result.scalar) for result in loop.results]
+
+    def body() -> Sequence[Value]:
+        index = emit(ThreadIndex(results=(Value(I64),))).result
+
+        def trip(k: Value, *totals: Value) -> Sequence[Value]:
+            group = k * GROUP_SIZE + index
+            places = [_partial(parameters, group, j, len(types)) for j in range(len(types))]
+            terms = [words.read(*place, type) for place, type in zip(places, types, strict=True)]
+            return _combine(combiners, totals, terms)
+
+        trips = _rounded_up(parameters.scalar("groups") - index, GROUP_SIZE)
+        return build.for_(trips, list(map(build.neutral, combiners, types)), trip)
+
+    finish = build.block(list(map(Value, types)), lambda *last: _leave_results(parameters, last))
+    blocks = (build.block((), body), finish, _NOTHING)
+    return _call("combine", None, GROUP_SIZE, parameters, blocks, combiners)
+
+
+def _share_of_iterations(
+    thread: Thread,
+    combiners: Sequence[Primitive],
+    starts: Sequence[Value],
+    iteration: Callable[[Value], Sequence[Value]],
+) -> Sequence[Value]:
+    index, parameters = thread.index, thread.parameters
+    extra = build.cast(index < parameters.scalar("remainder"), I64)
+    trips = ops.select(index < thread.threads, parameters.scalar("rounds") + extra, 0)
+
+    def run(first: Value, count: Value, starts: Sequence[Value]) -> Sequence[Value]:
+        def trip(k: Value, *totals: Value) -> Sequence[Value]:
+            return _combine(combiners, totals, iteration((first + k) * thread.threads + index))
+
+        return build.for_(count, starts, trip)
+
+    def batch(b: Value, *totals: Value) -> Sequence[Value]:
+        first = b * _SUMMED_IN_TURN
+        neutrals = [
+            build.neutral(c, start.scalar) for c, start in zip(combiners, starts, strict=True)
+        ]
+        sums = run(first, ops.minimum(trips - first, _SUMMED_IN_TURN), neutrals)
+        return _combine(combiners, totals, sums)
+
+    if any(c is ops.add and s.scalar.is_float for c, s in zip(combiners, starts, strict=True)):
+        return build.for_(_rounded_up(trips, _SUMMED_IN_TURN), starts, batch)
+    return run(build.i64(0), trips, starts)
+
+
+def _unflatten(flat: Value, extents: Sequence[Value]) -> list[Value]:
+    """Grid indices, with the last axis running fastest. Unsigned division is the cheaper one."""
+    indices: list[Value] = []
+    for extent in reversed(extents[1:]):
+        outer = build.cast(build.cast(flat, U64) // build.cast(extent, U64), I64)
+        indices.insert(0, flat - outer * extent)
+        flat = outer
+    return [flat, *indices]
+
+
+def _rounded_up(count: Value, power_of_two: int) -> Value:
+    return (count + (power_of_two - 1)) >> (power_of_two.bit_length() - 1)
+
+
+def _combine(
+    combiners: Sequence[Primitive], totals: Sequence[Value], terms: Sequence[Value]
+) -> list[Value]:
+    return [combine(a, b) for combine, a, b in zip(combiners, totals, terms, strict=True)]
+
+
+def _result_cell(parameters: Parameters, k: int) -> Value:
+    return parameters.scalar("result", k, name=f"result{k}_cell")
+
+
+def _leave_results(parameters: Parameters, totals: Sequence[Value]) -> None:
+    for k, total in enumerate(totals):
+        words.write(parameters.buffer("state"), _result_cell(parameters, k), total)
+
+
+def _partial(parameters: Parameters, group: Value, k: int, count: int) -> tuple[Value, Value]:
+    return parameters.buffer("partials"), (group * count + k) * words.CELL_WORDS
+
+
+def _thread_call(
+    kind: str,
+    location: Location | None,
+    thread: Thread,
+    body: Block,
+    combiners: Sequence[Primitive],
+    finish: Block,
+) -> Call:
+    report = [Value(U32, "site"), *(Value(U64, "detail") for _ in range(thread.details))]
+    reports = any(isinstance(op, Abort) and op.operands for op in walk(body.ops))
+    blocks = (body, finish, build.block(report, thread.report) if reports else _NOTHING)
+    may_alias = thread.context.aliases.may_alias
+    overlapping = [
+        (storage.buffer, other.buffer)
+        for a, storage in thread.storages.items()
+        for b, other in thread.storages.items()
+        if a is not b and may_alias(a, b)
+    ]
+    size = 1 if thread.serial else GROUP_SIZE
+    return _call(
+        kind, location, size, thread.parameters, blocks, combiners, thread.privates, overlapping
+    )
+
+
+def _call(
+    kind: str,
+    location: Location | None,
+    group_size: int,
+    parameters: Parameters,
+    blocks: tuple[Block, Block, Block],
+    combiners: Sequence[Primitive],
+    privates: Sequence[Value] = (),
+    overlapping: Sequence[tuple[Value, Value]] = (),
+) -> Call:
+    """Keep the parameters that the code uses, and note how it uses each buffer."""
+    body, finish, on_abort = blocks
+    outermost = [op for block in blocks for op in block.ops]
+    used = {*body.yields, *(value for op in outermost for value in uses(op))}
+    writes = [op for op in walk(outermost) if isinstance(op, nodes.Write)]
+    written = {op.array for op in writes}
+    atomic = {op.array for op in writes if isinstance(op, AtomicAdd | CompareExchange)}
+    aliased = {a for a, b in overlapping if a in written or b in written}
+    kept = parameters.among(used)
+    buffers = [(source, value) for source, value in kept if value.is_array]
+    scalars = [(source, value) for source, value in kept if not value.is_array]
+    kernel = Kernel(
+        name=kind,
+        location=location,
+        group_size=group_size,
+        buffers=tuple(
+            Buffer(b, b in written or b in aliased, b in atomic, b in aliased) for _, b in buffers
+        ),
+        scalars=tuple(value for _, value in scalars),
+        privates=tuple(privates),
+        body=body,
+        combiners=tuple(combiners),
+        finish=finish,
+        on_abort=on_abort,
+    )
+    return Call(kernel, [source for source, _ in buffers], [source for source, _ in scalars])

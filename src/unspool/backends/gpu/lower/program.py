@@ -1,0 +1,102 @@
+"""From a function to kernels and a manifest that says how to run them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from unspool.analysis.effects import keeps_history, written_parameters
+from unspool.backends.gpu import words
+from unspool.backends.gpu.kernel import Features, Kernel
+from unspool.backends.gpu.lower.contention import atomics
+from unspool.backends.gpu.lower.plan import Planner
+from unspool.backends.gpu.lower.shards import shard_sums
+from unspool.backends.gpu.lower.thread import is_private
+from unspool.ir import nodes
+from unspool.ir.core import Function, Note, Value
+from unspool.ir.traverse import walk
+from unspool.ir.verifier import verify, verifying
+
+MANIFEST_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Program:
+    kernels: tuple[Kernel, ...]
+    manifest: dict[str, Any]  # JSON. docs/manual/manifest.md describes it.
+
+
+def lower(function: Function, features: Features) -> Program:
+    function = shard_sums(function)
+    if verifying():
+        verify(function)
+    planner = Planner(function, features)
+    host = planner.block(function.body)
+    kernels = tuple(planner.kernels.values())
+    details = max((len(kernel.on_abort.params) - 1 for kernel in kernels), default=0)
+    written = written_parameters(function)
+    manifest = {
+        "version": MANIFEST_VERSION,
+        "function": function.name,
+        "checkpointed": function.checkpointed,
+        "keeps_history": keeps_history(function),
+        "serial_tape": bool(planner.context.placement.device_slots),
+        "prints": any(isinstance(op, nodes.Print) for op in walk(function.body.ops)),
+        "parameters": [
+            {**_described(param), "written": place in written}
+            for place, param in enumerate(function.body.params)
+        ],
+        "results": list(map(_described, function.body.yields)),
+        "kernels": {kernel.name: kernel.signature() for kernel in kernels},
+        "first_cell": words.DETAILS + words.CELL_WORDS * max(details, 0),
+        "constants": planner.constants,
+        "sites": planner.context.sites,
+        "host": host,
+    }
+    return Program(kernels, manifest)
+
+
+def manifest_text(program: Program, **extra: Any) -> str:
+    """The file `manifest.json` of an export. `extra` holds what only the target knows."""
+    return json.dumps({**program.manifest, **extra}, indent=1) + "\n"
+
+
+def _described(value: Value) -> dict[str, Any]:
+    if not value.is_array:
+        return {"name": value.name, "type": value.scalar.dtype.name}
+    array = value.array
+    layout = {"shape": list(array.shape), "strided": array.strided}
+    return {"name": value.name, "type": array.element.dtype.name, **layout}
+
+
+def explain(function: Function, features: Features) -> list[Note]:
+    return list(dict.fromkeys(_notes(function, Planner(function, features))))
+
+
+def _notes(function: Function, planner: Planner) -> Iterator[Note]:
+    for op in walk(function.body.ops):
+        if isinstance(op, nodes.Parallel):
+            yield Note(op.location, "runs as a kernel, one iteration to a thread")
+            yield from _kernel_notes(op, planner)
+        elif isinstance(op, nodes.Loop) and op in planner.context.placement.serial:
+            yield Note(op.location, "runs in one thread of the device, as it is not parallel")
+
+
+def _kernel_notes(loop: nodes.Parallel, planner: Planner) -> Iterator[Note]:
+    if loop.reductions:
+        yield Note(loop.location, "reductions are combined in each thread, then in each group")
+    contended = atomics(planner.context, loop)
+    for op in walk(loop.body.ops):
+        if isinstance(op, nodes.AddTo):
+            what = f"`{op.array.name}`" if op.array.name else "an array"
+            what = f"the gradient of {what}" if op.array.array.gradient else what
+            how = "with atomics" if op in contended else "directly, as the thread owns the element"
+            how += ", one for a subgroup where it can" if contended.get(op) else ""
+            yield Note(op.location, f"adds to {what} {how}")
+        elif isinstance(op, nodes.Alloc) and not is_private(op):
+            yield Note(op.location, "a local array is kept in device memory")
+        elif isinstance(op, nodes.Push):
+            size = words.WORD_BYTES * sum(words.width(field.scalar) for field in op.operands)
+            yield Note(op.location, f"each thread tapes {size} bytes here")

@@ -1,0 +1,258 @@
+"""What one thread does: the source program's operations, rewritten into the kernel form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from unspool.backends import sites
+from unspool.backends.gpu import words
+from unspool.backends.gpu.kernel import Abort, AtomicAdd, ThreadIndex
+from unspool.backends.gpu.lower.parameters import Context, Parameters, widened
+from unspool.backends.gpu.lower.storage import Interleaved, Packed, Storage, View
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Apply, Const, Op, Value, const, emit
+from unspool.ir.traverse import Rewriter, captures, walk
+from unspool.ir.types import I64, U32, U64, Array
+
+_PRIVATE_BYTES = 256  # A local array beyond this would crowd out registers.
+_FULL_TAPE = {"kind": words.FULL_TAPE, "details": ["int64"] * 3}
+
+
+def is_private(alloc: nodes.Alloc) -> bool:
+    if not all(isinstance(length, Const) for length in alloc.operands):
+        return False
+    return _literal_size(alloc) * alloc.result.array.element.bytes <= _PRIVATE_BYTES
+
+
+def _literal_size(alloc: nodes.Alloc) -> int:
+    size = build.product(alloc.operands)
+    assert isinstance(size, Const)
+    return int(size.value)
+
+
+def spilled(code: Sequence[Op]) -> list[nodes.Alloc]:
+    """The local arrays that live in the `locals` buffer, in its order."""
+    return [op for op in walk(code) if isinstance(op, nodes.Alloc) and not is_private(op)]
+
+
+class Thread(Rewriter):
+    """Lowers `code`. Call `enter` first, inside the kernel's body. See `contention.atomics`."""
+
+    def __init__(
+        self, context: Context, code: Sequence[Op], serial: bool, atomics: Mapping[Op, bool]
+    ) -> None:
+        super().__init__()
+        self.context, self.code, self.serial, self.atomics = context, code, serial, atomics
+        self.parameters = Parameters()
+        self.state = self.parameters.buffer("state")
+        self.threads = build.i64(1) if serial else self.parameters.scalar("threads")
+        self.index = build.i64(0) if serial else Value(I64, "thread")
+        self.privates: list[Value] = []
+        self.views: dict[Value, View] = {}
+        self.storages: dict[Value, Storage] = {}  # By the handle behind any reshapes.
+        self.spilled = spilled(code)
+        inside = list(walk(code))
+        self.taped = any(
+            isinstance(op, nodes.Push | nodes.Pop | nodes.HistoryUsed) for op in inside
+        )
+        self.height = Value(Array(I64, (1,)), "tape_height")
+        failures = [sites.site_of(op) for op in inside if isinstance(op, nodes.Check | nodes.Index)]
+        failures += [_FULL_TAPE] * self.taped
+        self.details = max((len(site["details"]) for site in failures), default=0)
+
+    def enter(self) -> None:
+        """Stop if the call has failed, and fetch what the code captures."""
+        if not self.serial:
+            emit(ThreadIndex(results=(self.index,)))
+        build.if_(ops.ne(build.load(self.state, [words.FAILED]), 0), lambda: self._abort())
+        for value in captures(self.code):
+            if value.is_array:
+                self.views[value] = self._captured_array(value)
+            else:
+                self.mapping[value] = self._captured_scalar(value)
+        if self.taped:
+            self.privates.append(self.height)
+            height = words.read(self.state, words.TAPE_HEIGHT, I64) if self.serial else 0
+            build.store(self.height, [0], height)
+
+    def leave(self) -> None:
+        if self.serial and self.taped:
+            words.write(self.state, words.TAPE_HEIGHT, build.load(self.height, [0]))
+
+    def _captured_scalar(self, value: Value) -> Value:
+        variable, type = self.context.variable(value), value.scalar
+        plain = self.parameters.scalar("value", variable, type=widened(type), name=value.name)
+        if not self.context.placement.on_device(value):
+            return build.cast(plain, type)
+        cell = self.parameters.scalar("cell", variable, name=f"{value.name}_cell".lstrip("_"))
+        if value in self.context.placement.computed:
+            return words.read(self.state, cell, type)
+        return build.if_(
+            cell < 0,
+            lambda: [build.cast(plain, type)],
+            lambda: [words.read(self.state, cell, type)],
+        )[0]
+
+    def _captured_array(self, array: Value) -> View:
+        variable = self.context.variable(array)
+
+        def per_axis(kind: str, axis: int) -> Value:
+            return self.parameters.scalar(kind, variable, axis, name=f"{array.name}_{kind}{axis}")
+
+        lengths = tuple(
+            per_axis("length", axis) if known is None else build.i64(known)
+            for axis, known in enumerate(array.array.shape)
+        )
+        view = View(self._storage(array), lengths, shared=True)
+        if not array.array.strided:
+            return view
+        strides = tuple(per_axis("stride", axis) for axis in range(len(lengths)))
+        offset = self.parameters.scalar("offset", variable, name=f"{array.name}_offset")
+        return replace(view, strides=strides, offset=offset)
+
+    def _storage(self, array: Value) -> Storage:
+        memory, element = self.context.aliases.underlying(array), array.array.element
+        if memory not in self.storages:
+            packed = element.bits < 32 and not self.context.features.narrow_buffers
+            kind, seen_as = (Packed, U32) if packed else (Storage, element)
+            variable = self.context.variable(array)
+            buffer = self.parameters.buffer("array", variable, element=seen_as, name=array.name)
+            self.storages[memory] = kind(buffer, element)
+        return self.storages[memory]
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        operands = self.map(op.operands)
+        match op:
+            case Apply(primitive=ops.stop_gradient) | nodes.Lockstep():
+                return operands
+            case Apply() | nodes.If() | nodes.Loop(descending=False):
+                return self.copy(op)
+            case nodes.Loop():
+                limit, *inits = operands
+                return build.loop(
+                    limit, inits, lambda k, *rest: self.inline(op.body, (limit - 1 - k, *rest))
+                )
+            case nodes.Access():
+                return self._access(op)
+            case nodes.Index():
+                position, length = operands
+                self._require(
+                    (position >= -length) & (position < length), sites.site_of(op), operands
+                )
+                return [ops.wrap(position, length)]
+            case nodes.Check():
+                self._require(operands[0], sites.site_of(op), operands[1:])
+            case nodes.Print():
+                self._print(op)
+            case nodes.Dim():
+                return [self.views[op.operands[0]].lengths[op.axis]]
+            case nodes.Alloc():
+                self.views[op.result] = self._local_array(op)
+            case nodes.Reshape():
+                self.views[op.result] = replace(self.views[op.operands[0]], lengths=operands[1:])
+            case nodes.Retype():
+                self.views[op.result] = self.views[op.operands[0]]
+            case _:
+                return self._history(op)
+        return op.results
+
+    def _access(self, op: nodes.Access) -> Sequence[Value]:
+        view = self.views[op.array]
+        storage, index = view.storage, view.flat(self.map(op.indices))
+        if not isinstance(op, nodes.Write):
+            return [storage.load(index)]
+        if isinstance(op, nodes.Store):
+            storage.store(index, self[op.value])
+        elif view.shared and op in self.atomics:
+            storage.add_atomically(index, self[op.value], self.atomics[op])
+        else:
+            storage.store(index, self[op.value] + storage.load(index))
+        return ()
+
+    def _local_array(self, op: nodes.Alloc) -> View:
+        element, lengths = op.result.array.element, self.map(op.operands)
+        if is_private(op):
+            self.privates.append(
+                Value(Array(element, (max(_literal_size(op), 1),)), op.result.name)
+            )
+            storage = Storage(self.privates[-1], element)
+        else:
+            place = self.spilled.index(op)
+            start = self.parameters.scalar("local", place, name=f"{op.result.name}_start")
+            buffer = self.parameters.buffer("locals")
+            storage = Interleaved(buffer, element, start + self.index, self.threads)
+        if op.zeroed:
+            build.for_(build.product(lengths), (), lambda k: storage.store(k, build.zero(element)))
+        return View(storage, lengths, shared=False)
+
+    def _history(self, op: Op) -> Sequence[Value]:
+        budget = self.parameters.scalar("history_budget")
+        if isinstance(op, nodes.HistoryBudget):
+            return [budget]
+        height = build.load(self.height, [0])
+        if isinstance(op, nodes.HistoryUsed):
+            own = height * words.WORD_BYTES
+            return [own + self.parameters.scalar("history_used") if self.serial else own]
+        assert isinstance(op, nodes.Push | nodes.Pop), f"{type(op).__name__} reached a kernel"
+        size = sum(words.width(field.scalar) for field in op.operands + op.results)
+        if isinstance(op, nodes.Pop):
+            build.store(self.height, [0], bottom := height - size)
+            return [field.load(build.i64(0)) for field in self._record(bottom, op.results)]
+        room = self.parameters.scalar("tape_room")
+        details = [self.parameters.scalar("tape_number"), room, budget]
+        self._require(height + size <= room, _FULL_TAPE, details)
+        for field, value in zip(self._record(height, op.operands), op.operands, strict=True):
+            field.store(build.i64(0), self[value])
+        build.store(self.height, [0], height + size)
+        return ()
+
+    def _record(self, bottom: Value, fields: Sequence[Value]) -> list[Interleaved]:
+        tape, places = self.parameters.buffer("tape"), []
+        for field in fields:
+            first = bottom * self.threads + self.index
+            places.append(Interleaved(tape, field.scalar, first, self.threads))
+            bottom += words.width(field.scalar)
+        return places
+
+    def _require(self, condition: Value, site: sites.Site, details: Sequence[Value]) -> None:
+        def fail() -> None:
+            shown = [build.cast(words.to_bits(detail), U64) for detail in details]
+            padding = [build.zero(U64)] * (self.details - len(shown))
+            self._abort(const(U32, self.context.site_number(site)), *shown, *padding)
+
+        build.if_(~condition, fail)
+
+    def _abort(self, *report: Value) -> None:
+        emit(Abort(operands=report))
+
+    def report(self, site: Value, *details: Value) -> None:
+        """The kernel's `on_abort`."""
+
+        def record() -> None:
+            build.store(self.state, [words.SITE], site)
+            for k, detail in enumerate(details):
+                words.write(self.state, words.DETAILS + words.CELL_WORDS * k, detail)
+
+        build.if_(ops.eq(_take(self.state, words.FAILED, 1), 0), record)
+
+    def _print(self, op: nodes.Print) -> None:
+        log = self.parameters.buffer("log")
+
+        def record(start: Value) -> None:
+            build.store(log, [start + 1], self.context.site_number(sites.site_of(op)))
+            for k, value in enumerate(self.map(op.operands)):
+                words.write(log, start + (2 + words.CELL_WORDS * k), value)
+
+        def append() -> None:
+            start = build.cast(_take(log, 0, 1 + words.CELL_WORDS * len(op.operands)), I64)
+            build.if_(start < words.LOG_WORDS, lambda: record(start))
+
+        # Counting on past the end shows the host that records were lost; stopping avoids a wrap.
+        build.if_(build.load(log, [0]) < 2 * words.LOG_WORDS, append)
+
+
+def _take(buffer: Value, address: int, count: int) -> Value:
+    """Advance a counter that all threads share, and give its value before."""
+    operands = (buffer, build.i64(address), const(U32, count))
+    return emit(AtomicAdd(operands=operands, results=(Value(U32),))).result

@@ -1,0 +1,1 @@
+"""Tools that tell users what a compiled function does: `checks`, and `explain` with its `meter`."""

@@ -1,0 +1,275 @@
+"""Holding a gradient to finite differences of the compiled function.
+
+Small arguments are checked element by element. A large one is checked in groups, each along a
+random direction, and a group that disagrees is halved until one element is left.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from unspool import structure, trees
+from unspool.debug.checks.differences import Section, Slope
+from unspool.debug.checks.instrumentation import all_values
+from unspool.debug.checks.origins import with_origins
+from unspool.dispatch.code import compiling
+from unspool.dispatch.dispatcher import Dispatcher
+from unspool.dispatch.program import Program
+from unspool.dispatch.recipes import choose
+from unspool.dispatch.specialization import Flattened, Specialization
+from unspool.dispatch.stages import Quiet, Source, Stage, last
+from unspool.errors import CheckError, describe
+from unspool.ir import nodes, ops
+from unspool.ir.core import Apply
+from unspool.ir.traverse import walk
+from unspool.ir.types import F32, Array
+
+_ONE_BY_ONE = 256  # The most elements of one array that are checked singly.
+_GROUPS = 16
+_SUSPECTS_PER_GROUP = 8  # Without a limit, an array that is all kinks would be searched whole.
+
+
+@dataclass
+class Report:
+    """What `check_grad` found, when it found no fault."""
+
+    value: float
+    elements: int = 0  # That agree with finite differences.
+    kinks: list[str] = field(default_factory=list)  # Elements where there is no one derivative.
+    unchecked: int = 0  # Elements that lie among too many kinks to be told apart.
+
+    def __str__(self) -> str:
+        lines = [f"the gradient agrees with finite differences at {self.elements} elements"]
+        lines += self.kinks[:10]
+        if len(self.kinks) > 10:
+            lines.append(f"and {len(self.kinks) - 10} more kinks")
+        if self.unchecked:
+            lines.append(f"{self.unchecked} elements among kinks were not checked")
+        return "\n".join(lines)
+
+
+def check(derivative: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
+    """`derivative` gives a value and a gradient."""
+    call = derivative.flattened(args, kwargs)
+    start = [_on_host(leaf, form) for leaf, form in zip(call.leaves, call.types, strict=True)]
+    specialization, given = derivative.find(args, kwargs)
+    captured = specialization.admission.admit(given)[0][len(start) :]
+    start += [np.array(v, order="C") if trees.is_array(v) else v for v in captured]
+    value, gradient = derivative.call(args, kwargs)
+
+    places = choose(derivative.recipe.steps[-1].wrt, call.structures).places
+    gradients = [np.asarray(leaf) for leaf in trees.flatten(gradient)[0]]
+    names = [call.paths[place] for place in places]
+    _require_finite(specialization, start, gradients, names)
+    if not math.isfinite(value):
+        raise CheckError(f"the function gives {value}, so finite differences say nothing")
+
+    loss = _Loss(derivative, call, start, specialization)
+    if loss.is_wider:
+        gradients = loss.gradients()
+    report = Report(float(value))
+    for place, name, claimed in zip(places, names, gradients, strict=True):
+        _Comparison(loss, place, name, claimed, report).run()
+    return report
+
+
+def _on_host(leaf: Any, form: structure.Leaf) -> Any:
+    if isinstance(form.type, Array):
+        return np.array(leaf, form.type.element.dtype, order="C")
+    return leaf
+
+
+def _element(name: str, shape: Sequence[int], flat: int) -> str:
+    index = ", ".join(str(k) for k in np.unravel_index(flat, shape))
+    return f"`{name}[{index}]`" if shape else f"`{name}`"
+
+
+def _require_finite(
+    specialization: Specialization,
+    start: Sequence[Any],
+    gradients: Sequence[np.ndarray],
+    names: Sequence[str],
+) -> None:
+    for k, (gradient, name) in enumerate(zip(gradients, names, strict=True)):
+        if (bad := np.flatnonzero(~np.isfinite(gradient))).size == 0:
+            continue
+        with compiling():
+            stage = last(specialization.plan.stage, len(gradients))
+            function, origins = with_origins(stage.build(specialization.program.variant))
+        device = specialization.device.host
+        tags = Program(Source(function), device, 2**62)(specialization.spare(start))
+        tag = np.ravel(tags[k])[bad[0]]
+        line, was_read = origins[tag - 1] if tag else (None, False)
+        reason = (
+            f"the gradient of {_element(name, gradient.shape, bad[0])} is {gradient.flat[bad[0]]}"
+        )
+        if was_read:
+            reason += ", because this line reads an argument that is not finite"
+            hint = "skip such elements with an `if`, or replace them before the call"
+        else:
+            reason += ": it arose in the value or the slope of this line" * (line is not None)
+            hint = (
+                "keep away from the singular point, as in `sqrt(x + 1e-12)`, or skip it with `if`"
+            )
+        raise CheckError(describe(reason, line, hint=hint))
+
+
+class _Loss:
+    """The function on float64 copies of the arguments, which finite differences need."""
+
+    def __init__(
+        self, derivative: Dispatcher, call: Flattened, start: list[Any], given: Specialization
+    ) -> None:
+        leaves = [_widened(leaf) for leaf in start[: len(call.leaves)]]
+        self.is_wider = any(wide is not leaf for wide, leaf in zip(leaves, start, strict=False))
+        remaining = iter(leaves)
+        arguments = {name: trees.unflatten(s, remaining) for name, s in call.structures.items()}
+        wide = Flattened(derivative.recipe.function, arguments)
+        self.both = Specialization(derivative.recipe, wide, given.device)
+        captured = self.both.first_arguments(wide)[len(leaves) :]
+        # The call that was checked may have written to captured arrays.
+        earlier = dict(zip(given.names[len(leaves) :], start[len(leaves) :], strict=True))
+        pairs = zip(self.both.names[len(leaves) :], captured, strict=True)
+        captured = [earlier.get(name, v) if trees.is_array(v) else v for name, v in pairs]
+        self.point = self.both.admission.admit(leaves + captured)[0]
+        self.count = len(choose(derivative.recipe.steps[-1].wrt, wide.structures).places)
+        steps = derivative.recipe.steps[:-1]
+        plain = Specialization(replace(derivative.recipe, steps=steps), wide, given.device)
+        self._program = self._quiet(plain.plan.stage)
+        self.centre = self()
+        function = self.both.trace.function
+        narrow = any(
+            F32 in (v.type, getattr(v.type, "element", None)) for v in all_values(function)
+        )
+        self.epsilon = float(np.finfo(np.float32 if narrow else np.float64).eps)
+
+    def _quiet(self, stage: Stage) -> Program:
+        return Program(Quiet(stage), self.both.device, self.both.recipe.memory)
+
+    def __call__(self) -> float:
+        try:
+            return float(self._program(self.both.spare(self.point))[0])
+        except (ArithmeticError, LookupError, ValueError, AssertionError):
+            return math.nan  # The step has left the function's domain.
+
+    def gradients(self) -> list[np.ndarray]:
+        program = self._quiet(last(self.both.plan.stage, self.count))
+        return [np.asarray(result) for result in program(self.both.spare(self.point))]
+
+    def moved(self, place: int, elements: range, change: Any) -> float:
+        original = self.point[place]
+        if not isinstance(original, np.ndarray):
+            self.point[place] = original + float(np.squeeze(change))
+            value, self.point[place] = self(), original
+            return value
+        part = original.reshape(-1)[elements.start : elements.stop]
+        saved = part.copy()
+        part += change
+        value, part[:] = self(), saved
+        return value
+
+    @property
+    def hint(self) -> str:
+        everything = list(walk(self.both.trace.function.body.ops))
+        if any(isinstance(op, nodes.Custom) for op in everything):
+            return "check the rule given to `custom_gradient`"
+        if any(isinstance(op, Apply) and op.primitive is ops.stop_gradient for op in everything):
+            return "finite differences do not obey `stop_gradient`"
+        return (
+            "run `check_races`, and look for a branch or a tie taken at exactly this point, "
+            "such as `if x == 0`"
+        )
+
+
+def _widened(leaf: Any) -> Any:
+    narrow = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype == np.float32
+    return leaf.astype(np.float64) if narrow else leaf
+
+
+class _Comparison:
+    """Of one float leaf."""
+
+    def __init__(
+        self, loss: _Loss, place: int, name: str, claimed: np.ndarray, report: Report
+    ) -> None:
+        self.loss, self.place, self.name, self.report = loss, place, name, report
+        self.shape = claimed.shape
+        self.claimed = claimed.ravel()
+        self.sizes = np.nan_to_num(np.abs(np.ravel(loss.point[place])), posinf=0.0)
+        typical = float(self.sizes.mean()) if self.sizes.any() else 1.0
+        self.scales = np.maximum(self.sizes, typical)
+        self.random = np.random.default_rng(0)
+
+    def run(self) -> None:
+        count = self.claimed.size
+        groups = count if count <= _ONE_BY_ONE else _GROUPS
+        for k in range(groups):
+            self.search(range(count * k // groups, count * (k + 1) // groups))
+
+    def search(self, group: range) -> None:
+        pending, suspects = [group], 0
+        while pending and suspects < _SUSPECTS_PER_GROUP:
+            part = pending.pop()
+            if len(part) == 1:
+                self.judge(part.start)
+                suspects += 1
+            elif self.agrees(part):
+                self.report.elements += len(part)
+            else:
+                pending += (part[len(part) // 2 :], part[: len(part) // 2])
+        self.report.unchecked += sum(map(len, pending))
+
+    def section(self, elements: range, direction: Any, scale: float) -> Section:
+        def along(step: float) -> float:
+            return self.loss.moved(self.place, elements, step * direction)
+
+        return Section(along, self.loss.centre, scale, self.loss.epsilon)
+
+    def agrees(self, group: range) -> bool:
+        where = slice(group.start, group.stop)
+        signs = self.random.choice([-1.0, 1.0], len(group))
+        direction = signs * self.random.uniform(0.5, 1.0, len(group)) * self.scales[where]
+        terms = self.claimed[where] * direction
+        section = self.section(group, direction, 1.0)
+        slack = section.tolerance * float(np.linalg.norm(terms))
+        steps = (section.usual_step, section.usual_step / 16)
+        secants = (section.secant(-step, step) for step in steps)
+        return any(s.low - slack <= terms.sum() <= s.high + slack for s in secants)
+
+    def judge(self, k: int) -> None:
+        claimed = float(self.claimed[k])
+        section = self.section(range(k, k + 1), 1.0, float(self.scales[k]))
+        if section.plainly_has(claimed):
+            self.report.elements += 1
+            return
+        nearest = float(self.sizes[k] or self.scales[k])
+        left, right = section.slope(True, False, nearest), section.slope(False, True, nearest)
+        is_kink = left is None or right is None or left.high < right.low or right.high < left.low
+        found = [left, right] if is_kink else [section.slope(True, True, nearest)]
+        slopes = [slope for slope in found if slope is not None]
+        slack = section.tolerance * abs(claimed)
+        low = min((slope.low for slope in slopes), default=-math.inf)
+        high = max((slope.high for slope in slopes), default=math.inf)
+        element = _element(self.name, self.shape, k)
+        sides = f"{_in_words(left)} from the left and {_in_words(right)} from the right"
+        if not low - slack <= claimed <= high + slack:
+            seen = sides if is_kink else _in_words(slopes[0])
+            reason = f"wrong derivative: the gradient of {element} is {claimed:.9g}, "
+            raise CheckError(
+                describe(f"{reason}but finite differences give {seen}", hint=self.loss.hint)
+            )
+        if is_kink:
+            self.report.kinks.append(
+                f"kink at {element}: the gradient is {claimed:.6g}, and the slope {sides}"
+            )
+        else:
+            self.report.elements += 1
+
+
+def _in_words(slope: Slope | None) -> str:
+    return "none" if slope is None else f"{slope.value:.6g}"

@@ -1,0 +1,206 @@
+"""From the user's arrays to ones that compiled code can address, and what a call must refuse."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from unspool import trees
+from unspool.analysis.aliases import Aliases
+from unspool.dispatch.devices import Device, adopted
+from unspool.errors import Location, describe
+from unspool.ir import nodes
+from unspool.ir.core import Function
+from unspool.ir.traverse import walk
+from unspool.ir.types import Array
+
+# The bits of `ndarray.flags.num`, which is quicker to read than the flags one by one.
+_DENSE, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+# Deciding overlap exactly is NP-hard. Views made by slicing take a handful of steps.
+_OVERLAP_EFFORT = 1_000_000
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An array that a program takes."""
+
+    place: int
+    name: str
+    type: Array
+    written: bool
+    write: Location | None  # A line that writes it.
+
+
+def parameters_of(function: Function, names: Sequence[str]) -> list[Parameter]:
+    aliases = Aliases(function)
+    writes = [op for op in walk(function.body.ops) if isinstance(op, nodes.Write)]
+    lines = {root: op.location for op in reversed(writes) for root in aliases.roots(op.array)}
+    return [
+        Parameter(place, name, param.array, param in lines, lines.get(param))
+        for place, (param, name) in enumerate(zip(function.body.params, names, strict=True))
+        if param.is_array
+    ]
+
+
+class Admission:
+    """Checks the arrays of a call, and stands copies in for those that cannot go in as they are."""
+
+    def __init__(self, parameters: Sequence[Parameter], device: Device) -> None:
+        self.device = device
+        self.wanted = [(p.place, p.type.element.dtype, _flags(p), p) for p in parameters]
+        pairs = itertools.combinations(parameters, 2)
+        self.rivals = [(a, b) for a, b in pairs if a.written or b.written]
+        self.written = [p for p in parameters if p.written]
+        self.scattered = [p for p in self.written if p.type.strided]
+
+    def call(self, run: Callable[[list[Any]], list[Any]], given: list[Any]) -> list[Any]:
+        """The results of `run`, as if it had worked on the very objects in `given`."""
+        arguments, replaced = self.admit(given)
+        if arguments is given:
+            return run(given)
+        try:
+            results = run(arguments)
+        finally:
+            for parameter in replaced:
+                if parameter.written:
+                    write_back(given[parameter.place], arguments[parameter.place])
+        originals = {id(arguments[p.place]): given[p.place] for p in replaced}
+        return [originals.get(id(result), result) for result in results]
+
+    def admit(self, given: list[Any]) -> tuple[list[Any], list[Parameter]]:
+        """The arguments for the program, and the parameters for which they are other objects."""
+        arguments = given
+        replaced: list[Parameter] = []
+        for place, dtype, flags, parameter in self.wanted:
+            array = given[place]
+            if (
+                type(array) is np.ndarray
+                and array.dtype is dtype
+                and array.flags.num & flags == flags
+            ):
+                continue
+            if (adapted := _adapted(array, parameter, self.device)) is not array:
+                if not replaced:
+                    arguments = list(given)
+                arguments[place] = adapted
+                replaced.append(parameter)
+        for a, b in self.rivals:
+            if _overlap(given[a.place], given[b.place]):
+                raise overlap_error(a, b)
+        for parameter in self.scattered:
+            _refuse_repeated_elements(arguments[parameter.place], parameter)
+        return arguments, replaced
+
+    def out_of_reach(self, seed: Any, given: Sequence[Any]) -> Any:
+        """`seed`, or a copy if the call would overwrite it through an argument."""
+        reached = trees.is_array(seed) and any(_overlap(seed, given[p.place]) for p in self.written)
+        return seed.copy() if reached else seed
+
+
+def _flags(parameter: Parameter) -> int:
+    return _ALIGNED | _DENSE * (not parameter.type.strided) | _WRITEABLE * parameter.written
+
+
+def _adapted(value: Any, parameter: Parameter, device: Device) -> Any:
+    dtype = parameter.type.element.dtype
+    if isinstance(value, list):
+        if parameter.written and len(rows := list(_rows(value))) != len(set(map(id, rows))):
+            raise _cannot_write(parameter, "has rows that are one and the same list")
+        return np.array(value, dtype)
+    if trees.on_device(value):
+        if device.is_host:
+            reason = f"`{parameter.name}` is on {value.device}, but this call runs on the CPU"
+            raise ValueError(describe(reason, hint="pass it as an argument, or give `device=`"))
+        return _adapted_on_device(adopted(value, parameter.name), parameter)
+    array = np.asarray(value)
+    if parameter.written:
+        # An object that makes a new array each time it is asked would never see the writes.
+        lasting = array.size == 0 or np.may_share_memory(array, np.asarray(value))
+        if not (array.flags.writeable and lasting):
+            raise _cannot_write(parameter, "is read-only")
+        _refuse_repeated_elements(array, parameter)
+    fits = parameter.type.strided or array.flags.c_contiguous
+    if fits and trees.addressable(array) and array.dtype == dtype:
+        return array
+    return np.array(array, dtype, order="C")
+
+
+def _rows(items: list[Any]) -> Iterator[list[Any]]:
+    for item in items:
+        if isinstance(item, list) and item:
+            yield item
+            yield from _rows(item)
+
+
+def _adapted_on_device(array: Any, parameter: Parameter) -> Any:
+    fits = parameter.type.strided or array.dense
+    if parameter.written and not (fits and array.writeable):
+        raise _cannot_write(parameter, "is read-only" if fits else "is not contiguous")
+    return array if fits else array.copy()
+
+
+def _cannot_write(parameter: Parameter, fault: str) -> ValueError:
+    reason = f"`{parameter.name}` {fault}, and the function writes to it"
+    return ValueError(describe(reason, parameter.write, hint="pass a copy"))
+
+
+def write_back(original: Any, array: np.ndarray) -> None:
+    if isinstance(original, list):
+        for k, item in enumerate(array):
+            if isinstance(original[k], list):
+                write_back(original[k], item)
+            # Numbers that were not written must not be rounded to the working precision.
+            elif np.asarray(original[k], array.dtype).tobytes() != item.tobytes():
+                original[k] = tuple(item.tolist()) if array.ndim > 1 else item.item()
+    elif isinstance(array, np.ndarray) and not np.may_share_memory(original, array):
+        np.copyto(np.asarray(original), array)
+    if (torch := sys.modules.get("torch")) and isinstance(original, torch.Tensor):
+        torch.autograd.graph.increment_version(original)  # A backward pass may be counting on it.
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if a is b:
+        return 0 not in np.shape(a)
+    if type(a) is type(b) is np.ndarray:
+        if a.base is None and b.base is None:
+            return False
+    elif isinstance(a, list) or isinstance(b, list):
+        return False
+    elif trees.on_device(a) or trees.on_device(b):
+        both = trees.on_device(a) and trees.on_device(b)
+        return both and bool(adopted(a, "").overlaps(adopted(b, "")))
+    try:
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlap_error(a: Parameter, b: Parameter) -> ValueError:
+    written = a if a.written else b
+    reason = f"`{a.name}` and `{b.name}` share memory, and the function writes `{written.name}`"
+    return ValueError(describe(reason, written.write, hint="pass a copy for one of them"))
+
+
+def _refuse_repeated_elements(array: np.ndarray, parameter: Parameter) -> None:
+    """Two elements first differ in some index: compare the first slice there with the others."""
+    if not isinstance(array, np.ndarray) or array.size == 0 or array.flags.forc:
+        return
+    for axis in range(array.ndim):
+        rest = array[(0,) * axis]
+        if _overlap(rest[:1], rest[1:]):
+            raise _cannot_write(parameter, "has elements that share memory")
+
+
+def snapshot(argument: Any) -> Any:
+    """What a later run needs in order to see `argument` as it is now."""
+    if not trees.is_array(argument):
+        return argument
+    if isinstance(argument, np.ndarray) and not argument.flags.forc and 0 in argument.strides:
+        distinct = tuple(slice(None, None if stride else 1) for stride in argument.strides)
+        return np.broadcast_to(argument[distinct].copy(), argument.shape)
+    return argument.copy()

@@ -1,0 +1,102 @@
+"""Executable code for a stage, from memory, from the disk or from the compiler."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from unspool.analysis.aliases import Aliases
+from unspool.analysis.effects import keeps_history, written_parameters
+from unspool.backends import sites
+from unspool.backends.protocol import Artifact, Backend, Executable
+from unspool.dispatch import cache
+from unspool.dispatch.stages import Stage, Variant
+from unspool.errors import CompileError, InfiniteSlope, WrongAssumption
+from unspool.ir.core import Function
+
+_RAISED_BY_PASSES = (WrongAssumption, InfiniteSlope)
+_REFUSALS = (CompileError, MemoryError, RuntimeError)
+
+_compiler = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit a compilation that no thread of its own will finish.
+    os.register_at_fork(
+        before=_compiler.acquire,
+        after_in_parent=_compiler.release,
+        after_in_child=_compiler.release,
+    )
+
+
+@contextmanager
+def compiling(*refusals: type[Exception]) -> Iterator[None]:
+    """Run the compiler, one thread at a time. It may raise `refusals` on purpose."""
+    with _compiler:
+        try:
+            yield
+        except Exception as fault:
+            if isinstance(fault, (*_REFUSALS, *refusals)) and not isinstance(
+                fault, NotImplementedError
+            ):
+                raise
+            # Users' tracebacks are cut short, but that of a cause stays whole.
+            raise RuntimeError(f"a fault in unspool, not in your program: {fault!r}") from fault
+
+
+@dataclass(frozen=True)
+class Code:
+    """A variant, ready to run."""
+
+    run: Executable
+    overflows: bool  # Whether it can raise `HistoryOverflow`.
+    written: list[int]  # The parameters that it writes.
+    returned: list[int]  # The parameters that a result may share memory with.
+
+
+_loaded: WeakValueDictionary[Any, Code] = WeakValueDictionary()
+
+
+def load(stage: Stage, variant: Variant, backend: Backend) -> Code:
+    with compiling():
+        key = cache.key(repr(stage), repr(variant), backend.identity())
+        raisable = sites.raisable(stage.source.function)
+        raisable |= {f"{kind.__module__}.{kind.__name__}": kind for kind in _RAISED_BY_PASSES}
+        identity = (key, id(backend), *raisable.values())
+        if (code := _loaded.get(identity)) is None:
+            entry = _entry(key, stage, variant, backend)
+            run = backend.load(Artifact(entry.code, entry.manifest["backend"]), raisable)
+            code = _loaded[identity] = Code(run, **entry.manifest["facts"])
+        return code
+
+
+def interpreted(stage: Stage, variant: Variant) -> Code:
+    from unspool.backends.interpreter import interpret
+
+    with compiling():
+        function = stage.finished(variant)
+    return Code(partial(interpret, function), **_facts(function))
+
+
+def _entry(key: str, stage: Stage, variant: Variant, backend: Backend) -> Artifact:
+    if not os.environ.get("UNSPOOL_DUMP_IR") and (entry := cache.load(key)):
+        return entry
+    function = stage.finished(variant)
+    made = backend.compile(function)
+    entry = Artifact(made.code, {"backend": made.manifest, "facts": _facts(function)})
+    cache.store(key, entry)
+    return entry
+
+
+def _facts(function: Function) -> dict[str, Any]:
+    aliases = Aliases(function)
+    roots = {root for v in function.body.yields if v.is_array for root in aliases.roots(v)}
+    return {
+        "overflows": keeps_history(function) and not function.checkpointed,
+        "written": written_parameters(function),
+        "returned": [k for k, param in enumerate(function.body.params) if param in roots],
+    }

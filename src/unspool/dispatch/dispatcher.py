@@ -1,0 +1,101 @@
+"""Finding the specialization for a call. In the usual case that is one look-up in a dict."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
+
+from unspool import trees
+from unspool.dispatch import devices
+from unspool.dispatch.binding import Binder
+from unspool.dispatch.recipes import Recipe, Tangent
+from unspool.dispatch.scanning import Scanner
+from unspool.dispatch.specialization import Flattened, Specialization
+
+# A caller that passes a new lambda each time must not fill the memory with old ones.
+_MOST_KEYS = 128
+_MOST_TRACES_PER_KEY = 16
+
+
+_T = TypeVar("_T")
+
+
+def remember(known: dict[Any, tuple[_T, ...]], key: Hashable, made: _T) -> None:
+    """Entries are replaced and never changed, so calls from many threads need no lock."""
+    known[key] = (made, *known.pop(key, ()))[:_MOST_TRACES_PER_KEY]
+    for oldest in list(known)[:-_MOST_KEYS]:
+        known.pop(oldest, None)
+
+
+class Dispatcher:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.name: str = getattr(recipe.function, "__name__", "function")
+        self.takes_tangents = any(isinstance(step, Tangent) for step in recipe.steps)
+        self._bind = Binder(recipe.function, self.name)
+        self._scan = Scanner().scan
+        self._known: dict[tuple[Hashable, ...], tuple[Specialization, ...]] = {}
+
+    @property
+    def signature(self) -> inspect.Signature:
+        return self._bind.signature
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tangents = None
+        if self.takes_tangents:
+            if "tangents" in kwargs:
+                tangents = kwargs.pop("tangents")
+            elif len(args) == 2 and self._bind.takes_one:  # As SciPy calls `hessp`.
+                args, tangents = args[:1], args[-1]
+            else:
+                raise TypeError(
+                    f"{self.name}(): missing the keyword argument 'tangents'\nhint: for SciPy's "
+                    "`hessp`, use `lambda x, p, *args: product(x, *args, tangents=p)`"
+                )
+        values = self._bind(args, kwargs)
+        specialization, given = self._find(values)
+        return specialization.run(given, tangents, values)
+
+    def find(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Specialization, list[Any]]:
+        """The specialization, and its arguments: the call's leaves, then the captured values."""
+        return self._find(self._bind(args, kwargs))
+
+    def _find(self, values: Sequence[Any]) -> tuple[Specialization, list[Any]]:
+        parts: list[Any] = []
+        leaves: list[Any] = []
+        try:
+            self._scan(values, parts, leaves)
+        except (trees.Unsupported, OverflowError, RecursionError):
+            self._flattened(values)  # It fails too, and knows the user's names.
+            raise
+        key = tuple(parts)
+        for specialization in self._known.get(key, ()):
+            if (given := specialization.complete(leaves)) is not None:
+                return specialization, given
+        return self._specialize(key, values)
+
+    def flattened(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        classify: trees.Classifier | None = None,
+    ) -> Flattened:
+        return self._flattened(self._bind(args, kwargs), classify)
+
+    def _flattened(
+        self, values: Sequence[Any], classify: trees.Classifier | None = None
+    ) -> Flattened:
+        arguments = dict(zip(self.signature.parameters, values, strict=True))
+        return Flattened(self.recipe.function, arguments, classify)
+
+    def _specialize(
+        self, key: tuple[Hashable, ...], values: Sequence[Any]
+    ) -> tuple[Specialization, list[Any]]:
+        call = self._flattened(values)
+        device = devices.for_call(self.recipe.device, call.leaves, call.paths)
+        made = Specialization(self.recipe, call, device)
+        remember(self._known, key, made)
+        return made, made.first_arguments(call)

@@ -1,0 +1,96 @@
+"""A stage on a device: its variants, each compiled or loaded when a call first needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from unspool.backends.protocol import Executable
+from unspool.dispatch.code import Code
+from unspool.dispatch.devices import Device
+from unspool.dispatch.stages import Stage, Variant
+from unspool.errors import HistoryOverflow, InfiniteSlope, WrongAssumption
+from unspool.ir import nodes
+
+# Hardly any history fits a budget below this, so storing it all is not worth a compilation.
+_TINY_BUDGET = 4096
+
+
+class Program:
+    """Runs the leanest variant that works: one that stores all history, until that overflows.
+
+    Arguments beyond those of the traced function are tangents and cotangents, and stay untouched.
+    """
+
+    def __init__(self, stage: Stage, device: Device, memory: int | None) -> None:
+        self.stage = stage
+        self.device = device
+        self.memory = device.default_memory if memory is None else memory
+        # A second attempt would print again.
+        cautious = self.memory < _TINY_BUDGET or stage.source.holds(nodes.Print)
+        self.variant = Variant(
+            checkpointed=cautious and stage.reverses, optimistic=True, finite_slopes=device.is_host
+        )
+        self._attempts: dict[Variant, _Attempt] = {}
+        self._first: _Attempt | None = None
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        attempt = self._first or self._prefer(self.variant)
+        while True:
+            try:
+                return attempt.run(arguments, self.memory)
+            except (HistoryOverflow, WrongAssumption) as failure:
+                variant = self.variant_after(failure, attempt.variant)
+            attempt = self._attempt(variant)
+
+    def variant_after(self, failure: Exception, failed: Variant) -> Variant:
+        """A wrong assumption shows at once. Other failures waste a run, so they are remembered."""
+        if isinstance(failure, InfiniteSlope):
+            change = {"finite_slopes": False}
+        elif isinstance(failure, HistoryOverflow):
+            change = {"checkpointed": True}
+        else:
+            return replace(failed, optimistic=False)
+        self.variant, self._first = replace(self.variant, **change), None
+        return replace(failed, **change)
+
+    def code(self, variant: Variant) -> Code:
+        return self._attempt(variant).code
+
+    def _prefer(self, variant: Variant) -> _Attempt:
+        self._first = attempt = self._attempt(variant)
+        return attempt
+
+    def _attempt(self, variant: Variant) -> _Attempt:
+        if variant not in self._attempts:
+            self._attempts[variant] = _Attempt(self.stage, variant, self.device)
+        return self._attempts[variant]
+
+
+class _Attempt:
+    """A run that leaves the arguments as they were if another variant has to take over."""
+
+    def __init__(self, stage: Stage, variant: Variant, device: Device) -> None:
+        self.variant = variant
+        self.code = code = device.code(stage, variant)
+        first_seed = stage.source.arity
+        # Tangents and cotangents that a run writes or gives back. It gets copies of those.
+        self.spent = sorted({k for k in code.written + code.returned if k >= first_seed})
+        backed_up = code.overflows and device.is_host  # A GPU's driver keeps its own backups.
+        self.restored = [k for k in code.written if k < first_seed and backed_up]
+        self.run: Executable = self._guarded if self.spent or self.restored else code.run
+
+    def _guarded(self, arguments: Sequence[Any], memory: int) -> list[Any]:
+        arguments = list(arguments)
+        for place in self.spent:
+            arguments[place] = arguments[place].copy()
+        saved = [arguments[place].copy() for place in self.restored]
+        try:
+            return self.code.run(arguments, memory)
+        except HistoryOverflow:
+            for place, content in zip(self.restored, saved, strict=True):
+                np.copyto(arguments[place], content)
+            raise

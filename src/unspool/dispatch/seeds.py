@@ -1,0 +1,71 @@
+"""Tangents and cotangents, from the form in which users give them to a program's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from unspool import structure, trees
+from unspool.dispatch.devices import Device, adopted
+from unspool.dispatch.recipes import in_words
+from unspool.ir.types import Array, holds_floats
+from unspool.structure import Leaf, Node, Structure
+
+
+def seeds(
+    given: Any, form: Structure, shapes: Sequence[tuple[int, ...]], name: str, device: Device
+) -> list[Any]:
+    """One for each float leaf of `form`, whose shapes these are. Other leaves are ignored."""
+    found = zip(_matched(given, form, name), shapes, strict=True)
+    return [_converted(value, leaf, shape, path, device) for (value, leaf, path), shape in found]
+
+
+def _matched(given: Any, form: Structure, path: str) -> Iterator[tuple[Any, Leaf, str]]:
+    if isinstance(form, Leaf):
+        if holds_floats(form.type):
+            yield given, form, path
+    elif isinstance(form, Node) and any(holds_floats(x.type) for _, x in structure.leaves(form)):
+        children = _children(given, form, path)
+        for key, child, part in zip(form.keys, children, form.children, strict=True):
+            yield from _matched(child, part, trees.path_of(path, form.cls, key))
+
+
+def _children(given: Any, form: Node, path: str) -> Sequence[Any]:
+    if issubclass(form.cls, tuple | list):
+        if isinstance(given, tuple | list) and len(given) == len(form.keys):
+            return given
+    elif form.cls is dict:
+        if isinstance(given, dict) and given.keys() == set(form.keys):
+            return [given[key] for key in form.keys]
+    elif isinstance(given, form.cls):
+        return [getattr(given, key, None) for key in form.keys]
+    raise TypeError(
+        f"`{path}` must match {in_words(form)}, and this {type(given).__name__} does not"
+    )
+
+
+def _converted(value: Any, leaf: Leaf, shape: tuple[int, ...], path: str, device: Device) -> Any:
+    dtype = (leaf.type.element if isinstance(leaf.type, Array) else leaf.type).dtype
+    if type(value) not in (np.ndarray, float, tuple, list):
+        _, found = trees.flatten(value, path=path)
+        if not isinstance(found, Leaf):
+            raise TypeError(f"`{path}` must be {in_words(leaf)}, not {in_words(found)}")
+        if trees.on_device(value):
+            value = _shaped(adopted(value, path), shape, path)
+            if isinstance(leaf.type, Array) and value.dtype == dtype and not device.is_host:
+                return value if value.dense else value.copy()
+    array = _shaped(np.asarray(value), shape, path)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"`{path}` must hold real numbers, not {array.dtype}")
+    if not isinstance(leaf.type, Array):
+        return dtype.type(array[()])
+    usable = array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned
+    return array if usable else np.array(array, dtype, order="C")
+
+
+def _shaped(array: Any, shape: tuple[int, ...], path: str) -> Any:
+    if tuple(array.shape) != shape:
+        raise ValueError(f"`{path}` must have shape {shape}, not {tuple(array.shape)}")
+    return array

@@ -1,0 +1,163 @@
+"""A recipe for arguments of one structure: its trace, its program, and how a call runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from unspool import structure, trees
+from unspool.dispatch import places, results
+from unspool.dispatch.arguments import Admission, parameters_of, snapshot
+from unspool.dispatch.binding import as_called
+from unspool.dispatch.code import compiling
+from unspool.dispatch.devices import Device
+from unspool.dispatch.program import Program
+from unspool.dispatch.recipes import Plan, Recipe, choose
+from unspool.dispatch.seeds import seeds
+from unspool.dispatch.stages import Source
+from unspool.dispatch.tracebacks import without_frames
+from unspool.errors import describe
+from unspool.frontend.trace import Trace, trace
+from unspool.ir.types import F64, Scalar
+from unspool.structure import Structure
+
+
+class Flattened:
+    """The arguments of one call, taken apart."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        classify: trees.Classifier | None = None,
+    ) -> None:
+        self._classify = classify
+        try:
+            self._flatten(arguments, F64)
+            precision = trees.working_precision(self.leaves, self.types)
+            if precision is not F64:
+                self._flatten(arguments, precision)
+        except trees.Unsupported as refusal:
+            at = places.first_use(function, refusal.path)
+            raise TypeError(describe(refusal.reason, at, hint=refusal.hint)) from None
+
+    def _flatten(self, arguments: Mapping[str, Any], precision: Scalar) -> None:
+        self.precision = precision
+        self.leaves: list[Any] = []
+        self.structures: dict[str, Structure] = {}
+        for name, value in arguments.items():
+            found, self.structures[name] = trees.flatten(value, precision, name, self._classify)
+            self.leaves += found
+        named = [pair for name, s in self.structures.items() for pair in structure.leaves(s, name)]
+        self.paths = [path for path, _ in named]
+        self.types = [leaf for _, leaf in named]
+
+
+class Traced:
+    """The part that needs no device."""
+
+    def __init__(self, recipe: Recipe, call: Flattened) -> None:
+        self.recipe = recipe
+        choices = [choose(step.wrt, call.structures) for step in recipe.steps]
+        shapes = [tuple(map(_example, trees.shape_of(leaf))) for leaf in call.leaves]
+        function = as_called(recipe.function)
+        self._trace = partial(trace, function, call.structures, shapes, call.precision)
+        self.trace = self.trace_for(order=len(recipe.steps))
+        self.names = [*call.paths, *(name for name, _ in self.trace.captures)]
+        self.parameters = parameters_of(self.trace.function, self.names)
+        returns = places.last_return(recipe.function)
+        numbers = {name: number for number, name in enumerate(call.structures)}
+        returned = {path: numbers[name] for path, name in self.trace.returned.items()}
+        self.plan = Plan(Source(self.trace.function), self.trace.result, returns, returned)
+        for step, choice in zip(recipe.steps, choices, strict=True):
+            self.plan = step.apply(self.plan, choice)
+        self._captured, self._lengths = self.trace.captured, self.trace.lengths
+
+    def trace_for(self, order: int) -> Trace:
+        """The function as it has to be if it is differentiated `order` times."""
+        with compiling(TypeError, ValueError, IndexError, ArithmeticError, NameError):
+            return self._trace(order)
+
+    def complete(self, leaves: list[Any]) -> list[Any] | None:
+        """`leaves` and then the captured values, or None if the trace does not hold for them."""
+        captured = self._captured()
+        if captured is None:
+            return None
+        given = [*leaves, *captured] if captured else leaves
+        for leaf, axis, length in self._lengths:
+            array = given[leaf]
+            shape = array.shape if type(array) is np.ndarray else trees.shape_of(array)
+            if shape[axis] != length:
+                return None
+        return given
+
+    def first_arguments(self, call: Flattened) -> list[Any]:
+        """What `complete` gives for the call that was traced."""
+        given = self.complete(call.leaves)
+        if given is None:
+            raise RuntimeError("something that the function uses changed while it was compiled")
+        return given
+
+    def spare(self, arguments: Sequence[Any]) -> list[Any]:
+        """Arguments for one more run, which leaves these as they are."""
+        spare = list(arguments)
+        for parameter in self.parameters:
+            if parameter.written:
+                spare[parameter.place] = spare[parameter.place].copy()
+        return spare
+
+
+class Specialization(Traced):
+    def __init__(self, recipe: Recipe, call: Flattened, device: Device) -> None:
+        super().__init__(recipe, call)
+        self.device = device
+        self.admission = Admission(self.parameters, device)
+        self.program = Program(self.plan.stage, device, recipe.memory)
+        self._result = results.builder(self.plan.result, self.plan.arguments)
+        if self.plan.pullback is not None:
+            self._gradient = results.builder(self.plan.pullback.result, {})
+        self._watch = recipe.watch and recipe.watch(self)
+
+    def run(self, given: list[Any], tangents: Any, values: Sequence[Any]) -> Any:
+        """`given` comes from `complete`, and `values` has the arguments as they were passed."""
+        if self._watch is not None:
+            self._watch(self.admission.admit(given)[0])
+        if (choice := self.plan.tangents) is not None:
+            shapes = [trees.shape_of(given[place]) for place in choice.places]
+            found = seeds(tangents, choice.structure, shapes, "tangents", self.device)
+            given = given + [self.admission.out_of_reach(seed, given) for seed in found]
+        if self.plan.pullback is not None:
+            return self._run_and_save(given, values)
+        return self._result([*self.admission.call(self.program, given), values])
+
+    def _run_and_save(
+        self, given: list[Any], values: Sequence[Any]
+    ) -> tuple[Any, Callable[[Any], Any]]:
+        saved: list[Any] = []
+
+        def run(arguments: list[Any]) -> list[Any]:
+            saved.extend(map(snapshot, arguments))
+            return self.program(arguments)
+
+        yielded = self.admission.call(run, given)
+        shapes = [trees.shape_of(yielded[place]) for place in self.plan.float_results]
+
+        def pullback(cotangent: Any) -> Any:
+            """The gradient for this cotangent, at the arguments as they were passed in."""
+            cotangents = seeds(cotangent, self.plan.result, shapes, "cotangent", self.device)
+            return self._gradient(self.pullback_program(self.spare(saved) + cotangents))
+
+        return self._result([*yielded, values]), without_frames(pullback)
+
+    @cached_property
+    def pullback_program(self) -> Program:
+        assert self.plan.pullback is not None
+        return Program(self.plan.pullback.stage, self.device, self.recipe.memory)
+
+
+def _example(length: Any) -> int:
+    """`torch.compile` hands over symbols, which `int` would pin to their present value."""
+    return int(length.node.hint if hasattr(length, "node") else length)

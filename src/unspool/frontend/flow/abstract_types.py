@@ -1,0 +1,401 @@
+"""The common form of the objects that one variable holds on several paths.
+
+`form_of` finds the form. Each path then flattens its object to a row of IR values, and after the
+join the form builds one object from them:
+
+    x = 1 if c else 2.5          a `NumberForm`: one float passes the join
+    p = (a, k) if c else None    a `MaybeForm` of an `ItemsForm`: a flag and the items pass it
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from unspool.errors import CompileError
+from unspool.frontend.flow.abstract_arrays import array_form
+from unspool.frontend.flow.joins import Arrival, Form, Join, Label
+from unspool.frontend.flow.paths import Row
+from unspool.frontend.symbolic.values import (
+    ANYTHING,
+    Absent,
+    Bound,
+    Invalid,
+    Key,
+    Maybe,
+    Number,
+    Object,
+    OneOf,
+    Shared,
+    Struct,
+    kind_of,
+)
+from unspool.frontend.symbolic.views import View
+from unspool.frontend.variables.reductions import (
+    identity_term,
+    not_a_reduction,
+    private_to_iteration,
+)
+from unspool.frontend.variables.state import RESULT, Closure
+from unspool.ir import build, ops
+from unspool.ir.core import FALSE, TRUE, Primitive, Value
+from unspool.ir.types import BOOL, I64, U64, Scalar, Type, scalar_of
+
+
+def same(a: Object, b: Object) -> bool:
+    comparable = type(a) is type(b) and isinstance(a, Number | View | Closure | str | np.dtype)
+    if isinstance(a, Bound) and isinstance(b, Bound) and not (a.kwargs or b.kwargs):
+        pairs = zip((a.function, *a.args), (b.function, *b.args), strict=False)
+        return len(a.args) == len(b.args) and all(same(*pair) for pair in pairs)
+    return a is b or (comparable and bool(a == b))
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed(Form):
+    """The same object on every path."""
+
+    thing: Object
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Fixed):
+            return False
+        things = (self.thing, other.thing)
+        unset = all(isinstance(thing, Absent) and thing is not ANYTHING for thing in things)
+        return unset or all(isinstance(thing, Invalid) for thing in things) or same(*things)
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return ()
+
+    def as_guess(self, first: Object) -> Form | None:
+        if first is not ANYTHING:
+            return Fixed(first)
+        is_literal = isinstance(self.thing, Number) and self.thing.known is not None
+        return self if is_literal or self.thing is None or self.thing is ANYTHING else None
+
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        return ()
+
+    def build(self, join: Join, values: Iterator[Value]) -> Object:
+        return self.thing
+
+
+@dataclass(frozen=True)
+class NumberForm(Form):
+    type: Scalar
+    weak: bool
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return (self.type,)
+
+    def _flatten(self, join: Join, thing: Number | View) -> Row:
+        return (build.cast(thing.value if isinstance(thing, Number) else thing.at(()), self.type),)
+
+    def build(self, join: Join, values: Iterator[Value]) -> Number:
+        return Number(next(values), self.weak)
+
+
+def number_form(numbers: Sequence[Number], precision: Scalar) -> NumberForm:
+    """A type that holds the value from every path. An int that meets a float becomes one."""
+    floats = [number for number in numbers if number.type.is_float]
+    integers = [number for number in numbers if number.type.is_integer]
+    deciding = floats or integers or numbers
+    strong = [number.type.dtype for number in deciding if not number.weak]
+    weak = [number for number in deciding if number.weak]
+    if not strong:
+        types = {number.type for number in weak}
+        return NumberForm(U64 if U64 in types else weak[0].type, True)
+    common = np.result_type(*strong)
+    type = scalar_of(common) if floats or common.kind != "f" else I64
+    if type.bits == 64 or all(_fits(number, type) for number in weak):
+        return NumberForm(type, False)
+    # Weak, it narrows again where Python's number would. Strong, it cannot overflow instead.
+    return NumberForm(precision if floats else I64, type.kind != "i")
+
+
+def _fits(number: Number, type: Scalar) -> bool:
+    if number.type is type or number.known is None:
+        return number.type is type
+    return bool(Number(build.cast(number.value, type)).known == number.known)
+
+
+@dataclass(frozen=True)
+class MaybeForm(Form):
+    """A flag, then the content. What lacks it is None if `of_none`, and otherwise unassigned."""
+
+    content: Form
+    of_none: bool
+    otherwise: Absent | None = field(default=None, compare=False)
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return (BOOL, *self.content.types)
+
+    def as_guess(self, first: Object) -> Form | None:
+        content = self.content.as_guess(_split(first, self.of_none)[1])
+        return content and replace(self, content=content)
+
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        present, content = _split(thing, self.of_none)
+        return (present, *self.content.flatten(join, content))
+
+    def build(self, join: Join, values: Iterator[Value]) -> Object:
+        return Maybe(next(values), self.content.build(join, values), self.otherwise)
+
+
+def _missing(thing: Object) -> Object:
+    return thing.otherwise if isinstance(thing, Maybe) else thing
+
+
+def _split(thing: Object, of_none: bool) -> tuple[Value, Object]:
+    """Whether `thing` is there, and what it is if so."""
+    missing = _missing(thing)
+    if not (missing is None if of_none else isinstance(missing, Absent | Shared)):
+        return TRUE, thing
+    return (thing.present, thing.content) if isinstance(thing, Maybe) else (FALSE, ANYTHING)
+
+
+@dataclass(frozen=True)
+class ItemsForm(Form):
+    """A tuple, a list, a dict or a struct. `sources` are the structs that it stands for.
+
+    Only the `lasting` ones are the same each time that a loop is traced.
+    """
+
+    cls: type
+    keys: tuple[Hashable, ...]
+    items: tuple[Form, ...]
+    lasting: frozenset[Struct]
+    sources: tuple[Struct, ...] = field(default=(), compare=False)
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return [type for item in self.items for type in item.types]
+
+    def as_guess(self, first: Object) -> Form | None:
+        """The old sources stay, so that variables that shared one are still known as twins."""
+        structs = [first] if isinstance(first, Struct) else []
+        content = dict(enumerate(first)) if isinstance(first, tuple | list) else first
+        content = first.fields if structs else content if isinstance(content, dict) else {}
+        pairs = zip(self.keys, self.items, strict=True)
+        items = [
+            guess for key, item in pairs if (guess := item.as_guess(content.get(key, ANYTHING)))
+        ]
+        if len(items) < len(self.items):
+            return None
+        sources = (*structs, *self.sources) if self.sources else ()
+        return replace(self, items=tuple(items), lasting=frozenset(structs), sources=sources)
+
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        content: Any = join.fields(thing, join.path) if isinstance(thing, Struct) else thing
+        pairs = zip(self.keys, self.items, strict=True)
+        return [value for key, item in pairs for value in item.flatten(join, content[key])]
+
+    def build(self, join: Join, values: Iterator[Value]) -> Object:
+        items: dict[Any, Object] = {
+            key: item.build(join, values) for key, item in zip(self.keys, self.items, strict=True)
+        }
+        if not self.sources:
+            return items if self.cls is dict else self.cls(items.values())
+        return Struct(self.cls, items).standing_for(self.sources)
+
+
+@dataclass(frozen=True)
+class OneOfForm(Form):
+    """A tag, then the form of each kind of option."""
+
+    kinds: tuple[object, ...]
+    options: tuple[Form, ...]
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return [I64, *(type for option in self.options for type in option.types)]
+
+    def as_guess(self, first: Object) -> Form | None:
+        return None
+
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        held = {self.kinds.index(_kind(option)): option for option in _options(thing)}
+        *others, tag = map(build.i64, held)
+        for position, other in enumerate(others):
+            tag = ops.select(ops.eq(thing.tag, position), other, tag)
+        rows = (form.flatten(join, held.get(n, ANYTHING)) for n, form in enumerate(self.options))
+        return [tag, *(value for row in rows for value in row)]
+
+    def build(self, join: Join, values: Iterator[Value]) -> OneOf:
+        return OneOf(next(values), tuple(option.build(join, values) for option in self.options))
+
+
+def _options(thing: Object) -> Sequence[Object]:
+    return thing.options if isinstance(thing, OneOf) else [thing]
+
+
+def _kind(option: Object) -> object:
+    """Structs of one class are one option, and each constant is its own."""
+    return option.cls if isinstance(option, Struct) else Fixed(option)
+
+
+def _one_of_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+    spread = [replace(a, thing=option) for a in arrivals for option in _options(a.thing)]
+    kinds: list[object] = []
+    for option in (arrival.thing for arrival in spread):
+        constant = callable(option) or isinstance(option, Bound | str | enum.Enum)
+        if not (isinstance(option, Struct) or (constant and join.survives(option))):
+            return None
+        if _kind(option) not in kinds:
+            kinds.append(_kind(option))
+    if len(kinds) == 1:
+        return None
+    groups = [[arrival for arrival in spread if _kind(arrival.thing) == kind] for kind in kinds]
+    options = tuple(form_of(join, (*label, n), group) for n, group in enumerate(groups))
+    return OneOfForm(tuple(kinds), options)
+
+
+@dataclass(frozen=True)
+class SharedForm(Form):
+    """A reduction in progress."""
+
+    key: Key
+    outer: Number
+    combiner: Primitive
+    term: NumberForm
+
+    @property
+    def types(self) -> Sequence[Type]:
+        return self.term.types
+
+    def as_guess(self, first: Object) -> Form | None:
+        return (
+            replace(self, key=first.key, outer=first.outer) if isinstance(first, Shared) else None
+        )
+
+    def _flatten(self, join: Join, thing: Shared) -> Row:
+        return self.term.flatten(join, thing.term or identity_term(self.outer, self.combiner))
+
+    def build(self, join: Join, values: Iterator[Value]) -> Shared:
+        return Shared(self.key, self.outer, self.combiner, self.term.build(join, values))
+
+
+def form_of(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form:
+    """Objects with no common form give an `Invalid`, which is an error only if it is used."""
+    arrivals = [arrival for arrival in arrivals if arrival.thing is not ANYTHING]
+    things = [arrival.thing for arrival in arrivals]
+    if not things:
+        return Fixed(ANYTHING)
+    if all(same(things[0], thing) for thing in things) and join.survives(things[0]):
+        return Fixed(things[0])
+    for thing in things:
+        if isinstance(thing, Invalid):
+            return Fixed(thing)
+    if any(isinstance(thing, Shared) and thing.combiner for thing in things):
+        return _shared_form(join, things)
+    form = _maybe_form(join, label, arrivals) or _plain_form(join, label, arrivals)
+    return form or Fixed(_conflict(join, arrivals))
+
+
+def _shared_form(join: Join, things: Sequence[Object]) -> Form:
+    first = next(thing for thing in things if isinstance(thing, Shared) and thing.combiner)
+    if not all(
+        isinstance(thing, Shared)
+        and thing.key == first.key
+        and thing.combiner in (None, first.combiner)
+        for thing in things
+    ):
+        error = not_a_reduction(join.cx, first)
+        return Fixed(Invalid(lambda: error))
+    assert first.combiner is not None
+    terms = [thing.term or identity_term(first.outer, first.combiner) for thing in things]
+    return SharedForm(first.key, first.outer, first.combiner, number_form(terms, join.cx.precision))
+
+
+def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+    for of_none in (False, True):
+        contents = [replace(a, thing=_split(a.thing, of_none)[1]) for a in arrivals]
+        lacking = [
+            a.thing for a, c in zip(arrivals, contents, strict=True) if c.thing is not a.thing
+        ]
+        if not lacking:
+            continue
+        otherwise = _missing(lacking[0])
+        if isinstance(otherwise, Shared):
+            otherwise = private_to_iteration(join.cx, otherwise.key[1], join.cx.location)
+        content = form_of(join, label, contents)
+        if isinstance(content, Fixed) and isinstance(content.thing, Invalid):
+            return content
+        if content == Fixed(ANYTHING) and not of_none:
+            return Fixed(otherwise)
+        return MaybeForm(content, of_none, otherwise)
+    return None
+
+
+def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+    things = [arrival.thing for arrival in arrivals]
+    if all(isinstance(t, View) for t in things) and len({view.rank for view in things}) == 1:
+        return array_form(join, label, things)
+    numbers = [
+        Number(Value(t.element)) if isinstance(t, View) and not t.rank else t for t in things
+    ]
+    if all(isinstance(number, Number) for number in numbers):
+        return number_form(numbers, join.cx.precision)
+    return _items_form(join, label, arrivals) or _one_of_form(join, label, arrivals)
+
+
+def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+    contents = [content for arrival in arrivals if (content := _contents(join, arrival))]
+    layouts = {(cls, tuple(held)) for cls, held in contents}
+    if len(contents) < len(arrivals) or len(layouts) > 1:
+        return None
+    cls, first = contents[0]
+    pairs = [(arrival, held) for arrival, (_, held) in zip(arrivals, contents, strict=True)]
+    items = tuple(
+        form_of(join, (*label, key), [replace(arrival, thing=held[key]) for arrival, held in pairs])
+        for key in first
+    )
+    sources = tuple(dict.fromkeys(a.thing for a in arrivals if isinstance(a.thing, Struct)))
+    return ItemsForm(cls, tuple(first), items, frozenset(filter(join.survives, sources)), sources)
+
+
+def _contents(join: Join, arrival: Arrival) -> tuple[type, dict[Any, Object]] | None:
+    thing = arrival.thing
+    if isinstance(thing, Struct):
+        return thing.cls, join.fields(thing, arrival.path)
+    if isinstance(thing, dict):
+        return dict, thing
+    return (type(thing), dict(enumerate(thing))) if isinstance(thing, tuple | list) else None
+
+
+def _conflict(join: Join, arrivals: Sequence[Arrival]) -> Invalid:
+    cx, met_at = join.cx, join.cx.location
+    name = arrivals[0].key[1]
+    subject = f"the result of `{cx.frame.name}`" if name == RESULT else f"`{name}`"
+    if not name.isidentifier() and name != RESULT:
+        subject = "this expression"
+    kinds = {kind_of(arrival.thing): arrival for arrival in arrivals}
+    notes = []
+    for kind, arrival in kinds.items():
+        _, place = cx.assignments.get((arrival.key, id(arrival.thing)), (None, met_at))
+        notes.append((place, f"here it is {kind}"))
+    if len(kinds) > 1 and all(isinstance(arrival.thing, list) for arrival in arrivals):
+        reason = f"{subject} is a list whose length would depend on run-time values"
+        hint = "make an array with `np.zeros`, fill it by index, and count its items in a variable"
+    elif all(isinstance(arrival.thing, dict) for arrival in arrivals):
+        reason = f"{subject} is a dict whose keys would depend on run-time values"
+        hint = "give it all its keys, in one order, before the branch or the loop"
+    elif len(kinds) > 1:
+        reason = f"{subject} is {' on one path and '.join(list(kinds)[:2])} on another"
+        hint = "give it one kind of value on every path (start a sum of arrays from `np.zeros`)"
+    else:
+        reason = f"{subject} is {next(iter(kinds))} that would have to be chosen at run time"
+        hint = "choose it outside the compiled function, or use it inside each branch"
+
+    def error() -> CompileError:
+        for condition in join.conditions:
+            cx.unroll_for(condition)
+        return CompileError(reason, cx.location, notes, hint)
+
+    return Invalid(error)
