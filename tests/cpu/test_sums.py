@@ -6,7 +6,7 @@ from support.processors import PROCESSORS, compiled, overrate_work
 
 from unspool import jit, parallel, value_and_grad
 from unspool.backends.cpu import Cpu
-from unspool.backends.cpu.executable import Executable
+from unspool.backends.cpu.executable import CpuExecutable
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, ops
 from unspool.ir.core import const
@@ -117,7 +117,7 @@ def test_every_term_arrives_on_any_number_of_threads(program, monkeypatch):
         artifact = Cpu(processor).compile(function)
         for threads in (1, 2, 5):
             out = np.ones_like(x)
-            Executable(artifact, {}, threads)([x, out, 3], MEMORY)
+            CpuExecutable(artifact, {}, threads)([x, out, 3], MEMORY)
             np.testing.assert_array_equal(out, wanted)
 
 

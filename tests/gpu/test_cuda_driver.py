@@ -19,7 +19,7 @@ from support.tools import require
 
 import unspool
 from unspool import parallel
-from unspool.backends import cuda as cuda_backends
+from unspool.backends.gpu import cuda as cuda_backends
 from unspool.backends.gpu.cuda import dlpack
 from unspool.backends.gpu.cuda import driver as binding
 from unspool.backends.gpu.device import DeviceError

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from unspool.backends import sites
 from unspool.backends.cpu import Cpu, target
-from unspool.backends.cpu.executable import Executable
+from unspool.backends.cpu.executable import CpuExecutable
 from unspool.backends.cpu.schedule import costs
 from unspool.ir.verifier import verify
 
@@ -25,7 +25,7 @@ PROCESSORS = dict(_runnable())
 def compiled(function, processor=None, threads=3):
     verify(function)
     backend = Cpu(PROCESSORS[processor]) if processor else Cpu()
-    return Executable(backend.compile(function), sites.raisable(function), threads)
+    return CpuExecutable(backend.compile(function), sites.raisable(function), threads)
 
 
 def overrate_work(monkeypatch):

@@ -21,7 +21,7 @@ from fuzz.oracle import Trial  # noqa: E402
 
 from unspool.ad import partials  # noqa: E402
 from unspool.ad.reverse import checkpoints, control, sweep  # noqa: E402
-from unspool.ad.reverse.program import Program  # noqa: E402
+from unspool.ad.reverse.program import ShadowedFunction  # noqa: E402
 from unspool.ad.reverse.storage import Storage  # noqa: E402
 from unspool.ad.reverse.sweep import Sweep  # noqa: E402
 from unspool.backends.cpu.codegen.group import Group  # noqa: E402
@@ -174,7 +174,7 @@ def reload_of_an_overwritten_element():
 
 @fault("overwrite_cuts_off_earlier_value")
 def overwritten_element_keeps_its_gradient():
-    return mock.patch.object(Program, "initialises", lambda *_: True)
+    return mock.patch.object(ShadowedFunction, "initialises", lambda *_: True)
 
 
 @fault("math_circular_and_hyperbolic")

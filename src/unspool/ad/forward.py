@@ -12,10 +12,10 @@ from functools import reduce
 
 from unspool.ad import arrays
 from unspool.ad.activity import active_values
-from unspool.ad.companions import Accompanied
 from unspool.ad.extremes import select_extremes
 from unspool.ad.partials import scaled, slopes
 from unspool.ad.probes import resolve_probes
+from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.effects import written_parameters
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Function, Op, Value, const, emit
@@ -47,7 +47,7 @@ def forward(function: Function, wrt: Sequence[int]) -> Function:
         results = tangents.inline(source, params[: len(source.params)])
         return [*results, *(tangents.leave(v) for v in source.yields if holds_floats(v.type))]
 
-    seeds = [tangents.fresh_companion(source.params[place]) for place in wrt]
+    seeds = [tangents.fresh_shadow(source.params[place]) for place in wrt]
     params = [*build.fresh(source.params), *seeds]
     return remove_dead_code(replace(function, body=build.block(params, body)))
 
@@ -56,7 +56,7 @@ def _exposes_tangent(op: Op) -> bool:
     return isinstance(op, Apply) and op.primitive is ops.tangent
 
 
-class _Tangents(Accompanied):
+class _Tangents(ShadowRewriter):
     def __init__(self, function: Function, active: set[Value]) -> None:
         super().__init__(active)
         self.definitions = definitions(function.body.ops)
@@ -75,29 +75,29 @@ class _Tangents(Accompanied):
             given = self.zeros_like(primal) if param.is_array else build.zero(param.scalar)
         elif is_written:
             given = arrays.copy_of(given, build.shape(given))
-        self.companions[param] = given
+        self.shadows[param] = given
 
     def leave(self, result: Value) -> Value:
         if not result.is_array:
-            return self.companion(result)
+            return self.shadow(result)
         if result not in self.chosen:
             return self.zeros_like(self[result])
-        tangent = self.companion(result)
+        tangent = self.shadow(result)
         is_own = isinstance(self.definitions.get(result), nodes.Alloc)
         return tangent if is_own else arrays.copy_of(tangent, build.shape(tangent))
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         match op:
             case Apply() if _exposes_tangent(op):
-                return [ops.stop_gradient(self.companion(op.operands[0]))]
+                return [ops.stop_gradient(self.shadow(op.operands[0]))]
             case Apply() if op.result in self.chosen:
                 return [self.apply(op)]
             case nodes.Load() if op.result in self.chosen:
-                tangent = build.load(self.companion(op.array), self.map(op.indices))
-                self.companions[op.result] = tangent
+                tangent = build.load(self.shadow(op.array), self.map(op.indices))
+                self.shadows[op.result] = tangent
             case nodes.Write() if op.array in self.chosen:
                 if isinstance(op, nodes.Store) or op.value in self.chosen:
-                    array, value = self.companion(op.array), self.companion(op.value)
+                    array, value = self.shadow(op.array), self.shadow(op.value)
                     emit(replace(op, operands=(array, *self.map(op.indices), value)))
             case nodes.Push():
                 build.push(op.slot, self.use_with(op.operands, self.records[op.slot]))
@@ -115,12 +115,12 @@ class _Tangents(Accompanied):
         (result,) = self.copy(op)
         pairs = zip(op.operands, slopes(op, self.map(op.operands), result), strict=True)
         terms = [
-            scaled(self.companions[operand], slope, result.scalar, ops.mulzz)
+            scaled(self.shadows[operand], slope, result.scalar, ops.mulzz)
             for operand, slope in pairs
-            if slope is not None and operand in self.companions
+            if slope is not None and operand in self.shadows
         ]
         if terms:
-            self.companions[op.result] = reduce(operator.add, terms)
+            self.shadows[op.result] = reduce(operator.add, terms)
         return result
 
     def parallel(self, op: nodes.Parallel) -> Sequence[Value]:
@@ -143,14 +143,14 @@ class _Tangents(Accompanied):
             if not output.is_array:
                 result = next(scalar_results)
                 if result in self.chosen:
-                    self.companions[result] = self.row_times_tangents(op, cotangent, ())
+                    self.shadows[result] = self.row_times_tangents(op, cotangent, ())
             elif output in self.chosen:
                 self.fill_tangent(op, output, cotangent)
         return results
 
     def fill_tangent(self, op: nodes.Custom, output: Value, cotangent: Value) -> None:
         def element(*at: Value) -> None:
-            build.store(self.companion(output), at, self.row_times_tangents(op, cotangent, at))
+            build.store(self.shadow(output), at, self.row_times_tangents(op, cotangent, at))
 
         build.each(build.shape(self[output]), element, in_kernel=True)
 
@@ -169,8 +169,8 @@ class _Tangents(Accompanied):
         row = Rewriter(self.mapping).inline(op.rule, arguments)
         product = build.zero(chosen.array.element if chosen.is_array else chosen.scalar)
         for input, gradient in zip(op.inputs, row, strict=True):
-            if input in self.companions:
-                product = self.add_dot(product, self.companions[input], gradient)
+            if input in self.shadows:
+                product = self.add_dot(product, self.shadows[input], gradient)
         return product
 
     def add_dot(self, start: Value, tangent: Value, gradient: Value) -> Value:

@@ -49,7 +49,7 @@ def _role(op: Op) -> Role | None:
     return Role(int(role.value))
 
 
-class _Trace(Enum):
+class _Dependence(Enum):
     """One way in which a value depends on probes."""
 
     PAIR = 1  # It comes from products of two values that turn. Whether it turns is not known.
@@ -60,15 +60,15 @@ class _Trace(Enum):
     ANGLE = 6  # It is the probe itself.
 
 
-_Traces = frozenset[_Trace]
-_TURNS = frozenset({_Trace.BASIS, _Trace.ANGLE})
-_AFTER_LEAVING = {_Trace.PAIR: _Trace.LOST_PAIR, _Trace.GAP: _Trace.LOST_GAP}
+_Traces = frozenset[_Dependence]
+_TURNS = frozenset({_Dependence.BASIS, _Dependence.ANGLE})
+_AFTER_LEAVING = {_Dependence.PAIR: _Dependence.LOST_PAIR, _Dependence.GAP: _Dependence.LOST_GAP}
 # The factors of a product whose mixed derivative cannot be computed.
 _UNKNOWN_RATES = [
-    {_Trace.BASIS, _Trace.LOST_GAP},
-    {_Trace.PAIR, _Trace.LOST_GAP},
-    {_Trace.LOST_PAIR, _Trace.LOST_GAP},
-    {_Trace.LOST_PAIR, _Trace.GAP},
+    {_Dependence.BASIS, _Dependence.LOST_GAP},
+    {_Dependence.PAIR, _Dependence.LOST_GAP},
+    {_Dependence.LOST_PAIR, _Dependence.LOST_GAP},
+    {_Dependence.LOST_PAIR, _Dependence.GAP},
 ]
 
 
@@ -117,16 +117,16 @@ class _Tracker:
     def arithmetic(self, op: Apply) -> _Traces:
         if op.primitive in FLAT:
             role = _role(op)
-            return frozenset([_Trace[role.name]] if role in _PARTNERS else [])
+            return frozenset([_Dependence[role.name]] if role in _PARTNERS else [])
         traces = self.of(op.operands)
         if op.primitive in _PRODUCTS:
             left, right = (self.of([operand]) for operand in op.operands[:2])
             self.lost |= any({a, b} in _UNKNOWN_RATES for a in left for b in right)
-            if left & _TURNS == right & _TURNS == {_Trace.BASIS}:
-                return (left | right) - _TURNS | {_Trace.PAIR} | self.of(op.operands[2:])
-        if op.primitive is ops.neg or _Trace.ANGLE not in traces:
+            if left & _TURNS == right & _TURNS == {_Dependence.BASIS}:
+                return (left | right) - _TURNS | {_Dependence.PAIR} | self.of(op.operands[2:])
+        if op.primitive is ops.neg or _Dependence.ANGLE not in traces:
             return traces
-        return traces - _TURNS | {_Trace.BASIS}
+        return traces - _TURNS | {_Dependence.BASIS}
 
 
 class _Mixer(Rewriter):

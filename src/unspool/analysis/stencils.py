@@ -16,7 +16,7 @@ _WIDEST = 65  # The span of the offsets along one axis.
 
 
 @dataclass(frozen=True)
-class Axis:
+class StencilAxis:
     """How one axis of the array is indexed: `base`, plus a loop index, plus one of `offsets`.
 
     With a `period`, the index runs over all of it and its neighbours wrap round, so between them
@@ -48,7 +48,7 @@ class Term:
 @dataclass(frozen=True)
 class Stencil:
     array: Value
-    axes: list[Axis]
+    axes: list[StencilAxis]
     terms: list[Term]
 
     @property
@@ -102,7 +102,7 @@ class _Reader:
                     return form, period
         return self.forms[write.indices[number]], None
 
-    def axis(self, writes: Sequence[nodes.Access], number: int) -> Axis | None:
+    def axis(self, writes: Sequence[nodes.Access], number: int) -> StencilAxis | None:
         column = [self.unwrapped(write, number) for write in writes]
         base = Affine(column[0][0].terms)
         period = next((period for _, period in column if period is not None), None)
@@ -113,12 +113,12 @@ class _Reader:
             return None
         match [atom for atom in base.terms if atom in self.inside]:
             case []:
-                return Axis(None, base, offsets)
+                return StencilAxis(None, base, offsets)
             case [i] if i in self.extents and base.factor(i) == 1:
-                return Axis(list(self.extents).index(i), base.without(i), offsets, period)
+                return StencilAxis(list(self.extents).index(i), base.without(i), offsets, period)
         return None
 
-    def term(self, write: nodes.AddTo, axes: Sequence[Axis], home: Block) -> Term:
+    def term(self, write: nodes.AddTo, axes: Sequence[StencilAxis], home: Block) -> Term:
         placed = [(axis, self.unwrapped(write, n)[0].offset) for n, axis in enumerate(axes)]
         below = {axis.index: axis.offsets[-1] - offset for axis, offset in placed}
         shifts = tuple(below[index] for index in range(len(self.extents)))

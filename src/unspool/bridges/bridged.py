@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from unspool.api.compiled import Compiled, derive
 from unspool.api.pickling import Wrapper
-from unspool.bridges.operations import Kernel
+from unspool.bridges.operations import TracedOperation
 from unspool.dispatch.dispatcher import remember
 from unspool.errors import CompileError
 from unspool.ir.types import Array, Scalar
@@ -31,7 +31,7 @@ class Bridged(Wrapper, ABC):
             raise TypeError("pass the function itself, and let the framework differentiate it")
         if recipe.watch is not None:
             raise TypeError("call `check_races(f)` by itself on NumPy arrays, and pass `f` here")
-        self._known: dict[Any, tuple[Kernel, ...]] = {}
+        self._known: dict[Any, tuple[TracedOperation, ...]] = {}
         functools.update_wrapper(self, recipe.function, updated=())
         self._method: Callable[..., Any] | None = None
 
@@ -42,7 +42,9 @@ class Bridged(Wrapper, ABC):
     def classify(self, value: Any, precision: Scalar, path: str) -> Leaf | None:
         """A `trees.Classifier`."""
 
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, list[Any]]:
+    def find(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[TracedOperation, list[Any]]:
         """The kernel, and its operation's inputs: the call's leaves, then the captured values."""
         dispatcher = self._compiled._dispatcher
         call = dispatcher.flattened(self._compiled._bound + args, kwargs, self.classify)
@@ -51,13 +53,13 @@ class Bridged(Wrapper, ABC):
             if (given := kernel.complete(call.leaves)) is not None:
                 return kernel, given
         try:
-            kernel = Kernel(dispatcher.recipe, call, self.shows_writes)
+            kernel = TracedOperation(dispatcher.recipe, call, self.shows_writes)
         except (CompileError, TypeError):
             # The function may need an array without axes as an array, as `total[()] += v` does.
             call = dispatcher.flattened(self._compiled._bound + args, kwargs, self._as_array)
             if tuple(call.structures.values()) == key:
                 raise
-            kernel = Kernel(dispatcher.recipe, call, self.shows_writes)
+            kernel = TracedOperation(dispatcher.recipe, call, self.shows_writes)
         remember(self._known, key, kernel)
         return kernel, kernel.first_arguments(call)
 

@@ -22,7 +22,7 @@ from unspool.dispatch.stages import Positions
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _Binding:
     operation: Operation
     shapes: Sequence[Shape]  # Of the outputs.
     constants: Sequence[xla.Constant | None]  # For each input. The others are the operands.
@@ -43,17 +43,17 @@ def apply(
     tangent_of: tuple[Operation, Positions] | None = None,
 ) -> Sequence[jax.Array]:
     constants = [value if isinstance(value, xla.Constant) else None for value in inputs]
-    call = _Call(operation, shapes, constants, tangent_of)
+    call = _Binding(operation, shapes, constants, tangent_of)
     outputs: Sequence[jax.Array] = _primitive.bind(*call.operands(inputs), call=call)
     return outputs
 
 
-def _run(*operands: Any, call: _Call) -> list[jax.Array]:
+def _run(*operands: Any, call: _Binding) -> list[jax.Array]:
     arrays = [jax.numpy.asarray(operand) for operand in operands]  # Some are plain numbers.
     return xla.call(call.operation, call.inputs(arrays), call.shapes)
 
 
-def _types(*operands: Any, call: _Call) -> tuple[Any, Any]:
+def _types(*operands: Any, call: _Binding) -> tuple[Any, Any]:
     """Tracing the call compiles it, which a pushforward that is only transposed never needs."""
     prints = xla.prints(call.operation)
     effects = jax.make_jaxpr(partial(_run, call=call))(*operands).effects if prints else no_effects
@@ -61,7 +61,7 @@ def _types(*operands: Any, call: _Call) -> tuple[Any, Any]:
     return [jax.core.ShapedArray(output.shape, output.dtype) for output in outputs], effects
 
 
-def _forward(operands: Any, tangents: Any, *, call: _Call) -> tuple[Any, Any]:
+def _forward(operands: Any, tangents: Any, *, call: _Binding) -> tuple[Any, Any]:
     operation, outputs = call.operation, _primitive.bind(*operands, call=call)
     moving = enumerate(call.inputs(tangents))
     seeds = {k: t for k, t in moving if not isinstance(t, ad.Zero | xla.Constant) and _is_float(t)}
@@ -78,7 +78,7 @@ def _is_float(value: Any) -> bool:
     return bool(jax.typeof(value).dtype.kind == "f")
 
 
-def _transposed(cotangents: Sequence[Any], *operands: Any, call: _Call) -> list[Any]:
+def _transposed(cotangents: Sequence[Any], *operands: Any, call: _Binding) -> list[Any]:
     if call.tangent_of is None:
         raise TypeError("JAX cannot know that this function is linear\nhint: use `jax.vjp`")
     operation, seeded = call.tangent_of
@@ -94,7 +94,7 @@ def _transposed(cotangents: Sequence[Any], *operands: Any, call: _Call) -> list[
     return [None] * (len(operands) - len(seeded)) + list(map(gradients.get, seeded))
 
 
-def _batched(operands: Any, axes: Any, *, call: _Call) -> tuple[Any, list[int]]:
+def _batched(operands: Any, axes: Any, *, call: _Binding) -> tuple[Any, list[int]]:
     """One run for each member of the batch: each run is parallel already."""
     pairs = enumerate(zip(operands, axes, strict=True))
     batches = {k: jax.numpy.moveaxis(v, axis, 0) for k, (v, axis) in pairs if axis is not None}

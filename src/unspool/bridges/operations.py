@@ -67,7 +67,7 @@ def _dense(types: Sequence[Type], places: Positions) -> Types:
     return tuple(replace(t, strided=False) if isinstance(t, Array) else t for t in chosen)
 
 
-class Kernel(Traced):
+class TracedOperation(Traced):
     """A trace and its operation, whose inputs are the IR's parameters."""
 
     def __init__(self, recipe: Recipe, call: Flattened, shows_writes: bool) -> None:

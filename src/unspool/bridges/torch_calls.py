@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from unspool import trees
 from unspool.bridges.bridged import Bridged
-from unspool.bridges.operations import Kernel
+from unspool.bridges.operations import TracedOperation
 from unspool.bridges.torch_operations import (
     Runner,
     Shapes,
@@ -37,7 +37,7 @@ def call(function: Bridged, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return kernel.result(leaves_of_result(kernel, given))
 
 
-def leaves_of_result(kernel: Kernel, given: Sequence[Any]) -> list[torch.Tensor]:
+def leaves_of_result(kernel: TracedOperation, given: Sequence[Any]) -> list[torch.Tensor]:
     tensors = [value for value in given if isinstance(value, torch.Tensor)]
     if not all(map(has_data, tensors)):
         return _in_graph(kernel, given, tensors[0])
@@ -45,14 +45,16 @@ def leaves_of_result(kernel: Kernel, given: Sequence[Any]) -> list[torch.Tensor]
         arguments = list(map(unwrapped, given, kernel.operation.inputs))
         if not any(map(_is_tracked, tensors)):
             return _in_place(kernel, given, arguments)
-        _runner(kernel, given, arguments).admission.admit(arguments)
+        _runner(kernel, given, arguments).marshaller.admit(arguments)
     # PyTorch notices if a tensor changes before the backward pass. Other arrays need a copy.
     keep = snapshot if torch.is_grad_enabled() else lambda array: array
     inputs = [v if isinstance(v, torch.Tensor) else keep(_as_array(v)) for v in given]
     return _with_effects(kernel, given, inputs, None)
 
 
-def _in_graph(kernel: Kernel, given: Sequence[Any], anchor: torch.Tensor) -> list[torch.Tensor]:
+def _in_graph(
+    kernel: TracedOperation, given: Sequence[Any], anchor: torch.Tensor
+) -> list[torch.Tensor]:
     for parameter in kernel.written:
         if not isinstance(given[parameter.place], torch.Tensor):
             reason = f"under `torch.compile`, only tensors can be written, not `{parameter.name}`"
@@ -67,7 +69,7 @@ def _in_graph(kernel: Kernel, given: Sequence[Any], anchor: torch.Tensor) -> lis
 
 
 def _with_effects(
-    kernel: Kernel, given: Sequence[Any], inputs: list[Any], shapes: Shapes
+    kernel: TracedOperation, given: Sequence[Any], inputs: list[Any], shapes: Shapes
 ) -> list[Any]:
     """Writes become `copy_`, which autograd, views and version counters all understand."""
     for parameter in kernel.written:
@@ -85,10 +87,10 @@ def _with_effects(
     ]
 
 
-_runners: WeakKeyDictionary[Kernel, dict[torch.device, Runner]] = WeakKeyDictionary()
+_runners: WeakKeyDictionary[TracedOperation, dict[torch.device, Runner]] = WeakKeyDictionary()
 
 
-def _runner(kernel: Kernel, given: Sequence[Any], arguments: list[Any]) -> Runner:
+def _runner(kernel: TracedOperation, given: Sequence[Any], arguments: list[Any]) -> Runner:
     """Of the function as it was written, with its effects."""
     runners, home = _runners.setdefault(kernel, {}), home_of(given)
     if home not in runners:
@@ -96,7 +98,9 @@ def _runner(kernel: Kernel, given: Sequence[Any], arguments: list[Any]) -> Runne
     return runners[home]
 
 
-def _in_place(kernel: Kernel, given: Sequence[Any], arguments: list[Any]) -> list[torch.Tensor]:
+def _in_place(
+    kernel: TracedOperation, given: Sequence[Any], arguments: list[Any]
+) -> list[torch.Tensor]:
     place = place_of(given)
     written = [given[parameter.place] for parameter in kernel.written]
     torch.autograd.graph.increment_version([v for v in written if isinstance(v, torch.Tensor)])

@@ -100,7 +100,7 @@ def _outline_of(form: Structure) -> Outline:
 
 
 @dataclass
-class _Site:
+class _GraphCall:
     """One call in a graph."""
 
     function: Bridged
@@ -108,12 +108,12 @@ class _Site:
     result: Outline = ()  # Dynamo runs the node before it asks for this.
 
 
-_sites: list[_Site] = []
+_sites: list[_GraphCall] = []
 
 
 @torch.compiler.assume_constant_result
 def _new_site(key: str, arguments: Outline) -> int:
-    _sites.append(_Site(_functions[key], arguments))
+    _sites.append(_GraphCall(_functions[key], arguments))
     return len(_sites) - 1
 
 

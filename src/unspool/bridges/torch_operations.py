@@ -14,10 +14,10 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.dlpack import from_dlpack
 
 from unspool import trees
-from unspool.bridges.operations import Kernel, Operation
+from unspool.bridges.operations import Operation, TracedOperation
 from unspool.bridges.shapes import Shape
 from unspool.dispatch import devices
-from unspool.dispatch.arguments import Admission, Parameter
+from unspool.dispatch.arguments import Marshaller, Parameter
 from unspool.dispatch.program import Program
 from unspool.dispatch.recipes import Recipe
 from unspool.dispatch.stages import Stage
@@ -86,10 +86,10 @@ class Runner:
         arrays = [arguments[parameter.place] for parameter in parameters]
         device = devices.for_call(recipe.device, arrays, [p.name for p in parameters])
         self.program = Program(stage, device, recipe.memory)
-        self.admission = Admission(parameters, device)
+        self.marshaller = Marshaller(parameters, device)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        return self.admission.call(self.program, arguments)
+        return self.marshaller.call(self.program, arguments)
 
 
 _runners: WeakKeyDictionary[Operation, dict[torch.device, Runner]] = WeakKeyDictionary()
@@ -146,10 +146,10 @@ def _(name: str, inputs: list[torch.Tensor], lengths: list[int]) -> list[torch.T
     ]
 
 
-_capturing: dict[str, tuple[Kernel, list[tuple[Type, Shape]]]] = {}
+_capturing: dict[str, tuple[TracedOperation, list[tuple[Type, Shape]]]] = {}
 
 
-def captured(kernel: Kernel, anchor: torch.Tensor) -> list[torch.Tensor]:
+def captured(kernel: TracedOperation, anchor: torch.Tensor) -> list[torch.Tensor]:
     """The kernel's global and closure values, as they are each time that the graph runs."""
     if not kernel.trace.captures:
         return []
@@ -176,7 +176,7 @@ def _(name: str, anchor: torch.Tensor) -> list[torch.Tensor]:
     return [torch.empty(shape, dtype=dtype_of(type)) for type, shape in _capturing[name][1]]
 
 
-class _Apply(torch.autograd.Function):
+class _AutogradFunction(torch.autograd.Function):
     """Arguments: the operation, the shapes of its outputs, then its inputs."""
 
     @staticmethod
@@ -253,7 +253,7 @@ def _saved(ctx: Any) -> list[Any]:
 def apply(operation: Operation, shapes: Shapes, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
     axes = [0 if _has_hidden_batch(value) else None for value in inputs]
     if 0 not in axes:
-        outputs: Sequence[torch.Tensor] = _Apply.apply(operation, shapes, *inputs)
+        outputs: Sequence[torch.Tensor] = _AutogradFunction.apply(operation, shapes, *inputs)
         return outputs
     pairs = zip(inputs, axes, strict=True)
     inputs = [v if axis is None else torch._remove_batch_dim(v, 1, 1, axis) for v, axis in pairs]

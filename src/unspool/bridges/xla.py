@@ -13,12 +13,12 @@ import jax
 import numpy as np
 
 from unspool.backends.cpu.abi import Argument
-from unspool.backends.cpu.executable import Executable
+from unspool.backends.cpu.executable import CpuExecutable
 from unspool.bridges import xla_handler
 from unspool.bridges.buffered import Buffered
 from unspool.bridges.operations import Operation
 from unspool.bridges.shapes import Shape
-from unspool.bridges.xla_handler import MESSAGE_BYTES, Entry, Recover, Site
+from unspool.bridges.xla_handler import MESSAGE_BYTES, HandlerSite, Recover, VariantEntry
 from unspool.dispatch import devices
 from unspool.dispatch.program import Program
 from unspool.dispatch.stages import Quiet, Variant
@@ -60,7 +60,9 @@ def call(operation: Operation, inputs: Sequence[Any], shapes: Sequence[Shape]) -
     stage = Buffered(operation.stage, tuple(scalar_of(dtype) for dtype, _ in buffers))
     key = (repr(stage), operation.recipe.memory, buffers)
     if key not in _calls:
-        _calls[key] = _Call(Program(stage, devices.named("cpu"), operation.recipe.memory), buffers)
+        _calls[key] = _CustomCall(
+            Program(stage, devices.named("cpu"), operation.recipe.memory), buffers
+        )
         xla_handler.keep_for_good(_calls[key])
     run = jax.ffi.ffi_call(_target(), outputs, has_side_effect=prints(operation))
     operands = (
@@ -75,14 +77,14 @@ def _target() -> str:
     return "unspool"
 
 
-class _Call:
+class _CustomCall:
     """What the handler needs for one program on buffers of given shapes."""
 
     def __init__(
         self, program: Program, buffers: Sequence[tuple[np.dtype[Any], tuple[int, ...]]]
     ) -> None:
         self.program = program
-        self.entries: dict[int, tuple[Variant, Executable, Entry]] = {}
+        self.entries: dict[int, tuple[Variant, CpuExecutable, VariantEntry]] = {}
         self.layouts = [_layout(dtype, shape) for dtype, shape in buffers]
         self.arguments = np.zeros((len(buffers), Argument.size), np.uint8)
         for argument, layout in zip(self.arguments, self.layouts, strict=True):
@@ -92,15 +94,17 @@ class _Call:
             ):
                 argument[field.offset :].view(np.int64)[0] = word
         first = self.entry(program.variant)
-        self.site = Site(first, program.memory, self.arguments.ctypes.data, Recover(self.recover))
+        self.site = HandlerSite(
+            first, program.memory, self.arguments.ctypes.data, Recover(self.recover)
+        )
 
     def entry(self, variant: Variant) -> int:
         for address, (known, *_) in list(self.entries.items()):
             if known == variant:
                 return address
         run = self.program.code(variant).run
-        assert isinstance(run, Executable)
-        entry = Entry(run.entry, run.frame_bytes, run.threads, run.printer)
+        assert isinstance(run, CpuExecutable)
+        entry = VariantEntry(run.entry, run.frame_bytes, run.threads, run.printer)
         self.entries[ctypes.addressof(entry)] = variant, run, entry
         return ctypes.addressof(entry)
 
@@ -126,4 +130,4 @@ def _layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.ndarray:
     return np.array([shape, strides], np.int64)
 
 
-_calls: dict[Any, _Call] = {}  # XLA keeps their addresses in its compiled code.
+_calls: dict[Any, _CustomCall] = {}  # XLA keeps their addresses in its compiled code.

@@ -12,12 +12,12 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from unspool.backends.cpu.abi import Argument, Call
+from unspool.backends.cpu.abi import Argument, Invocation
 
 MESSAGE_BYTES = 8192
 
 
-class Entry(ctypes.Structure):
+class VariantEntry(ctypes.Structure):
     """One variant of a program."""
 
     _fields_ = tuple((name, c_int64) for name in ("run", "frame_bytes", "threads", "printer"))
@@ -27,7 +27,7 @@ class Entry(ctypes.Structure):
 Recover = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_void_p)
 
 
-class Site(ctypes.Structure):
+class HandlerSite(ctypes.Structure):
     """A program and the shapes of its buffers. Its address is the call's one attribute."""
 
     _fields_ = (
@@ -196,11 +196,11 @@ def handler() -> Any:
     text = _TEXT.format(
         argument_bytes=Argument.size,
         data=Argument.data.offset,
-        call_bytes=Call.size,
-        memory=Call.memory.offset,
-        threads=Call.threads.offset,
-        printer=Call.printer.offset,
-        status=Call.status.offset,
+        call_bytes=Invocation.size,
+        memory=Invocation.memory.offset,
+        threads=Invocation.threads.offset,
+        printer=Invocation.printer.offset,
+        status=Invocation.status.offset,
         message_bytes=MESSAGE_BYTES,
     )
     llvm.initialize_native_target()

@@ -54,7 +54,7 @@ def _history(
         if not keeps_history(function):
             return "0 bytes"
         meter = Source(metered(function))
-    arguments = specialization.admission.admit(given)[0]
+    arguments = specialization.marshaller.admit(given)[0]
     arguments = arguments + _seeds(specialization, arguments)
     run = specialization.device.code(meter, Variant()).run
     *_, shared, private = run(specialization.spare(arguments), program.memory)

@@ -1,7 +1,7 @@
-"""From a call in Python to a run on a device: arguments, derivations, the cache, dispatch.
+"""From a call in Python to a run on a device: arguments, derivations and the cache.
 
-On every call, the `dispatcher` finds a `specialization`, by `binding` and `scanning` the arguments. That
-converts the `arguments` and `seeds`, runs its `program`, and rebuilds the `results`.
+On every call, the `dispatcher` finds a `specialization`, by `binding` and `scanning` the arguments.
+That converts the `arguments` and `seeds`, runs its `program`, and rebuilds the `results`.
 
 On a first call, `recipes` says which `stages` derive from the trace; `jacobian` is one of them. The
 program gets each variant's `code` from the `cache`, or from the back end of one of the `devices`.

@@ -47,7 +47,7 @@ def parameters_of(function: Function, names: Sequence[str]) -> list[Parameter]:
     ]
 
 
-class Admission:
+class Marshaller:
     """Checks the arrays of a call, and stands copies in for those that cannot go in as they are."""
 
     def __init__(self, parameters: Sequence[Parameter], device: Device) -> None:

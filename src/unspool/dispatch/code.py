@@ -49,7 +49,7 @@ def compiling(*refusals: type[Exception]) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Code:
+class LoadedVariant:
     """A variant, ready to run."""
 
     run: Executable
@@ -58,10 +58,10 @@ class Code:
     returned: list[int]  # The parameters that a result may share memory with.
 
 
-_loaded: WeakValueDictionary[Any, Code] = WeakValueDictionary()
+_loaded: WeakValueDictionary[Any, LoadedVariant] = WeakValueDictionary()
 
 
-def load(stage: Stage, variant: Variant, backend: Backend) -> Code:
+def load(stage: Stage, variant: Variant, backend: Backend) -> LoadedVariant:
     with compiling():
         key = cache.key(repr(stage), repr(variant), backend.identity())
         raisable = sites.raisable(stage.source.function)
@@ -70,16 +70,16 @@ def load(stage: Stage, variant: Variant, backend: Backend) -> Code:
         if (code := _loaded.get(identity)) is None:
             entry = _entry(key, stage, variant, backend)
             run = backend.load(Artifact(entry.code, entry.manifest["backend"]), raisable)
-            code = _loaded[identity] = Code(run, **entry.manifest["facts"])
+            code = _loaded[identity] = LoadedVariant(run, **entry.manifest["facts"])
         return code
 
 
-def interpreted(stage: Stage, variant: Variant) -> Code:
+def interpreted(stage: Stage, variant: Variant) -> LoadedVariant:
     from unspool.backends.interpreter import interpret
 
     with compiling():
         function = stage.finished(variant)
-    return Code(partial(interpret, function), **_facts(function))
+    return LoadedVariant(partial(interpret, function), **_facts(function))
 
 
 def _entry(key: str, stage: Stage, variant: Variant, backend: Backend) -> Artifact:

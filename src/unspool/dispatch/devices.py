@@ -34,7 +34,7 @@ class Device:
     backend: Backend | None = None
     is_host = True
 
-    def code(self, stage: Stage, variant: Variant) -> code.Code:
+    def code(self, stage: Stage, variant: Variant) -> code.LoadedVariant:
         if self.backend is None:
             return code.interpreted(stage, variant)
         return code.load(stage, variant, self.backend)
@@ -56,7 +56,7 @@ class Device:
         return array
 
 
-class _Cpu(Device):
+class _CpuDevice(Device):
     backend: Cpu
 
     def __init__(self) -> None:
@@ -107,7 +107,7 @@ def named(name: str) -> Device:
 
 @functools.cache
 def _cpu() -> Device:
-    return _Cpu()
+    return _CpuDevice()
 
 
 def _gpu_backend(name: str) -> GpuBackend:

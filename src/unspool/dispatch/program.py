@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unspool.backends.protocol import Executable
-from unspool.dispatch.code import Code
+from unspool.dispatch.code import LoadedVariant
 from unspool.dispatch.devices import Device
 from unspool.dispatch.stages import Stage, Variant
 from unspool.errors import HistoryOverflow, InfiniteSlope, WrongAssumption
@@ -57,7 +57,7 @@ class Program:
         self.variant, self._first = replace(self.variant, **change), None
         return replace(failed, **change)
 
-    def code(self, variant: Variant) -> Code:
+    def code(self, variant: Variant) -> LoadedVariant:
         return self._attempt(variant).code
 
     def _prefer(self, variant: Variant) -> _Attempt:

@@ -10,7 +10,7 @@ import numpy as np
 
 from unspool import structure, trees
 from unspool.dispatch import places, results
-from unspool.dispatch.arguments import Admission, parameters_of, snapshot
+from unspool.dispatch.arguments import Marshaller, parameters_of, snapshot
 from unspool.dispatch.binding import as_called
 from unspool.dispatch.code import compiling
 from unspool.dispatch.devices import Device
@@ -114,7 +114,7 @@ class Specialization(Traced):
     def __init__(self, recipe: Recipe, call: Flattened, device: Device) -> None:
         super().__init__(recipe, call)
         self.device = device
-        self.admission = Admission(self.parameters, device)
+        self.marshaller = Marshaller(self.parameters, device)
         self.program = Program(self.plan.stage, device, recipe.memory)
         self._result = results.builder(self.plan.result, self.plan.arguments)
         if self.plan.pullback is not None:
@@ -124,14 +124,14 @@ class Specialization(Traced):
     def run(self, given: list[Any], tangents: Any, values: Sequence[Any]) -> Any:
         """`given` comes from `complete`, and `values` has the arguments as they were passed."""
         if self._watch is not None:
-            self._watch(self.admission.admit(given)[0])
+            self._watch(self.marshaller.admit(given)[0])
         if (choice := self.plan.tangents) is not None:
             shapes = [trees.shape_of(given[place]) for place in choice.places]
             found = seeds(tangents, choice.structure, shapes, "tangents", self.device)
-            given = given + [self.admission.out_of_reach(seed, given) for seed in found]
+            given = given + [self.marshaller.out_of_reach(seed, given) for seed in found]
         if self.plan.pullback is not None:
             return self._run_and_save(given, values)
-        return self._result([*self.admission.call(self.program, given), values])
+        return self._result([*self.marshaller.call(self.program, given), values])
 
     def _run_and_save(
         self, given: list[Any], values: Sequence[Any]
@@ -142,7 +142,7 @@ class Specialization(Traced):
             saved.extend(map(snapshot, arguments))
             return self.program(arguments)
 
-        yielded = self.admission.call(run, given)
+        yielded = self.marshaller.call(run, given)
         shapes = [trees.shape_of(yielded[place]) for place in self.plan.float_results]
 
         def pullback(cotangent: Any) -> Any:

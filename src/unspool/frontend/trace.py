@@ -75,7 +75,7 @@ def trace(
 _histories: WeakKeyDictionary[object, History] = WeakKeyDictionary()
 
 
-class _Tracer(Tracer):
+class _Evaluator(Tracer):
     def call(self, function: Object, /, *args: Object, **kwargs: Object) -> Object:
         options = {name: adopt(self, thing) for name, thing in kwargs.items()}
         return calls.call(self, function, adopt(self, args), options)
@@ -101,7 +101,7 @@ def _settled(
     """Each restart adds to the assumptions, of which there are only so many."""
     assumptions, start = Assumptions(), _start_of(function)
     while True:
-        cx = _Tracer(precision, order, assumptions, start, history)
+        cx = _Evaluator(precision, order, assumptions, start, history)
         try:
             return _attempt(cx, function, parameters, shapes)
         except Restart:

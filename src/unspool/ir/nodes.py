@@ -18,7 +18,7 @@ ENDLESS = 2**63 - 1  # The limit of a loop that only its stop flag ends.
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
-class _Node(Op):
+class _DataclassOp(Op):
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, eq=False, kw_only=True)(cls)
 
@@ -35,25 +35,25 @@ class Failure:
         return self.kind(describe(self.message.format(*details), at, hint=self.hint))
 
 
-class Check(_Node):
+class Check(_DataclassOp):
     """Raise `failure` unless the condition holds. Operands: the condition, then scalar details."""
 
     failure: Failure
 
 
-class Index(_Node):
+class Index(_DataclassOp):
     """Operands (i, n): raise `failure` with those details unless -n <= i < n; give `wrap(i, n)`."""
 
     failure: Failure
 
 
-class Print(_Node):
+class Print(_DataclassOp):
     """Write `template.format(*operands)` to standard output. The operands are scalars."""
 
     template: str
 
 
-class Alloc(_Node):
+class Alloc(_DataclassOp):
     """A new array in C order. Operands: its lengths, none negative.
 
     On the host it lives while a handle to it does. In a kernel it lives to the end of its block,
@@ -64,26 +64,26 @@ class Alloc(_Node):
     history: bool = False
 
 
-class Dim(_Node):
+class Dim(_DataclassOp):
     """The length of one axis of the operand."""
 
     axis: int
     pure: ClassVar[bool] = True
 
 
-class Reshape(_Node):
+class Reshape(_DataclassOp):
     """The same C-order memory under other lengths. Operands: the array, then the lengths."""
 
     pure: ClassVar[bool] = True
 
 
-class Retype(_Node):
+class Retype(_DataclassOp):
     """The same array under a type that says less: lengths forgotten, or `strided` set."""
 
     pure: ClassVar[bool] = True
 
 
-class Access(_Node):
+class Access(_DataclassOp):
     """An operation on one element. Its indices lie in [0, length): `Index` comes before it."""
 
     @property
@@ -119,7 +119,7 @@ class Accumulate(AddTo):
     """An `AddTo` made by differentiation. It type-checks only on a gradient array."""
 
 
-class If(_Node):
+class If(_DataclassOp):
     """Run the first block if the operand is true, else the second; give what it yields."""
 
     likely: bool = False  # A hint to cost models: the second block seldom runs.
@@ -129,7 +129,7 @@ class If(_Node):
         return self.operands[0]
 
 
-class Repeat(_Node):
+class Repeat(_DataclassOp):
     """What serial and parallel loops share."""
 
     @property
@@ -201,7 +201,7 @@ class Parallel(Repeat):
         return self.operands[len(self.body.params) :]
 
 
-class Custom(_Node):
+class Custom(_DataclassOp):
     """Give the outputs of a helper, whose own gradient is stopped, a derivative by the user's rule.
 
     Operands (*inputs, *outputs) are float scalars and arrays; the arrays are fresh, and no input is
@@ -231,7 +231,7 @@ class Slot:
     """Pairs the pushes and pops of one kind of record."""
 
 
-class Push(_Node):
+class Push(_DataclassOp):
     """Put the operands on the tape as one record. The host has one tape, and so has an iteration.
 
     Pops mirror pushes under the same conditions and trip counts, so SIMD lanes can share one
@@ -241,25 +241,25 @@ class Push(_Node):
     slot: Slot
 
 
-class Pop(_Node):
+class Pop(_DataclassOp):
     """Take the newest record off the tape. A push of the same slot put it there."""
 
     slot: Slot
 
 
-class HistoryUsed(_Node):
+class HistoryUsed(_DataclassOp):
     """Bytes of history now held: on the host, the tape and `history` arrays; else, own tape."""
 
 
-class HistoryBudget(_Node):
+class HistoryBudget(_DataclassOp):
     """Bytes that `HistoryUsed` should not exceed. Both agree across lanes that share a tape."""
 
 
-class Lockstep(_Node):
+class Lockstep(_DataclassOp):
     """The greatest operand among the running lanes that share a tape; alone, the operand."""
 
 
-class Reverse(_Node):
+class Reverse(_DataclassOp):
     """Reverse-mode code, before storage is decided. Its block takes its operands, the seeds.
 
     It reaches no forward value but through `Primal`, and loads only from gradient arrays, so it
@@ -267,17 +267,17 @@ class Reverse(_Node):
     """
 
 
-class Mirror(_Node):
+class Mirror(_DataclassOp):
     """Starts reverse code that runs once for each run of `forward`. Operand: a loop's counter."""
 
     forward: Block
 
 
-class Primal(_Node):
+class Primal(_DataclassOp):
     """The forward value `of`, as it was in the run of its block that is being mirrored."""
 
     of: Value
 
 
-class Replay(_Node):
+class Replay(_DataclassOp):
     """Forward code run again inside reverse code, on arrays that were preserved for it."""

@@ -16,7 +16,7 @@ class InvalidIR(Exception):
 
 
 def verify(function: Function) -> None:
-    _Verifier().block(function.body, _Place())
+    _Verifier().block(function.body, _Position())
 
 
 def verifying() -> bool:
@@ -25,7 +25,7 @@ def verifying() -> bool:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Position:
     """Where an operation stands."""
 
     kernel: int | None = None  # The depth of the enclosing kernel's body.
@@ -64,20 +64,20 @@ class _Verifier:
         self.homes: dict[Value, Block] = {}  # Of every value defined so far.
         self.records: dict[nodes.Slot, list[Type]] = {}
 
-    def define(self, values: Sequence[Value], block: Block, place: _Place) -> None:
+    def define(self, values: Sequence[Value], block: Block, place: _Position) -> None:
         for value in values:
             _require(value not in self.homes, f"{value} is defined twice")
             _require(not isinstance(value, Const), f"the literal {value} is defined")
             self.depths[value], self.homes[value] = place.depth, block
 
-    def use(self, values: Sequence[Value], place: _Place) -> None:
+    def use(self, values: Sequence[Value], place: _Position) -> None:
         for value in values:
             if not isinstance(value, Const):
                 _require(value in self.depths, f"{value} is not in scope")
                 fresh = place.reverse is None or self.depths[value] >= place.reverse
                 _require(fresh, f"reverse code uses the forward value {value} without `primal`")
 
-    def block(self, block: Block, place: _Place) -> None:
+    def block(self, block: Block, place: _Position) -> None:
         self.define(block.params, block, place)
         for op in block.ops:
             if isinstance(op, nodes.Mirror):
@@ -95,7 +95,7 @@ class _Verifier:
         for value in (*block.params, *(result for op in block.ops for result in op.results)):
             del self.depths[value]
 
-    def inside(self, op: Op, place: _Place) -> _Place:
+    def inside(self, op: Op, place: _Position) -> _Position:
         place = replace(place, depth=place.depth + 1)
         if isinstance(op, nodes.Parallel):
             return replace(place, kernel=place.depth)
@@ -103,7 +103,7 @@ class _Verifier:
             return replace(place, replay=True)
         return replace(place, reverse=place.depth) if isinstance(op, nodes.Reverse) else place
 
-    def placement(self, op: Op, place: _Place) -> None:
+    def placement(self, op: Op, place: _Position) -> None:
         if place.kernel is not None:
             _require(not isinstance(op, nodes.Parallel), "a kernel holds a parallel loop")
             if isinstance(op, nodes.If | nodes.Loop | nodes.Pop):

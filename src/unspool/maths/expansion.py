@@ -22,7 +22,7 @@ Expansion = Callable[..., Value]
 
 
 @dataclass(frozen=True)
-class _OneOf:
+class _SharedResult:
     """One result of a computation that gives several: a function and its slope share the work."""
 
     together: Callable[[Value], Sequence[Value]]
@@ -50,15 +50,15 @@ EXPANSIONS: Mapping[Primitive, Expansion] = {
     ops.log10: logarithm.log10,
     ops.log1p: logarithm.log1p,
     ops.pow_: logarithm.power,
-    ops.sin: _OneOf(circular.sin_cos, 0),
-    ops.cos: _OneOf(circular.sin_cos, 1),
+    ops.sin: _SharedResult(circular.sin_cos, 0),
+    ops.cos: _SharedResult(circular.sin_cos, 1),
     ops.tan: circular.tan,
     ops.asin: circular.asin,
     ops.acos: circular.acos,
     ops.atan: circular.atan,
     ops.atan2: circular.atan2,
-    ops.sinh: _OneOf(hyperbolic.sinh_cosh, 0),
-    ops.cosh: _OneOf(hyperbolic.sinh_cosh, 1),
+    ops.sinh: _SharedResult(hyperbolic.sinh_cosh, 0),
+    ops.cosh: _SharedResult(hyperbolic.sinh_cosh, 1),
     ops.tanh: hyperbolic.tanh,
     ops.asinh: hyperbolic.asinh,
     ops.acosh: hyperbolic.acosh,
@@ -100,7 +100,7 @@ class _Expander(Rewriter):
         rule, operands = self.table[op.primitive], self.map(op.operands)
         if all(isinstance(operand, Const) for operand in operands):
             return self.copy(op)
-        if not isinstance(rule, _OneOf):
+        if not isinstance(rule, _SharedResult):
             return self.expanded(lambda: [rule(*operands)])
         key = (rule.together, *operands)
         if key not in self.in_scope:

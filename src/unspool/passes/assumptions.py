@@ -28,7 +28,7 @@ def assume_equal_lengths(function: Function) -> Function:
 
     check(n == m or n == 1 or m == 1)   ->   check(n == m) on entry
     """
-    entry = _Entry(function)
+    entry = _EntryValues(function)
     pairs = dict.fromkeys([*_broadcast_lengths(entry), *_rotating_lengths(function, entry)])
     if not pairs:
         return function
@@ -62,7 +62,7 @@ def _beginning_with(checks: Callable[[], None], function: Function) -> Function:
     return replace(function, body=replace(function.body, ops=(*emitted, *function.body.ops)))
 
 
-class _Entry:
+class _EntryValues:
     """The values that depend on nothing but the arguments, and so can be computed on entry."""
 
     def __init__(self, function: Function) -> None:
@@ -110,7 +110,7 @@ class _Entry:
         return found
 
 
-def _broadcast_lengths(entry: _Entry) -> Iterator[tuple[Origin, ...]]:
+def _broadcast_lengths(entry: _EntryValues) -> Iterator[tuple[Origin, ...]]:
     conditions = (op.operands[0] for op in entry.ops if isinstance(op, nodes.Check))
     for clause in (part for whole in conditions for part in entry.leaves(whole, ops.and_)):
         usual, *unusual = (entry.leaves(option, ops.eq) for option in entry.leaves(clause, ops.or_))
@@ -121,7 +121,7 @@ def _broadcast_lengths(entry: _Entry) -> Iterator[tuple[Origin, ...]]:
             yield (first[0], second[0]) if first[1:] == second[1:] else tuple(usual)
 
 
-def _rotating_lengths(function: Function, entry: _Entry) -> Iterator[tuple[Origin, ...]]:
+def _rotating_lengths(function: Function, entry: _EntryValues) -> Iterator[tuple[Origin, ...]]:
     loops = [op for op in entry.ops if isinstance(op, nodes.Loop)]
     carried = {value for loop in loops for value in loop.body.params + loop.results}
     axes = [Axis(op.operands[0], op.axis) for op in entry.ops if isinstance(op, nodes.Dim)]
@@ -136,7 +136,7 @@ def _rotating_lengths(function: Function, entry: _Entry) -> Iterator[tuple[Origi
 class _IndexGuesser(Ranges):
     def __init__(self, function: Function) -> None:
         super().__init__()
-        self.entry = _Entry(function)
+        self.entry = _EntryValues(function)
         self.integers = [param for param in function.body.params if param.type is I64]
         self.loops = [op for op in self.entry.ops if isinstance(op, nodes.Repeat)]
         self.repeated = set(walk(self.loops))

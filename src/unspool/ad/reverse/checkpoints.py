@@ -57,7 +57,7 @@ def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:
     return [*forward, loop]
 
 
-class _Plan(NamedTuple):
+class _Allowance(NamedTuple):
     room: Value  # Bytes for the tape of one stretch.
     first_stretch: Value  # In trips.
     checkpoints: Value
@@ -152,7 +152,7 @@ class _Rerun:
                 build.copy_into(array, build.pop(slot, [array])[0])
         return state
 
-    def plan(self, trips: Value) -> _Plan:
+    def plan(self, trips: Value) -> _Allowance:
         inits, lanes = self.inits, _MOST_LANES if self.in_kernel else 1
         nested = any(isinstance(op, nodes.HistoryBudget) for op in walk(self.reversal.backward))
         room = schedule.half_of_free_budget(nested)
@@ -168,8 +168,8 @@ class _Rerun:
         assert isinstance(taping, nodes.Loop)
         per_trip = footprint.bytes_per_trip(taping, inits)
         if per_trip is None:
-            return _Plan(room, build.i64(1), checkpoints)
-        return _Plan(room, schedule.stretch_that_fits(room, per_trip * lanes), checkpoints)
+            return _Allowance(room, build.i64(1), checkpoints)
+        return _Allowance(room, schedule.stretch_that_fits(room, per_trip * lanes), checkpoints)
 
     def advance(self, end: Value, stretch: Value, position: Sequence[Value]) -> Sequence[Value]:
         """Leave checkpoints and run on, until `end` is at most `stretch` trips away.

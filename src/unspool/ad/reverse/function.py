@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from unspool.ad import arrays
-from unspool.ad.reverse.program import Program
+from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.sweep import Setting, Sweep
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import written_roots
@@ -19,7 +19,7 @@ from unspool.passes.dead_code import remove_dead_code
 def gradient(function: Function, wrt: Sequence[int], of: int, checkpointed: bool) -> Function:
     """Yields the results, and then the gradient of result `of` for each parameter in `wrt`."""
     seed = const(function.body.yields[of].scalar, 1)
-    return _reverse(Program(function, wrt, [of], checkpointed), wrt, {of: seed}, ())
+    return _reverse(ShadowedFunction(function, wrt, [of], checkpointed), wrt, {of: seed}, ())
 
 
 def pullback(
@@ -32,11 +32,14 @@ def pullback(
         for v in results
     )
     seeds = dict(zip(of, cotangents, strict=True))
-    return _reverse(Program(function, wrt, of, checkpointed), wrt, seeds, cotangents)
+    return _reverse(ShadowedFunction(function, wrt, of, checkpointed), wrt, seeds, cotangents)
 
 
 def _reverse(
-    program: Program, wrt: Sequence[int], seeds: dict[int, Value], cotangents: tuple[Value, ...]
+    program: ShadowedFunction,
+    wrt: Sequence[int],
+    seeds: dict[int, Value],
+    cotangents: tuple[Value, ...],
 ) -> Function:
     source = program.function.body
     inputs = [source.params[place] for place in wrt]

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.ad.reverse.mincut import Price, cheapest
-from unspool.ad.reverse.program import Program
+from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.regions import Region
 from unspool.ad.reverse.storage import describe
 from unspool.ir import build, nodes, ops
@@ -25,7 +25,7 @@ _SNAPSHOT = 6  # In values per iteration. Sizes are unknown, and a few reads may
 
 
 def preserve_reads(
-    program: Program, loop: nodes.Parallel, replay: Block, stale: Sequence[Value]
+    program: ShadowedFunction, loop: nodes.Parallel, replay: Block, stale: Sequence[Value]
 ) -> tuple[list[Op], list[Op], Block]:
     """Gives the forward code, the code to run before the replay, and the replay's body."""
     reads = _Reads(program, loop, replay, stale)
@@ -81,7 +81,7 @@ class _Reads:
     """
 
     def __init__(
-        self, program: Program, loop: nodes.Parallel, replay: Block, stale: Sequence[Value]
+        self, program: ShadowedFunction, loop: nodes.Parallel, replay: Block, stale: Sequence[Value]
     ) -> None:
         self.aliases = program.aliases
         self.inside = definitions([Op(blocks=(replay,))])

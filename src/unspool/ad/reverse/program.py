@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from unspool.ad import arrays
 from unspool.ad.activity import active_values
-from unspool.ad.companions import Accompanied
 from unspool.ad.extremes import select_extremes
 from unspool.ad.probes import resolve_probes
+from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.aliases import Aliases, handle_flows
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Note, Op, Value
@@ -18,16 +18,16 @@ from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import Array
 
 
-class _Shadows(Accompanied):
+class _Shadows(ShadowRewriter):
     def array_type(self, primal: Array) -> Array:
         return replace(primal, strided=False, gradient=True)
 
-    def companion_handle(self, op: Op, companion: Value) -> Op:
-        handle = super().companion_handle(op, companion)
+    def shadow_handle(self, op: Op, shadow: Value) -> Op:
+        handle = super().shadow_handle(op, shadow)
         return replace(handle, zeroed=True) if isinstance(handle, nodes.Alloc) else handle
 
 
-class Program:
+class ShadowedFunction:
     """What every sweep over the function knows. A *shadow* is the gradient array of an array."""
 
     def __init__(
@@ -48,12 +48,12 @@ class Program:
                 if old in paired:
                     type, lengths = shadows.array_type(old.array), build.shape(new)
                     shadow = arrays.allocate(type, lengths, zeroed=True, name=old.name)
-                    shadows.companions[old] = shadow
+                    shadows.shadows[old] = shadow
             return shadows.inline(source, params)
 
         self.function = replace(function, body=build.block(build.fresh(source.params), body))
         self.active = {shadows[value] for value in active}
-        self.shadows = {shadows[old]: shadow for old, shadow in shadows.companions.items()}
+        self.shadows = {shadows[old]: shadow for old, shadow in shadows.shadows.items()}
         self.checkpointed = checkpointed
         self.aliases = Aliases(self.function)
         self.definitions = definitions(self.function.body.ops)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from unspool.ad import arrays
 from unspool.ad.reverse.mincut import IMPOSSIBLE, Price, cheapest
-from unspool.ad.reverse.program import Program
+from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Block, Op, Value, at, collect
 from unspool.ir.traverse import Rewriter, edited, walk
@@ -36,7 +36,7 @@ class _Home:
 
 
 @dataclass
-class _Record:
+class _TapeRecord:
     """What one forward block leaves for its mirror."""
 
     fields: list[Value] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Storage(Rewriter):
 
     def __init__(
         self,
-        program: Program,
+        program: ShadowedFunction,
         forward: Sequence[Op],
         reverse: Block,
         can_reload: Callable[[nodes.Load, bool], bool],
@@ -63,10 +63,10 @@ class Storage(Rewriter):
         asked = [op.of for op in walk(reverse.ops) if isinstance(op, nodes.Primal)]
         stored, recomputed = map(set, cheapest(self.nested(asked), self.price))
         self.recomputed = recomputed
-        self.records: dict[Block, _Record] = {}
+        self.records: dict[Block, _TapeRecord] = {}
         for value, home in self.homes.items():
             if value in stored:
-                record = self.records.setdefault(home.block, _Record())
+                record = self.records.setdefault(home.block, _TapeRecord())
                 if value in program.local:
                     record.local_arrays[value] = nodes.Slot()
                 else:
@@ -138,7 +138,7 @@ class Storage(Rewriter):
         blocks = []
         for block in op.blocks:
             with collect(list(self.with_pushes(block.ops))) as emitted, at(op.location):
-                record = self.records.get(block, _Record())
+                record = self.records.get(block, _TapeRecord())
                 for array, slot in record.local_arrays.items():
                     arrays.push_elements(slot, array)
                 if record.fields:
@@ -158,7 +158,7 @@ class Storage(Rewriter):
         return self.copy(op)
 
     def restore(self, block: Block) -> None:
-        record = self.records.get(block, _Record())
+        record = self.records.get(block, _TapeRecord())
         if record.fields:
             self.bind(record.fields, build.pop(record.slot, record.fields))
         for array, slot in reversed(record.local_arrays.items()):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 from unspool.ad import arrays
-from unspool.ad.reverse.program import Program
+from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.storage import Storage, unchecked
 from unspool.analysis.effects import touched
 from unspool.analysis.overwrites import Overwrites
@@ -58,7 +58,7 @@ class Sweep:
 
         return register
 
-    def __init__(self, program: Program, scope: Block, setting: Setting) -> None:
+    def __init__(self, program: ShadowedFunction, scope: Block, setting: Setting) -> None:
         self.program = program
         self.scope = scope
         self.setting = setting

@@ -14,7 +14,7 @@ from unspool.backends.protocol import Artifact
 from unspool.ir.core import Function, Note
 
 if TYPE_CHECKING:
-    from unspool.backends.cpu.executable import Executable
+    from unspool.backends.cpu.executable import CpuExecutable
 
 __all__ = ["Cpu", "export"]
 
@@ -33,10 +33,12 @@ class Cpu:
 
         return compile_function(function, self.target)
 
-    def load(self, artifact: Artifact, raisable: Mapping[str, type[BaseException]]) -> Executable:
-        from unspool.backends.cpu.executable import Executable
+    def load(
+        self, artifact: Artifact, raisable: Mapping[str, type[BaseException]]
+    ) -> CpuExecutable:
+        from unspool.backends.cpu.executable import CpuExecutable
 
-        return Executable(artifact, raisable, thread_count())
+        return CpuExecutable(artifact, raisable, thread_count())
 
     def explain(self, function: Function) -> Sequence[Note]:
         from unspool.backends.cpu.compiler import explain

@@ -1,11 +1,11 @@
-"""How compiled code is called: `void unspool_entry(Call *)`, with no need of Python.
+"""How compiled code is called: `void unspool_entry(Invocation *)`, with no need of Python.
 
-The caller zeroes a frame of 8-byte words and fills in the first fields of `Call` and the arguments:
+The caller zeroes a frame of 8-byte words and fills in `Invocation`'s inputs and the arguments:
 
-    Call | arguments | results | details of a failure
+    Invocation | arguments | results | details of a failure
 
 A scalar sits at the start of its word. An array argument is the address of an `Argument`. An array
-result is a `Result` followed by its lengths; it is in C order unless it is an argument.
+result is a `ResultSlot` followed by its lengths; it is in C order unless it is an argument.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Status(IntEnum):
     FAILED = 4
 
 
-class Call(Record):
+class Invocation(Record):
     # Given by the caller.
     memory = Field()  # The budget for history.
     threads = Field()
@@ -59,7 +59,7 @@ class Argument(Record):
     strides = Field(PTR)  # In bytes.
 
 
-class Result(Record):
+class ResultSlot(Record):
     # For argument n this is 2n + 1. Any other array is the caller's, at this address: it passes
     # each distinct one to `unspool_recycle` when done.
     owner = Field(PTR)
@@ -69,7 +69,7 @@ class Kind(IntEnum):
     ARRAY, BOOL, SIGNED, UNSIGNED, FLOAT32, FLOAT64 = range(6)
 
 
-class Slot(Record):
+class ValueSlot(Record):
     """An argument or a result."""
 
     kind = Field()
@@ -93,11 +93,11 @@ class Signature(Record):
     known_array = Field(PTR)  # Gives the next result, which is an argument or an earlier result.
     peak_history = Field()  # Of the last call.
 
-    def slots(self) -> Slot:
-        return Slot(self.address + Signature.size)
+    def slots(self) -> ValueSlot:
+        return ValueSlot(self.address + Signature.size)
 
 
 def result_offsets(arguments: int, ranks: Sequence[int | None]) -> list[int]:
     """Where each result is in the frame, and then the details. A scalar's rank is None."""
-    sizes = (WORD if rank is None else Result.size + WORD * rank for rank in ranks)
-    return list(accumulate(sizes, initial=Call.size + WORD * arguments))
+    sizes = (WORD if rank is None else ResultSlot.size + WORD * rank for rank in ranks)
+    return list(accumulate(sizes, initial=Invocation.size + WORD * arguments))

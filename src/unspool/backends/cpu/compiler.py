@@ -9,12 +9,12 @@ from typing import Any
 from unspool.backends import sites
 from unspool.backends.cpu import abi, notes
 from unspool.backends.cpu.codegen import outline
-from unspool.backends.cpu.codegen.host import Host, result_offsets
+from unspool.backends.cpu.codegen.host import HostEmitter, result_offsets
 from unspool.backends.cpu.codegen.strand import Registry, Services
 from unspool.backends.cpu.native import calls, system
-from unspool.backends.cpu.schedule.facts import Program
+from unspool.backends.cpu.schedule.facts import FunctionFacts
 from unspool.backends.cpu.schedule.flatten import flatten_short_rows
-from unspool.backends.cpu.schedule.plan import Plans
+from unspool.backends.cpu.schedule.plan import Schedules
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm import toolchain
 from unspool.backends.llvm.code import Module
@@ -25,18 +25,18 @@ from unspool.ir.core import Function, Note, Value
 _MOST_LINES_TO_OPTIMIZE = 25_000
 
 
-def _program(function: Function, target: Target) -> Program:
-    return outline.expanded(flatten_short_rows(Program(function, target)), target)
+def _program(function: Function, target: Target) -> FunctionFacts:
+    return outline.expanded(flatten_short_rows(FunctionFacts(function, target)), target)
 
 
 def explain(function: Function, target: Target) -> list[Note]:
-    return notes.notes(Plans(_program(function, target)))
+    return notes.notes(Schedules(_program(function, target)))
 
 
 def lower(function: Function, target: Target) -> tuple[Module, list[sites.Site]]:
     program, module, registry = _program(function, target), Module(), Registry()
     with calls.HOST.define(module) as (frame, strand):
-        Host(Services(strand, registry), program, Plans(program)).run(frame)
+        HostEmitter(Services(strand, registry), program, Schedules(program)).run(frame)
     with abi.ENTRY.define(module) as (frame,):
         details = frame + result_offsets(function)[-1]
         calls.run(frame, calls.HOST.address, int(function.checkpointed), details)

@@ -12,7 +12,7 @@ import numpy as np
 
 from unspool.backends import protocol, sites
 from unspool.backends.cpu import abi, linker
-from unspool.backends.cpu.abi import Call, Kind, Status
+from unspool.backends.cpu.abi import Invocation, Kind, Status
 from unspool.backends.cpu.records import WORD
 from unspool.backends.protocol import Artifact
 from unspool.errors import HistoryOverflow
@@ -29,17 +29,17 @@ def _details(site: sites.Site, address: int) -> list[Any]:
 
 def _slot(dtype: np.dtype[Any], rank: int | None, offset: int) -> list[int]:
     if rank is not None:
-        return abi.Slot.words(kind=Kind.ARRAY, offset=offset, extent=rank, dtype=id(dtype))
+        return abi.ValueSlot.words(kind=Kind.ARRAY, offset=offset, extent=rank, dtype=id(dtype))
     floating = Kind.FLOAT32 if dtype.itemsize == 4 else Kind.FLOAT64
     kind = {"b": Kind.BOOL, "i": Kind.SIGNED, "u": Kind.UNSIGNED, "f": floating}[dtype.kind]
-    return abi.Slot.words(kind=kind, offset=offset, extent=dtype.itemsize)
+    return abi.ValueSlot.words(kind=kind, offset=offset, extent=dtype.itemsize)
 
 
 def _word(address: int) -> int:
     return ctypes.c_int64.from_address(address).value
 
 
-class _Frame:
+class _CallFrame:
     """The layout of a function's frame, and the rare cases that the runtime leaves to Python."""
 
     def __init__(
@@ -50,7 +50,7 @@ class _Frame:
         count = len(manifest["params"])
         *self.results, self.details = abi.result_offsets(count, self.ranks)
         self.size = self.details + WORD * max((len(s["details"]) for s in self.sites), default=0)
-        offsets = [*range(Call.size, Call.size + WORD * count, WORD), *self.results]
+        offsets = [*range(Invocation.size, Invocation.size + WORD * count, WORD), *self.results]
         self.slots = [
             (np.dtype(dtype), rank, offset)
             for (dtype, rank), offset in zip(
@@ -68,7 +68,7 @@ class _Frame:
             array = next(
                 a for a, rank, at in earlier if rank is not None and _word(frame + at) == owner
             )
-        lengths = place + abi.Result.size
+        lengths = place + abi.ResultSlot.size
         shape = tuple(_word(lengths + WORD * axis) for axis in range(self.ranks[len(results)]))
         return array if array.shape == shape else array.reshape(shape)
 
@@ -81,7 +81,7 @@ class _Frame:
 
     def exception(self, frame: int) -> BaseException:
         """What ended the call whose frame is at this address."""
-        status = _word(frame + Call.status.offset)
+        status = _word(frame + Invocation.status.offset)
         if status == Status.NO_MEMORY:
             return MemoryError("the compiled function could not allocate the memory that it needs")
         if status == Status.HISTORY_OVERFLOW:
@@ -89,7 +89,7 @@ class _Frame:
         if status == Status.INTERRUPTED:
             try:
                 _restore_exception(
-                    *(ctypes.c_void_p * 3).from_address(frame + Call.exception.offset)
+                    *(ctypes.c_void_p * 3).from_address(frame + Invocation.exception.offset)
                 )
             except BaseException as raised_by_handler:
                 return raised_by_handler.with_traceback(None)
@@ -97,7 +97,7 @@ class _Frame:
         return sites.exception_at(site, _details(site, frame + self.details), self.raisable)
 
 
-class Executable:
+class CpuExecutable:
     """For callers without Python: `entry`, `recycle` and `printer` are native addresses."""
 
     __slots__ = ("__call__", "__dict__", "__weakref__")  # A call goes straight to native code.
@@ -114,7 +114,7 @@ class Executable:
         runtime.add_user()
         weakref.finalize(self, runtime.drop_user).atexit = False
 
-        frame = _Frame(manifest, raisable)
+        frame = _CallFrame(manifest, raisable)
         printer, fail, known_array = frame.print, frame.fail, frame.known_array
         self.entry: int = library[abi.ENTRY.name]
         self.recycle = runtime.address("recycle")

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from unspool.backends.cpu.codegen import accumulate
 from unspool.backends.cpu.schedule import costs
 from unspool.backends.cpu.schedule.costs import Vectors
-from unspool.backends.cpu.schedule.plan import Plan, Plans
+from unspool.backends.cpu.schedule.plan import Schedule, Schedules
 from unspool.ir import nodes
 from unspool.ir.core import Note, Value
 
 
-def notes(plans: Plans) -> list[Note]:
+def notes(plans: Schedules) -> list[Note]:
     found: list[Note] = []
     for loop, (plan, *for_few) in plans.kernels.items():
         found += _kernel_notes(plan)
@@ -37,7 +37,7 @@ def _name(array: Value) -> str:
     return f"the gradient `{array.name}`" if array.array.gradient else f"`{array.name}`"
 
 
-def _kernel_notes(plan: Plan) -> Iterator[Note]:
+def _kernel_notes(plan: Schedule) -> Iterator[Note]:
     loop, vectors = plan.nest.loop, plan.vectors
     if vectors and plan.lanes > 1:
         axis = f" along axis {plan.order[-1]}" * (len(plan.order) > 1)
@@ -52,7 +52,7 @@ def _kernel_notes(plan: Plan) -> Iterator[Note]:
     yield from _addition_notes(plan)
 
 
-def _lane_notes(plan: Plan, vectors: Vectors) -> Iterator[Note]:
+def _lane_notes(plan: Schedule, vectors: Vectors) -> Iterator[Note]:
     for op in plan.nest.ops:
         shapes = vectors.shapes_at(op)
         if vectors.packs(op):
@@ -63,7 +63,7 @@ def _lane_notes(plan: Plan, vectors: Vectors) -> Iterator[Note]:
             yield Note(op.location, f"{_name(op.array)} is gathered lane by lane")
 
 
-def _addition_notes(plan: Plan) -> Iterator[Note]:
+def _addition_notes(plan: Schedule) -> Iterator[Note]:
     ways = accumulate.ways(plan)
     shared = {op: each for each in plan.shared for op in each.additions}
     for accesses in plan.nest.accesses.values():

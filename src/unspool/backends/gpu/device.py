@@ -25,7 +25,7 @@ class Limits:
     threads: int  # Enough to keep the whole device busy.
 
 
-class Device(Protocol):
+class Gpu(Protocol):
     """Commands take effect in the order given, and only `download` need wait for them.
 
     All commands but `free` come inside a `session`. Sizes and offsets are in bytes, and are

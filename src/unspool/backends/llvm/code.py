@@ -42,7 +42,7 @@ class BasicBlock:
 
 
 @dataclass
-class Scope:
+class Region:
     """A structured region. While an inner one is open, `block` is the block that leads to it."""
 
     block: BasicBlock
@@ -63,7 +63,7 @@ class Code:
         self.mask_bits = mask_bits
         self.count = 0
         self.blocks = [BasicBlock("entry")]
-        self.scopes = [Scope(self.blocks[0])]
+        self.scopes = [Region(self.blocks[0])]
         self.allocas: list[str] = []
 
     @property
@@ -93,7 +93,7 @@ class Code:
     @contextmanager
     def scope(self, block: BasicBlock, repeats: bool = False, rare: bool = False) -> Iterator[None]:
         self.blocks.append(block)
-        self.scopes.append(Scope(block, repeats, rare))
+        self.scopes.append(Region(block, repeats, rare))
         yield
         self.scopes.pop()
 
@@ -129,11 +129,11 @@ class Code:
         return "\n".join(lines)
 
 
-class _Cursor(threading.local):
+class _InsertionPoint(threading.local):
     code: Code | None = None
 
 
-_cursor = _Cursor()
+_cursor = _InsertionPoint()
 
 
 def current() -> Code:

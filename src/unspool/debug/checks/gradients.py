@@ -58,7 +58,7 @@ def check(derivative: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any])
     call = derivative.flattened(args, kwargs)
     start = [_on_host(leaf, form) for leaf, form in zip(call.leaves, call.types, strict=True)]
     specialization, given = derivative.find(args, kwargs)
-    captured = specialization.admission.admit(given)[0][len(start) :]
+    captured = specialization.marshaller.admit(given)[0][len(start) :]
     start += [np.array(v, order="C") if trees.is_array(v) else v for v in captured]
     value, gradient = derivative.call(args, kwargs)
 
@@ -136,7 +136,7 @@ class _Loss:
         earlier = dict(zip(given.names[len(leaves) :], start[len(leaves) :], strict=True))
         pairs = zip(self.both.names[len(leaves) :], captured, strict=True)
         captured = [earlier.get(name, v) if trees.is_array(v) else v for name, v in pairs]
-        self.point = self.both.admission.admit(leaves + captured)[0]
+        self.point = self.both.marshaller.admit(leaves + captured)[0]
         self.count = len(choose(derivative.recipe.steps[-1].wrt, wide.structures).places)
         steps = derivative.recipe.steps[:-1]
         plain = Specialization(replace(derivative.recipe, steps=steps), wide, given.device)

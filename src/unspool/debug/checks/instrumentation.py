@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unspool.ad.companions import Accompanied
+from unspool.ad.shadows import ShadowRewriter
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk
 from unspool.ir.types import Array, Scalar
 
 
-class Serial(Rewriter):
+class Serializer(Rewriter):
     """Makes each parallel loop a nest of serial ones, and drops prints and derivative rules."""
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -35,7 +35,7 @@ class Serial(Rewriter):
         return [combine(total, term) for combine, total, term in triples]
 
 
-class Shadowed(Accompanied):
+class Shadowed(ShadowRewriter):
     """Each chosen array has a shadow, zero at first, with `width` integers for each element."""
 
     element: Scalar
@@ -44,14 +44,14 @@ class Shadowed(Accompanied):
     def array_type(self, primal: Array) -> Array:
         return Array(self.element, (*primal.shape, self.width))
 
-    def companion(self, value: Value) -> Value:
-        return self.companions.get(value, build.zero(self.element))
+    def shadow(self, value: Value) -> Value:
+        return self.shadows.get(value, build.zero(self.element))
 
-    def fresh_companion(self, value: Value) -> Value:
+    def fresh_shadow(self, value: Value) -> Value:
         return Value(self.array_type(value.array) if value.is_array else self.element)
 
-    def companion_handle(self, op: Op, companion: Value) -> Op:
-        made = super().companion_handle(op, companion)
+    def shadow_handle(self, op: Op, shadow: Value) -> Op:
+        made = super().shadow_handle(op, shadow)
         if isinstance(made, nodes.Retype):
             return made
         made = replace(made, operands=(*made.operands, build.i64(self.width)))
@@ -61,11 +61,11 @@ class Shadowed(Accompanied):
         for old, new in zip(function.body.params, params, strict=True):
             if old.is_array and old in self.chosen:
                 lengths = (*build.shape(new), build.i64(self.width))
-                self.companions[old] = build.alloc(self.element, lengths, zeroed=True)
+                self.shadows[old] = build.alloc(self.element, lengths, zeroed=True)
 
     def record(self, op: nodes.Access, field: int) -> tuple[Value, tuple[Value, ...]]:
         """The array and the indices at which the accessed element's record has this field."""
-        return self.companion(op.array), (*self.map(op.indices), build.i64(field))
+        return self.shadow(op.array), (*self.map(op.indices), build.i64(field))
 
 
 def all_values(function: Function) -> list[Value]:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unspool.debug.checks.instrumentation import Serial, Shadowed, all_values
+from unspool.debug.checks.instrumentation import Serializer, Shadowed, all_values
 from unspool.errors import Location
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Function, Op, Value, const, emit
@@ -23,13 +23,13 @@ Origin = tuple[Location | None, bool]
 
 def with_origins(function: Function) -> tuple[Function, list[Origin]]:
     """A program that gives tags in place of results, and the origins that tags from 1 stand for."""
-    function = Serial().function(function)
+    function = Serializer().function(function)
     tagger = _Tagger({value for value in all_values(function) if holds_floats(value.type)})
 
     def body(*params: Value) -> list[Value]:
         tagger.enter(function, params)
         tagger.inline(function.body, params)
-        return [tagger.companion(result) for result in function.body.yields]
+        return [tagger.shadow(result) for result in function.body.yields]
 
     tagged = replace(function, body=build.block(build.fresh(function.body.params), body))
     return tagged, list(tagger.origins)
@@ -46,15 +46,15 @@ class _Tagger(Shadowed):
         match op:
             case Apply() if op.result in self.chosen:
                 (result,) = self.copy(op)
-                self.companions[op.result] = self.tag(op, result, self.inherited(op))
+                self.shadows[op.result] = self.tag(op, result, self.inherited(op))
                 return [result]
             case nodes.Load() if op.array in self.chosen:
                 (result,) = self.copy(op)
-                self.companions[op.result] = self.tag(op, result, build.load(*self.record(op, 0)))
+                self.shadows[op.result] = self.tag(op, result, build.load(*self.record(op, 0)))
                 return [result]
             case nodes.Write() if op.array in self.chosen:
                 self.copy(op)
-                tag = self.companion(op.value)
+                tag = self.shadow(op.value)
                 if isinstance(op, nodes.AddTo):
                     tag = _first(build.load(*self.record(op, 0)), tag)
                 stored = build.load(self[op.array], self.map(op.indices))
@@ -70,7 +70,7 @@ class _Tagger(Shadowed):
         return super().rewrite(op)
 
     def inherited(self, op: Apply) -> Value:
-        tags = [self.companion(operand) for operand in op.operands]
+        tags = [self.shadow(operand) for operand in op.operands]
         if op.primitive is ops.select:
             return ops.select(self[op.operands[0]], *tags[1:])
         return _first(*tags)

@@ -18,7 +18,7 @@ import numpy as np
 from unspool import trees
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import touched
-from unspool.debug.checks.instrumentation import Serial, Shadowed, all_values
+from unspool.debug.checks.instrumentation import Serializer, Shadowed, all_values
 from unspool.dispatch.program import Program
 from unspool.dispatch.specialization import Specialization
 from unspool.dispatch.stages import Source
@@ -53,7 +53,7 @@ class RaceWatch:
 
     def __init__(self, specialization: Specialization) -> None:
         trace = specialization.trace
-        serial = Serial()
+        serial = Serializer()
         function = serial.function(trace.function)
         indices = {serial[k]: serial.mapping.get(i, serial[k]) for k, i in trace.parallels.items()}
         watcher = _Watcher(function, indices)

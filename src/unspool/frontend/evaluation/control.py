@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from unspool.frontend.evaluation.expressions import condition, evaluate, value_of
-from unspool.frontend.evaluation.loops import Serial, run_serial
+from unspool.frontend.evaluation.loops import SerialLoop, run_serial
 from unspool.frontend.evaluation.parallel_loops import run_parallel
 from unspool.frontend.flow import merging, paths
 from unspool.frontend.semantics.iteration import Grid, Items, items_of
@@ -103,7 +103,7 @@ def _run_items(cx: Tracer, node: ast.For, items: Items) -> None:
         raise Restart
 
     facts, remedy = cx.frame.scope.loops[node], unroll if can_unroll else None
-    run_serial(cx, Serial(facts, items.count, trip, None, bool(node.orelse), remedy))
+    run_serial(cx, SerialLoop(facts, items.count, trip, None, bool(node.orelse), remedy))
 
 
 def _unroll(cx: Tracer, node: ast.For, items: Items, most: int) -> None:
@@ -144,7 +144,7 @@ def run_while(node: ast.While, cx: Tracer) -> None:
         try:
             run_serial(
                 cx,
-                Serial(
+                SerialLoop(
                     facts, limit, lambda _: cx.run(node.body), None if endless else test, has_else
                 ),
             )

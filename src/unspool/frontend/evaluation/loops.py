@@ -13,10 +13,10 @@ from typing import TypeAlias
 
 from unspool.errors import CompileError
 from unspool.frontend.flow import merging, paths
-from unspool.frontend.flow.abstract_types import Fixed, MaybeForm, NumberForm, form_of
-from unspool.frontend.flow.joins import Arrival, Form, Join, parts
+from unspool.frontend.flow.abstract_types import AbstractMaybe, AbstractNumber, Fixed, common_type
+from unspool.frontend.flow.joins import AbstractType, Arrival, Join, parts
 from unspool.frontend.symbolic.values import ANYTHING, Invalid, Key, Number, Object, Struct, clock
-from unspool.frontend.symbolic.views import Place, Track, View
+from unspool.frontend.symbolic.views import AffineIndex, IndexMap, View
 from unspool.frontend.syntax.scopes import LoopFacts
 from unspool.frontend.variables.state import RESULT, Exit, Path, Tracer, Unreachable
 from unspool.ir import build, nodes, ops
@@ -24,7 +24,7 @@ from unspool.ir.build import i64
 from unspool.ir.core import FALSE, TRUE, Block, Const, Value, collect, emit, is_const
 from unspool.ir.types import I64, Array
 
-Forms: TypeAlias = dict[Key, Form]
+Forms: TypeAlias = dict[Key, AbstractType]
 
 _FREE_ATTEMPTS = 3  # After these a guess can only widen, so that the search ends.
 _MOST_ATTEMPTS = 100
@@ -33,7 +33,7 @@ _AFTERWARDS = {Exit.RETURN: Exit.RETURN, Exit.BREAK: Exit.DONE, Exit.NONE: Exit.
 
 
 @dataclass(frozen=True)
-class Serial:
+class SerialLoop:
     """`trip(k)` traces a trip. If there is a `test`, the loop goes on while that is true."""
 
     facts: LoopFacts
@@ -62,7 +62,7 @@ class _LoopJoin(Join):
         self.head: list[Object] = []
         self.moved: dict[Path, dict[Value, tuple[Value, Value]]] = {}
 
-    def keep(self, place: Place, flattening: bool) -> Place:
+    def keep(self, place: IndexMap, flattening: bool) -> IndexMap:
         if self.survives(place.base):
             return place
         made = self.cx.definitions[place.base]
@@ -80,7 +80,7 @@ class _LoopJoin(Join):
             slot = self._move(place.base, pool)
         else:
             self.inside.add(slot := Value(I64))
-        return Place(pool.handle, (Track(slot), *place.tracks))
+        return IndexMap(pool.handle, (AffineIndex(slot), *place.tracks))
 
     def _move(self, base: Value, pool: _Pool) -> Value:
         """Copy `base` into a slot that no variable had at the start of the trip."""
@@ -100,7 +100,7 @@ class _LoopJoin(Join):
         return moved[base][1]
 
 
-def _places(thing: Object) -> list[Place]:
+def _places(thing: Object) -> list[IndexMap]:
     if isinstance(thing, View):
         return list(thing.places)
     if isinstance(thing, Struct) and not thing.external:
@@ -108,11 +108,11 @@ def _places(thing: Object) -> list[Place]:
     return [place for part in parts(thing) for place in _places(part)]
 
 
-class _Attempt:
+class _TracedBody:
     """The body, traced once."""
 
     def __init__(
-        self, cx: Tracer, loop: Serial, start: Path, join: _LoopJoin, forms: Forms
+        self, cx: Tracer, loop: SerialLoop, start: Path, join: _LoopJoin, forms: Forms
     ) -> None:
         self.cx, self.loop, self.start, self.join, self.forms = cx, loop, start, join, forms
         self.counter = Value(I64)
@@ -168,7 +168,7 @@ class _Attempt:
         forms = {}
         for key in dict.fromkeys([*self.forms, *changed]):
             arrivals = [Arrival(merging.content(path, key), path, key) for path in sources]
-            forms[key] = form_of(self.join, (key[1],), arrivals)
+            forms[key] = common_type(self.join, (key[1],), arrivals)
         return forms
 
     def outcomes(self) -> list[Exit]:
@@ -219,7 +219,7 @@ def _title(key: Key) -> str:
 
 
 def _first_guess(cx: Tracer, start: Path, keys: Sequence[Key]) -> Forms:
-    remembered: Mapping[str, Form] = cx.assumptions.carried.get(cx.site, {})
+    remembered: Mapping[str, AbstractType] = cx.assumptions.carried.get(cx.site, {})
     forms: Forms = {}
     for name, form in remembered.items():
         key: Key = (cx.frame, name)
@@ -231,13 +231,13 @@ def _first_guess(cx: Tracer, start: Path, keys: Sequence[Key]) -> Forms:
         if key in forms:
             continue
         if isinstance(first, Number):
-            forms[key] = NumberForm(first.type, first.weak)
+            forms[key] = AbstractNumber(first.type, first.weak)
         elif first is None:
-            forms[key] = MaybeForm(Fixed(ANYTHING), of_none=True)
+            forms[key] = AbstractMaybe(Fixed(ANYTHING), of_none=True)
     return forms
 
 
-def run_serial(cx: Tracer, loop: Serial) -> None:
+def run_serial(cx: Tracer, loop: SerialLoop) -> None:
     """Emit the loop. The paths that left it by `return`, or past its `else`, are left open."""
     start, frame, facts = cx.path, cx.frame, loop.facts
     certain = isinstance(loop.limit, Const)
@@ -265,12 +265,12 @@ def run_serial(cx: Tracer, loop: Serial) -> None:
     cx.path.exit = _AFTERWARDS[last]
 
 
-def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Attempt, Forms]:
+def _converge(cx: Tracer, loop: SerialLoop, start: Path, forms: Forms) -> tuple[_TracedBody, Forms]:
     pools: dict[object, _Pool] = {}
     size = (cx.steps, cx.calls)
     for count in range(_MOST_ATTEMPTS):
         cx.steps, cx.calls = size
-        attempt = _Attempt(cx, loop, start, _LoopJoin(cx, cx.loops[-1], pools), forms)
+        attempt = _TracedBody(cx, loop, start, _LoopJoin(cx, cx.loops[-1], pools), forms)
         guess, forms = forms, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
         for key, form in forms.items():
             was_valid = not _is_invalid(Fixed(merging.content(start, key)))
@@ -286,7 +286,7 @@ def _converge(cx: Tracer, loop: Serial, start: Path, forms: Forms) -> tuple[_Att
     )
 
 
-def _is_invalid(form: Form) -> bool:
+def _is_invalid(form: AbstractType) -> bool:
     return isinstance(form, Fixed) and isinstance(form.thing, Invalid)
 
 

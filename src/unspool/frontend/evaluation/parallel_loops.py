@@ -23,7 +23,7 @@ from unspool.frontend.symbolic.values import (
     clock,
     integer,
 )
-from unspool.frontend.symbolic.views import Place, View
+from unspool.frontend.symbolic.views import IndexMap, View
 from unspool.frontend.syntax import scopes
 from unspool.frontend.variables.reductions import (
     identity_term,
@@ -104,7 +104,7 @@ def _upsets(cx: Tracer, body: Block, survey: Survey) -> bool:
         return True
     written = {write.array for write in writes}
     pairs = [(a, b) for a in survey.read for b in written if a.array.element is b.array.element]
-    return any(cx.overlaps(*(View((), (Place(base, ()),)) for base in pair)) for pair in pairs)
+    return any(cx.overlaps(*(View((), (IndexMap(base, ()),)) for base in pair)) for pair in pairs)
 
 
 def _marker(key: Key, outer: Object) -> Object:

@@ -9,11 +9,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from unspool.frontend.flow.joins import Form, Join, Label
+from unspool.frontend.flow.joins import AbstractType, Join, Label
 from unspool.frontend.flow.paths import Row, placeholder
 from unspool.frontend.symbolic.context import SHORT
 from unspool.frontend.symbolic.values import Lazy, Object, positions, small_shape
-from unspool.frontend.symbolic.views import ZERO, Place, Track, View
+from unspool.frontend.symbolic.views import ZERO, AffineIndex, IndexMap, View
 from unspool.ir import build, ops
 from unspool.ir.build import Values, i64
 from unspool.ir.core import Const, Value, collect, emit_all
@@ -22,14 +22,14 @@ from unspool.ir.types import I64, Array, Scalar, Type, scalar_of
 Slots: TypeAlias = tuple[Value | None, ...]  # The value that all paths share, or else None.
 
 
-def array_form(join: Join, label: Label, views: Sequence[View]) -> Form | None:
+def common_array_type(join: Join, label: Label, views: Sequence[View]) -> AbstractType | None:
     """None if the arrays cannot be one variable. They all have the same rank."""
     join.views[label] = list(views)
     element = scalar_of(np.result_type(*(view.element.dtype for view in views)))
     if join.may_copy(label) and not _in_one_array(join, views):
         shape = _common_small_shape(join, views)
         if shape is not None:
-            return ElementsForm(label, element, shape)
+            return AbstractElements(label, element, shape)
     if any(view.element is not element for view in views):
         if join.cx.in_kernel or not join.may_copy(label):
             return None
@@ -64,7 +64,7 @@ def _widened(join: Join, view: View, element: Scalar) -> View:
 
 
 @dataclass(frozen=True)
-class ElementsForm(Form):
+class AbstractElements(AbstractType):
     """A small array by value. `copies` checks later that the program cannot notice the copy."""
 
     label: Label
@@ -103,7 +103,7 @@ def _filled(slots: Slots, values: Iterator[Value]) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class _PlaceForm:
+class _AbstractIndexMap:
     """One array and the map into it. Only the parts that differ between paths are passed on."""
 
     base: Value | Array  # A type, if the handle itself is passed on.
@@ -115,36 +115,36 @@ class _PlaceForm:
         handle: list[Type] = [self.base] if isinstance(self.base, Array) else []
         return handle + [I64] * self.numbers.count(None)
 
-    def holds(self, place: Place) -> bool:
+    def holds(self, place: IndexMap) -> bool:
         return self.axes == place.axes and (isinstance(self.base, Array) or self.base is place.base)
 
-    def flatten(self, place: Place) -> list[Value]:
+    def flatten(self, place: IndexMap) -> list[Value]:
         handle = [build.retype(place.base, self.base)] if isinstance(self.base, Array) else []
         return handle + _varying(self.numbers, place.numbers)
 
-    def build(self, values: Iterator[Value]) -> Place:
+    def build(self, values: Iterator[Value]) -> IndexMap:
         base = next(values) if isinstance(self.base, Array) else self.base
         numbers = iter(_filled(self.numbers, values))
         tracks = [
-            Track.summing(next(numbers), [(axis, next(numbers)) for axis in axes])
+            AffineIndex.summing(next(numbers), [(axis, next(numbers)) for axis in axes])
             for axes in self.axes
         ]
-        return Place(base, tuple(tracks))
+        return IndexMap(base, tuple(tracks))
 
 
-def _place_form(join: Join, places: Sequence[Place]) -> _PlaceForm:
+def _place_form(join: Join, places: Sequence[IndexMap]) -> _AbstractIndexMap:
     (shared,) = _shared(join, [[place.base] for place in places])
     types = [place.base.array for place in places]
     lengths = zip(*(type.shape for type in types), strict=True)
     shape = tuple(column[0] if len(set(column)) == 1 else None for column in lengths)
     handle = Array(types[0].element, shape, strided=any(type.strided for type in types))
     numbers = _shared(join, [place.numbers for place in places])
-    return _PlaceForm(handle if shared is None else shared, places[0].axes, numbers)
+    return _AbstractIndexMap(handle if shared is None else shared, places[0].axes, numbers)
 
 
-def _view_form(join: Join, label: Label, views: Sequence[View]) -> Form:
+def _view_form(join: Join, label: Label, views: Sequence[View]) -> AbstractType:
     """A kernel cannot choose among handles, so there each array is a place of its own."""
-    groups: dict[object, list[Place]] = {}
+    groups: dict[object, list[IndexMap]] = {}
     whole = all(view.whole for view in views)
     for view in views:
         for place in view.places:
@@ -158,18 +158,18 @@ def _view_form(join: Join, label: Label, views: Sequence[View]) -> Form:
         kernel.common_limits([view.shape[axis] for view in views]) if kernel and n is None else None
         for axis, n in enumerate(shape)
     )
-    return ViewForm(label, views[0].element, shape, limits, places, whole and len(places) == 1)
+    return AbstractView(label, views[0].element, shape, limits, places, whole and len(places) == 1)
 
 
 @dataclass(frozen=True)
-class ViewForm(Form):
+class AbstractView(AbstractType):
     """The lengths of a `whole` view are not passed on, since its handle has them."""
 
     label: Label
     element: Scalar
     shape: Slots
     limits: tuple[Values | None, ...]  # In a kernel, for each length that varies, if any are known.
-    places: tuple[_PlaceForm, ...]
+    places: tuple[_AbstractIndexMap, ...]
     whole: bool
 
     @property
@@ -177,7 +177,7 @@ class ViewForm(Form):
         numbers = (0 if self.whole else self.shape.count(None)) + (len(self.places) > 1)
         return [*[I64] * numbers, *(type for place in self.places for type in place.types)]
 
-    def as_guess(self, first: Object) -> Form | None:
+    def as_guess(self, first: Object) -> AbstractType | None:
         held = [*self.shape, *(v for place in self.places for v in (place.base, *place.numbers))]
         held += [limit for limits in self.limits for limit in limits or ()]
         return self if all(isinstance(v, Const) or not isinstance(v, Value) for v in held) else None
@@ -194,7 +194,7 @@ class ViewForm(Form):
         lengths = [] if self.whole else _varying(self.shape, view.shape)
         return [*lengths, *self._chosen(view.tag, places, 0)]
 
-    def _chosen(self, tag: Value, places: Sequence[Place], first: int) -> Row:
+    def _chosen(self, tag: Value, places: Sequence[IndexMap], first: int) -> Row:
         if first == len(places) - 1:
             return self._row(places[first])
 
@@ -208,7 +208,7 @@ class ViewForm(Form):
             lambda: complete(self._chosen(tag, places, first + 1)),
         )
 
-    def _row(self, place: Place) -> Row:
+    def _row(self, place: IndexMap) -> Row:
         chosen = next(n for n, form in enumerate(self.places) if form.holds(place))
         row: list[Value | None] = [i64(chosen)] if len(self.places) > 1 else []
         for n, form in enumerate(self.places):

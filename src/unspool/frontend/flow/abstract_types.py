@@ -1,10 +1,10 @@
-"""The common form of the objects that one variable holds on several paths.
+"""Abstract types: what the objects that one variable holds on several paths have in common.
 
-`form_of` finds the form. Each path then flattens its object to a row of IR values, and after the
-join the form builds one object from them:
+`common_type` finds the type. Each path then flattens its object to a row of IR values, the phi
+operands, and after the join the type builds one object from them:
 
-    x = 1 if c else 2.5          a `NumberForm`: one float passes the join
-    p = (a, k) if c else None    a `MaybeForm` of an `ItemsForm`: a flag and the items pass it
+    x = 1 if c else 2.5          `AbstractNumber`: one float passes the join
+    p = (a, k) if c else None    `AbstractMaybe` of `AbstractItems`: a flag and the items pass it
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from unspool.errors import CompileError
-from unspool.frontend.flow.abstract_arrays import array_form
-from unspool.frontend.flow.joins import Arrival, Form, Join, Label
+from unspool.frontend.flow.abstract_arrays import common_array_type
+from unspool.frontend.flow.joins import AbstractType, Arrival, Join, Label
 from unspool.frontend.flow.paths import Row
 from unspool.frontend.symbolic.values import (
     ANYTHING,
@@ -55,7 +55,7 @@ def same(a: Object, b: Object) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Fixed(Form):
+class Fixed(AbstractType):
     """The same object on every path."""
 
     thing: Object
@@ -71,7 +71,7 @@ class Fixed(Form):
     def types(self) -> Sequence[Type]:
         return ()
 
-    def as_guess(self, first: Object) -> Form | None:
+    def as_guess(self, first: Object) -> AbstractType | None:
         if first is not ANYTHING:
             return Fixed(first)
         is_literal = isinstance(self.thing, Number) and self.thing.known is not None
@@ -85,7 +85,7 @@ class Fixed(Form):
 
 
 @dataclass(frozen=True)
-class NumberForm(Form):
+class AbstractNumber(AbstractType):
     type: Scalar
     weak: bool
 
@@ -100,7 +100,7 @@ class NumberForm(Form):
         return Number(next(values), self.weak)
 
 
-def number_form(numbers: Sequence[Number], precision: Scalar) -> NumberForm:
+def common_number_type(numbers: Sequence[Number], precision: Scalar) -> AbstractNumber:
     """A type that holds the value from every path. An int that meets a float becomes one."""
     floats = [number for number in numbers if number.type.is_float]
     integers = [number for number in numbers if number.type.is_integer]
@@ -109,13 +109,13 @@ def number_form(numbers: Sequence[Number], precision: Scalar) -> NumberForm:
     weak = [number for number in deciding if number.weak]
     if not strong:
         types = {number.type for number in weak}
-        return NumberForm(U64 if U64 in types else weak[0].type, True)
+        return AbstractNumber(U64 if U64 in types else weak[0].type, True)
     common = np.result_type(*strong)
     type = scalar_of(common) if floats or common.kind != "f" else I64
     if type.bits == 64 or all(_fits(number, type) for number in weak):
-        return NumberForm(type, False)
+        return AbstractNumber(type, False)
     # Weak, it narrows again where Python's number would. Strong, it cannot overflow instead.
-    return NumberForm(precision if floats else I64, type.kind != "i")
+    return AbstractNumber(precision if floats else I64, type.kind != "i")
 
 
 def _fits(number: Number, type: Scalar) -> bool:
@@ -125,10 +125,10 @@ def _fits(number: Number, type: Scalar) -> bool:
 
 
 @dataclass(frozen=True)
-class MaybeForm(Form):
+class AbstractMaybe(AbstractType):
     """A flag, then the content. What lacks it is None if `of_none`, and otherwise unassigned."""
 
-    content: Form
+    content: AbstractType
     of_none: bool
     otherwise: Absent | None = field(default=None, compare=False)
 
@@ -136,7 +136,7 @@ class MaybeForm(Form):
     def types(self) -> Sequence[Type]:
         return (BOOL, *self.content.types)
 
-    def as_guess(self, first: Object) -> Form | None:
+    def as_guess(self, first: Object) -> AbstractType | None:
         content = self.content.as_guess(_split(first, self.of_none)[1])
         return content and replace(self, content=content)
 
@@ -161,7 +161,7 @@ def _split(thing: Object, of_none: bool) -> tuple[Value, Object]:
 
 
 @dataclass(frozen=True)
-class ItemsForm(Form):
+class AbstractItems(AbstractType):
     """A tuple, a list, a dict or a struct. `sources` are the structs that it stands for.
 
     Only the `lasting` ones are the same each time that a loop is traced.
@@ -169,7 +169,7 @@ class ItemsForm(Form):
 
     cls: type
     keys: tuple[Hashable, ...]
-    items: tuple[Form, ...]
+    items: tuple[AbstractType, ...]
     lasting: frozenset[Struct]
     sources: tuple[Struct, ...] = field(default=(), compare=False)
 
@@ -177,7 +177,7 @@ class ItemsForm(Form):
     def types(self) -> Sequence[Type]:
         return [type for item in self.items for type in item.types]
 
-    def as_guess(self, first: Object) -> Form | None:
+    def as_guess(self, first: Object) -> AbstractType | None:
         """The old sources stay, so that variables that shared one are still known as twins."""
         structs = [first] if isinstance(first, Struct) else []
         content = dict(enumerate(first)) if isinstance(first, tuple | list) else first
@@ -206,17 +206,17 @@ class ItemsForm(Form):
 
 
 @dataclass(frozen=True)
-class OneOfForm(Form):
+class AbstractOneOf(AbstractType):
     """A tag, then the form of each kind of option."""
 
     kinds: tuple[object, ...]
-    options: tuple[Form, ...]
+    options: tuple[AbstractType, ...]
 
     @property
     def types(self) -> Sequence[Type]:
         return [I64, *(type for option in self.options for type in option.types)]
 
-    def as_guess(self, first: Object) -> Form | None:
+    def as_guess(self, first: Object) -> AbstractType | None:
         return None
 
     def _flatten(self, join: Join, thing: Object) -> Row:
@@ -240,7 +240,7 @@ def _kind(option: Object) -> object:
     return option.cls if isinstance(option, Struct) else Fixed(option)
 
 
-def _one_of_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+def _one_of_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
     spread = [replace(a, thing=option) for a in arrivals for option in _options(a.thing)]
     kinds: list[object] = []
     for option in (arrival.thing for arrival in spread):
@@ -252,24 +252,24 @@ def _one_of_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form 
     if len(kinds) == 1:
         return None
     groups = [[arrival for arrival in spread if _kind(arrival.thing) == kind] for kind in kinds]
-    options = tuple(form_of(join, (*label, n), group) for n, group in enumerate(groups))
-    return OneOfForm(tuple(kinds), options)
+    options = tuple(common_type(join, (*label, n), group) for n, group in enumerate(groups))
+    return AbstractOneOf(tuple(kinds), options)
 
 
 @dataclass(frozen=True)
-class SharedForm(Form):
+class AbstractShared(AbstractType):
     """A reduction in progress."""
 
     key: Key
     outer: Number
     combiner: Primitive
-    term: NumberForm
+    term: AbstractNumber
 
     @property
     def types(self) -> Sequence[Type]:
         return self.term.types
 
-    def as_guess(self, first: Object) -> Form | None:
+    def as_guess(self, first: Object) -> AbstractType | None:
         return (
             replace(self, key=first.key, outer=first.outer) if isinstance(first, Shared) else None
         )
@@ -281,7 +281,7 @@ class SharedForm(Form):
         return Shared(self.key, self.outer, self.combiner, self.term.build(join, values))
 
 
-def form_of(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form:
+def common_type(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType:
     """Objects with no common form give an `Invalid`, which is an error only if it is used."""
     arrivals = [arrival for arrival in arrivals if arrival.thing is not ANYTHING]
     things = [arrival.thing for arrival in arrivals]
@@ -298,7 +298,7 @@ def form_of(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form:
     return form or Fixed(_conflict(join, arrivals))
 
 
-def _shared_form(join: Join, things: Sequence[Object]) -> Form:
+def _shared_form(join: Join, things: Sequence[Object]) -> AbstractType:
     first = next(thing for thing in things if isinstance(thing, Shared) and thing.combiner)
     if not all(
         isinstance(thing, Shared)
@@ -310,10 +310,12 @@ def _shared_form(join: Join, things: Sequence[Object]) -> Form:
         return Fixed(Invalid(lambda: error))
     assert first.combiner is not None
     terms = [thing.term or identity_term(first.outer, first.combiner) for thing in things]
-    return SharedForm(first.key, first.outer, first.combiner, number_form(terms, join.cx.precision))
+    return AbstractShared(
+        first.key, first.outer, first.combiner, common_number_type(terms, join.cx.precision)
+    )
 
 
-def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
     for of_none in (False, True):
         contents = [replace(a, thing=_split(a.thing, of_none)[1]) for a in arrivals]
         lacking = [
@@ -324,28 +326,28 @@ def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form |
         otherwise = _missing(lacking[0])
         if isinstance(otherwise, Shared):
             otherwise = private_to_iteration(join.cx, otherwise.key[1], join.cx.location)
-        content = form_of(join, label, contents)
+        content = common_type(join, label, contents)
         if isinstance(content, Fixed) and isinstance(content.thing, Invalid):
             return content
         if content == Fixed(ANYTHING) and not of_none:
             return Fixed(otherwise)
-        return MaybeForm(content, of_none, otherwise)
+        return AbstractMaybe(content, of_none, otherwise)
     return None
 
 
-def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
     things = [arrival.thing for arrival in arrivals]
     if all(isinstance(t, View) for t in things) and len({view.rank for view in things}) == 1:
-        return array_form(join, label, things)
+        return common_array_type(join, label, things)
     numbers = [
         Number(Value(t.element)) if isinstance(t, View) and not t.rank else t for t in things
     ]
     if all(isinstance(number, Number) for number in numbers):
-        return number_form(numbers, join.cx.precision)
+        return common_number_type(numbers, join.cx.precision)
     return _items_form(join, label, arrivals) or _one_of_form(join, label, arrivals)
 
 
-def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form | None:
+def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
     contents = [content for arrival in arrivals if (content := _contents(join, arrival))]
     layouts = {(cls, tuple(held)) for cls, held in contents}
     if len(contents) < len(arrivals) or len(layouts) > 1:
@@ -353,11 +355,15 @@ def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Form |
     cls, first = contents[0]
     pairs = [(arrival, held) for arrival, (_, held) in zip(arrivals, contents, strict=True)]
     items = tuple(
-        form_of(join, (*label, key), [replace(arrival, thing=held[key]) for arrival, held in pairs])
+        common_type(
+            join, (*label, key), [replace(arrival, thing=held[key]) for arrival, held in pairs]
+        )
         for key in first
     )
     sources = tuple(dict.fromkeys(a.thing for a in arrivals if isinstance(a.thing, Struct)))
-    return ItemsForm(cls, tuple(first), items, frozenset(filter(join.survives, sources)), sources)
+    return AbstractItems(
+        cls, tuple(first), items, frozenset(filter(join.survives, sources)), sources
+    )
 
 
 def _contents(join: Join, arrival: Arrival) -> tuple[type, dict[Any, Object]] | None:

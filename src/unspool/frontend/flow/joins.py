@@ -22,7 +22,7 @@ from unspool.frontend.symbolic.values import (
     Shared,
     Struct,
 )
-from unspool.frontend.symbolic.views import Place, View
+from unspool.frontend.symbolic.views import IndexMap, View
 from unspool.frontend.variables.state import Closure, Frame, Path, Tracer
 from unspool.ir.core import Op, Value
 from unspool.ir.types import Type
@@ -37,7 +37,7 @@ def parts(thing: Object) -> Sequence[Object]:
             return [thing.value]
         case View():
             return [*thing.shape, thing.tag, *thing.places]
-        case Place():
+        case IndexMap():
             return [thing.base, *thing.numbers]
         case tuple() | list():
             return thing
@@ -75,7 +75,7 @@ class Join(ABC):
         self.views: dict[Label, list[View]] = defaultdict(list)  # Those that have arrived.
 
     @abstractmethod
-    def keep(self, place: Place, flattening: bool) -> Place:
+    def keep(self, place: IndexMap, flattening: bool) -> IndexMap:
         """In a kernel: the same elements, in an array that is still there after the join."""
 
     def survives(self, thing: Object) -> bool:
@@ -130,7 +130,7 @@ class Arrival:
     key: Key
 
 
-class Form(ABC):
+class AbstractType(ABC):
     """What some objects have in common. The rest of each is a row of IR values."""
 
     @property
@@ -143,7 +143,7 @@ class Form(ABC):
     @abstractmethod
     def build(self, join: Join, values: Iterator[Value]) -> Object: ...
 
-    def as_guess(self, first: Object) -> Form | None:
+    def as_guess(self, first: Object) -> AbstractType | None:
         """This form, from an earlier trace of a loop, for a variable that now starts as `first`.
 
         None if it holds values of that trace, which have been discarded.

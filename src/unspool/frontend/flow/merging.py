@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from unspool.frontend.flow import paths
-from unspool.frontend.flow.abstract_types import form_of
-from unspool.frontend.flow.joins import Arrival, Form, Join
+from unspool.frontend.flow.abstract_types import common_type
+from unspool.frontend.flow.joins import AbstractType, Arrival, Join
 from unspool.frontend.symbolic.values import ANYTHING, UNBOUND, Key, Object, OneOf, Owner, Struct
-from unspool.frontend.symbolic.views import Place
+from unspool.frontend.symbolic.views import IndexMap
 from unspool.frontend.variables.state import Exit, Path, Tracer
 from unspool.ir import nodes
 from unspool.ir.core import FALSE, TRUE, Const, Value, collect
@@ -35,7 +35,7 @@ def changed_keys(start: Mapping[Key, Object], ends: Iterable[Path], birth: int) 
     return list(changed)
 
 
-def flatten(join: Join, path: Path, forms: Mapping[Key, Form]) -> list[Value | None]:
+def flatten(join: Join, path: Path, forms: Mapping[Key, AbstractType]) -> list[Value | None]:
     join.path = path
     with collect(path.ops):
         return [v for key, form in forms.items() for v in form.flatten(join, content(path, key))]
@@ -49,7 +49,7 @@ class _BranchJoin(Join):
         super().__init__(cx, root.fork.birth, inside)
         self.conditions = [path.fork.condition for path in (root, *self.below) if path.fork]
 
-    def keep(self, place: Place, flattening: bool) -> Place:
+    def keep(self, place: IndexMap, flattening: bool) -> IndexMap:
         self._lift(place.base)
         return place
 
@@ -88,7 +88,9 @@ def _regroup(cx: Tracer, root: Path, groups: Mapping[Exit, Sequence[Path]]) -> N
     plans = {}
     for exit, group in groups.items():
         plans[exit] = {
-            key: form_of(join, (key[1], exit), [Arrival(content(p, key), p, key) for p in group])
+            key: common_type(
+                join, (key[1], exit), [Arrival(content(p, key), p, key) for p in group]
+            )
             for key in changed_keys(start, group, join.birth)
         }
     rows: dict[Path, list[Value | None]] = {p: [] for group in groups.values() for p in group}

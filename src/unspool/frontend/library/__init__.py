@@ -21,7 +21,7 @@ from unspool.frontend.library import (  # noqa: F401
 from unspool.frontend.library.assignment import assign, update
 from unspool.frontend.library.gathering import gather, scatter
 from unspool.frontend.library.promotion import convert
-from unspool.frontend.library.registry import FUNCTIONS, Entry, attribute, method
+from unspool.frontend.library.registry import FUNCTIONS, Builtin, attribute, method
 from unspool.frontend.library.scalars import truth
 from unspool.frontend.library.special import special_function
 
@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 
-def lookup(function: object) -> Entry | None:
+def lookup(function: object) -> Builtin | None:
     try:
         return FUNCTIONS.get(function) or special_function(function)
     except TypeError:  # It cannot be hashed, so it is not in the table.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from unspool.frontend.library.operands import require_shapes, specialise
 from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.unswitching import stretch
+from unspool.frontend.symbolic.unswitching import broadcast_flag
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, kind_of, known_length
 from unspool.frontend.symbolic.views import ZERO, View
 from unspool.ir import build, ops
@@ -211,7 +211,7 @@ def spread(cx: Context, array: ArrayValue, shape: Values) -> ArrayValue:
 def _stretched(cx: Context, length: Value, full: Value) -> Value:
     if known_length(length) is not None:
         return ops.eq(length, 1)
-    return FALSE if alike(cx, length, full) else stretch(length, full)
+    return FALSE if alike(cx, length, full) else broadcast_flag(length, full)
 
 
 def choose(condition: Value, yes: Value, no: Value) -> Value:

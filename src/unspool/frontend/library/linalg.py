@@ -28,7 +28,7 @@ from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import rearranged, with_new_axes
 from unspool.frontend.symbolic.context import SHORT, Context
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Object, Struct, integer, known_length
-from unspool.frontend.symbolic.views import ZERO, Track, View
+from unspool.frontend.symbolic.views import ZERO, AffineIndex, View
 from unspool.ir import build
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value
@@ -88,7 +88,7 @@ def _over_stacks(
     results = [cx.allocate(operands[0].element, batch + shape) for shape in shapes]
 
     def one(*place: Value) -> None:
-        tracks = [*map(Track, place), Track(axis=0), Track(axis=1)]
+        tracks = [*map(AffineIndex, place), AffineIndex(axis=0), AffineIndex(axis=1)]
         computed = compute(*(rearranged(array, array.shape[-2:], tracks) for array in stacks))
         for result, part in zip(results, computed, strict=True):
             if isinstance(part, np.ndarray):
@@ -137,7 +137,9 @@ def _solve(cx: Context, a: Object, b: Object) -> ArrayValue:
     (x,) = _over_stacks(cx, [left, right], [shape], compute)
     if given.rank > 1:
         return x
-    return x.through(x.shape[:-1], [*(Track(axis=axis) for axis in range(x.rank - 1)), Track(ZERO)])
+    return x.through(
+        x.shape[:-1], [*(AffineIndex(axis=axis) for axis in range(x.rank - 1)), AffineIndex(ZERO)]
+    )
 
 
 @implements(np.linalg.inv)

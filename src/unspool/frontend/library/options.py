@@ -10,7 +10,7 @@ import numpy as np
 
 # These must have entered their functions first.
 from unspool.frontend.library import composed, creation, gathering, products, searching  # noqa: F401
-from unspool.frontend.library.registry import FUNCTIONS, METHODS, Entry, implements
+from unspool.frontend.library.registry import FUNCTIONS, METHODS, Builtin, implements
 from unspool.frontend.library.ufuncs import deliver
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Object
@@ -18,7 +18,7 @@ from unspool.frontend.symbolic.values import Object
 _Source = TypeVar("_Source", bound=Callable[..., Any])
 
 
-def _replace(usual: Entry, signature: inspect.Signature, wider: Callable[..., Object]) -> None:
+def _replace(usual: Builtin, signature: inspect.Signature, wider: Callable[..., Object]) -> None:
     """Put `wider` wherever `usual` is: under its aliases, and as a method."""
     same = usual.implementation
     functions = [function for function, entry in FUNCTIONS.items() if entry.implementation is same]

@@ -41,7 +41,7 @@ from unspool.frontend.library.shapes import diagonal, ravel, rearranged, with_ne
 from unspool.frontend.library.ufuncs import RULES, deliver
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, known_length
-from unspool.frontend.symbolic.views import Track
+from unspool.frontend.symbolic.views import AffineIndex
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value
@@ -181,7 +181,7 @@ def _relabelled(cx: Context, array: ArrayValue, labels: str, output: str) -> Arr
     shape = [array.shape[labels.index(label)] for label in output]
     fits = equal_shapes(cx, array.shape, [shape[output.index(label)] for label in labels])
     require_shapes(cx, fits, "axes with one letter differ in length in shape {}", array.shape)
-    return rearranged(array, shape, [Track(axis=output.index(label)) for label in labels])
+    return rearranged(array, shape, [AffineIndex(axis=output.index(label)) for label in labels])
 
 
 def _each_with_each(ufunc: np.ufunc, cx: Context, a: Object, b: Object, /) -> Object:
@@ -211,9 +211,9 @@ def _components(cx: Context, thing: Object) -> list[Operand]:
     count = known_length(array.shape[-1]) if array.rank else 0
     fits = ops.eq(array.shape[-1], 2 if count == 2 else 3) if array.rank else FALSE
     require_shapes(cx, fits, "a cross product needs 2 or 3 components, not shape {}", array.shape)
-    leading = [Track(axis=axis) for axis in range(array.rank - 1)]
+    leading = [AffineIndex(axis=axis) for axis in range(array.rank - 1)]
     return [
-        unwrapped(rearranged(array, array.shape[:-1], [*leading, Track(build.i64(k))]))
+        unwrapped(rearranged(array, array.shape[:-1], [*leading, AffineIndex(build.i64(k))]))
         for k in range(2 if count == 2 else 3)
     ]
 

@@ -18,7 +18,7 @@ _Decorated = TypeVar("_Decorated", bound=Implementation)
 
 
 @dataclass(frozen=True)
-class Entry:
+class Builtin:
     """An implementation, under the name that users write. Its signature says what is supported."""
 
     name: str
@@ -40,9 +40,9 @@ class Entry:
         return self.implementation(cx, *args, **kwargs)
 
 
-FUNCTIONS: dict[object, Entry] = {}
-METHODS: dict[str, Entry] = {}
-ATTRIBUTES: dict[str, Entry] = {}
+FUNCTIONS: dict[object, Builtin] = {}
+METHODS: dict[str, Builtin] = {}
+ATTRIBUTES: dict[str, Builtin] = {}
 
 _PREFIXES = {"builtins": "", "_operator": "operator."}
 
@@ -67,20 +67,20 @@ def implements(
 
     def register(implementation: _Decorated) -> _Decorated:
         for function in functions:
-            FUNCTIONS[function] = Entry(_spelling(function), implementation, signature)
+            FUNCTIONS[function] = Builtin(_spelling(function), implementation, signature)
         for table, name in ((METHODS, method), (ATTRIBUTES, attribute)):
             if name is not None:
-                table[name] = Entry(f".{name}", implementation, signature)
+                table[name] = Builtin(f".{name}", implementation, signature)
         return implementation
 
     return register
 
 
-def method(owner: Object, name: str) -> Entry | None:
+def method(owner: Object, name: str) -> Builtin | None:
     return METHODS.get(name) if isinstance(owner, ArrayValue | Number) else None
 
 
-def attribute(owner: Object, name: str) -> Entry | None:
+def attribute(owner: Object, name: str) -> Builtin | None:
     return ATTRIBUTES.get(name) if isinstance(owner, ArrayValue | Number) else None
 
 

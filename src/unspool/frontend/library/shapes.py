@@ -36,7 +36,7 @@ from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.indexing import subscript
 from unspool.frontend.symbolic.reshaping import reshaped
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, integer
-from unspool.frontend.symbolic.views import ONE, ZERO, Track, View, plus, times
+from unspool.frontend.symbolic.views import ONE, ZERO, AffineIndex, View, plus, times
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value, is_const
@@ -73,7 +73,9 @@ def _fill(cx: Context, a: Object, value: Object, /) -> None:
     assign(cx, cx.force(as_array(cx, a)), as_number(cx, value))
 
 
-def rearranged(array: ArrayValue, shape: Sequence[Value], tracks: Sequence[Track]) -> ArrayValue:
+def rearranged(
+    array: ArrayValue, shape: Sequence[Value], tracks: Sequence[AffineIndex]
+) -> ArrayValue:
     """`tracks` has the index of each axis of `array`, in terms of the new indices."""
     if isinstance(array, View):
         return array.through(shape, tracks)
@@ -85,13 +87,13 @@ def rearranged(array: ArrayValue, shape: Sequence[Value], tracks: Sequence[Track
 
 
 def permuted(array: ArrayValue, axes: Sequence[int]) -> ArrayValue:
-    tracks = [Track(axis=list(axes).index(axis)) for axis in range(array.rank)]
+    tracks = [AffineIndex(axis=list(axes).index(axis)) for axis in range(array.rank)]
     return rearranged(array, [array.shape[axis] for axis in axes], tracks)
 
 
 def window(array: ArrayValue, axis: int, start: Value, length: Value) -> ArrayValue:
     shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
-    tracks = [Track(start if a == axis else ZERO, a) for a in range(array.rank)]
+    tracks = [AffineIndex(start if a == axis else ZERO, a) for a in range(array.rank)]
     return rearranged(array, shape, tracks)
 
 
@@ -100,7 +102,7 @@ def with_new_axes(array: ArrayValue, axes: Sequence[int]) -> ArrayValue:
     rank = array.rank + len(axes)
     old = [axis for axis in range(rank) if axis not in axes]
     shape = [array.shape[old.index(axis)] if axis in old else ONE for axis in range(rank)]
-    return rearranged(array, shape, [Track(axis=axis) for axis in old])
+    return rearranged(array, shape, [AffineIndex(axis=axis) for axis in old])
 
 
 @implements(np.transpose, np.permute_dims)
@@ -160,7 +162,9 @@ def _squeeze(cx: Context, a: Object, axis: Object = None) -> ArrayValue:
     single = all_of([ops.eq(array.shape[axis], 1) for axis in axes])
     require_shapes(cx, single, "cannot squeeze an axis that is not 1 long out of {}", array.shape)
     kept = [axis for axis in range(array.rank) if axis not in axes]
-    tracks = [Track(axis=kept.index(a)) if a in kept else Track() for a in range(array.rank)]
+    tracks = [
+        AffineIndex(axis=kept.index(a)) if a in kept else AffineIndex() for a in range(array.rank)
+    ]
     return rearranged(array, [array.shape[axis] for axis in kept], tracks)
 
 
@@ -169,7 +173,7 @@ def _flip(cx: Context, m: Object, axis: Object = None) -> ArrayValue:
     array = as_array(cx, m)
     axes = as_axes(cx, axis, array.rank)
     tracks = [
-        Track(length - 1, a, build.i64(-1)) if a in axes else Track(axis=a)
+        AffineIndex(length - 1, a, build.i64(-1)) if a in axes else AffineIndex(axis=a)
         for a, length in enumerate(array.shape)
     ]
     return rearranged(array, array.shape, tracks)
@@ -192,8 +196,8 @@ def diagonal(
     top, left = ops.maximum(-shift, 0), ops.maximum(shift, 0)
     length = ops.maximum(ops.minimum(array.shape[rows] - top, array.shape[columns] - left), 0)
     rest = [axis for axis in range(array.rank) if axis not in (rows, columns)]
-    tracks = {axis: Track(axis=place) for place, axis in enumerate(rest)}
-    tracks |= {rows: Track(top, len(rest)), columns: Track(left, len(rest))}
+    tracks = {axis: AffineIndex(axis=place) for place, axis in enumerate(rest)}
+    tracks |= {rows: AffineIndex(top, len(rest)), columns: AffineIndex(left, len(rest))}
     shape = [*(array.shape[axis] for axis in rest), length]
     return rearranged(array, shape, [tracks[axis] for axis in range(array.rank)])
 
@@ -254,7 +258,10 @@ def _with_unit_axes_moved(array: ArrayValue, shape: Values) -> ArrayValue | None
         len(old) > 1 and [array.shape[a] for a in old] != [shape[a] for a in new]
     ):
         return None
-    tracks = [Track(axis=new[old.index(a)]) if a in old else Track() for a in range(array.rank)]
+    tracks = [
+        AffineIndex(axis=new[old.index(a)]) if a in old else AffineIndex()
+        for a in range(array.rank)
+    ]
     return rearranged(array, shape, tracks)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from unspool.frontend.library.registry import Entry, inlined
+from unspool.frontend.library.registry import Builtin, inlined
 from unspool.frontend.library.ufuncs import on_arrays, on_floats
 from unspool.ir import ops
 from unspool.ir.core import Value
@@ -70,15 +70,15 @@ COMPOSED: dict[str, Callable[..., Any]] = {
 }
 
 
-def special_function(function: object) -> Entry | None:
+def special_function(function: object) -> Builtin | None:
     module = sys.modules.get("scipy.special")
     for name, source in COMPOSED.items():
         if module is not None and function is getattr(module, name):
-            return Entry(f"scipy.special.{name}", inlined(source), inspect.signature(source))
+            return Builtin(f"scipy.special.{name}", inlined(source), inspect.signature(source))
     if not isinstance(function, np.ufunc):
         return None
     arity = function.nin
     for name, formula in FORMULAS.items():
         if function is getattr(module, name, None):
-            return Entry(f"scipy.special.{name}", on_arrays(on_floats(formula), arity))
+            return Builtin(f"scipy.special.{name}", on_arrays(on_floats(formula), arity))
     return None

@@ -33,7 +33,7 @@ from unspool.frontend.symbolic.values import (
     kind_of,
     known_length,
 )
-from unspool.frontend.symbolic.views import Place, View, times
+from unspool.frontend.symbolic.views import IndexMap, View, times
 from unspool.frontend.variables import objects
 from unspool.frontend.variables.captures import adopt
 from unspool.frontend.variables.state import Tracer
@@ -210,7 +210,7 @@ def update_item(
 def _writes(cx: Tracer, code: Sequence[Op], target: View) -> bool:
     made = {op.result for op in walk(code) if isinstance(op, nodes.Alloc)}
     written = {op.array for op in walk(code) if isinstance(op, nodes.Write)} - made
-    return any(cx.overlaps(target, View((), (Place(base, ()),))) for base in written)
+    return any(cx.overlaps(target, View((), (IndexMap(base, ()),))) for base in written)
 
 
 def updated(cx: Tracer, old: Object, function: operators.Operator, operand: Object) -> Object:

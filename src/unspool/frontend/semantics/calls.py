@@ -12,7 +12,7 @@ from unspool.errors import CompileError
 from unspool.frontend import library
 from unspool.frontend.flow.merging import choose_among
 from unspool.frontend.library.operands import MissingAxis, UnknownAxis
-from unspool.frontend.library.registry import Entry
+from unspool.frontend.library.registry import Builtin
 from unspool.frontend.semantics import containers, custom, operators, structs
 from unspool.frontend.semantics.inlining import arguments_of, inline
 from unspool.frontend.semantics.intrinsics import INTRINSICS
@@ -56,7 +56,7 @@ _STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
 
 def is_builtin(function: Object) -> bool:
     """Whether the compiler implements `function`, which then runs none of the user's code."""
-    return isinstance(function, Entry) or library.lookup(function) is not None
+    return isinstance(function, Builtin) or library.lookup(function) is not None
 
 
 def call(
@@ -146,7 +146,7 @@ def _call_library(
     method = len(things) == 1 and structs.special(cx, things[0], _PROTOCOLS.get(function, ""))
     if method:
         return cx.call(method)
-    entry = function if isinstance(function, Entry) else library.lookup(function)
+    entry = function if isinstance(function, Builtin) else library.lookup(function)
     assert entry is not None
     try:
         return adopt(cx, entry(cx, *things, **options))
@@ -169,7 +169,7 @@ def _call_library(
 
 def _along_each_axis(
     cx: Tracer,
-    entry: Entry,
+    entry: Builtin,
     args: Sequence[Object],
     kwargs: Mapping[str, Object],
     unknown: UnknownAxis,

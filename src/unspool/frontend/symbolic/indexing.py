@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.linear import linear
 from unspool.frontend.symbolic.values import ArrayValue, Number, Object, kind_of, known_length
-from unspool.frontend.symbolic.views import ONE, ZERO, Track, View, minus, plus
+from unspool.frontend.symbolic.views import ONE, ZERO, AffineIndex, View, minus, plus
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import i64
 from unspool.ir.core import Const, Value, is_const
@@ -37,20 +37,20 @@ def subscript(cx: Context, view: View, indices: Sequence[Object], name: str) -> 
 
 def selection(
     cx: Context, view: ArrayValue, indices: Sequence[Object], name: str
-) -> tuple[list[Value], list[Track]]:
+) -> tuple[list[Value], list[AffineIndex]]:
     """The shape of `view[indices]`, and the index that it gives to each axis of `view`."""
     shape: list[Value] = []
-    tracks: list[Track] = []
+    tracks: list[AffineIndex] = []
     for index in _every_axis(cx, view, indices, name):
         axis = len(tracks)
         if index is None:
             shape.append(ONE)
         elif isinstance(index, slice):
             start, step, length = slice_of(cx, index, view.shape[axis])
-            tracks.append(Track(start, len(shape), step))
+            tracks.append(AffineIndex(start, len(shape), step))
             shape.append(length)
         else:
-            tracks.append(Track(position_in(cx, index, view.shape[axis], axis, name)))
+            tracks.append(AffineIndex(position_in(cx, index, view.shape[axis], axis, name)))
     return shape, tracks
 
 

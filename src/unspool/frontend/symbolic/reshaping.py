@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from unspool.frontend.symbolic.assumptions import Restart
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import known_length
-from unspool.frontend.symbolic.views import ONE, Place, Track, View, times
+from unspool.frontend.symbolic.views import ONE, AffineIndex, IndexMap, View, times
 from unspool.ir import build, nodes
 from unspool.ir.core import Const, Value
 
@@ -23,7 +23,7 @@ def reshaped(cx: Context, view: View, shape: Sequence[Value]) -> View | None:
     for length in reversed(shape[1:]):
         strides.insert(0, times(length, strides[0]))
     return flat.through(
-        shape, [Track.summing(build.i64(0), list(enumerate(strides[: len(shape)])))]
+        shape, [AffineIndex.summing(build.i64(0), list(enumerate(strides[: len(shape)])))]
     )
 
 
@@ -35,16 +35,17 @@ def _flattened(cx: Context, view: View) -> View | None:
     fixed = len(tracks) - view.rank
     first = tracks[fixed]
     rows = all(
-        tracks[fixed + axis] == Track(axis=axis) and _is_length(cx, length, base, fixed + axis)
+        tracks[fixed + axis] == AffineIndex(axis=axis)
+        and _is_length(cx, length, base, fixed + axis)
         for axis, length in enumerate(view.shape[1:], 1)
     )
-    in_order = first == Track(first.offset, 0) and not any(t.terms for t in tracks[:fixed])
+    in_order = first == AffineIndex(first.offset, 0) and not any(t.terms for t in tracks[:fixed])
     if not (rows and in_order and _is_dense(cx, base)):
         return None
     *leading, count = (build.dim(base, axis) for axis in range(fixed + 1))
     row = build.product(view.shape[1:])
     merged = build.reshape(base, [*leading, times(count, row)])
-    place = Place(merged, (*tracks[:fixed], Track(times(first.offset, row), 0)))
+    place = IndexMap(merged, (*tracks[:fixed], AffineIndex(times(first.offset, row), 0)))
     return View((times(view.shape[0], row),), (place,))
 
 

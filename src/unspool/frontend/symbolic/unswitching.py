@@ -13,14 +13,16 @@ from unspool.ir.traverse import Rewriter, captures
 from unspool.ir.types import BOOL
 
 
-class Stretch(Value):
+class BroadcastFlag(Value):
     """True where an axis of length 1 stands for a longer one, which is seldom."""
 
     __slots__ = ()
 
 
-def stretch(length: Value, full: Value) -> Value:
-    return emit(Apply(primitive=ops.ne, operands=(length, full), results=(Stretch(BOOL),))).result
+def broadcast_flag(length: Value, full: Value) -> Value:
+    return emit(
+        Apply(primitive=ops.ne, operands=(length, full), results=(BroadcastFlag(BOOL),))
+    ).result
 
 
 def unswitched(loop: Callable[[], Sequence[Value] | None]) -> Values:
@@ -30,7 +32,7 @@ def unswitched(loop: Callable[[], Sequence[Value] | None]) -> Values:
                                                 else: parallel i: x[0 if stretched else i]
     """
     general = build.block((), loop)
-    stretches = [value for value in captures(general.ops) if isinstance(value, Stretch)]
+    stretches = [value for value in captures(general.ops) if isinstance(value, BroadcastFlag)]
 
     def as_it_is() -> Values:
         emit_all(general.ops)

@@ -29,7 +29,7 @@ def times(a: Value, b: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Track:
+class AffineIndex:
     """An index as `offset + step * indices[axis]`, or just `offset` if there is no axis.
 
     Where a reshape has split an axis, there are `more` such terms, each an axis and its step.
@@ -41,8 +41,8 @@ class Track:
     more: tuple[tuple[int, Value], ...] = ()
 
     @staticmethod
-    def summing(offset: Value, terms: Sequence[tuple[int, Value]]) -> Track:
-        return Track(offset, *terms[0], tuple(terms[1:])) if terms else Track(offset)
+    def summing(offset: Value, terms: Sequence[tuple[int, Value]]) -> AffineIndex:
+        return AffineIndex(offset, *terms[0], tuple(terms[1:])) if terms else AffineIndex(offset)
 
     @property
     def terms(self) -> tuple[tuple[int, Value], ...]:
@@ -54,17 +54,17 @@ class Track:
             total = plus(total, times(step, indices[axis]))
         return total
 
-    def after(self, tracks: Sequence[Track]) -> Track:
+    def after(self, tracks: Sequence[AffineIndex]) -> AffineIndex:
         terms = [(a, times(step, s)) for axis, step in self.terms for a, s in tracks[axis].terms]
-        return Track.summing(self.at([track.offset for track in tracks]), terms)
+        return AffineIndex.summing(self.at([track.offset for track in tracks]), terms)
 
 
 @dataclass(frozen=True)
-class Place:
+class IndexMap:
     """An IR array, and a track for each of its axes."""
 
     base: Value
-    tracks: tuple[Track, ...]
+    tracks: tuple[AffineIndex, ...]
 
     def locate(self, indices: Sequence[Value]) -> list[Value]:
         return [track.at(indices) for track in self.tracks]
@@ -87,16 +87,16 @@ class View(ArrayValue):
     """
 
     shape: Values
-    places: tuple[Place, ...]
+    places: tuple[IndexMap, ...]
     tag: Value = ZERO
     whole: bool = False
 
     @staticmethod
     def of(base: Value, shape: Sequence[Value] | None = None) -> View:
         """All of an IR array. `shape` must be its lengths."""
-        tracks = tuple(Track(axis=axis) for axis in range(base.array.rank))
+        tracks = tuple(AffineIndex(axis=axis) for axis in range(base.array.rank))
         lengths = build.shape(base) if shape is None else tuple(shape)
-        return View(lengths, (Place(base, tracks),), whole=True)
+        return View(lengths, (IndexMap(base, tracks),), whole=True)
 
     @property
     def element(self) -> Scalar:
@@ -106,9 +106,11 @@ class View(ArrayValue):
     def reads(self) -> tuple[View, ...]:
         return (self,)
 
-    def through(self, shape: Sequence[Value], tracks: Sequence[Track]) -> View:
+    def through(self, shape: Sequence[Value], tracks: Sequence[AffineIndex]) -> View:
         """Another view of the same memory. `tracks` has the index of each axis of this one."""
-        if tuple(shape) == self.shape and list(tracks) == [Track(axis=a) for a in range(self.rank)]:
+        if tuple(shape) == self.shape and list(tracks) == [
+            AffineIndex(axis=a) for a in range(self.rank)
+        ]:
             return self
         places = tuple(
             replace(place, tracks=tuple(track.after(tracks) for track in place.tracks))
@@ -118,8 +120,8 @@ class View(ArrayValue):
 
     def item(self, *indices: Value) -> View:
         """The view with its first axes fixed, at indices that are known to be in range."""
-        rest = [Track(axis=axis) for axis in range(self.rank - len(indices))]
-        return self.through(self.shape[len(indices) :], [*map(Track, indices), *rest])
+        rest = [AffineIndex(axis=axis) for axis in range(self.rank - len(indices))]
+        return self.through(self.shape[len(indices) :], [*map(AffineIndex, indices), *rest])
 
     def at(self, indices: Sequence[Value]) -> Value:
         return self._access(indices, lambda base, at: (build.load(base, at),))[0]

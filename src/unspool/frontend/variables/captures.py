@@ -75,7 +75,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class _Source:
+class _Fetcher:
     """The code that fetches a value, a key that is the same in every trace, and the user's name."""
 
     code: str
@@ -160,31 +160,31 @@ class Captures:
     def _require(self, condition: str) -> None:
         self._lines[f"if not ({condition}): return None"] = None
 
-    def _root(self, value: Any, name: str) -> _Source:
-        return _Source(self._constant(value), (id(value),), name)
+    def _root(self, value: Any, name: str) -> _Fetcher:
+        return _Fetcher(self._constant(value), (id(value),), name)
 
-    def _item(self, source: _Source, key: Hashable, name: str | None = None) -> _Source:
+    def _item(self, source: _Fetcher, key: Hashable, name: str | None = None) -> _Fetcher:
         code = f"{source.code}[{self._constant(key)}]"
-        return _Source(code, (*source.key, (key,)), name or f"{source.name}[{key!r}]")
+        return _Fetcher(code, (*source.key, (key,)), name or f"{source.name}[{key!r}]")
 
-    def _attribute(self, source: _Source, attribute: str, name: str | None = None) -> _Source:
+    def _attribute(self, source: _Fetcher, attribute: str, name: str | None = None) -> _Fetcher:
         plain = (
             attribute.isascii() and attribute.isidentifier() and not keyword.iskeyword(attribute)
         )
         owner = source.code
         code = f"{owner}.{attribute}" if plain else f"getattr({owner}, {self._constant(attribute)})"
-        return _Source(code, (*source.key, attribute), name or f"{source.name}.{attribute}")
+        return _Fetcher(code, (*source.key, attribute), name or f"{source.name}.{attribute}")
 
-    def _take(self, source: _Source, value: Any) -> Object:
+    def _take(self, source: _Fetcher, value: Any) -> Object:
         if source.key not in self._taken:
             variable = f"v{len(self._lines)}"
             self._lines[f"{variable} = {source.code}"] = None
             self._taken[source.key] = self._convert(
-                _Source(variable, source.key, source.name), value
+                _Fetcher(variable, source.key, source.name), value
             )
         return self._taken[source.key]
 
-    def _convert(self, source: _Source, value: Any) -> Object:
+    def _convert(self, source: _Fetcher, value: Any) -> Object:
         if isinstance(value, MethodType):
             owner = self._take(self._attribute(source, "__self__", "self"), value.__self__)
             return Bound(self._take(self._attribute(source, "__func__"), value.__func__), (owner,))
@@ -208,14 +208,14 @@ class Captures:
             return Struct(type(value), _Fields(self, source, value, names), external=True)
         return self._leaf(source, value)
 
-    def _integer(self, source: _Source, value: Any) -> Object:
+    def _integer(self, source: _Fetcher, value: Any) -> Object:
         self._require(f"type({source.code}) is {self._constant(type(value))}")
         if -(2**63) <= int(value) < 2**63 and self.history.changes(source.key, value):
             return self._leaf(source, value)
         self._require(f"{source.code} == {self._constant(value)}")
         return adopt(self.cx, value)
 
-    def _container(self, source: _Source, value: Any) -> Object:
+    def _container(self, source: _Fetcher, value: Any) -> Object:
         self._require(f"type({source.code}) is {self._constant(type(value))}")
         if isinstance(value, dict):
             self._require(f"list({source.code}) == {self._constant(list(value))}")
@@ -224,7 +224,7 @@ class Captures:
         items = [self._take(self._item(source, n), item) for n, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
 
-    def _leaf(self, source: _Source, value: Any) -> Object:
+    def _leaf(self, source: _Fetcher, value: Any) -> Object:
         cx, variable = self.cx, source.code
         try:
             _, leaf = trees.flatten(value, cx.precision, source.name)
@@ -285,7 +285,7 @@ class _Fields(Mapping[str, Object]):
     """The fields of a captured struct. Only those that the program uses are captured."""
 
     def __init__(
-        self, captures: Captures, source: _Source, value: Any, names: Sequence[str]
+        self, captures: Captures, source: _Fetcher, value: Any, names: Sequence[str]
     ) -> None:
         self.captures, self.source, self.value, self.names = captures, source, value, names
 

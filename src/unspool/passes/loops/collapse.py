@@ -27,7 +27,7 @@ def collapse_nests(function: Function) -> Function:
         inner = op.body.ops[-1]
         if not isinstance(inner, nodes.Loop) or not could_be_parallel(inner):
             return None
-        nest = _Nest(op, inner)
+        nest = _CollapsibleNest(op, inner)
         if not (nest.is_a_grid() and nest.is_independent(known) and nest.gains(known)):
             return None
         notes.append((inner.location, "this loop is merged into the parallel loop around it"))
@@ -37,7 +37,7 @@ def collapse_nests(function: Function) -> Function:
     return collapse_nests(noted(collapsed, notes)) if notes else function
 
 
-class _Nest:
+class _CollapsibleNest:
     """Of what precedes the inner loop, `shared` moves out and each element repeats `per_row`."""
 
     def __init__(self, outer: nodes.Parallel, inner: nodes.Loop) -> None:

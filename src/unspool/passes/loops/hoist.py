@@ -26,7 +26,7 @@ def hoist_invariants(function: Function) -> Function:
 
 
 @dataclass
-class _Frame:
+class _OpenBlock:
     """A block that is being rebuilt."""
 
     owner: Op | None
@@ -37,14 +37,14 @@ class _Frame:
 class _Hoister:
     def __init__(self, function: Function) -> None:
         self.known = Dependences(function)
-        self.frames: list[_Frame] = []
+        self.frames: list[_OpenBlock] = []
         self.depths: dict[Value, int] = {}
         self.renamed: dict[Value, Value] = {}
         self.moved = False
 
     def block(self, owner: Op | None, block: Block) -> Block:
         self.depths.update(dict.fromkeys(block.params, len(self.frames)))
-        self.frames.append(frame := _Frame(owner))
+        self.frames.append(frame := _OpenBlock(owner))
         for op in block.ops:
             if op.blocks:
                 op = replace(op, blocks=tuple(self.block(op, inner) for inner in op.blocks))

@@ -24,7 +24,7 @@ def carry_fixed_addresses(function: Function) -> Function:
 
     Beside saving memory traffic, this lets a long loop in a kernel be checkpointed.
     """
-    planner = _Planner(function)
+    planner = _PromotionFinder(function)
     planner.visit(function.body, None)
     return _Promoter(planner).function(function) if planner.promoted else function
 
@@ -36,7 +36,7 @@ class _Promotion:
     needs_a_trip: bool  # Unless the loop runs, the element may be another iteration's.
 
 
-class _Planner:
+class _PromotionFinder:
     def __init__(self, function: Function) -> None:
         self.known = Dependences(function)
         self.promoted: dict[Op, Cell] = {}
@@ -94,7 +94,7 @@ def _inside_kernels(loop: Op) -> Iterator[Op]:
 
 
 class _Promoter(CellRewriter):
-    def __init__(self, planner: _Planner) -> None:
+    def __init__(self, planner: _PromotionFinder) -> None:
         super().__init__(planner.promoted)
         self.plans = planner.plans
 

@@ -18,14 +18,14 @@ _Recent = dict[Cell, nodes.Access]
 
 def reuse_loads(function: Function) -> Function:
     """a[i] = v; b[j] = w; y = a[i]; z = a[i]   ->   a[i] = v; b[j] = w; y = z = v"""
-    finder = _Finder(function)
+    finder = _ReuseFinder(function)
     finder.find_loads(function.body, {})
     return edit(function, finder.loaded.get) if finder.loaded else function
 
 
 def merge_writes(function: Function) -> Function:
     """a[i] = u; a[i] = v; g[j] += x; g[j] += y   ->   a[i] = v; g[j] += x + y"""
-    finder = _Finder(function)
+    finder = _ReuseFinder(function)
     finder.find_writes(function.body, in_kernel=False)
     absorbed = set(finder.earlier.values())
     merged: dict[Op, tuple[bool, Value]] = {}  # Whether it overwrites, and with what.
@@ -45,7 +45,7 @@ def merge_writes(function: Function) -> Function:
     return edit(function, merge) if absorbed else function
 
 
-class _Finder:
+class _ReuseFinder:
     def __init__(self, function: Function) -> None:
         self.known = Dependences(function)
         self.loaded: dict[Op, Sequence[Value]] = {}

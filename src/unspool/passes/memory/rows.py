@@ -33,7 +33,7 @@ def stage_rows(function: Function) -> Function:
             return None
         staged: dict[Op, Sequence[Op]] = {}
         for nest in outermost_loops(op.body.ops):
-            if any(outermost_loops(nest.body.ops)) and (rows := _Finder(op, nest, known).rows()):
+            if any(outermost_loops(nest.body.ops)) and (rows := _RowFinder(op, nest, known).rows()):
                 staged[nest] = _stage(nest, rows)
                 notes.append((nest.location, "a row that this loop revisits is staged locally"))
         if not staged:
@@ -63,7 +63,7 @@ class _Row:
 _Rows = dict[_Row, dict[Op, Value]]  # The accesses to each row, with their step along it.
 
 
-class _Finder:
+class _RowFinder:
     def __init__(self, kernel: nodes.Parallel, nest: nodes.Loop, known: Dependences) -> None:
         self.forms = known.forms
         self.kernel = known.footprint(kernel)

@@ -11,13 +11,13 @@ from operator import add, or_
 
 from unspool.backends.cpu.codegen import memory
 from unspool.backends.cpu.codegen.group import fold, stashed
-from unspool.backends.cpu.codegen.memory import Place, update
-from unspool.backends.cpu.codegen.serial import Serial
-from unspool.backends.cpu.codegen.views import View
+from unspool.backends.cpu.codegen.memory import LaneAddresses, update
+from unspool.backends.cpu.codegen.serial import ScalarEmitter
+from unspool.backends.cpu.codegen.views import ArrayDescriptor
 from unspool.backends.cpu.native.sums import Share
 from unspool.backends.cpu.schedule import costs
-from unspool.backends.cpu.schedule.plan import Plan
-from unspool.backends.cpu.schedule.sharing import Shared
+from unspool.backends.cpu.schedule.plan import Schedule
+from unspool.backends.cpu.schedule.sharing import SharedArray
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.values import NULL, Reg, literal, splat
 from unspool.ir import nodes
@@ -35,12 +35,12 @@ class Way(Enum):
     SCALAR = "one term at a time"
 
 
-def ways(plan: Plan) -> dict[Op, Way]:
+def ways(plan: Schedule) -> dict[Op, Way]:
     """How the terms of each addition to a shared array leave their lanes."""
     nest, vectors = plan.nest, plan.vectors
     per_row = nest.computed_from(nest.loop.body.params[axis] for axis in plan.order[:-1])
 
-    def way(op: nodes.Access, shared: Shared) -> Way:
+    def way(op: nodes.Access, shared: SharedArray) -> Way:
         if vectors is None or op not in vectors.ops:
             return Way.SCALAR
         shapes = vectors.shapes_at(op)
@@ -56,7 +56,7 @@ def ways(plan: Plan) -> dict[Op, Way]:
     return {op: way(op, shared) for shared in plan.shared for op in shared.additions}
 
 
-def wide_lanes(plan: Plan, shared: Shared) -> int:
+def wide_lanes(plan: Schedule, shared: SharedArray) -> int:
     return min(
         plan.lanes, plan.nest.program.target.register_bits // shared.array.array.element.bits
     )
@@ -66,8 +66,10 @@ def wide_lanes(plan: Plan, shared: Shared) -> int:
 class _Batch:
     """The additions of one block that wait for its end, to share a branch or a pass over lanes."""
 
-    scattered: list[tuple[Place, Reg]] = field(default_factory=list)
-    wide: list[tuple[Place, Reg, Reg]] = field(default_factory=list)  # With terms and memory.
+    scattered: list[tuple[LaneAddresses, Reg]] = field(default_factory=list)
+    wide: list[tuple[LaneAddresses, Reg, Reg]] = field(
+        default_factory=list
+    )  # With terms and memory.
 
     def add_wide(self) -> None:
         for place, terms, wide in self.wide:
@@ -83,7 +85,7 @@ class _Batch:
 class Accumulator:
     """Made at the start of a kernel."""
 
-    def __init__(self, plan: Plan, serial: Serial) -> None:
+    def __init__(self, plan: Schedule, serial: ScalarEmitter) -> None:
         self.plan, self.serial = plan, serial
         self.ways = ways(plan)
         shares = Share(serial.services.strand.shares)
@@ -101,7 +103,7 @@ class Accumulator:
     def _zeros(self, op: Op) -> Reg:
         return literal(op.operands[-1].scalar, 0, self.plan.lanes)
 
-    def own_part(self, op: nodes.Access) -> tuple[View, Sequence[Value]]:
+    def own_part(self, op: nodes.Access) -> tuple[ArrayDescriptor, Sequence[Value]]:
         """Where this strand keeps its terms for the element of an access to a shared array."""
         shared, view = self.shared[op], self.serial.views[op.array]
         skipped = len(shared.prefix)
@@ -114,18 +116,18 @@ class Accumulator:
         start = view.address(self.serial.read(op.indices[:skipped]))
         return start.eq(self.starts[shared]) & self.near[shared].ne(start)
 
-    def _own_place(self, op: nodes.Access, place: Place) -> Place:
+    def _own_place(self, op: nodes.Access, place: LaneAddresses) -> LaneAddresses:
         view, indices = self.own_part(op)
-        return Place(place.group, view, place.given[len(op.indices) - len(indices) :])
+        return LaneAddresses(place.group, view, place.given[len(op.indices) - len(indices) :])
 
-    def load(self, op: nodes.Load, place: Place) -> Reg:
+    def load(self, op: nodes.Load, place: LaneAddresses) -> Reg:
         value = place.load()
         if op not in self.shared:
             return value
         own = self._own_place(op, place)
         return flow.usually(~self.has_copy(op), lambda: value, lambda: value + own.load())
 
-    def write(self, op: nodes.Write, place: Place, value: Reg) -> None:
+    def write(self, op: nodes.Write, place: LaneAddresses, value: Reg) -> None:
         if op not in self.shared:
             place.write(value, isinstance(op, nodes.AddTo))
             return
@@ -146,7 +148,7 @@ class Accumulator:
         else:
             own.write(value, adds=True)
 
-    def _put_off(self, place: Place, value: Reg) -> None:
+    def _put_off(self, place: LaneAddresses, value: Reg) -> None:
         stashed(value)
         waiting = self.batches[-1].scattered
         waiting.append((place, value))

@@ -12,13 +12,13 @@ from dataclasses import replace
 from unspool.backends.cpu import abi
 from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.launch import launch
-from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.strand import Services
 from unspool.backends.cpu.codegen.vector import Direct, Vector
 from unspool.backends.cpu.native import arrays
 from unspool.backends.cpu.records import WORD
-from unspool.backends.cpu.schedule.facts import Program
-from unspool.backends.cpu.schedule.plan import Plans
+from unspool.backends.cpu.schedule.facts import FunctionFacts
+from unspool.backends.cpu.schedule.plan import Schedules
 from unspool.backends.llvm.instructions import load, store
 from unspool.backends.llvm.values import PTR, Reg, i64, literal
 from unspool.ir import nodes
@@ -32,8 +32,8 @@ def result_offsets(function: Function) -> list[int]:
     return abi.result_offsets(len(function.body.params), ranks)
 
 
-class Host(Serial):
-    def __init__(self, services: Services, program: Program, plans: Plans) -> None:
+class HostEmitter(ScalarEmitter):
+    def __init__(self, services: Services, program: FunctionFacts, plans: Schedules) -> None:
         super().__init__(services)
         self.program, self.plans = program, plans
         self.kernel_numbers = {loop: k for k, loop in enumerate(plans.kernels)}
@@ -41,7 +41,7 @@ class Host(Serial):
     def run(self, frame: Reg) -> None:
         function = self.program.function
         for k, param in enumerate(function.body.params):
-            self._receive(param, k, frame + (abi.Call.size + WORD * k))
+            self._receive(param, k, frame + (abi.Invocation.size + WORD * k))
         self.block(function.body)
         for value, offset in zip(function.body.yields, result_offsets(function), strict=False):
             self._give(value, frame + offset)
@@ -63,9 +63,9 @@ class Host(Serial):
             store(place, self[value])
             return
         view = self.views[value]
-        abi.Result(place).owner = view.owner
+        abi.ResultSlot(place).owner = view.owner
         for axis, length in enumerate(view.lengths):
-            store(place + (abi.Result.size + WORD * axis), length)
+            store(place + (abi.ResultSlot.size + WORD * axis), length)
         arrays.hand_over(view.owner)
 
     def _owners(self, values: Iterable[Value]) -> list[Reg]:

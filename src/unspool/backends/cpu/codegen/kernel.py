@@ -11,10 +11,10 @@ from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import fold
 from unspool.backends.cpu.codegen.memory import update
 from unspool.backends.cpu.codegen.packing import PackingVector
-from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.strand import Registry, Services
 from unspool.backends.cpu.records import CACHE_LINE, WORD
-from unspool.backends.cpu.schedule.plan import Plan
+from unspool.backends.cpu.schedule.plan import Schedule
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.instructions import (
     clear,
@@ -34,7 +34,7 @@ from unspool.ir.types import F32, F64, Scalar
 _MOST_STACK_BYTES = 1 << 16
 
 
-def captured(loop: nodes.Parallel, plan: Plan) -> list[Value]:
+def captured(loop: nodes.Parallel, plan: Schedule) -> list[Value]:
     used = [*loop.extents, *(v for op in loop.body.ops for v in uses(op)), *loop.body.yields]
     return [
         v for v in dict.fromkeys(used) if v not in plan.nest.inside and not isinstance(v, Const)
@@ -49,7 +49,7 @@ def partial_reductions(loop: nodes.Parallel) -> list[tuple[Primitive, Scalar]]:
     ]
 
 
-def scratch_layout(plan: Plan, serial: Serial) -> tuple[dict[Op, Reg], Reg]:
+def scratch_layout(plan: Schedule, serial: ScalarEmitter) -> tuple[dict[Op, Reg], Reg]:
     """Where each local array that is too large for the stack starts, and where they end."""
     offsets: dict[Op, Reg] = {}
     end, stacked = i64(0), 0
@@ -63,14 +63,14 @@ def scratch_layout(plan: Plan, serial: Serial) -> tuple[dict[Op, Reg], Reg]:
     return offsets, end
 
 
-def _local_bytes(op: nodes.Alloc, plan: Plan, serial: Serial) -> Reg:
+def _local_bytes(op: nodes.Alloc, plan: Schedule, serial: ScalarEmitter) -> Reg:
     lengths = [maximum(length, 0) for length in serial.read(op.operands)]
     return views.saturated_product([*lengths, i64(plan.lanes * op.result.array.element.bytes)])
 
 
-class Kernel(Serial):
+class KernelEmitter(ScalarEmitter):
     def __init__(
-        self, loop: nodes.Parallel, plan: Plan, registry: Registry, captures: Reg, strand: Reg
+        self, loop: nodes.Parallel, plan: Schedule, registry: Registry, captures: Reg, strand: Reg
     ) -> None:
         program = plan.nest.program
         grain = program.target.register_bits // 8 if plan.lanes > 1 else WORD
@@ -151,7 +151,7 @@ class Kernel(Serial):
             case _:
                 super().lower(op)
 
-    def _local(self, op: nodes.Alloc) -> views.View:
+    def _local(self, op: nodes.Alloc) -> views.ArrayDescriptor:
         size, lanes = _local_bytes(op, self.plan, self), self.plan.lanes
         if op in self.scratch:
             data = self.services.strand.scratch + self.scratch[op]

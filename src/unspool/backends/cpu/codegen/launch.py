@@ -12,12 +12,12 @@ from unspool.backends.cpu.codegen.accumulate import Way
 from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import fold
 from unspool.backends.cpu.codegen.memory import update
-from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.native import jobs, sums, system
 from unspool.backends.cpu.records import WORD
 from unspool.backends.cpu.schedule.costs import Work
-from unspool.backends.cpu.schedule.plan import Plan
-from unspool.backends.cpu.schedule.sharing import Band, Shared
+from unspool.backends.cpu.schedule.plan import Schedule
+from unspool.backends.cpu.schedule.sharing import Band, SharedArray
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import (
@@ -62,7 +62,7 @@ def _words(regs: Sequence[Reg]) -> Reg:
     return address
 
 
-def launch(host: Serial, loop: nodes.Parallel, plans: Sequence[Plan], name: str) -> None:
+def launch(host: ScalarEmitter, loop: nodes.Parallel, plans: Sequence[Schedule], name: str) -> None:
     """Run the loop by whichever of its one or two plans promises to end first."""
     reductions = kernel.partial_reductions(loop)
     partials = _words([identity(*reduction) for reduction in reductions])
@@ -80,7 +80,9 @@ def launch(host: Serial, loop: nodes.Parallel, plans: Sequence[Plan], name: str)
 
 
 class _Launch:
-    def __init__(self, host: Serial, loop: nodes.Parallel, plan: Plan, name: str) -> None:
+    def __init__(
+        self, host: ScalarEmitter, loop: nodes.Parallel, plan: Schedule, name: str
+    ) -> None:
         self.host, self.loop, self.plan, self.name = host, loop, plan, name
         self.nest = plan.nest
         self.ways = accumulate.ways(plan)
@@ -132,7 +134,7 @@ class _Launch:
 
     def _write_kernel(self, captures: Reg, strand: Reg, begin: Reg, end: Reg) -> None:
         registry = self.host.services.registry
-        kernel.Kernel(self.loop, self.plan, registry, captures, strand).run(begin, end)
+        kernel.KernelEmitter(self.loop, self.plan, registry, captures, strand).run(begin, end)
 
     def _write_combine(self, into: Reg, terms: Reg) -> None:
         for k, (combiner, scalar) in enumerate(self.partials):
@@ -178,7 +180,7 @@ class _Launch:
                     alone |= held[array].data.eq(held[twin].data)
         return alone
 
-    def _describe(self, sum: sums.Sum, shared: Shared) -> None:
+    def _describe(self, sum: sums.Sum, shared: SharedArray) -> None:
         view, element = self.host.views[shared.array], shared.array.array.element
         prefix = [self._early(index) for index in shared.prefix]
         exists = TRUE

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from operator import add
 
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold, stashed
-from unspool.backends.cpu.codegen.views import View
+from unspool.backends.cpu.codegen.views import ArrayDescriptor
 from unspool.backends.cpu.records import CACHE_LINE
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.code import current
@@ -84,11 +84,11 @@ def _as_spread(index: Lanes) -> Spread:
 
 
 @dataclass(frozen=True)
-class Place:
+class LaneAddresses:
     """One element for each running lane."""
 
     group: Group
-    view: View
+    view: ArrayDescriptor
     given: Sequence[Lanes]
 
     @cached_property
@@ -300,7 +300,7 @@ class Place:
         _masked_store(start, value, group)
 
 
-def scatter(writes: Sequence[tuple[Place, Reg]], adds: bool) -> None:
+def scatter(writes: Sequence[tuple[LaneAddresses, Reg]], adds: bool) -> None:
     """Make several writes of one group in one pass over its lanes."""
     group, guard = writes[0][0].group, TRUE
     for place, _ in writes:
@@ -313,7 +313,7 @@ def scatter(writes: Sequence[tuple[Place, Reg]], adds: bool) -> None:
                 term = load(place.element, offset(value, place.element, which))
                 update(address(which), term, adds)
 
-    def likely(place: Place) -> Callable[[Reg], Reg]:
+    def likely(place: LaneAddresses) -> Callable[[Reg], Reg]:
         address, offsets = place.scattered()
         slot = stashed(offsets)
         return lambda which: offset(address, place.element, _offset(slot, which))

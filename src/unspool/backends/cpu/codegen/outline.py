@@ -6,11 +6,11 @@ from collections import Counter
 
 from unspool import maths
 from unspool.backends.cpu.codegen import views
-from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.strand import OPERAND_BYTES, Outlined, Registry, Services
 from unspool.backends.cpu.codegen.vector import Direct, Vector
 from unspool.backends.cpu.schedule.costs import Vectors
-from unspool.backends.cpu.schedule.facts import Program
+from unspool.backends.cpu.schedule.facts import FunctionFacts
 from unspool.backends.cpu.schedule.shapes import Linear, Shapes
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm.code import Module
@@ -24,14 +24,14 @@ _MOST_EXPANDED_COST = 3000
 _FEWEST_USES, _LEAST_COST = 8, 12
 
 
-def expanded(function: Function, target: Target) -> Program:
+def expanded(function: Function, target: Target) -> FunctionFacts:
     """Expand the elementary functions, but for those that are better called."""
     applied = (op.primitive for op in walk(function.body.ops) if isinstance(op, Apply))
     uses = Counter(p for p in applied if p in maths.EXPANSIONS and p.cost >= _LEAST_COST)
     keep: list[Primitive] = [maths.scale] * target.has_mask_registers
     if sum(primitive.cost * count for primitive, count in uses.items()) > _MOST_EXPANDED_COST:
         keep += [primitive for primitive, count in uses.items() if count >= _FEWEST_USES]
-    return Program(maths.expand(function, keep), target)
+    return FunctionFacts(maths.expand(function, keep), target)
 
 
 def define(wanted: Outlined, target: Target, module: Module) -> None:
@@ -46,7 +46,7 @@ def define(wanted: Outlined, target: Target, module: Module) -> None:
     program = expanded(build.function("outlined", types, apply_to_all), target)
     (loop,) = (op for op in program.ops if isinstance(op, nodes.Parallel))
     with wanted.symbol.define(module) as (strand, operands):
-        serial = Serial(Services(strand, Registry()))
+        serial = ScalarEmitter(Services(strand, Registry()))
         for k, param in enumerate(program.function.body.params):
             data = operands + k * OPERAND_BYTES
             serial.views[param] = views.dense(param.array.element, data, [i64(wanted.lanes)])

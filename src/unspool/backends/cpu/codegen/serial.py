@@ -8,7 +8,7 @@ from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.arithmetic import apply_to_registers, is_outlined
 from unspool.backends.cpu.codegen.memory import update
 from unspool.backends.cpu.codegen.strand import Services
-from unspool.backends.cpu.codegen.views import View
+from unspool.backends.cpu.codegen.views import ArrayDescriptor
 from unspool.backends.llvm.instructions import load
 from unspool.backends.llvm.lowering import Lowering
 from unspool.backends.llvm.values import Reg
@@ -16,11 +16,11 @@ from unspool.ir import nodes
 from unspool.ir.core import Apply, Op, Value
 
 
-class Serial(Lowering):
+class ScalarEmitter(Lowering):
     def __init__(self, services: Services) -> None:
         super().__init__()
         self.services = services
-        self.views: dict[Value, View] = {}
+        self.views: dict[Value, ArrayDescriptor] = {}
 
     def read(self, values: Iterable[Value]) -> list[Reg]:
         return [

@@ -55,8 +55,8 @@ class Services:
         self._words: dict[int, Reg] = {}
 
     @property
-    def call(self) -> abi.Call:
-        return abi.Call(self.strand.call)
+    def call(self) -> abi.Invocation:
+        return abi.Invocation(self.strand.call)
 
     def _details(self, details: Sequence[Reg]) -> Reg:
         if len(details) not in self._words:

@@ -11,11 +11,11 @@ from typing import Protocol
 
 from unspool.backends.cpu.codegen import arithmetic
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
-from unspool.backends.cpu.codegen.memory import Place
-from unspool.backends.cpu.codegen.serial import Serial
+from unspool.backends.cpu.codegen.memory import LaneAddresses
+from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.schedule import independence
 from unspool.backends.cpu.schedule.costs import Vectors
-from unspool.backends.cpu.schedule.facts import Program
+from unspool.backends.cpu.schedule.facts import FunctionFacts
 from unspool.backends.cpu.schedule.shapes import UNIFORM, Shape
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.blocked_sums import BlockedSums
@@ -33,17 +33,17 @@ _MOST_COST_UNSKIPPED = 12  # So short an arm costs less than asking whether any 
 class Accessor(Protocol):
     """How a group reaches memory. A kernel has its own, for the arrays that iterations share."""
 
-    def load(self, op: nodes.Load, place: Place) -> Reg: ...
-    def write(self, op: nodes.Write, place: Place, value: Reg) -> None: ...
+    def load(self, op: nodes.Load, place: LaneAddresses) -> Reg: ...
+    def write(self, op: nodes.Write, place: LaneAddresses, value: Reg) -> None: ...
     def batch(self) -> AbstractContextManager[None]:
         """Writes made inside may be put off until its end."""
 
 
 class Direct:
-    def load(self, op: nodes.Load, place: Place) -> Reg:
+    def load(self, op: nodes.Load, place: LaneAddresses) -> Reg:
         return place.load()
 
-    def write(self, op: nodes.Write, place: Place, value: Reg) -> None:
+    def write(self, op: nodes.Write, place: LaneAddresses, value: Reg) -> None:
         place.write(value, isinstance(op, nodes.AddTo))
 
     @contextmanager
@@ -53,7 +53,7 @@ class Direct:
 
 class Vector:
     def __init__(
-        self, serial: Serial, vectors: Vectors, program: Program, memory: Accessor
+        self, serial: ScalarEmitter, vectors: Vectors, program: FunctionFacts, memory: Accessor
     ) -> None:
         self.serial = serial
         self.services = serial.services
@@ -204,8 +204,10 @@ class Vector:
         else:
             self.values[value] = held
 
-    def place(self, op: nodes.Access) -> Place:
-        place = Place(self.group, self.serial.views[op.array], [self[i] for i in op.indices])
+    def place(self, op: nodes.Access) -> LaneAddresses:
+        place = LaneAddresses(
+            self.group, self.serial.views[op.array], [self[i] for i in op.indices]
+        )
         if place.step == 1 and self.program.is_history(op.array):
             place.prefetch()
         elif op in self.vectors.walks:
@@ -287,10 +289,10 @@ class Vector:
     def loop(self, op: nodes.Loop) -> None:
         if op.descending:
             self.services.note_depth()
-        _Trips(self, op).run()
+        _MaskedLoop(self, op).run()
 
 
-class _Trips:
+class _MaskedLoop:
     """An inner loop. The group makes as many trips as its busiest lane, and others sit some out."""
 
     def __init__(self, vector: Vector, op: nodes.Loop) -> None:

@@ -14,7 +14,7 @@ _TOO_MANY = 2**56
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class ArrayDescriptor:
     element: Scalar
     data: Reg
     lengths: tuple[Reg, ...]
@@ -34,11 +34,11 @@ class View:
             address = offset(address, self.element, term)
         return address
 
-    def reshaped(self, lengths: Sequence[Reg]) -> View:
+    def reshaped(self, lengths: Sequence[Reg]) -> ArrayDescriptor:
         lengths = (*lengths, *self.lengths[len(self.lengths) - self.interleaved :])
         return replace(self, lengths=lengths, strides=c_order(lengths))
 
-    def part(self, axes: int, data: Reg) -> View:
+    def part(self, axes: int, data: Reg) -> ArrayDescriptor:
         """What is left after the first `axes`, at other memory."""
         return replace(self, data=data, lengths=self.lengths[axes:], strides=self.strides[axes:])
 
@@ -57,15 +57,15 @@ def types_of(values: Sequence[Value]) -> Iterator[Scalar]:
             yield type
 
 
-def unpacked(type: Array, regs: Iterator[Reg]) -> View:
+def unpacked(type: Array, regs: Iterator[Reg]) -> ArrayDescriptor:
     owner, data = next(regs), next(regs)
     lengths = tuple(next(regs) if known is None else i64(known) for known in type.shape)
     strides = tuple(next(regs) for _ in lengths) if type.strided else c_order(lengths)
-    return View(type.element, data, lengths, strides, owner)
+    return ArrayDescriptor(type.element, data, lengths, strides, owner)
 
 
-def dense(element: Scalar, data: Reg, lengths: Sequence[Reg]) -> View:
-    return View(element, data, tuple(lengths), c_order(lengths))
+def dense(element: Scalar, data: Reg, lengths: Sequence[Reg]) -> ArrayDescriptor:
+    return ArrayDescriptor(element, data, tuple(lengths), c_order(lengths))
 
 
 def c_order(lengths: Sequence[Reg]) -> tuple[Reg, ...]:

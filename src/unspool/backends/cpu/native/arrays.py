@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import buffers, tapes, threads
 from unspool.backends.cpu.native.buffers import header
 from unspool.backends.cpu.native.strands import Strand, abandon, poll
@@ -41,7 +41,9 @@ def _clear(strand: Strand, data: Reg, size: Reg) -> None:
     """Each thread clears the stretch that it is likely to work on, and so has it in its cache."""
     job = _Clearing.on_stack()
     job.data, job.lines = data, size // CACHE_LINE
-    job.parts = maximum(minimum(size // _BYTES_CLEARED_PER_PART, Call(strand.call).threads), 1)
+    job.parts = maximum(
+        minimum(size // _BYTES_CLEARED_PER_PART, Invocation(strand.call).threads), 1
+    )
     threads.spread(_clear_part.address, job.address, job.parts, strand.address)
     clear(data + (size & -CACHE_LINE), size & CACHE_LINE - 1)
     strand.fuel -= size // _BYTES_PER_FUEL
@@ -53,7 +55,7 @@ def _clear(strand: Strand, data: Reg, size: Reg) -> None:
 def allocate(address: Reg, size: Reg, zeroed: Reg, history: Reg) -> Reg:
     """An array with one reference, or null once the call has failed."""
     strand = Strand(address)
-    call = Call(strand.call)
+    call = Invocation(strand.call)
     with flow.when(~below(size, buffers.LARGEST)):
         abandon(strand, Status.NO_MEMORY)
         flow.return_(NULL)
@@ -67,7 +69,7 @@ def allocate(address: Reg, size: Reg, zeroed: Reg, history: Reg) -> Reg:
     with flow.when(zeroed & buffer.zeroed.eq(0)):
         _clear(strand, data, size)
     buffer.zeroed, buffer.references, buffer.history = 0, 1, select(history, size, 0)
-    buffer.next, buffer.link = call.buffers, Call.buffers.of(call)
+    buffer.next, buffer.link = call.buffers, Invocation.buffers.of(call)
     with flow.when(call.buffers.ne(0)):
         header(call.buffers).link = buffers.Header.next.of(buffer)
     call.buffers = data
@@ -106,7 +108,7 @@ def release(strand: Reg, owner: Reg) -> None:
             buffers.recycle(owner)
 
 
-def release_all(call: Call) -> None:
+def release_all(call: Invocation) -> None:
     with flow.loop() as leave_if:
         data = call.buffers
         leave_if(data.eq(0))

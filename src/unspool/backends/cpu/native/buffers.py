@@ -37,7 +37,7 @@ class Header(Record):
     history = Field()
 
 
-class _Pool(Record):
+class _BufferPool(Record):
     lock = Field()
     idle = Field()
     users = Field()  # Loaded functions. With none, nothing is kept.
@@ -49,18 +49,18 @@ def header(data: Reg) -> Header:
     return Header(data - Header.size)
 
 
-def _pool() -> _Pool:
-    return _Pool(system.global_("buffers", _Pool.size))
+def _pool() -> _BufferPool:
+    return _BufferPool(system.global_("buffers", _BufferPool.size))
 
 
 def _bin(number: Operand) -> Reg:
-    return _Pool.bins.of(_pool()) + number * WORD
+    return _BufferPool.bins.of(_pool()) + number * WORD
 
 
 @routine(PTR, I64)
 def _take_idle(bin: Reg) -> Reg:
     pool = _pool()
-    with holding(_Pool.lock.of(pool)):
+    with holding(_BufferPool.lock.of(pool)):
         data = load(PTR, _bin(bin))
         with flow.when(data.ne(0)):
             store(_bin(bin), header(data).next)
@@ -71,7 +71,7 @@ def _take_idle(bin: Reg) -> Reg:
 @routine(None, I64, I64)
 def _evict(size: Reg, keep: Reg) -> None:
     """Free `size` idle bytes, the largest buffers first, but leave up to `keep`."""
-    idle = _Pool.idle.of(_pool())
+    idle = _BufferPool.idle.of(_pool())
     goal = maximum(system.atomic_load(idle) - size, keep)
     with flow.count(0, _TAPE_BIN + 1) as step, flow.loop() as leave_if:
         with flow.when(system.atomic_load(idle) <= goal):
@@ -106,7 +106,7 @@ def take(size: Reg, zeroed: Reg) -> Reg:
         with flow.when(data.ne(0)):
             flow.return_(data)
     _evict(capacity, _SLACK)
-    turn = system.atomic("add", _Pool.made.of(_pool()), 1)
+    turn = system.atomic("add", _BufferPool.made.of(_pool()), 1)
     padding = select(capacity >= _STAGGER_FROM, turn % _STAGGERS * _STAGGER, 0)
     total = capacity + padding + Header.size + CACHE_LINE
     (block,) = flow.if_(zeroed, lambda: [system.calloc(1, total)], lambda: [system.malloc(total)])
@@ -148,7 +148,7 @@ def resize_tape(data: Reg, used: Reg, capacity: Reg) -> Reg:
 @routine(None, PTR)
 def recycle(data: Reg) -> None:
     pool, buffer = _pool(), header(data)
-    with holding(_Pool.lock.of(pool)):
+    with holding(_BufferPool.lock.of(pool)):
         kept = (pool.idle + buffer.capacity <= _MOST_IDLE) & (pool.users > 0)
         with flow.when(kept):
             bin = _bin(buffer.bin + buffer.zeroed)
@@ -161,13 +161,13 @@ def recycle(data: Reg) -> None:
 
 @routine(None)
 def add_user() -> None:
-    system.atomic("add", _Pool.users.of(_pool()), 1)
+    system.atomic("add", _BufferPool.users.of(_pool()), 1)
 
 
 @routine(None)
 def drop_user() -> None:
     """Nobody knows which idle buffers were this function's, so all go."""
-    system.atomic("add", _Pool.users.of(_pool()), -1)
+    system.atomic("add", _BufferPool.users.of(_pool()), -1)
     free_idle()
 
 
@@ -176,5 +176,5 @@ def unlock_buffers() -> None:
     """After a fork: if another thread was changing the bins, they cannot be trusted."""
     pool = _pool()
     with flow.when(pool.lock.ne(0)):
-        clear(_bin(0), _Pool.bins.words * WORD)
+        clear(_bin(0), _BufferPool.bins.words * WORD)
         pool.idle = pool.lock = 0

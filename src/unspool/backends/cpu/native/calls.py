@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import (
     arrays,
     buffers,
@@ -29,7 +29,7 @@ HOST = Symbol("host", None, (PTR, PTR))  # Takes the call and the host's strand.
 @routine(None, PTR, PTR, I64, PTR)
 def run(address: Reg, host: Reg, checkpointed: Reg, details: Reg) -> None:
     """Run host code, and free all that it leaves, however it ends."""
-    call, strand = Call(address), Strand.on_stack()
+    call, strand = Invocation(address), Strand.on_stack()
     call.checkpointed, call.details, call.failed = checkpointed, details, strands.NO_PART
     call.memory = minimum(call.memory, buffers.LARGEST)
     call.threads = minimum(call.threads, threads.MOST_THREADS)

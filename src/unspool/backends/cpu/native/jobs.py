@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import buffers, strands, sums, system, tapes, threads
 from unspool.backends.cpu.native.strands import Strand
 from unspool.backends.cpu.native.sums import Share, Sum
@@ -195,7 +195,7 @@ def _run_parts(task: Symbol, job: Job, strand: Strand, in_parallel: Reg) -> None
 def launch(strand_address: Reg, address: Reg) -> None:
     """Run a job of at least one unit."""
     strand, job = Strand(strand_address), Job(address)
-    call = Call(strand.call)
+    call = Invocation(strand.call)
     work = convert(minimum(job.unit_work * convert(job.units, F64), 2.0**56), I64)
     unit_work = maximum(work // job.units, 1)
     job.block = minimum(job.block, 1 + i64(_WORK_PER_BLOCK) // unit_work)

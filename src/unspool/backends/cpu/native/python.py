@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from unspool.backends.cpu import abi
-from unspool.backends.cpu.abi import Call, Kind, Result, Signature, Slot
+from unspool.backends.cpu.abi import Invocation, Kind, ResultSlot, Signature, ValueSlot
 from unspool.backends.cpu.native import buffers, strands
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import WORD
@@ -43,7 +43,7 @@ _new_array = Symbol("PyArray_NewFromDescr", PTR, (PTR, PTR, I32, PTR, PTR, PTR, 
 _set_base = Symbol("PyArray_SetBaseObject", I32, (PTR, PTR))
 
 
-def _by_kind(slot: Slot, cases: Mapping[Kind, Callable[[], Reg | None]]) -> None:
+def _by_kind(slot: ValueSlot, cases: Mapping[Kind, Callable[[], Reg | None]]) -> None:
     for kind, case in cases.items():
         with flow.when(slot.kind.eq(kind)):
             flow.return_(case())
@@ -57,11 +57,11 @@ def _put_argument(address: Reg, word: Reg, item: Reg) -> None:
         Kind.FLOAT32: lambda: store(word, convert(_as_float(item), F32)),
         Kind.BOOL: lambda: store(word, _truth(item)),
     }
-    _by_kind(Slot(address), cases)
+    _by_kind(ValueSlot(address), cases)
     store(word, _as_bits(item))
 
 
-def _scalar(slot: Slot, word: Reg) -> None:
+def _scalar(slot: ValueSlot, word: Reg) -> None:
     spare = 64 - 8 * slot.extent
     cases = {
         Kind.FLOAT64: lambda: _new_float(load(F64, word)),
@@ -78,14 +78,14 @@ def _free_capsule(capsule: Reg) -> None:
     buffers.recycle(_capsule_pointer(capsule, NULL))
 
 
-def _array(signature: Signature, slot: Slot, result: Result) -> Reg:
+def _array(signature: Signature, slot: ValueSlot, result: ResultSlot) -> Reg:
     """An `ndarray` that gives the result's buffer back when it dies."""
     data = result.owner
     capsule = _new_capsule(data, NULL, _free_capsule.address)
     with flow.when(capsule.eq(0)):
         flow.return_(NULL)
     _incref(slot.dtype)
-    shape = convert(slot.extent, I32), result.address + Result.size
+    shape = convert(slot.extent, I32), result.address + ResultSlot.size
     array = _new_array(signature.ndarray, slot.dtype, *shape, NULL, data, _WRITEABLE, NULL)
     with flow.when(array.eq(0)):
         _decref(capsule)
@@ -116,7 +116,7 @@ def print_(address: Reg, site: Reg, details: Reg) -> Reg:
     """Tells whether the call must stop."""
     strand = strands.Strand(address)
     with strands.in_python(strand):
-        printer = Call(strand.call).printer
+        printer = Invocation(strand.call).printer
         _decref(_call_with(printer, _new_signed(site), _new_unsigned(convert(details, I64))))
     return strands.must_stop(strand)
 
@@ -126,18 +126,18 @@ def _take_result(address: Reg, frame: Reg, place: Reg, arguments: Reg, results: 
     signature = Signature(address)
     slots = signature.slots()[signature.arguments]
     slot = slots[place]
-    result = Result(frame + slot.offset)
+    result = ResultSlot(frame + slot.offset)
     _scalar(slot, result.address)
     known = flow.variable((convert(result.owner, I64) & 1).ne(0))
     with flow.count(0, place) as k:
-        same = Result(frame + slots[k].offset).owner.eq(result.owner)
+        same = ResultSlot(frame + slots[k].offset).owner.eq(result.owner)
         known.set(known.get() | (same & slots[k].kind.eq(Kind.ARRAY)))
     with flow.when(known.get()):
         flow.return_(_ask_python(signature.known_array, frame, arguments, results))
     return _array(signature, slot, result)
 
 
-def _fill(signature: Signature, call: Call, arguments: Reg, memory: Reg) -> None:
+def _fill(signature: Signature, call: Invocation, arguments: Reg, memory: Reg) -> None:
     overflow = stack(WORD)
     budget = _as_integer(memory, overflow)
     call.memory = select(load(I32, overflow).ne(0), buffers.LARGEST, budget)
@@ -159,7 +159,7 @@ def call_from_python(owner: Reg, given: Reg) -> Reg:
     arguments, memory = _tuple_item(given, 0), _tuple_item(given, 1)
     with flow.when(memory.eq(0)):
         flow.return_(NULL)
-    call = Call(effect(PTR, 1, f"alloca i8, {signature.frame_bytes}, align 64"))
+    call = Invocation(effect(PTR, 1, f"alloca i8, {signature.frame_bytes}, align 64"))
     clear(call.address, signature.frame_bytes)
     _fill(signature, call, arguments, memory)
     state = _drop_gil()

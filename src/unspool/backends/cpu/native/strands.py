@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import system
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import WORD, Field, Record
@@ -55,14 +55,14 @@ def set_main_thread(ident: Reg) -> None:
 def fail(address: Reg, status: Reg, details: Reg, size: Reg) -> None:
     """End the call. Of several failures, that of the lowest part is reported."""
     strand = Strand(address)
-    call = Call(strand.call)
+    call = Invocation(strand.call)
     part = flow.variable(strand.part)
     with flow.when(status < Status.FAILED):
         part.set(-status)  # These stop every part at once.
-    with system.holding(Call.lock.of(call)), flow.when(part.get() < call.failed):
+    with system.holding(Invocation.lock.of(call)), flow.when(part.get() < call.failed):
         call.status = status
         system.memmove(call.details, details, size)
-        system.atomic_store(Call.failed.of(call), part.get())
+        system.atomic_store(Invocation.failed.of(call), part.get())
 
 
 def abandon(strand: Strand, status: Status) -> None:
@@ -70,14 +70,14 @@ def abandon(strand: Strand, status: Status) -> None:
 
 
 def must_stop(strand: Strand) -> Reg:
-    return system.atomic_load(Call.failed.of(Call(strand.call))) <= strand.part
+    return system.atomic_load(Invocation.failed.of(Invocation(strand.call))) <= strand.part
 
 
 @routine(BOOL, PTR, rare=True)
 def poll(address: Reg) -> Reg:
     """Refuel, let Python handle its signals now and then, and tell whether to stop."""
     strand = Strand(address)
-    call = Call(strand.call)
+    call = Invocation(strand.call)
     strand.fuel = FUEL
     with flow.when(_thread_ident().eq(load(I64, _main_thread()))):
         now = system.microseconds()
@@ -97,7 +97,7 @@ def in_python(strand: Strand) -> Iterator[None]:
     state = _take_gil()
     yield
     with flow.when(python_error().ne(0)):
-        exception = Call.exception.of(Call(strand.call))
+        exception = Invocation.exception.of(Invocation(strand.call))
         _fetch_exception(exception, exception + WORD, exception + 2 * WORD)
         abandon(strand, Status.INTERRUPTED)
     _drop_gil(state)

@@ -8,7 +8,7 @@ Draining leaves zeros behind, so the copies go back to the pool ready for the ne
 
 from __future__ import annotations
 
-from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import buffers
 from unspool.backends.cpu.native.strands import Strand, abandon
 from unspool.backends.cpu.native.system import routine
@@ -114,7 +114,7 @@ def merge(sum: Sum, share: Share, begin: Reg, end: Reg) -> None:
         DRAIN.call_at(sum.drain, sum.data + skipped, share.near + skipped, end - begin)
 
 
-def close_share(sum: Sum, share: Share, call: Call) -> None:
+def close_share(sum: Sum, share: Share, call: Invocation) -> None:
     drained = convert(call.status.eq(Status.DONE), I64)
     for data in (share.near, share.wide, share.totals):
         _give_back(data, sum.data, drained)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unspool.backends.cpu.abi import Call, Status
+from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import buffers
 from unspool.backends.cpu.native.strands import Strand, abandon
 from unspool.backends.cpu.native.system import routine
@@ -23,7 +23,7 @@ def _capacity(tape: Reg) -> Reg:
 
 
 def _limit(strand: Strand) -> Reg:
-    return select(Call(strand.call).checkpointed.ne(0), buffers.LARGEST, strand.allowance)
+    return select(Invocation(strand.call).checkpointed.ne(0), buffers.LARGEST, strand.allowance)
 
 
 def _mark_end(strand: Strand) -> None:
@@ -55,7 +55,7 @@ def grow(address: Reg, top: Reg, size: Reg) -> Reg:
 def charge(address: Reg, size: Reg) -> Reg:
     """Count an array against the host's budget, and tell whether the call can go on."""
     strand = Strand(address)
-    call = Call(strand.call)
+    call = Invocation(strand.call)
     with flow.when(used(strand) + size > _limit(strand)):
         abandon(strand, Status.HISTORY_OVERFLOW)
         flow.return_(FALSE)
@@ -66,11 +66,11 @@ def charge(address: Reg, size: Reg) -> Reg:
 
 
 def refund(strand: Strand, size: Reg) -> None:
-    Call(strand.call).history -= size
+    Invocation(strand.call).history -= size
     strand.allowance += size
 
 
-def note_peak(call: Call, on_tapes: Reg) -> None:
+def note_peak(call: Invocation, on_tapes: Reg) -> None:
     call.peak_history = maximum(call.peak_history, call.history + on_tapes)
 
 

@@ -43,13 +43,13 @@ class _Worker(Record):
     bell = Field(PTR, words=11)  # The padding keeps workers off each other's cache lines.
 
 
-class _Pool(Record):
+class _ThreadPool(Record):
     busy = Field()
     started = Field()
 
 
-def _pool() -> _Pool:
-    return _Pool(system.global_("pool", _Pool.size))
+def _pool() -> _ThreadPool:
+    return _ThreadPool(system.global_("pool", _ThreadPool.size))
 
 
 def _workers() -> _Worker:
@@ -141,7 +141,9 @@ def run_here(task: Reg, job: Reg, first: Reg, parts: Reg, strand: Reg) -> None:
 def spread(task: Reg, job: Reg, parts: Reg, strand: Reg) -> None:
     """Run each part of a job once, and return when all are done."""
     pool, workers = _pool(), _workers()
-    (shared,) = flow.if_(parts > 1, lambda: [swapped(_Pool.busy.of(pool), 0, 1)], lambda: [FALSE])
+    (shared,) = flow.if_(
+        parts > 1, lambda: [swapped(_ThreadPool.busy.of(pool), 0, 1)], lambda: [FALSE]
+    )
     with flow.when(~shared):
         run_here(task, job, 0, parts, strand)
         flow.return_()
@@ -160,13 +162,13 @@ def spread(task: Reg, job: Reg, parts: Reg, strand: Reg) -> None:
     run_here(task, job, manned, parts, strand)
     with flow.count(1, manned) as part:
         _join(workers[part], strand)
-    atomic_store(_Pool.busy.of(pool), 0)
+    atomic_store(_ThreadPool.busy.of(pool), 0)
 
 
 @routine(None)
 def forget_threads() -> None:
     """The child of a fork has none of the workers."""
-    clear(_pool().address, _Pool.size)
+    clear(_pool().address, _ThreadPool.size)
     clear(_workers().address, _Worker.size * MOST_THREADS)
 
 

@@ -72,7 +72,7 @@ class Vectors:
 @dataclass
 class Work:
     cycles: float = 0.0
-    loops: list[Trips] = field(default_factory=list)
+    loops: list[TripEstimate] = field(default_factory=list)
 
     def typical(self) -> float:
         return self.cycles + sum(
@@ -81,7 +81,7 @@ class Work:
 
 
 @dataclass
-class Trips:
+class TripEstimate:
     limit: Value | None  # If the host can know the trips.
     guess: float
     lanes: int
@@ -151,13 +151,13 @@ class Estimator:
             guess *= _IDLE_LANES if op.stop is not FALSE else _IDLE_LANES_IF_RAGGED
         surprising = not regular and guess >= lanes
         work.cycles += share * (_LOOP + _MISPREDICTION * surprising)
-        work.loops.append(Trips(op.limit if regular else None, guess, lanes, body))
+        work.loops.append(TripEstimate(op.limit if regular else None, guess, lanes, body))
 
     def _add_packed(self, work: Work, op: nodes.Loop, packs: Vectors | None, share: float) -> None:
         body = Work(share * (_FINDING_OWNERS + _ACROSS_LANES * len(op.carries)))
         self._add(body, op.body.ops, packs, share)
         work.cycles += share * (2 * _ACROSS_LANES + _LOOP + _MISPREDICTION)
-        work.loops.append(Trips(None, usual_trips(op, self.nest) + 0.5, 1, body))
+        work.loops.append(TripEstimate(None, usual_trips(op, self.nest) + 0.5, 1, body))
 
 
 def usual_trips(op: nodes.Loop, nest: Nest) -> int:

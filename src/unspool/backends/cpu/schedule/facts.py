@@ -17,7 +17,7 @@ from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import F32
 
 
-class Program:
+class FunctionFacts:
     def __init__(self, function: Function, target: Target) -> None:
         self.function = function
         self.target = target
@@ -55,7 +55,7 @@ class Program:
 class Nest:
     """A loop and everything inside it."""
 
-    def __init__(self, loop: nodes.Repeat, program: Program) -> None:
+    def __init__(self, loop: nodes.Repeat, program: FunctionFacts) -> None:
         self.loop = loop
         self.program = program
         self.ops = list(walk(loop.body.ops))

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import reduce
 
 from unspool.analysis.lengths import Axis, Lengths
-from unspool.backends.cpu.schedule.facts import Nest, Program
+from unspool.backends.cpu.schedule.facts import FunctionFacts, Nest
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import TRUE, Function, Op, Value, at, collect, emit
 from unspool.ir.traverse import Rewriter, edited
@@ -24,7 +24,7 @@ _SHORT_ROW = 64
 _SHORT_ROW_TO_DIVIDE = 8  # Shorter still, if lanes must work out their own row and column.
 
 
-def flatten_short_rows(program: Program) -> Function:
+def flatten_short_rows(program: FunctionFacts) -> Function:
     function, lengths = program.function, Lengths(program.function)
 
     def change(op: Op) -> list[Op] | None:
@@ -33,8 +33,8 @@ def flatten_short_rows(program: Program) -> Function:
         nest = Nest(op, program)
         if len(op.extents) < 2 or len(nest.ops) > _MOST_OPS or nest.holds(nodes.Loop):
             return [op]
-        whole = _Flattener(op, nest, len(op.extents))
-        flattener = _Flattener(op, nest, 2) if whole.divides() else whole
+        whole = _AxisMerger(op, nest, len(op.extents))
+        flattener = _AxisMerger(op, nest, 2) if whole.divides() else whole
         if not flattener.gains():
             return [op]
         with collect() as emitted, at(op.location):
@@ -52,7 +52,7 @@ def _is_length(extent: Value, axis: Axis, lengths: Lengths) -> bool:
     return len(origins) == 1 and origins == lengths.origins(extent)
 
 
-class _Flattener(Rewriter):
+class _AxisMerger(Rewriter):
     def __init__(self, loop: nodes.Parallel, nest: Nest, axes: int) -> None:
         super().__init__()
         self.loop, self.nest, self.axes = loop, nest, axes

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from unspool.analysis.dependence import separates
-from unspool.backends.cpu.schedule.facts import Nest, Program
+from unspool.backends.cpu.schedule.facts import FunctionFacts, Nest
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Op, Primitive
 from unspool.ir.traverse import walk
@@ -22,7 +22,7 @@ _LINKS = {
 }
 
 
-def combiner(loop: nodes.Loop, carry: nodes.Carry, program: Program) -> Primitive | None:
+def combiner(loop: nodes.Loop, carry: nodes.Carry, program: FunctionFacts) -> Primitive | None:
     """The reduction that a carried value is, if each trip only adds terms to it."""
     running, found, uses = {carry.param}, set(), 0
 
@@ -52,7 +52,7 @@ def combiner(loop: nodes.Loop, carry: nodes.Carry, program: Program) -> Primitiv
     return found.pop() if len(found) == 1 and carry.next in running and accounted else None
 
 
-def _is_independent(loop: nodes.Loop, program: Program) -> bool:
+def _is_independent(loop: nodes.Loop, program: FunctionFacts) -> bool:
     short = isinstance(loop.limit, Const) and loop.limit.value < _FEWEST_TRIPS
     if loop.stop is not FALSE or short:
         return False
@@ -80,7 +80,9 @@ def _slots(block: Sequence[Op]) -> list[nodes.Push | nodes.Pop]:
 
 
 def independent_loops(
-    block: Sequence[Op], program: Program, wanted: Callable[[nodes.Loop], bool] = lambda _: True
+    block: Sequence[Op],
+    program: FunctionFacts,
+    wanted: Callable[[nodes.Loop], bool] = lambda _: True,
 ) -> list[nodes.Loop]:
     """The innermost `wanted` loops whose trips are independent but for sums, outside any kernel.
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from unspool.backends.cpu.schedule import costs, independence, packing
 from unspool.backends.cpu.schedule.costs import Estimator, Vectors, Work
-from unspool.backends.cpu.schedule.facts import Nest, Program, has_effects
+from unspool.backends.cpu.schedule.facts import FunctionFacts, Nest, has_effects
 from unspool.backends.cpu.schedule.shapes import UNIFORM, Linear, Shapes, tile_numbers
-from unspool.backends.cpu.schedule.sharing import Shared, shared_arrays
+from unspool.backends.cpu.schedule.sharing import SharedArray, shared_arrays
 from unspool.ir import nodes
 from unspool.ir.core import FALSE, Const, Value
 from unspool.ir.traverse import walk
@@ -25,12 +25,12 @@ _WORTH_A_CHANGE = 0.9  # Against the default, a choice must win by more than the
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Schedule:
     nest: Nest
     order: Sequence[int]  # Of the axes, from the slowest to the fastest.
     vectors: Vectors | None  # For the fastest axis, or for inner loops.
     work: Work  # Of one unit.
-    shared: Sequence[Shared] = ()
+    shared: Sequence[SharedArray] = ()
 
     @property
     def lanes(self) -> int:
@@ -44,7 +44,7 @@ class Plan:
         return [op.operands[0] for op in packed.walks if op in packed.ops] if packed else []
 
 
-def plan_kernel(loop: nodes.Parallel, program: Program) -> list[Plan]:
+def plan_kernel(loop: nodes.Parallel, program: FunctionFacts) -> list[Schedule]:
     """The usual plan, and perhaps one for few iterations, or for rows too long to pack."""
     nest = Nest(loop, program)
     options = list(_options(loop, nest))
@@ -60,7 +60,7 @@ def plan_kernel(loop: nodes.Parallel, program: Program) -> list[Plan]:
     return [_completed(plan, loop) for plan in chosen]
 
 
-def _cheapest(options: Sequence[Plan], loop: nodes.Parallel) -> Plan:
+def _cheapest(options: Sequence[Schedule], loop: nodes.Parallel) -> Schedule:
     best, best_cycles = options[0], float("inf")
     for option in options:
         extent = loop.extents[option.order[-1]]
@@ -72,7 +72,7 @@ def _cheapest(options: Sequence[Plan], loop: nodes.Parallel) -> Plan:
     return best
 
 
-def _has_long_inner_vectors(plan: Plan) -> bool:
+def _has_long_inner_vectors(plan: Schedule) -> bool:
     loops = plan.vectors.loops if plan.vectors else ()
     inner = [loop for loop in loops if isinstance(loop, nodes.Loop)]
     return any(costs.usual_trips(op, plan.nest) >= costs.REGULAR_TRIPS for op in inner)
@@ -85,18 +85,18 @@ def _has_long_tape(nest: Nest) -> bool:
     return any(isinstance(op, nodes.Push) for op in walk(long))
 
 
-def _completed(plan: Plan, loop: nodes.Parallel) -> Plan:
+def _completed(plan: Schedule, loop: nodes.Parallel) -> Schedule:
     nest = plan.nest
     vectors = plan.vectors and _tuned(plan.vectors, nest, loop.extents[plan.order[-1]])
     shared = shared_arrays(nest, loop.body.params[plan.order[0]])
-    return Plan(nest, plan.order, vectors, Estimator(nest, vectors).unit(), shared)
+    return Schedule(nest, plan.order, vectors, Estimator(nest, vectors).unit(), shared)
 
 
-def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Plan]:
+def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Schedule]:
     axes = range(len(loop.extents))
 
-    def option(order: Sequence[int], vectors: Vectors | None) -> Plan:
-        return Plan(nest, order, vectors, Estimator(nest, vectors).unit())
+    def option(order: Sequence[int], vectors: Vectors | None) -> Schedule:
+        return Schedule(nest, order, vectors, Estimator(nest, vectors).unit())
 
     if not nest.holds(nodes.Print):
         for axis in reversed(axes):
@@ -137,7 +137,7 @@ def _must_replay_exactly(nest: Nest) -> bool:
     return any(map(nest.program.is_history, nest.accesses)) and has_effects(branches)
 
 
-def plan_host_loops(program: Program) -> dict[nodes.Loop, Vectors]:
+def plan_host_loops(program: FunctionFacts) -> dict[nodes.Loop, Vectors]:
     """The serial loops of the host that gain from lanes. Taped code must replay to the bit."""
     plans = {}
     taped = any(isinstance(op, nodes.Push) for op in program.ops) or program.history
@@ -152,7 +152,9 @@ def plan_host_loops(program: Program) -> dict[nodes.Loop, Vectors]:
     return plans
 
 
-def _vectors(loops: Sequence[nodes.Repeat], indices: Sequence[Value], program: Program) -> Vectors:
+def _vectors(
+    loops: Sequence[nodes.Repeat], indices: Sequence[Value], program: FunctionFacts
+) -> Vectors:
     register_bits = program.target.register_bits
     tiles = tile_numbers(loops, indices, register_bits // 32)
     shapes = Shapes(loops, dict.fromkeys(indices, Linear(1)) | dict.fromkeys(tiles, UNIFORM))
@@ -208,8 +210,8 @@ def _repays_peeling(vectors: Vectors, nest: Nest, size: int) -> bool:
     return 2 * size * vectors.registers <= _MOST_INSTRUCTIONS
 
 
-class Plans:
-    def __init__(self, program: Program) -> None:
+class Schedules:
+    def __init__(self, program: FunctionFacts) -> None:
         loops = (op for op in program.ops if isinstance(op, nodes.Parallel))
         self.kernels = {loop: plan_kernel(loop, program) for loop in loops}
         self.host_loops = plan_host_loops(program)

@@ -27,7 +27,7 @@ class Band:
 
 
 @dataclass(frozen=True, eq=False)
-class Shared:
+class SharedArray:
     array: Value
     additions: Sequence[nodes.Access]
     others: Sequence[nodes.Access]  # Loads and stores, each of an iteration's own element.
@@ -36,7 +36,7 @@ class Shared:
     can_wait: bool  # Nothing in the kernel looks at the array, so terms may arrive late.
 
 
-def shared_arrays(nest: Nest, outer: Value) -> list[Shared]:
+def shared_arrays(nest: Nest, outer: Value) -> list[SharedArray]:
     """`outer` is the index that changes most slowly."""
     found = []
     for array, accesses in nest.accesses.items():
@@ -48,7 +48,7 @@ def shared_arrays(nest: Nest, outer: Value) -> list[Shared]:
             prefix = _prefix(nest, additions, others) if plain else ()
             band = _band(nest, additions, outer) if plain else None
             can_wait = not others and not nest.twins(array)
-            found.append(Shared(array, additions, others, prefix, band, can_wait))
+            found.append(SharedArray(array, additions, others, prefix, band, can_wait))
     return found
 
 

@@ -34,10 +34,10 @@ def borrow(array: Any) -> DeviceArray:
 
 def export(function: Function) -> dict[str, str | bytes]:
     from unspool.backends.gpu.cuda import ptx
-    from unspool.backends.gpu.lower.program import lower
+    from unspool.backends.gpu.lower.program import lower, manifest_text
 
     program = lower(function, ptx.FEATURES)
     return {
         "kernels.ptx": ptx.assembly(ptx.module_text(program.kernels)),
-        "manifest.json": program.manifest_text(program, target="ptx", file="kernels.ptx"),
+        "manifest.json": manifest_text(program, target="ptx", file="kernels.ptx"),
     }

@@ -21,7 +21,7 @@ _TEXT_BYTES = 4096
 
 
 @dataclass(eq=False)
-class _Module:
+class _CudaModule:
     device: CudaDevice
     handle: int
 
@@ -29,10 +29,10 @@ class _Module:
         self.device.once_idle("cuModuleUnload", self.handle)
 
 
-class _Entry:
+class _CudaKernel:
     """A kernel, with a slot for each of its parameters. The driver copies them at a launch."""
 
-    def __init__(self, module: _Module, function: int, signature: Signature) -> None:
+    def __init__(self, module: _CudaModule, function: int, signature: Signature) -> None:
         self.module, self.function = module, function
         self.group_size = signature["group_size"]
         self.pack_addresses = struct.Struct(f"<{len(signature['buffers'])}Q").pack
@@ -133,7 +133,7 @@ class CudaDevice:
             if function is not None:
                 self._driver.call(function, *arguments)
 
-    def load(self, code: bytes, signatures: Mapping[str, Signature]) -> Mapping[str, _Entry]:
+    def load(self, code: bytes, signatures: Mapping[str, Signature]) -> Mapping[str, _CudaKernel]:
         if not signatures:
             return {}
         log = ctypes.create_string_buffer(_TEXT_BYTES)
@@ -147,9 +147,9 @@ class CudaDevice:
             handle = self._driver.get("cuModuleLoadDataEx", bytes(code), len(options), keys, values)
         except DeviceError as error:
             raise DeviceError(f"{error}\n{log.value.decode(errors='replace')}".strip()) from None
-        module = _Module(self, handle)
+        module = _CudaModule(self, handle)
         return {
-            name: _Entry(
+            name: _CudaKernel(
                 module, self._driver.get("cuModuleGetFunction", handle, name.encode()), form
             )
             for name, form in signatures.items()
@@ -183,7 +183,9 @@ class CudaDevice:
     def copy(self, target: int, source: int, size: int) -> None:
         self._driver.call("cuMemcpyDtoDAsync_v2", target, source, size, self._stream)
 
-    def launch(self, entry: _Entry, groups: int, buffers: Sequence[int], scalars: bytes) -> None:
+    def launch(
+        self, entry: _CudaKernel, groups: int, buffers: Sequence[int], scalars: bytes
+    ) -> None:
         entry.slots.raw = entry.pack_addresses(*buffers) + scalars
         grid, block, shared_bytes = (groups, 1, 1), (entry.group_size, 1, 1), 0
         shape = (*grid, *block, shared_bytes)

@@ -8,15 +8,15 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from unspool.backends.gpu.device import Device
+from unspool.backends.gpu.device import Gpu
 from unspool.backends.gpu.driver.pool import Allocation
 
 
-class Owner(Protocol):
+class ArrayOwner(Protocol):
     """The back end that an array belongs to."""
 
     @property
-    def device(self) -> Device: ...
+    def device(self) -> Gpu: ...
 
     def duplicate(self, array: DeviceArray) -> DeviceArray: ...
 
@@ -38,7 +38,7 @@ class DeviceArray:
 
     def __init__(
         self,
-        backend: Owner,
+        backend: ArrayOwner,
         allocation: Allocation,
         dtype: np.dtype[Any],
         shape: tuple[int, ...],

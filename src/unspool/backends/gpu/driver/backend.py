@@ -1,4 +1,4 @@
-"""The back end for any `Device`."""
+"""The back end for any `Gpu`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from unspool.backends.gpu.device import Device
+from unspool.backends.gpu.device import Gpu
 from unspool.backends.gpu.driver.arrays import DeviceArray
 from unspool.backends.gpu.driver.executable import GpuExecutable
-from unspool.backends.gpu.driver.pool import Pool, allocate
-from unspool.backends.gpu.lower.program import MANIFEST_VERSION, lower
+from unspool.backends.gpu.driver.pool import DevicePool, allocate
+from unspool.backends.gpu.lower.program import MANIFEST_VERSION, explain, lower
 from unspool.backends.protocol import Artifact
 from unspool.ir import build
 from unspool.ir.core import Function, Note, Value
@@ -26,7 +26,7 @@ class GpuBackend:
     default_memory = 2**28
     ordinal = 0
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Gpu) -> None:
         self.device = device
         self.name, self.description = device.name, device.description
         self._gatherers: dict[Array, GpuExecutable] = {}
@@ -44,13 +44,13 @@ class GpuBackend:
         return GpuExecutable(self, artifact, raisable)
 
     def explain(self, function: Function) -> Sequence[Note]:
-        return program.explain(function, self.device.features)
+        return explain(function, self.device.features)
 
     def to_device(self, array: np.ndarray) -> DeviceArray:
         with self.device.session():
             return self.upload(array)
 
-    def upload(self, array: np.ndarray, pool: Pool | None = None) -> DeviceArray:
+    def upload(self, array: np.ndarray, pool: DevicePool | None = None) -> DeviceArray:
         """A dense copy of `array`, made inside a session."""
         dtype = array.dtype.newbyteorder("=")
         allocation = allocate(self.device, array.nbytes, pool)

@@ -11,21 +11,21 @@ import numpy as np
 
 from unspool.backends import sites
 from unspool.backends.gpu import words
-from unspool.backends.gpu.driver.arrays import DeviceArray, Owner
-from unspool.backends.gpu.driver.host import Host
+from unspool.backends.gpu.driver.arrays import ArrayOwner, DeviceArray
+from unspool.backends.gpu.driver.host import ManifestRunner
 from unspool.backends.gpu.driver.launches import Launcher, Loaded
-from unspool.backends.gpu.driver.pool import Allocation, Pool, allocate
+from unspool.backends.gpu.driver.pool import Allocation, DevicePool, allocate
 from unspool.backends.gpu.driver.state import Log, State
-from unspool.backends.gpu.driver.tapes import Restart, Tape
+from unspool.backends.gpu.driver.tapes import Tape, TapeTooShort
 from unspool.backends.gpu.lower.program import MANIFEST_VERSION
 from unspool.backends.protocol import Artifact
 from unspool.errors import HistoryOverflow
 
 
-class Mover(Owner, Protocol):
+class Mover(ArrayOwner, Protocol):
     def adopt(self, array: Any) -> DeviceArray | None: ...
 
-    def upload(self, array: np.ndarray, pool: Pool | None = None) -> DeviceArray: ...
+    def upload(self, array: np.ndarray, pool: DevicePool | None = None) -> DeviceArray: ...
 
 
 class _Output:
@@ -52,7 +52,7 @@ class GpuExecutable:
         if manifest["version"] != MANIFEST_VERSION:
             raise ValueError(f"a manifest of version {manifest['version']} cannot be run")
         self.exception_at = partial(sites.exception_at, raisable=raisable)
-        self.pool = Pool(device)
+        self.pool = DevicePool(device)
         # One for the serial kernels together, then one for each kernel.
         count = 1 + len(manifest["kernels"])
         self.tapes = [Tape(k, manifest["checkpointed"], device.limits) for k in range(count)]
@@ -94,7 +94,7 @@ class GpuExecutable:
             try:
                 results = self._attempt(list(placed), memory, output)
                 break
-            except (Restart, HistoryOverflow) as reason:
+            except (TapeTooShort, HistoryOverflow) as reason:
                 for original, backup in backups:
                     self.backend.device.copy(original.memory, backup.memory, original.size)
                 self.pool.clear()  # The history that was too small would count twice.
@@ -144,7 +144,9 @@ class GpuExecutable:
             manifest["checkpointed"],
             self.tapes[0],
         )
-        host = Host(self.backend, launcher, manifest["sites"], self.exception_at, output.write)
+        host = ManifestRunner(
+            self.backend, launcher, manifest["sites"], self.exception_at, output.write
+        )
         try:
             results = host.block(manifest["host"], arguments)
             state.wait()

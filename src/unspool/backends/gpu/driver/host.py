@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from unspool.backends.gpu import words
-from unspool.backends.gpu.driver.arrays import DeviceArray, Owner
+from unspool.backends.gpu.driver.arrays import ArrayOwner, DeviceArray
 from unspool.backends.gpu.driver.launches import Launcher
 from unspool.backends.gpu.driver.pool import allocate
 from unspool.backends.sites import Site
@@ -22,7 +22,7 @@ Step = Mapping[str, Any]
 
 
 class _Ledger:
-    """Bytes of history. Apart from `Host`, so that an array's finaliser keeps no run alive."""
+    """Bytes of history. Apart from the runner, so that an array's finaliser keeps no run alive."""
 
     held = 0
 
@@ -30,12 +30,12 @@ class _Ledger:
         self.held -= size
 
 
-class Host:
+class ManifestRunner:
     """One run. A variable holds a NumPy scalar, a `Cell` or a `DeviceArray`."""
 
     def __init__(
         self,
-        owner: Owner,
+        owner: ArrayOwner,
         launcher: Launcher,
         sites: Sequence[Site],
         exception_at: Callable[[Site, Sequence[Any]], BaseException],

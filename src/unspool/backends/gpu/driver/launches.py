@@ -11,7 +11,7 @@ from typing import Any
 
 from unspool.backends.gpu.device import Entry
 from unspool.backends.gpu.driver.arrays import c_order
-from unspool.backends.gpu.driver.pool import Allocation, Pool, allocate
+from unspool.backends.gpu.driver.pool import Allocation, DevicePool, allocate
 from unspool.backends.gpu.driver.state import Cell, State
 from unspool.backends.gpu.driver.tapes import Layout, Tape
 from unspool.backends.gpu.kernel import GROUP_SIZE, SCALAR_BYTES, Signature
@@ -38,7 +38,7 @@ class Launcher:
     """The launches of one call. `variables` belongs to the host program."""
 
     kernels: Mapping[str, Loaded]
-    pool: Pool
+    pool: DevicePool
     state: State
     variables: dict[str, Any]
     memory: int

@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 
-from unspool.backends.gpu.device import Device, DeviceError, Memory
+from unspool.backends.gpu.device import DeviceError, Gpu, Memory
 
 _SMALLEST = 256
 
@@ -34,7 +34,7 @@ def _size_class(size: int) -> int:
     return size + -size % step
 
 
-def allocate(device: Device, size: int, pool: Pool | None = None) -> Allocation:
+def allocate(device: Gpu, size: int, pool: DevicePool | None = None) -> Allocation:
     """Memory that goes back to `pool` if that still exists by then, and otherwise to the device."""
     size, limit = padded(size), device.limits.buffer_bytes
     if size > limit:
@@ -61,10 +61,10 @@ class BufferTooLarge(DeviceError, MemoryError):
     """An array is larger than the device lets a kernel see."""
 
 
-class Pool:
+class DevicePool:
     """The idle memory of one compiled function. Commands run in order, so reuse needs no wait."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Gpu) -> None:
         self.device = device
         self.recent: dict[int, list[Memory]] = defaultdict(list)
         self.older: dict[int, list[Memory]] = defaultdict(list)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unspool.backends.gpu import words
-from unspool.backends.gpu.driver.pool import Allocation, Pool, allocate
+from unspool.backends.gpu.driver.pool import Allocation, DevicePool, allocate
 from unspool.backends.gpu.words import CELL_WORDS, LOG_WORDS, WORD_BYTES
 from unspool.backends.sites import Site
 
@@ -33,7 +33,7 @@ class State:
     """`failure(site, words)` makes the exception to raise when a kernel has reported one."""
 
     def __init__(
-        self, pool: Pool, first_cell: int, failure: Callable[[int, np.ndarray], BaseException]
+        self, pool: DevicePool, first_cell: int, failure: Callable[[int, np.ndarray], BaseException]
     ) -> None:
         self.pool, self.device, self.failure = pool, pool.device, failure
         self.first_cell = self.top = first_cell
@@ -88,7 +88,9 @@ class State:
 class Log:
     """What kernels print. It reaches `write` whenever the host waits for the device."""
 
-    def __init__(self, pool: Pool, sites: Sequence[Site], write: Callable[[str], None]) -> None:
+    def __init__(
+        self, pool: DevicePool, sites: Sequence[Site], write: Callable[[str], None]
+    ) -> None:
         self.device, self.sites, self.write = pool.device, sites, write
         longest = 1 + CELL_WORDS * max(len(site["details"]) for site in sites)
         self.buffer = allocate(self.device, (1 + LOG_WORDS + longest) * WORD_BYTES, pool)

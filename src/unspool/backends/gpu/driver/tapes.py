@@ -20,7 +20,7 @@ _GROWTH = 4
 _OCCUPANCY = 8  # Checkpointing is cheaper than leaving all but one thread in this many idle.
 
 
-class Restart(Exception):
+class TapeTooShort(Exception):
     """A tape was too short, and has been given more room."""
 
 
@@ -72,4 +72,4 @@ class Tape:
             most = self.limits.buffer_bytes // WORD_BYTES
             self.reserve = min(self.reserve * _GROWTH, max(most, self.reserve + 1))
         self.needed = max(self.needed, room * _GROWTH)
-        return Restart()
+        return TapeTooShort()

@@ -10,7 +10,7 @@ from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.dependence import owned_arrays
 from unspool.analysis.graphs import merges, reachable
-from unspool.backends.gpu.lower.parameters import Context
+from unspool.backends.gpu.lower.parameters import ProgramContext
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Const, Op
 from unspool.ir.traverse import walk
@@ -18,7 +18,7 @@ from unspool.ir.traverse import walk
 _LANE_BITS = 5
 
 
-def atomics(context: Context, loop: nodes.Parallel) -> dict[Op, bool]:
+def atomics(context: ProgramContext, loop: nodes.Parallel) -> dict[Op, bool]:
     """Each addition that other iterations may make too, and its hint `together`."""
     varying = _varying(loop)
     additions = shared_additions(loop, context.forms, context.aliases)

@@ -16,7 +16,7 @@ from unspool.backends.gpu.kernel import (
     ThreadIndex,
 )
 from unspool.backends.gpu.lower.contention import atomics
-from unspool.backends.gpu.lower.parameters import Context, Parameters, Source, widened
+from unspool.backends.gpu.lower.parameters import KernelParameters, ProgramContext, Source, widened
 from unspool.backends.gpu.lower.thread import Thread
 from unspool.errors import Location
 from unspool.ir import build, nodes, ops
@@ -29,7 +29,7 @@ _NOTHING = Block((), (), ())
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelLaunch:
     """A kernel, and the source of each of its buffers and scalars."""
 
     kernel: Kernel
@@ -37,7 +37,9 @@ class Call:
     scalars: list[Source]
 
 
-def serial_kernel(context: Context, code: Sequence[Op], outputs: Sequence[Value]) -> Call:
+def serial_kernel(
+    context: ProgramContext, code: Sequence[Op], outputs: Sequence[Value]
+) -> KernelLaunch:
     """One thread runs `code`, and leaves each of `outputs` in a cell."""
     thread = Thread(context, code, serial=True, atomics={})
 
@@ -52,7 +54,9 @@ def serial_kernel(context: Context, code: Sequence[Op], outputs: Sequence[Value]
     return _thread_call("serial", location, thread, build.block((), body), (), _NOTHING)
 
 
-def parallel_kernel(context: Context, prologue: Sequence[Op], loop: nodes.Parallel) -> Call:
+def parallel_kernel(
+    context: ProgramContext, prologue: Sequence[Op], loop: nodes.Parallel
+) -> KernelLaunch:
     """Thread t runs the pure `prologue`, then iterations t, t + threads, t + 2 * threads, ..."""
     thread = Thread(context, [*prologue, loop], serial=False, atomics=atomics(context, loop))
     types = [result.scalar for result in loop.results]
@@ -84,9 +88,9 @@ def parallel_kernel(context: Context, prologue: Sequence[Op], loop: nodes.Parall
     return _thread_call("parallel", loop.location, thread, main, loop.reductions, ending)
 
 
-def combining_kernel(loop: nodes.Parallel) -> Call:
+def combining_kernel(loop: nodes.Parallel) -> KernelLaunch:
     """One group combines the partial results that the groups of `loop` left, in a fixed order."""
-    parameters, combiners = Parameters(), loop.reductions
+    parameters, combiners = KernelParameters(), loop.reductions
     types = [widened(result.scalar) for result in loop.results]
 
     def body() -> Sequence[Value]:
@@ -155,16 +159,16 @@ def _combine(
     return [combine(a, b) for combine, a, b in zip(combiners, totals, terms, strict=True)]
 
 
-def _result_cell(parameters: Parameters, k: int) -> Value:
+def _result_cell(parameters: KernelParameters, k: int) -> Value:
     return parameters.scalar("result", k, name=f"result{k}_cell")
 
 
-def _leave_results(parameters: Parameters, totals: Sequence[Value]) -> None:
+def _leave_results(parameters: KernelParameters, totals: Sequence[Value]) -> None:
     for k, total in enumerate(totals):
         words.write(parameters.buffer("state"), _result_cell(parameters, k), total)
 
 
-def _partial(parameters: Parameters, group: Value, k: int, count: int) -> tuple[Value, Value]:
+def _partial(parameters: KernelParameters, group: Value, k: int, count: int) -> tuple[Value, Value]:
     return parameters.buffer("partials"), (group * count + k) * words.CELL_WORDS
 
 
@@ -175,7 +179,7 @@ def _thread_call(
     body: Block,
     combiners: Sequence[Primitive],
     finish: Block,
-) -> Call:
+) -> KernelLaunch:
     report = [Value(U32, "site"), *(Value(U64, "detail") for _ in range(thread.details))]
     reports = any(isinstance(op, Abort) and op.operands for op in walk(body.ops))
     blocks = (body, finish, build.block(report, thread.report) if reports else _NOTHING)
@@ -196,12 +200,12 @@ def _call(
     kind: str,
     location: Location | None,
     group_size: int,
-    parameters: Parameters,
+    parameters: KernelParameters,
     blocks: tuple[Block, Block, Block],
     combiners: Sequence[Primitive],
     privates: Sequence[Value] = (),
     overlapping: Sequence[tuple[Value, Value]] = (),
-) -> Call:
+) -> KernelLaunch:
     """Keep the parameters that the code uses, and note how it uses each buffer."""
     body, finish, on_abort = blocks
     outermost = [op for block in blocks for op in block.ops]
@@ -227,4 +231,6 @@ def _call(
         finish=finish,
         on_abort=on_abort,
     )
-    return Call(kernel, [source for source, _ in buffers], [source for source, _ in scalars])
+    return KernelLaunch(
+        kernel, [source for source, _ in buffers], [source for source, _ in scalars]
+    )

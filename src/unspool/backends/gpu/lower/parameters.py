@@ -18,7 +18,7 @@ Source = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
-class Context:
+class ProgramContext:
     """What all kernels of one program share."""
 
     features: Features
@@ -41,7 +41,7 @@ def widened(type: Scalar) -> Scalar:
     return I32 if type.bits < 32 else type
 
 
-class Parameters:
+class KernelParameters:
     """Asking twice for one source gives one parameter."""
 
     def __init__(self) -> None:

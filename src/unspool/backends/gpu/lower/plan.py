@@ -16,7 +16,7 @@ from unspool.backends import sites
 from unspool.backends.gpu import words
 from unspool.backends.gpu.kernel import Features, Kernel
 from unspool.backends.gpu.lower import entry_points
-from unspool.backends.gpu.lower.parameters import Context
+from unspool.backends.gpu.lower.parameters import ProgramContext
 from unspool.backends.gpu.lower.placement import Placement
 from unspool.backends.gpu.lower.thread import spilled
 from unspool.ir import nodes
@@ -31,11 +31,11 @@ _REPEATED_COST = 64
 _REPORTS = (nodes.Check, nodes.Index, nodes.Print)
 
 
-class Planner:
+class HostPlanner:
     """Holds what the blocks of one function share."""
 
     def __init__(self, function: Function, features: Features) -> None:
-        self.context = Context(
+        self.context = ProgramContext(
             features, Aliases(function), Affines(function), Placement(function), self.variable
         )
         self.variables: dict[Value, str] = {}
@@ -61,7 +61,7 @@ class Planner:
         """The yields at the positions `needed` are brought to the host."""
         return _BlockPlanner(self, block).plan(needed)
 
-    def invocation(self, call: entry_points.Call) -> Step:
+    def invocation(self, call: entry_points.KernelLaunch) -> Step:
         kernel = call.kernel
         numbered = replace(kernel, name=f"{kernel.name}_{len(self.kernels)}")
         name = self.kernels.setdefault(_text(kernel), numbered).name
@@ -96,7 +96,7 @@ def _slice(code: Sequence[Op], wanted: Iterable[Value]) -> list[Op]:
 
 
 class _BlockPlanner:
-    def __init__(self, planner: Planner, block: Block) -> None:
+    def __init__(self, planner: HostPlanner, block: Block) -> None:
         self.planner, self.block = planner, block
         self.context, self.placement = planner.context, planner.context.placement
         self.steps: list[Step] = []

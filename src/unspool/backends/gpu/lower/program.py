@@ -11,7 +11,7 @@ from unspool.analysis.effects import keeps_history, written_parameters
 from unspool.backends.gpu import words
 from unspool.backends.gpu.kernel import Features, Kernel
 from unspool.backends.gpu.lower.contention import atomics
-from unspool.backends.gpu.lower.plan import Planner
+from unspool.backends.gpu.lower.plan import HostPlanner
 from unspool.backends.gpu.lower.shards import shard_sums
 from unspool.backends.gpu.lower.thread import is_private
 from unspool.ir import nodes
@@ -23,16 +23,16 @@ MANIFEST_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Program:
+class GpuProgram:
     kernels: tuple[Kernel, ...]
     manifest: dict[str, Any]  # JSON. docs/manual/manifest.md describes it.
 
 
-def lower(function: Function, features: Features) -> Program:
+def lower(function: Function, features: Features) -> GpuProgram:
     function = shard_sums(function)
     if verifying():
         verify(function)
-    planner = Planner(function, features)
+    planner = HostPlanner(function, features)
     host = planner.block(function.body)
     kernels = tuple(planner.kernels.values())
     details = max((len(kernel.on_abort.params) - 1 for kernel in kernels), default=0)
@@ -55,10 +55,10 @@ def lower(function: Function, features: Features) -> Program:
         "sites": planner.context.sites,
         "host": host,
     }
-    return Program(kernels, manifest)
+    return GpuProgram(kernels, manifest)
 
 
-def manifest_text(program: Program, **extra: Any) -> str:
+def manifest_text(program: GpuProgram, **extra: Any) -> str:
     """The file `manifest.json` of an export. `extra` holds what only the target knows."""
     return json.dumps({**program.manifest, **extra}, indent=1) + "\n"
 
@@ -72,10 +72,10 @@ def _described(value: Value) -> dict[str, Any]:
 
 
 def explain(function: Function, features: Features) -> list[Note]:
-    return list(dict.fromkeys(_notes(function, Planner(function, features))))
+    return list(dict.fromkeys(_notes(function, HostPlanner(function, features))))
 
 
-def _notes(function: Function, planner: Planner) -> Iterator[Note]:
+def _notes(function: Function, planner: HostPlanner) -> Iterator[Note]:
     for op in walk(function.body.ops):
         if isinstance(op, nodes.Parallel):
             yield Note(op.location, "runs as a kernel, one iteration to a thread")
@@ -84,7 +84,7 @@ def _notes(function: Function, planner: Planner) -> Iterator[Note]:
             yield Note(op.location, "runs in one thread of the device, as it is not parallel")
 
 
-def _kernel_notes(loop: nodes.Parallel, planner: Planner) -> Iterator[Note]:
+def _kernel_notes(loop: nodes.Parallel, planner: HostPlanner) -> Iterator[Note]:
     if loop.reductions:
         yield Note(loop.location, "reductions are combined in each thread, then in each group")
     contended = atomics(planner.context, loop)

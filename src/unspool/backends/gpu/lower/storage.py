@@ -13,7 +13,7 @@ from unspool.ir.types import BOOL, U32, Scalar
 
 
 @dataclass(frozen=True)
-class Storage:
+class ElementStorage:
     """A buffer or private array of the element type itself."""
 
     buffer: Value
@@ -29,7 +29,7 @@ class Storage:
         emit(AtomicAdd(operands=(self.buffer, index, value), together=together))
 
 
-class Packed(Storage):
+class Packed(ElementStorage):
     """Narrow elements inside u32 words, whose other elements may belong to other threads."""
 
     def _locate(self, index: Value) -> tuple[Value, Value]:
@@ -72,7 +72,7 @@ class Packed(Storage):
 
 
 @dataclass(frozen=True)
-class Interleaved(Storage):
+class Interleaved(ElementStorage):
     """One thread's words in a buffer laid out [word][thread], so that accesses coalesce."""
 
     first: Value  # The address of this thread's first word.
@@ -89,10 +89,10 @@ class Interleaved(Storage):
 
 
 @dataclass(frozen=True)
-class View:
+class KernelArray:
     """An array of the source program. Without `strides` it is in C order."""
 
-    storage: Storage
+    storage: ElementStorage
     lengths: tuple[Value, ...]
     shared: bool  # Whether other threads can see it.
     strides: tuple[Value, ...] | None = None

@@ -8,8 +8,8 @@ from dataclasses import replace
 from unspool.backends import sites
 from unspool.backends.gpu import words
 from unspool.backends.gpu.kernel import Abort, AtomicAdd, ThreadIndex
-from unspool.backends.gpu.lower.parameters import Context, Parameters, widened
-from unspool.backends.gpu.lower.storage import Interleaved, Packed, Storage, View
+from unspool.backends.gpu.lower.parameters import KernelParameters, ProgramContext, widened
+from unspool.backends.gpu.lower.storage import ElementStorage, Interleaved, KernelArray, Packed
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Const, Op, Value, const, emit
 from unspool.ir.traverse import Rewriter, captures, walk
@@ -40,17 +40,17 @@ class Thread(Rewriter):
     """Lowers `code`. Call `enter` first, inside the kernel's body. See `contention.atomics`."""
 
     def __init__(
-        self, context: Context, code: Sequence[Op], serial: bool, atomics: Mapping[Op, bool]
+        self, context: ProgramContext, code: Sequence[Op], serial: bool, atomics: Mapping[Op, bool]
     ) -> None:
         super().__init__()
         self.context, self.code, self.serial, self.atomics = context, code, serial, atomics
-        self.parameters = Parameters()
+        self.parameters = KernelParameters()
         self.state = self.parameters.buffer("state")
         self.threads = build.i64(1) if serial else self.parameters.scalar("threads")
         self.index = build.i64(0) if serial else Value(I64, "thread")
         self.privates: list[Value] = []
-        self.views: dict[Value, View] = {}
-        self.storages: dict[Value, Storage] = {}  # By the handle behind any reshapes.
+        self.views: dict[Value, KernelArray] = {}
+        self.storages: dict[Value, ElementStorage] = {}  # By the handle behind any reshapes.
         self.spilled = spilled(code)
         inside = list(walk(code))
         self.taped = any(
@@ -94,7 +94,7 @@ class Thread(Rewriter):
             lambda: [words.read(self.state, cell, type)],
         )[0]
 
-    def _captured_array(self, array: Value) -> View:
+    def _captured_array(self, array: Value) -> KernelArray:
         variable = self.context.variable(array)
 
         def per_axis(kind: str, axis: int) -> Value:
@@ -104,18 +104,18 @@ class Thread(Rewriter):
             per_axis("length", axis) if known is None else build.i64(known)
             for axis, known in enumerate(array.array.shape)
         )
-        view = View(self._storage(array), lengths, shared=True)
+        view = KernelArray(self._storage(array), lengths, shared=True)
         if not array.array.strided:
             return view
         strides = tuple(per_axis("stride", axis) for axis in range(len(lengths)))
         offset = self.parameters.scalar("offset", variable, name=f"{array.name}_offset")
         return replace(view, strides=strides, offset=offset)
 
-    def _storage(self, array: Value) -> Storage:
+    def _storage(self, array: Value) -> ElementStorage:
         memory, element = self.context.aliases.underlying(array), array.array.element
         if memory not in self.storages:
             packed = element.bits < 32 and not self.context.features.narrow_buffers
-            kind, seen_as = (Packed, U32) if packed else (Storage, element)
+            kind, seen_as = (Packed, U32) if packed else (ElementStorage, element)
             variable = self.context.variable(array)
             buffer = self.parameters.buffer("array", variable, element=seen_as, name=array.name)
             self.storages[memory] = kind(buffer, element)
@@ -170,13 +170,13 @@ class Thread(Rewriter):
             storage.store(index, self[op.value] + storage.load(index))
         return ()
 
-    def _local_array(self, op: nodes.Alloc) -> View:
+    def _local_array(self, op: nodes.Alloc) -> KernelArray:
         element, lengths = op.result.array.element, self.map(op.operands)
         if is_private(op):
             self.privates.append(
                 Value(Array(element, (max(_literal_size(op), 1),)), op.result.name)
             )
-            storage = Storage(self.privates[-1], element)
+            storage = ElementStorage(self.privates[-1], element)
         else:
             place = self.spilled.index(op)
             start = self.parameters.scalar("local", place, name=f"{op.result.name}_start")
@@ -184,7 +184,7 @@ class Thread(Rewriter):
             storage = Interleaved(buffer, element, start + self.index, self.threads)
         if op.zeroed:
             build.for_(build.product(lengths), (), lambda k: storage.store(k, build.zero(element)))
-        return View(storage, lengths, shared=False)
+        return KernelArray(storage, lengths, shared=False)
 
     def _history(self, op: Op) -> Sequence[Value]:
         budget = self.parameters.scalar("history_budget")

@@ -29,7 +29,7 @@ _SOFTWARE_THREADS_PER_CORE = 1 << 10
 
 
 @dataclass(eq=False)
-class Entry:
+class ShaderKernel:
     """A kernel, and its pipelines by the ways in which its buffers have been arranged."""
 
     shader: Shader
@@ -88,8 +88,8 @@ class WgpuDevice:
             finally:
                 self._depth -= 1
 
-    def load(self, code: bytes, signatures: Mapping[str, Signature]) -> Mapping[str, Entry]:
-        return {shader["name"]: Entry(shader) for shader in json.loads(code)}
+    def load(self, code: bytes, signatures: Mapping[str, Signature]) -> Mapping[str, ShaderKernel]:
+        return {shader["name"]: ShaderKernel(shader) for shader in json.loads(code)}
 
     def allocate(self, size: int) -> Memory:
         try:
@@ -113,7 +113,9 @@ class WgpuDevice:
     def copy(self, target: Memory, source: Memory, size: int) -> None:
         self._queue.copy(target, 0, source, 0, size)
 
-    def launch(self, entry: Entry, groups: int, buffers: Sequence[Memory], scalars: bytes) -> None:
+    def launch(
+        self, entry: ShaderKernel, groups: int, buffers: Sequence[Memory], scalars: bytes
+    ) -> None:
         bindings = self._arrange(entry, buffers)
         if bindings not in entry.pipelines:
             entry.pipelines[bindings] = self._pipeline(entry.shader, bindings, len(scalars))
@@ -132,7 +134,7 @@ class WgpuDevice:
                 self._queue.copy(memory, 0, pack, offsets[memory], memory.size)
             self._queue.forget(pack)
 
-    def _arrange(self, entry: Entry, buffers: Sequence[Memory]) -> tuple[Binding, ...]:
+    def _arrange(self, entry: ShaderKernel, buffers: Sequence[Memory]) -> tuple[Binding, ...]:
         usual = len(set(buffers)) == len(buffers) <= self.bindings
         if usual and entry.usual is not None:
             return entry.usual

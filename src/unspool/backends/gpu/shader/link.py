@@ -9,7 +9,7 @@ from unspool.backends.gpu.shader.dialects import Dialect
 from unspool.backends.gpu.shader.layout import INDENT, comment
 from unspool.backends.gpu.shader.machine import Abilities
 from unspool.backends.gpu.shader.printer import Library
-from unspool.backends.gpu.shader.storage import Place, cell_type
+from unspool.backends.gpu.shader.storage import BufferSlice, cell_type
 from unspool.backends.gpu.shader.translate import Shader
 from unspool.ir.core import Value
 from unspool.ir.types import U32, Array, scalar_of
@@ -85,7 +85,7 @@ def _bind(library: Library, shader: Shader, number: int, binding: Binding) -> st
         start = Value(U32) if binding.packed else None
         if start is not None:
             library.globals[start] = f"params.start{k}"
-        place = Place(scalar_of(buffer["type"]), cells, atomic, start, library.abilities)
+        place = BufferSlice(scalar_of(buffer["type"]), cells, atomic, start, library.abilities)
         for kind in buffer["accesses"]:
             library.define(f"{kind}_array{k}", *place.access(kind))
     skeleton = library.dialect.skeleton

@@ -59,11 +59,11 @@ class Library:
         if name not in self.functions:
             with at(None):
                 block = build.block([Value(type) for type in parameters], body)
-            self.functions[name] = Printer(self).function(name, block)
+            self.functions[name] = ShaderPrinter(self).function(name, block)
         return name
 
 
-class Printer:
+class ShaderPrinter:
     """Prints one function."""
 
     def __init__(self, library: Library) -> None:

@@ -29,7 +29,7 @@ def _as(value: Value, type: Scalar) -> Value:
 
 
 @dataclass(frozen=True)
-class Place:
+class BufferSlice:
     """A buffer inside a binding. Each public method defines one kind of access."""
 
     element: Scalar

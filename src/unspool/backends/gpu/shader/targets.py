@@ -25,7 +25,7 @@ _DESKTOP = Abilities(int64=True, int64_atomics=True, float64=True, subgroups=Tru
 
 
 @dataclass(frozen=True)
-class Target:
+class ShaderTarget:
     dialect: dialects.Dialect
     extension: str
     abilities: Abilities
@@ -37,10 +37,10 @@ _APPLE = Abilities(int64=True, subgroups=True)
 
 TARGETS = {
     # Standard WGSL where that is possible, and else with the extensions of wgpu.
-    "wgsl": Target(dialects.WGSL, "wgsl", Abilities(), replace(_DESKTOP, subgroups=False)),
-    "spirv": Target(dialects.GLSL, "comp", _DESKTOP, _DESKTOP),
-    "hlsl": Target(dialects.HLSL, "hlsl", _DESKTOP, _DESKTOP),
-    "metal": Target(dialects.METAL, "metal", _APPLE, _APPLE, bindings=31),
+    "wgsl": ShaderTarget(dialects.WGSL, "wgsl", Abilities(), replace(_DESKTOP, subgroups=False)),
+    "spirv": ShaderTarget(dialects.GLSL, "comp", _DESKTOP, _DESKTOP),
+    "hlsl": ShaderTarget(dialects.HLSL, "hlsl", _DESKTOP, _DESKTOP),
+    "metal": ShaderTarget(dialects.METAL, "metal", _APPLE, _APPLE, bindings=31),
 }
 
 

@@ -12,7 +12,7 @@ from unspool.backends.gpu.device import DeviceError
 from unspool.backends.gpu.shader.dialects import Dialect
 from unspool.backends.gpu.shader.layout import comment, short_place
 from unspool.backends.gpu.shader.machine import Abilities, call, command, instruction, statement
-from unspool.backends.gpu.shader.printer import Library, Printer
+from unspool.backends.gpu.shader.printer import Library, ShaderPrinter
 from unspool.errors import describe
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Const, Op, Primitive, Value, at, const
@@ -114,7 +114,7 @@ class _Translation(Rewriter):
         }
         privates = {"body": kernel.privates, "run": self.rows}
         return [
-            Printer(self.library).function(name, block, privates.get(name, ()))
+            ShaderPrinter(self.library).function(name, block, privates.get(name, ()))
             for name, block in blocks.items()
             if block.ops or name == "body"
         ]

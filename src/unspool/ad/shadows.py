@@ -1,6 +1,6 @@
-"""Give values a companion that follows them through branches, loops and the tape.
+"""Give values a shadow that follows them through branches, loops and the tape.
 
-A tangent is such a companion, and so is the gradient array of an array that is swapped.
+A tangent is such a shadow, and so is the gradient array of an array that is swapped.
 """
 
 from __future__ import annotations
@@ -15,26 +15,26 @@ from unspool.ir.traverse import Rewriter
 from unspool.ir.types import Array
 
 
-class Accompanied(Rewriter):
-    """Copies IR, and keeps in `companions` the companion of each old value in `chosen`.
+class ShadowRewriter(Rewriter):
+    """Copies IR, and keeps in `shadows` the shadow of each old value in `chosen`.
 
-    A chosen scalar without an entry has the companion zero.
+    A chosen scalar without an entry has the shadow zero.
     """
 
     def __init__(self, chosen: set[Value]) -> None:
         super().__init__()
         self.chosen = chosen
-        self.companions: dict[Value, Value] = {}
+        self.shadows: dict[Value, Value] = {}
 
     def array_type(self, primal: Array) -> Array:
         return replace(primal, strided=False)
 
-    def companion(self, value: Value) -> Value:
-        if value in self.companions:
-            return self.companions[value]
+    def shadow(self, value: Value) -> Value:
+        if value in self.shadows:
+            return self.shadows[value]
         return build.zero(value.scalar)
 
-    def fresh_companion(self, value: Value) -> Value:
+    def fresh_shadow(self, value: Value) -> Value:
         type = self.array_type(value.array) if value.is_array else value.type
         return Value(type, value.name)
 
@@ -42,13 +42,13 @@ class Accompanied(Rewriter):
         return [value in self.chosen for value in values]
 
     def use_with(self, values: Sequence[Value], marks: Sequence[bool]) -> tuple[Value, ...]:
-        """The copies of `values`, then the companions of the marked ones."""
-        return (*self.map(values), *map(self.companion, compress(values, marks)))
+        """The copies of `values`, then the shadows of the marked ones."""
+        return (*self.map(values), *map(self.shadow, compress(values, marks)))
 
     def define_with(self, values: Sequence[Value], marks: Sequence[bool]) -> tuple[Value, ...]:
-        """Fresh copies of `values`, then fresh companions for the marked ones."""
+        """Fresh copies of `values`, then fresh shadows for the marked ones."""
         self.bind(values, build.fresh(values))
-        self.companions.update({v: self.fresh_companion(v) for v in compress(values, marks)})
+        self.shadows.update({v: self.fresh_shadow(v) for v in compress(values, marks)})
         return self.use_with(values, marks)
 
     def block_with(self, block: Block, params: Sequence[Value], marks: Sequence[bool]) -> Block:
@@ -71,13 +71,13 @@ class Accompanied(Rewriter):
             results = self.define_with(op.results, marks)
             emit(replace(op, operands=self.map(op.operands), blocks=arms, results=results))
         elif isinstance(op, nodes.Alloc | nodes.Reshape | nodes.Retype) and any(marks):
-            primal, companion = self.define_with(op.results, marks)
+            primal, shadow = self.define_with(op.results, marks)
             emit(replace(op, operands=self.map(op.operands), results=(primal,)))
-            emit(self.companion_handle(op, companion))
+            emit(self.shadow_handle(op, shadow))
         else:
             return self.copy(op)
         return self.map(op.results)
 
-    def companion_handle(self, op: Op, companion: Value) -> Op:
-        operands = [self.companion(v) if v.is_array else self[v] for v in op.operands]
-        return replace(op, operands=tuple(operands), results=(companion,))
+    def shadow_handle(self, op: Op, shadow: Value) -> Op:
+        operands = [self.shadow(v) if v.is_array else self[v] for v in op.operands]
+        return replace(op, operands=tuple(operands), results=(shadow,))
