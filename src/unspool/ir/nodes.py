@@ -8,7 +8,8 @@ so each array that it uses is either captured from the host or its own `Alloc`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import ClassVar, dataclass_transform
 
 from unspool.errors import Location, describe
@@ -199,6 +200,57 @@ class Parallel(Repeat):
     @property
     def inits(self) -> tuple[Value, ...]:
         return self.operands[len(self.body.params) :]
+
+
+@dataclass(eq=False)
+class Callee:
+    """What a `Call` runs. It exists before its body does, so that it can call itself."""
+
+    name: str
+    body: Block = field(init=False)  # It sees nothing but its parameters.
+
+
+class Call(_DataclassOp):
+    """Run `callee` on the operands, and give what it yields. Arrays are passed by reference."""
+
+    callee: Callee
+
+
+class Mode(Enum):
+    """What a `Derive` takes as seeds, and what derivatives it gives."""
+
+    FORWARD = "forward"  # A tangent for each input; one for each float yield.
+    REVERSE = "reverse"  # A cotangent for each of the yields `of`; a gradient for each input.
+    JACOBIAN = "jacobian"  # No seeds; a matrix for each of the yields `of`, and each input.
+
+
+class Derive(_DataclassOp):
+    """Run the block once on the inputs, and differentiate its yields by its parameters.
+
+    Operands (*inputs, *seeds), all of floats; results (*yields, *derivatives). An array parameter
+    is the input array itself. Whatever else the block uses is a constant to this derivative, though
+    not to one around it. Seeds are not written, and the derivatives are new arrays in C order.
+    """
+
+    mode: Mode
+    of: tuple[int, ...] = ()
+    quiet: bool = False  # Whether it repeats a run whose prints the user has seen.
+
+    @property
+    def body(self) -> Block:
+        return self.blocks[0]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands[: len(self.body.params)]
+
+    @property
+    def seeds(self) -> tuple[Value, ...]:
+        return self.operands[len(self.body.params) :]
+
+    @property
+    def derivatives(self) -> tuple[Value, ...]:
+        return self.results[len(self.body.yields) :]
 
 
 class Custom(_DataclassOp):
