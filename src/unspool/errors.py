@@ -23,6 +23,11 @@ class Location:
     def source(self) -> str:
         return linecache.getline(self.file, self.line).strip()
 
+    def called_from(self, site: Location | None) -> Location:
+        """This chain of calls, continued outwards by the chain of `site`."""
+        caller = site if self.caller is None else self.caller.called_from(site)
+        return Location(self.file, self.line, self.function, caller)
+
     def excerpt(self) -> str:
         """The call chain down to this line, laid out as Python's tracebacks are."""
         above = "" if self.caller is None else self.caller.excerpt() + "\n"

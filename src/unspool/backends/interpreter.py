@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from unspool.errors import HistoryOverflow
+from unspool.errors import HistoryOverflow, Location
 from unspool.ir import nodes
 from unspool.ir.core import Apply, Block, Const, Function, Op, Value
+
+_FRAMES_PER_CALL = 300  # Three for each of the blocks round a call, which Python nests to 100.
 
 
 def interpret(function: Function, arguments: Sequence[Any], memory: int = sys.maxsize) -> list[Any]:
@@ -34,6 +36,9 @@ class Interpreter:
         self.values: dict[Value, Any] = {}
         self.tape: list[tuple[nodes.Slot, list[Any]]] = []
         self.history = 0
+        # Of each running callee: how many of its calls are running, and the place of the first.
+        self.running: dict[nodes.Callee, tuple[int, Location | None]] = {}
+        self.site: Location | None = None
 
     def read(self, values: Sequence[Value]) -> list[Any]:
         known = self.values
@@ -55,17 +60,19 @@ class Interpreter:
             case nodes.Index():
                 position, length = operands
                 if not -length <= position < length:
-                    raise op.failure.exception(operands, op.location)
+                    raise op.failure.exception(operands, self.location(op))
                 return [position % length]
             case nodes.Check():
                 if not operands[0]:
-                    raise op.failure.exception(operands[1:], op.location)
+                    raise op.failure.exception(operands[1:], self.location(op))
             case nodes.If():
                 return self.block(op.blocks[0 if operands[0] else 1], ())
             case nodes.Loop():
                 return self.loop(op, int(operands[0]), operands[1:])
             case nodes.Parallel():
                 return self.parallel(op, operands)
+            case nodes.Call():
+                return self.call(op, operands)
             case nodes.Alloc():
                 return [self.alloc(op, operands)]
             case nodes.Dim():
@@ -94,6 +101,23 @@ class Interpreter:
             case _:
                 raise NotImplementedError(f"{type(op).__name__} has no meaning at run time")
         return ()
+
+    def location(self, op: Op) -> Location | None:
+        return op.location and op.location.called_from(self.site)
+
+    def call(self, op: nodes.Call, operands: list[Any]) -> list[Any]:
+        outer = self.values, self.running, self.site
+        count, self.site = self.running.get(op.callee) or (0, self.location(op))
+        if count == nodes.MAX_DEPTH:
+            raise nodes.TOO_DEEP.exception((), op.location and op.location.called_from(outer[2]))
+        self.values, self.running = {}, {**self.running, op.callee: (count + 1, self.site)}
+        # Calls between Python functions take no C stack, so the limit can follow the depth.
+        sys.setrecursionlimit(sys.getrecursionlimit() + _FRAMES_PER_CALL)
+        try:
+            return self.block(op.callee.body, operands)
+        finally:
+            self.values, self.running, self.site = outer
+            sys.setrecursionlimit(sys.getrecursionlimit() - _FRAMES_PER_CALL)
 
     def access(self, op: nodes.Access, operands: list[Any]) -> Sequence[Any]:
         array = operands[0]

@@ -10,7 +10,7 @@ from typing import Any
 from unspool.errors import Location
 from unspool.ir import nodes
 from unspool.ir.core import Function
-from unspool.ir.traverse import walk
+from unspool.ir.traverse import walk_module
 
 Site = dict[str, Any]  # JSON, so that it can go into a manifest.
 
@@ -21,7 +21,8 @@ def _name(kind: type[BaseException]) -> str:
 
 def raisable(function: Function) -> dict[str, type[BaseException]]:
     """The exception classes that `function` names. Manifests hold only their names."""
-    checks = (op for op in walk(function.body.ops) if isinstance(op, nodes.Check | nodes.Index))
+    everything = walk_module(function.body.ops)
+    checks = (op for op in everything if isinstance(op, nodes.Check | nodes.Index))
     return {_name(op.failure.kind): op.failure.kind for op in checks}
 
 

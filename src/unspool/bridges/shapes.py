@@ -15,7 +15,7 @@ import numpy as np
 from unspool.errors import CompileError
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Function, Primitive, Value
-from unspool.ir.traverse import definitions
+from unspool.ir.traverse import callees, definitions
 from unspool.ir.types import BOOL, I64
 
 Shape = tuple[Any, ...]
@@ -43,6 +43,10 @@ class _Unknown(Exception):
 
 def result_shapes(function: Function, known: Sequence[Any]) -> list[Shape]:
     """`known` has a shape for each array parameter, and a number or None for each other."""
+    if callees(function.body.ops):
+        from unspool import passes
+
+        function = passes.remove_calls(function, share=False)
     facts = _Facts(function, known)
     shapes = []
     for result in function.body.yields:

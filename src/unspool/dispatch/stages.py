@@ -15,7 +15,7 @@ from functools import cached_property
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Value, const
 from unspool.ir.printer import show
-from unspool.ir.traverse import Rewriter, walk
+from unspool.ir.traverse import Rewriter, walk_module
 from unspool.ir.types import Array, Type, holds_floats
 
 Positions = tuple[int, ...]
@@ -91,7 +91,7 @@ class Source(Stage):
         digest = hashlib.sha256(show(self.function).encode(errors="backslashreplace"))
         places: dict[object, int] = {}
         order = []
-        for op in walk(self.function.body.ops):
+        for op in walk_module(self.function.body.ops):
             order.append(places.setdefault(op.location, len(places)))
             if isinstance(op, nodes.Check | nodes.Index):
                 order.append(places.setdefault(op.failure, len(places)))
@@ -112,7 +112,7 @@ class Source(Stage):
 
     def holds(self, kind: type) -> bool:
         """Whether the function has an operation of this kind."""
-        return any(isinstance(op, kind) for op in walk(self.function.body.ops))
+        return any(isinstance(op, kind) for op in walk_module(self.function.body.ops))
 
     def build(self, variant: Variant) -> Function:
         from unspool import passes

@@ -207,6 +207,12 @@ def product(factors: Sequence[Value]) -> Value:
     return total
 
 
+def call(callee: nodes.Callee, operands: Sequence[Value], results: Sequence[Type]) -> Values:
+    """The types of the results are given, since a recursive callee has no body yet."""
+    made = tuple(map(Value, results))
+    return emit(nodes.Call(callee=callee, operands=tuple(operands), results=made)).results
+
+
 def push(slot: nodes.Slot, values: Sequence[Value]) -> None:
     emit(nodes.Push(slot=slot, operands=tuple(values)))
 

@@ -16,6 +16,7 @@ from unspool.errors import Location, describe
 from unspool.ir.core import FALSE, Block, Op, Primitive, Value, is_const
 
 ENDLESS = 2**63 - 1  # The limit of a loop that only its stop flag ends.
+MAX_DEPTH = 10_000  # How many calls of one recursion can be running at once.
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
@@ -34,6 +35,13 @@ class Failure:
 
     def exception(self, details: Sequence[object], at: Location | None) -> BaseException:
         return self.kind(describe(self.message.format(*details), at, hint=self.hint))
+
+
+TOO_DEEP = Failure(
+    RecursionError,
+    f"maximum recursion depth exceeded: compiled code nests {MAX_DEPTH:,} calls",
+    "make sure that the recursion ends, or write it as a loop",
+)
 
 
 class Check(_DataclassOp):
@@ -211,7 +219,11 @@ class Callee:
 
 
 class Call(_DataclassOp):
-    """Run `callee` on the operands, and give what it yields. Arrays are passed by reference."""
+    """Run `callee` on the operands, and give what it yields. Arrays are passed by reference.
+
+    Locations in a callee are relative to it: their chains of calls go on with that of the `Call`.
+    A recursion past `MAX_DEPTH` raises `TOO_DEEP`.
+    """
 
     callee: Callee
 

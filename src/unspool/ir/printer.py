@@ -7,13 +7,19 @@ from dataclasses import fields
 
 from unspool.ir import nodes
 from unspool.ir.core import Apply, Block, Const, Function, Op, Value
+from unspool.ir.traverse import callees
 
 _SHARED_FIELDS = {field.name for field in fields(Op)}
 
 
 def show(function: Function) -> str:
     head = f"{'checkpointed ' * function.checkpointed}function {function.name!r} "
-    return head + "\n".join(_Printer().block(function.body, ""))
+    printer = _Printer()
+    parts = [head + "\n".join(printer.block(function.body, ""))]
+    for callee in callees(function.body.ops):
+        head = f"callee {printer.attribute(callee)} "
+        parts.append(head + "\n".join(printer.block(callee.body, "")))
+    return "\n".join(parts)
 
 
 class _Printer:
@@ -39,6 +45,8 @@ class _Printer:
             return self.value(content)
         if isinstance(content, nodes.Slot | Block):
             return f"#{self.number(content)}"
+        if isinstance(content, nodes.Callee):
+            return f"@{content.name}.{self.number(content)}"
         if isinstance(content, nodes.Failure):
             return f"{content.kind.__name__}({content.message!r})"
         return repr(content)

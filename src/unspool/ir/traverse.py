@@ -17,6 +17,25 @@ def walk(ops: Iterable[Op]) -> Iterator[Op]:
             yield from walk(block.ops)
 
 
+def callees(ops: Iterable[Op]) -> list[nodes.Callee]:
+    """The callees that `ops` reach, directly or not, in the order of a breadth-first search."""
+    found: dict[nodes.Callee, None] = {}
+    bodies = [ops]
+    for body in bodies:
+        for op in walk(body):
+            if isinstance(op, nodes.Call) and op.callee not in found:
+                found[op.callee] = None
+                bodies.append(op.callee.body.ops)
+    return list(found)
+
+
+def walk_module(ops: Sequence[Op]) -> Iterator[Op]:
+    """Every operation of `ops`, and then of each callee that they reach, once."""
+    yield from walk(ops)
+    for callee in callees(ops):
+        yield from walk(callee.body.ops)
+
+
 def outermost_loops(ops: Iterable[Op]) -> Iterator[nodes.Loop]:
     """The serial loops, at any depth, that no other serial loop of `ops` encloses."""
     for op in ops:
@@ -72,6 +91,22 @@ def edited(ops: Iterable[Op], change: Callable[[Op], Iterable[Op] | None]) -> tu
         else:
             result.append(op)
     return tuple(result)
+
+
+def edited_module(function: Function, change: Callable[[Block], Block]) -> Function:
+    """Replace the body of `function`, and that of each callee, by what `change` gives for it."""
+    copies = {callee: nodes.Callee(callee.name) for callee in callees(function.body.ops)}
+
+    def redirect(op: Op) -> list[Op] | None:
+        return [replace(op, callee=copies[op.callee])] if isinstance(op, nodes.Call) else None
+
+    def changed(body: Block) -> Block:
+        body = change(body)
+        return replace(body, ops=edited(body.ops, redirect))
+
+    for callee, copy in copies.items():
+        copy.body = changed(callee.body)
+    return replace(function, body=changed(function.body))
 
 
 class Rewriter:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Value
+from unspool.ir.traverse import callees
 from unspool.ir.types import BOOL, I64, Array, Scalar, Type, holds_floats
 
 
@@ -16,7 +17,9 @@ class InvalidIR(Exception):
 
 
 def verify(function: Function) -> None:
-    _Verifier().block(function.body, _Position())
+    verifier = _Verifier()
+    for body in (function.body, *(callee.body for callee in callees(function.body.ops))):
+        verifier.block(body, _Position())
 
 
 def verifying() -> bool:
@@ -128,6 +131,9 @@ class _Verifier:
                 self.handle(op)
             case nodes.If() | nodes.Repeat() | nodes.Custom() | nodes.Reverse() | nodes.Replay():
                 self.control(op)
+            case nodes.Call():
+                _expect(op.operands, _types(op.callee.body.params), "the arguments of a call")
+                _expect(op.results, _types(op.callee.body.yields), "the results of a call")
             case nodes.Check():
                 _expect(op.operands[:1], [BOOL], "conditions")
                 _scalars(op.operands, "details")

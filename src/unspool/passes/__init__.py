@@ -18,6 +18,7 @@ from unspool.ir.core import Function
 from unspool.ir.printer import show
 from unspool.ir.verifier import InvalidIR, verify, verifying
 from unspool.passes.assumptions import assume_equal_lengths, assume_indices_in_range
+from unspool.passes.calls import remove_calls
 from unspool.passes.dead_code import remove_dead_code
 from unspool.passes.gradients.finite_slopes import assume_finite_slopes
 from unspool.passes.gradients.sinking import sink_into_branches
@@ -45,7 +46,7 @@ from unspool.passes.scalars.rounding import (
 )
 from unspool.passes.scalars.simplify import simplify
 
-__all__ = ["finish", "optimize", "strip_prints"]
+__all__ = ["finish", "optimize", "remove_calls", "strip_prints"]
 
 Pass = Callable[[Function], Function]
 
@@ -56,7 +57,7 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     An `optimistic` result has fewer checks, but raises `WrongAssumption`, before it has done
     anything, for arguments with which an index might be negative or out of range.
     """
-    function = _run(function, flatten_branches, simplify)
+    function = _run(function, remove_calls, flatten_branches, simplify)
     function = _stage(function, unroll_short_loops, dissolve_small_arrays)
     if optimistic:
         for _ in range(2):  # Knowing some lengths can make others computable on entry.

@@ -26,7 +26,7 @@ from unspool.dispatch.stages import Quiet, Source, Stage, last
 from unspool.errors import CheckError, describe
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply
-from unspool.ir.traverse import walk
+from unspool.ir.traverse import walk_module
 from unspool.ir.types import F32, Array
 
 _ONE_BY_ONE = 256  # The most elements of one array that are checked singly.
@@ -175,7 +175,7 @@ class _Loss:
 
     @property
     def hint(self) -> str:
-        everything = list(walk(self.both.trace.function.body.ops))
+        everything = list(walk_module(self.both.trace.function.body.ops))
         if any(isinstance(op, nodes.Custom) for op in everything):
             return "check the rule given to `custom_gradient`"
         if any(isinstance(op, Apply) and op.primitive is ops.stop_gradient for op in everything):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from unspool.ad.shadows import ShadowRewriter
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Op, Value
-from unspool.ir.traverse import Rewriter, walk
+from unspool.ir.traverse import Rewriter, walk_module
 from unspool.ir.types import Array, Scalar
 
 
@@ -70,6 +70,6 @@ class Shadowed(ShadowRewriter):
 
 def all_values(function: Function) -> list[Value]:
     found = list(function.body.params)
-    for op in walk(function.body.ops):
+    for op in walk_module(function.body.ops):
         found += (*op.results, *(param for block in op.blocks for param in block.params))
     return found

@@ -16,6 +16,7 @@ from unspool.errors import Location
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Function, Op, Value, const, emit
 from unspool.ir.types import I32, holds_floats
+from unspool.passes import remove_calls
 
 # A line, and whether it only read the value from an argument.
 Origin = tuple[Location | None, bool]
@@ -23,7 +24,7 @@ Origin = tuple[Location | None, bool]
 
 def with_origins(function: Function) -> tuple[Function, list[Origin]]:
     """A program that gives tags in place of results, and the origins that tags from 1 stand for."""
-    function = Serializer().function(function)
+    function = Serializer().function(remove_calls(function, share=False))
     tagger = _Tagger({value for value in all_values(function) if holds_floats(value.type)})
 
     def body(*params: Value) -> list[Value]:

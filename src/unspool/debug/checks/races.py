@@ -25,8 +25,9 @@ from unspool.dispatch.stages import Source
 from unspool.errors import CheckError, describe
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Block, Function, Op, Value
-from unspool.ir.traverse import walk
+from unspool.ir.traverse import edited_module, walk
 from unspool.ir.types import I64
+from unspool.passes import remove_calls
 
 _KINDS = {nodes.Store: "writes", nodes.Load: "reads", nodes.AddTo: "adds to"}
 _NEVER = -1
@@ -53,9 +54,10 @@ class RaceWatch:
 
     def __init__(self, specialization: Specialization) -> None:
         trace = specialization.trace
-        serial = Serializer()
-        function = serial.function(trace.function)
-        indices = {serial[k]: serial.mapping.get(i, serial[k]) for k, i in trace.parallels.items()}
+        marked = edited_module(trace.function, lambda body: _marked(body, trace.parallels))
+        serial = _IndexFinder()
+        function = serial.function(remove_calls(marked, share=False))
+        indices = serial.indices
         watcher = _Watcher(function, indices)
         self.program = Program(Source(watcher.function(function)), specialization.device.host, None)
         self.sites = watcher.sites
@@ -83,6 +85,35 @@ class RaceWatch:
             site, *seen = json.loads(str(stop).partition("\n")[0])
             return _Sighting(self.sites[site], *seen)
         return None
+
+
+class _IndexMark(nodes.Print):
+    """Operands: the counter of a loop written with `parallel`, and the index that the user sees.
+
+    As an operation, the pair survives the copying that removes calls.
+    """
+
+
+def _marked(block: Block, parallels: Mapping[Value, Value]) -> Block:
+    code = [replace(op, blocks=tuple(_marked(b, parallels) for b in op.blocks)) for op in block.ops]
+    known = {*block.params, *(result for op in code for result in op.results)}
+    for counter in block.params:
+        if (index := parallels.get(counter)) is not None:
+            operands = (counter, index if index in known else counter)
+            code.append(_IndexMark(template="", operands=operands))
+    return replace(block, ops=tuple(code))
+
+
+class _IndexFinder(Serializer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.indices: dict[Value, Value] = {}
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, _IndexMark):
+            counter, index = self.map(op.operands)
+            self.indices[counter] = index
+        return super().rewrite(op)
 
 
 def _index(iteration: Sequence[int]) -> str:
