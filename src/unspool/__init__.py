@@ -1,10 +1,12 @@
 """Differentiable parallel kernels from plain Python."""
 
+from unspool.api import old_pickles as _old_pickles
 from unspool.api.checking import check_grad, check_races
 from unspool.api.transfer import to_device
 from unspool.api.transforms import grad, hvp, jacobian, jit, jvp, value_and_grad, vjp
 from unspool.errors import CheckError, CompileError
 from unspool.language import custom_gradient, parallel, stop_gradient
+from unspool.pickling import _unpickle as _unpickle
 
 __all__ = [
     "CheckError",
@@ -23,3 +25,8 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+# A pickle names a function by its module, and the private ones may move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+_old_pickles.install()

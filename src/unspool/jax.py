@@ -37,6 +37,8 @@ def function(f: Any = None, *, memory: int | None = None) -> Any:
 
 
 class _OnArrays(Bridged):
+    """Pickles of unspool 0.1.0 call `unspool.jax._OnArrays(f)`."""
+
     shows_writes = False
 
     @without_frames
@@ -52,6 +54,9 @@ class _OnArrays(Bridged):
         inputs = list(map(_operand, given, kernel.operation.inputs))
         outputs = jax_operations.apply(kernel.operation, shapes, inputs)
         return kernel.result([outputs[place] for place, _ in kernel.returns])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return function, (self._compiled,)
 
     def classify(self, value: Any, precision: Scalar, path: str) -> Leaf | None:
         """An array without axes is a number, and a weakly typed one is a Python number."""

@@ -39,6 +39,8 @@ def function(f: Any = None, *, device: str | None = None, memory: int | None = N
 
 
 class _OnTensors(Bridged):
+    """Pickles of unspool 0.1.0 call `unspool.torch._OnTensors(f)`."""
+
     shows_writes = True
 
     def __init__(self, f: _Function, device: str | None = None, memory: int | None = None) -> None:
@@ -49,6 +51,9 @@ class _OnTensors(Bridged):
         if torch.compiler.is_dynamo_compiling():
             return torch_graphs.call(self._key, args, kwargs)
         return torch_calls.call(self, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return function, (self._compiled,)
 
     def classify(self, value: Any, precision: Scalar, path: str) -> Leaf | None:
         """A tensor without axes is a number."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
-from unspool.api.compiled import Compiled
+from unspool import pickling
+from unspool.api import shipping
+from unspool.api.compiled import Compiled, watch_races
 from unspool.api.transforms import Keeps, Options, jit, value_and_grad
-from unspool.dispatch.specialization import Specialization
 from unspool.dispatch.tracebacks import without_frames
 
 if TYPE_CHECKING:
@@ -35,16 +37,37 @@ def check_grad(f: Any = None, **options: Unpack[Options]) -> Any:
         raise TypeError("`check_grad` takes no `has_aux`: check `lambda ...: f(...)[0]`")
     if f is None:
         return lambda f: check_grad(f, **options)
-    derivative = value_and_grad(f, **options)
+    return _GradientCheck(value_and_grad(f, **options))
+
+
+@pickling.loads("check_grad")
+class _GradientCheck(shipping.Wrapper):
+    def __init__(self, derivative: Compiled[..., Any]) -> None:
+        self._derivative = derivative
+        functools.update_wrapper(self, derivative.__wrapped__, updated=())
 
     @without_frames
-    @functools.wraps(f, updated=())
-    def report(*args: Any, **kwargs: Any) -> Report:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Report:
         from unspool.debug.checks.gradients import check
 
-        return check(derivative._dispatcher, derivative._bound + args, kwargs)
+        return check(self._derivative._dispatcher, self._derivative._bound + args, kwargs)
 
-    return report
+    def __get__(self, instance: object, owner: type | None = None) -> _GradientCheck:
+        return _GradientCheck(self._derivative.__get__(instance, owner))
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return self._derivative.__signature__
+
+    def __reduce__(self) -> pickling.Reduced:
+        return pickling.reduced("check_grad", derivative=self._derivative)
+
+
+@pickling.loads("report")
+def _load_report(**fields: Any) -> Report:
+    from unspool.debug.checks.gradients import Report
+
+    return Report(**fields)
 
 
 @overload
@@ -55,10 +78,4 @@ def check_races(f: Any = None, *, device: str | None = None) -> Any:
     """`f`'s result. Raises `CheckError` first if iterations of a parallel loop conflict."""
     if f is None:
         return lambda f: check_races(f, device=device)
-    return jit(f, device=device)._with(watch=_watch_races)
-
-
-def _watch_races(specialization: Specialization) -> Callable[[Sequence[Any]], None]:
-    from unspool.debug.checks.races import RaceWatch
-
-    return RaceWatch(specialization)
+    return jit(f, device=device)._with(watch=watch_races)

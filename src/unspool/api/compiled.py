@@ -6,15 +6,17 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from unspool.api import pickling
+from unspool import pickling
+from unspool.api import shipping
 from unspool.dispatch import devices
 from unspool.dispatch.binding import signature_of
 from unspool.dispatch.dispatcher import Dispatcher
-from unspool.dispatch.recipes import Pullback, Recipe, Step, Tangent, Wrt
+from unspool.dispatch.recipes import DenseJacobian, Gradient, Pullback, Recipe, Step, Tangent, Wrt
+from unspool.dispatch.specialization import Specialization
 from unspool.dispatch.tracebacks import hide_frames, without_frames
 from unspool.language import RULE_ATTRIBUTE
 
@@ -23,7 +25,7 @@ Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
 
 
-class Compiled(pickling.Wrapper, Generic[P, R]):
+class Compiled(shipping.Wrapper, Generic[P, R]):
     """A function that compiles itself for the types of its arguments when it is called."""
 
     __module__ = "unspool"
@@ -95,17 +97,52 @@ class Compiled(pickling.Wrapper, Generic[P, R]):
         kind = "derivative" if self._dispatcher.recipe.steps else "function"
         return f"<compiled {kind} {self._dispatcher.name}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> pickling.Reduced:
         recipe = self._dispatcher.recipe
-        recipe = replace(recipe, function=pickling.findable(recipe.function))
-        return _rebuild, (recipe, self._bound, pickling.sources((recipe.function, self._bound)))
+        function = shipping.findable(recipe.function)
+        names = {kind: name for name, kind in _STEPS.items()}
+        return pickling.reduced(
+            "compiled",
+            function=function,
+            bound=self._bound,
+            sources=shipping.sources((function, self._bound)),
+            steps=[(names[type(step)], asdict(step)) for step in recipe.steps],
+            device=recipe.device,
+            memory=recipe.memory,
+            check_races=recipe.watch is not None,
+        )
 
 
-def _rebuild(
-    recipe: Recipe, bound: tuple[Any, ...], sources: pickling.Sources
+# Pickles hold these names and the steps' fields, so neither may change.
+_STEPS: dict[str, type[Step]] = {
+    "gradient": Gradient,
+    "tangent": Tangent,
+    "pullback": Pullback,
+    "jacobian": DenseJacobian,
+}
+
+
+@pickling.loads("compiled")
+def _load(
+    function: Callable[..., Any],
+    bound: tuple[Any, ...],
+    sources: shipping.Sources,
+    steps: list[tuple[str, pickling.State]],
+    device: str | None,
+    memory: int | None,
+    check_races: bool,
 ) -> Compiled[..., Any]:
-    pickling.provide((recipe.function, bound), sources)
+    """It must not inspect `function`, which is still empty if it refers to its compiled self."""
+    shipping.provide((function, bound), sources)
+    made = tuple(_STEPS[name](**options) for name, options in steps)
+    recipe = Recipe(function, made, device, memory, watch_races if check_races else None)
     return Compiled(Dispatcher(recipe), bound)
+
+
+def watch_races(specialization: Specialization) -> Callable[[Sequence[Any]], None]:
+    from unspool.debug.checks.races import RaceWatch
+
+    return RaceWatch(specialization)
 
 
 @without_frames

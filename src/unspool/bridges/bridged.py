@@ -9,7 +9,7 @@ from types import MethodType
 from typing import Any, ClassVar
 
 from unspool.api.compiled import Compiled, derive
-from unspool.api.pickling import Wrapper
+from unspool.api.shipping import Wrapper
 from unspool.bridges.operations import TracedOperation
 from unspool.dispatch.dispatcher import remember
 from unspool.errors import CompileError
@@ -86,6 +86,3 @@ class Bridged(Wrapper, ABC):
         if instance is None:
             return self
         return self._method.__get__(instance) if self._method else MethodType(self, instance)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._compiled,)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from unspool import structure, trees
+from unspool import pickling, structure, trees
 from unspool.debug.checks.differences import Section, Slope
 from unspool.debug.checks.instrumentation import all_values
 from unspool.debug.checks.origins import with_origins
@@ -51,6 +51,9 @@ class Report:
         if self.unchecked:
             lines.append(f"{self.unchecked} elements among kinks were not checked")
         return "\n".join(lines)
+
+    def __reduce__(self) -> pickling.Reduced:
+        return pickling.reduced("report", **asdict(self))
 
 
 def check(derivative: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:

@@ -1,4 +1,4 @@
-"""What a worker process needs in order to compile a function that it is sent."""
+"""Shipping a function to another process: a name for pickle to find it by, and its source."""
 
 from __future__ import annotations
 
