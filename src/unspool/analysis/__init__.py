@@ -1,7 +1,8 @@
 """Facts about IR that several passes need. Nothing here changes a program.
 
+Data flow   dataflow, summaries, flows
 Integers    affine, ranges, lengths
 Memory      aliases, effects, overwrites, dependence
-Patterns    flows, sums, stencils
+Patterns    sums, stencils
 Tools       graphs, scopes
 """

@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from unspool.analysis.graphs import merges, reachable
+from unspool.analysis.dataflow import DataFlow
+from unspool.analysis.graphs import reachable
+from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
-from unspool.ir.core import Block, Function, Op, Value
-from unspool.ir.traverse import walk
-
-
-def handle_flows(op: Op) -> Iterator[tuple[Value, tuple[Value, ...]]]:
-    """Each handle that `op` defines without allocating, and the handles that it can be."""
-    if isinstance(op, nodes.Reshape | nodes.Retype):
-        yield op.result, op.operands[:1]
-    elif op.blocks:
-        yield from ((value, sources) for value, sources in merges(op) if value.is_array)
+from unspool.ir.core import Block, Function, Value
 
 
 class Aliases:
-    """A *root* is a parameter or the result of an `Alloc`; other handles only pass roots on."""
+    """A *root* is a parameter or a new array; other handles only pass roots on.
+
+    The result of a call can be both: a new array on one path, and an argument on another.
+    """
 
     def __init__(self, function: Function) -> None:
-        self._sources: dict[Value, tuple[Value, ...]] = {}
-        # Where each handle is merged. Those merged at one place choose their source as one.
-        self._merges: dict[Value, Op | Block] = {}
+        self.graph = DataFlow(function.body.ops)
+        self._copies = self.graph.handles
+        self._sources = {handle: copy.sources for handle, copy in self._copies.items()}
+        self._may_be_new = {
+            handle
+            for handle, copy in self._copies.items()
+            if handle in effects_of(copy.op).allocates
+        }
         self._same: dict[Value, Value] = {}
+        for handle, copy in self._copies.items():
+            if copy.is_view and len(copy.sources) == 1 and handle not in self._may_be_new:
+                self._same[handle] = self.underlying(copy.sources[0])
+        self._body = function.body
         self._order: dict[Value, int] = {}
         self._roots: dict[Value, frozenset[Value]] = {}
         self._verdicts: dict[tuple[Value, Value], bool] = {}
-        self._popped: set[Value] = set()
-        self._number(function.body)
-        self._connect(function.body.ops)
 
     def _number(self, block: Block) -> None:
         self._define(block.params)
@@ -46,27 +47,6 @@ class Aliases:
             if value.is_array:
                 self._order[value] = len(self._order)
 
-    def _connect(self, ops: Sequence[Op]) -> None:
-        pushes: dict[nodes.Slot, list[Op]] = defaultdict(list)
-        pops = []
-        for op in walk(ops):
-            for handle, sources in handle_flows(op):
-                self._sources[handle] = sources
-                if op.blocks:
-                    self._merges[handle] = op if handle in op.results else op.blocks[0]
-                else:
-                    self._same[handle] = self.underlying(sources[0])
-            if isinstance(op, nodes.Push):
-                pushes[op.slot].append(op)
-            elif isinstance(op, nodes.Pop):
-                pops.append(op)
-        for pop in pops:
-            for field, handle in enumerate(pop.results):
-                if handle.is_array:
-                    self._sources[handle] = tuple(push.operands[field] for push in pushes[pop.slot])
-                    self._merges[handle] = pop
-                    self._popped.add(handle)
-
     def underlying(self, handle: Value) -> Value:
         """The handle behind any reshapes and retypes."""
         return self._same.get(handle, handle)
@@ -74,14 +54,20 @@ class Aliases:
     def roots(self, handle: Value) -> frozenset[Value]:
         if handle not in self._roots:
             seen = reachable([handle], self._sources)
-            self._roots[handle] = frozenset(seen - self._sources.keys())
+            roots = (v for v in seen if v not in self._sources or v in self._may_be_new)
+            self._roots[handle] = frozenset(roots)
         return self._roots[handle]
+
+    def is_popped(self, handle: Value) -> bool:
+        return handle in self._copies and isinstance(self._copies[handle].op, nodes.Pop)
 
     def may_alias(self, a: Value, b: Value) -> bool:
         """Whether two handles that are in scope together can be the same array at that moment.
 
         Buffers that rotate through a loop share all their roots, yet never alias.
         """
+        if not self._order:
+            self._number(self._body)
         if (a, b) not in self._verdicts:
             self._verdicts[a, b] = not self._distinct(a, b, set())
         return self._verdicts[a, b]
@@ -93,12 +79,18 @@ class Aliases:
             return False
         if (a, b) in assumed or self.roots(a).isdisjoint(self.roots(b)):
             return True
-        if b not in self._merges:
+        if b not in self._sources:
             return True  # It was allocated after `a` got its value.
         assumed.add((a, b))
-        if self._merges.get(a) is self._merges[b]:
+        if a in self._sources and self._choose_alike(a, b):
             pairs = zip(self._sources[a], self._sources[b], strict=True)
             return all(self._distinct(x, y, assumed) for x, y in pairs)
-        if b in self._popped:
+        if self.is_popped(b):
             return False  # Its sources were in scope at another time than `a` is.
         return all(self._distinct(a, source, assumed) for source in self._sources[b])
+
+    def _choose_alike(self, a: Value, b: Value) -> bool:
+        """Whether one choice of arm, trip or record gives both handles their sources."""
+        first, second = self._copies[a], self._copies[b]
+        together = first.op is second.op and (a in first.op.results) == (b in first.op.results)
+        return together and not first.is_view and not second.is_view

@@ -4,28 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from unspool.analysis.aliases import Aliases, handle_flows
+from unspool.analysis.aliases import Aliases
+from unspool.analysis.dataflow import DataFlow
+from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
 from unspool.ir.core import Function, Op, Value
+from unspool.ir.effects import Effects, combined
 from unspool.ir.traverse import definitions, walk
 
 
-def touched(ops: Sequence[Op], kind: type[nodes.Access]) -> list[Value]:
-    """The handles from outside `ops` through which they can make an access of this kind."""
-    inner = list(walk(ops))
-    sources = dict(flow for op in inner for flow in handle_flows(op))
-    found = list(dict.fromkeys(op.array for op in inner if isinstance(op, kind)))
-    for handle in found:
-        found += [
-            source for source in dict.fromkeys(sources.get(handle, ())) if source not in found
-        ]
-    inside = definitions(ops)
-    return [handle for handle in found if handle not in inside]
+def outward_effects(ops: Sequence[Op]) -> Effects:
+    """All that `ops` do, in their blocks and callees too, by the handles from outside them."""
+    graph, inside = DataFlow(ops), definitions(ops)
+    behind: dict[Value, list[Value]] = {}
+
+    def outer_handles(array: Value) -> list[Value]:
+        if array not in behind:
+            behind[array] = [handle for handle in graph.behind(array) if handle not in inside]
+        return behind[array]
+
+    return combined(map(effects_of, graph.ops)).through(outer_handles)
+
+
+def touched(ops: Sequence[Op], kind: type[nodes.Load | nodes.Write]) -> list[Value]:
+    """The handles from outside `ops` through which they can read, or write."""
+    effects = outward_effects(ops)
+    return list(dict.fromkeys(effects.reads if kind is nodes.Load else effects.writes))
 
 
 def written_roots(ops: Iterable[Op], aliases: Aliases) -> set[Value]:
-    writes = (op for op in walk(ops) if isinstance(op, nodes.Write))
-    return {root for op in writes for root in aliases.roots(op.array)}
+    written = {array for op in walk(ops) for array in effects_of(op).writes}
+    return {root for array in written for root in aliases.roots(array)}
 
 
 def saves_history(op: Op) -> bool:

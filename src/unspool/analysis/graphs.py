@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
@@ -32,3 +33,11 @@ def reachable(starts: Iterable[_Node], edges: Mapping[_Node, Iterable[_Node]]) -
                 seen.add(node)
                 pending.append(node)
     return seen
+
+
+def inverted(edges: Mapping[_Node, Iterable[_Node]]) -> dict[_Node, list[_Node]]:
+    found: dict[_Node, list[_Node]] = defaultdict(list)
+    for node, others in edges.items():
+        for other in others:
+            found[other].append(node)
+    return found

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import NamedTuple
 
-from unspool.analysis.aliases import handle_flows
+from unspool.analysis.dataflow import DataFlow
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Const, Function, Value, const
-from unspool.ir.traverse import walk
 from unspool.ir.types import I64
 
 
@@ -27,29 +25,17 @@ class Lengths:
         self._computed_once |= self._parameters
         self._made_with: dict[Value, tuple[Value, ...]] = {}
         self._copies: dict[Value, list[Origin]] = {}  # Integers that are one of these lengths.
-        self._sources: dict[Value, tuple[Value, ...]] = {}
-        self._popped: set[Value] = set()
         self._origins: dict[Origin, list[Origin]] = {}
-        records = defaultdict(list)
-        pops = []
-        for op in walk(function.body.ops):
-            if isinstance(op, nodes.Alloc | nodes.Reshape):
+        graph = DataFlow(function.body.ops)
+        self._handles = graph.handles
+        for op in graph.ops:
+            if isinstance(op, Apply):
+                if op.primitive is ops.select:
+                    self._copies[op.result] = list(op.operands[1:])
+            elif isinstance(op, nodes.Alloc | nodes.Reshape):
                 self._made_with[op.result] = op.operands[isinstance(op, nodes.Reshape) :]
             elif isinstance(op, nodes.Dim):
                 self._copies[op.result] = [Axis(op.operands[0], op.axis)]
-            elif isinstance(op, Apply) and op.primitive is ops.select:
-                self._copies[op.result] = list(op.operands[1:])
-            elif isinstance(op, nodes.Push):
-                records[op.slot].append(op.operands)
-            elif isinstance(op, nodes.Pop):
-                pops.append(op)
-            elif op.blocks or isinstance(op, nodes.Retype):
-                self._sources.update(handle_flows(op))
-        for pop in pops:
-            self._popped.update(pop.results)
-            self._sources.update(
-                zip(pop.results, zip(*records[pop.slot], strict=True), strict=False)
-            )
 
     def origins(self, axis: Origin) -> list[Origin]:
         """The i64 values and axes of parameters that the length can be; none if that is unknown.
@@ -75,7 +61,8 @@ class Lengths:
                     reached[step] = None
                     pending.append(step)
         # An array can outlive the trip that made it, through the tape or beside another origin.
-        taped = any(isinstance(place, Axis) and place.array in self._popped for place in reached)
+        copies = (self._handles.get(place.array) for place in reached if isinstance(place, Axis))
+        taped = any(copy and isinstance(copy.op, nodes.Pop) for copy in copies)
         lasting = all(isinstance(o, Axis | Const) or o in self._computed_once for o in found)
         return found if lasting or (len(found) == 1 and not taped) else []
 
@@ -90,4 +77,7 @@ class Lengths:
             return None
         if array in self._made_with:
             return [self._made_with[array][number]]
-        return [Axis(source, number) for source in self._sources.get(array, ())]
+        copy = self._handles.get(array)
+        if copy is None or (copy.is_view and not isinstance(copy.op, nodes.Retype)):
+            return []
+        return [Axis(source, number) for source in copy.sources]

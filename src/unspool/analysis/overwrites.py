@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import touched
+from unspool.analysis.graphs import reachable
+from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
 from unspool.ir.core import Op, Value
 
@@ -27,7 +29,13 @@ class Overwrites:
 
     def since(self, op: Op, array: Value) -> bool:
         """Whether `op`, or anything that runs after it, can change `array`."""
-        return any(self._aliases.may_alias(array, handle) for handle in self._pending[op])
+        return any(self._can_be(array, handle) for handle in self._pending[op])
+
+    def _can_be(self, array: Value, handle: Value) -> bool:
+        aliases = self._aliases
+        if aliases.is_popped(handle):
+            return not aliases.roots(array).isdisjoint(aliases.roots(handle))
+        return aliases.may_alias(array, handle)
 
     def _block(self, ops: Sequence[Op], pending: _Handles) -> _Handles:
         for op in reversed(ops):
@@ -35,10 +43,10 @@ class Overwrites:
         return pending
 
     def _before(self, op: Op, pending: _Handles) -> _Handles:
-        if isinstance(op, nodes.Write):
-            return pending | {op.array}
         if isinstance(op, nodes.Parallel):
             return pending.union(touched([op], nodes.Write))
+        if isinstance(op, nodes.Pop):
+            return pending  # Its arrays exist before it, under other handles.
         hit = [result in pending for result in op.results]
         outer = pending.difference(op.results) if any(hit) else pending
         if isinstance(op, nodes.Loop):
@@ -46,9 +54,20 @@ class Overwrites:
         if isinstance(op, nodes.If):
             ends = [(arm, outer.union(compress(arm.yields, hit))) for arm in op.blocks]
             return outer.union(*(self._block(arm.ops, end) for arm, end in ends))
-        if isinstance(op, nodes.Reshape | nodes.Retype) and any(hit):
-            return outer | {op.operands[0]}
-        return outer
+        if any(hit):
+            outer |= self._passed(compress(op.results, hit), op.results)
+        if isinstance(op, nodes.Derive):
+            start = self._block(op.body.ops, outer)
+            params = start.intersection(op.body.params)
+            return start - params | self._passed(params, op.body.params)
+        writes = effects_of(op).writes
+        return outer.union(writes) if writes else outer
+
+    def _passed(self, handles: Iterable[Value], own: Sequence[Value]) -> set[Value]:
+        """What `handles` can be, other than the values that their operation defines, its `own`."""
+        copies = self._aliases.graph.handles
+        sources = {handle: copies[handle].sources for handle in own if handle in copies}
+        return reachable(handles, sources).difference(own)
 
     def _loop(self, op: nodes.Loop, outer: _Handles, params: set[Value]) -> _Handles:
         outer = outer.union(touched(op.body.ops, nodes.Write)).difference(op.body.params)

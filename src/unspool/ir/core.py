@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from unspool.errors import Location
+from unspool.ir.effects import NO_EFFECTS, Effects, Flow, Via
 from unspool.ir.types import BOOL, I64, Array, Scalar, Type
 
 Operand = Union["Value", bool, int, float]
@@ -140,6 +141,14 @@ class Op:
         (only,) = self.results
         return only
 
+    # Neither has a default: one that was forgotten would be a zero gradient or a lost write.
+    def flows(self) -> Sequence[Flow]:
+        """What its results, its blocks' parameters and the arrays that it writes depend on."""
+        raise NotImplementedError(f"{type(self).__name__} does not declare its flows")
+
+    def effects(self) -> Effects:
+        raise NotImplementedError(f"{type(self).__name__} does not declare its effects")
+
 
 @dataclass(frozen=True)
 class Note:
@@ -218,6 +227,12 @@ class Apply(Op):
 
     primitive: Primitive
     pure: ClassVar[bool] = True
+
+    def flows(self) -> Sequence[Flow]:
+        return ((Via.COMPUTE, self.results[0], self.operands),)
+
+    def effects(self) -> Effects:
+        return NO_EFFECTS
 
 
 def as_value(operand: Operand, type: Scalar) -> Value:

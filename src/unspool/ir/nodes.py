@@ -14,6 +14,7 @@ from typing import ClassVar, dataclass_transform
 
 from unspool.errors import Location, describe
 from unspool.ir.core import FALSE, Block, Op, Primitive, Value, is_const
+from unspool.ir.effects import NO_EFFECTS, Effects, Flow, Via, arrays_among, pairwise
 
 ENDLESS = 2**63 - 1  # The limit of a loop that only its stop flag ends.
 MAX_DEPTH = 10_000  # How many calls of one recursion can be running at once.
@@ -49,17 +50,35 @@ class Check(_DataclassOp):
 
     failure: Failure
 
+    def flows(self) -> Sequence[Flow]:
+        return ()
+
+    def effects(self) -> Effects:
+        return Effects(raises=True)
+
 
 class Index(_DataclassOp):
     """Operands (i, n): raise `failure` with those details unless -n <= i < n; give `wrap(i, n)`."""
 
     failure: Failure
 
+    def flows(self) -> Sequence[Flow]:
+        return [(Via.COMPUTE, self.result, self.operands)]
+
+    def effects(self) -> Effects:
+        return Effects(raises=True)
+
 
 class Print(_DataclassOp):
     """Write `template.format(*operands)` to standard output. The operands are scalars."""
 
     template: str
+
+    def flows(self) -> Sequence[Flow]:
+        return ()
+
+    def effects(self) -> Effects:
+        return Effects(prints=True)
 
 
 class Alloc(_DataclassOp):
@@ -72,6 +91,12 @@ class Alloc(_DataclassOp):
     zeroed: bool = False
     history: bool = False
 
+    def flows(self) -> Sequence[Flow]:
+        return [(Via.SHAPE, self.result, self.operands)]
+
+    def effects(self) -> Effects:
+        return Effects(allocates=self.results)
+
 
 class Dim(_DataclassOp):
     """The length of one axis of the operand."""
@@ -79,17 +104,36 @@ class Dim(_DataclassOp):
     axis: int
     pure: ClassVar[bool] = True
 
+    def flows(self) -> Sequence[Flow]:
+        return [(Via.SHAPE, self.result, self.operands)]
+
+    def effects(self) -> Effects:
+        return NO_EFFECTS
+
 
 class Reshape(_DataclassOp):
     """The same C-order memory under other lengths. Operands: the array, then the lengths."""
 
     pure: ClassVar[bool] = True
 
+    def flows(self) -> Sequence[Flow]:
+        array, lengths = self.operands[:1], self.operands[1:]
+        return [(Via.VIEW, self.result, array), (Via.SHAPE, self.result, lengths)]
+
+    def effects(self) -> Effects:
+        return NO_EFFECTS
+
 
 class Retype(_DataclassOp):
     """The same array under a type that says less: lengths forgotten, or `strided` set."""
 
     pure: ClassVar[bool] = True
+
+    def flows(self) -> Sequence[Flow]:
+        return [(Via.VIEW, self.result, self.operands), (Via.SHAPE, self.result, self.operands)]
+
+    def effects(self) -> Effects:
+        return NO_EFFECTS
 
 
 class Access(_DataclassOp):
@@ -107,6 +151,13 @@ class Access(_DataclassOp):
 class Load(Access):
     """Operands: the array, then its indices."""
 
+    def flows(self) -> Sequence[Flow]:
+        result, operands = self.results[0], self.operands
+        return (Via.COMPUTE, result, operands[:1]), (Via.ADDRESS, result, operands[1:])
+
+    def effects(self) -> Effects:
+        return Effects(reads=self.operands[:1])
+
 
 class Write(Access):
     """Operands: the array, its indices, then a value."""
@@ -115,13 +166,23 @@ class Write(Access):
     def value(self) -> Value:
         return self.operands[-1]
 
+    def flows(self) -> Sequence[Flow]:
+        array, operands = self.operands[0], self.operands
+        return (Via.COMPUTE, array, operands[-1:]), (Via.ADDRESS, array, operands[1:-1])
+
 
 class Store(Write):
     """Overwrite the element. In a kernel, no other iteration touches it."""
 
+    def effects(self) -> Effects:
+        return Effects(stores=self.operands[:1])
+
 
 class AddTo(Write):
     """Add to the element. In a kernel other iterations may add to it too, if none reads it."""
+
+    def effects(self) -> Effects:
+        return Effects(adds=self.operands[:1])
 
 
 class Accumulate(AddTo):
@@ -136,6 +197,13 @@ class If(_DataclassOp):
     @property
     def condition(self) -> Value:
         return self.operands[0]
+
+    def flows(self) -> Sequence[Flow]:
+        merges = pairwise(Via.COPY, self.results, *(arm.yields for arm in self.blocks))
+        return [(Via.CONTROL, self, self.operands), *merges]
+
+    def effects(self) -> Effects:
+        return NO_EFFECTS
 
 
 class Repeat(_DataclassOp):
@@ -191,6 +259,17 @@ class Loop(Repeat):
         places = (self.operands, self.body.params, self.body.yields, self.results)
         return [Carry(*four) for four in zip(*places, strict=True)][1:]
 
+    def flows(self) -> Sequence[Flow]:
+        carried = self.body.params[1:]
+        return [
+            (Via.CONTROL, self, (self.limit, self.stop)),
+            *pairwise(Via.COPY, carried, self.operands[1:], self.body.yields[1:]),
+            *pairwise(Via.COPY, self.results[1:], carried),
+        ]
+
+    def effects(self) -> Effects:
+        return Effects(raises=self.is_endless)
+
 
 class Parallel(Repeat):
     """Independent iterations over a grid, each index counting from 0. Extents may be negative.
@@ -209,6 +288,13 @@ class Parallel(Repeat):
     def inits(self) -> tuple[Value, ...]:
         return self.operands[len(self.body.params) :]
 
+    def flows(self) -> Sequence[Flow]:
+        totals = pairwise(Via.COMPUTE, self.results, self.inits, self.body.yields)
+        return [(Via.CONTROL, self, self.extents), *totals]
+
+    def effects(self) -> Effects:
+        return NO_EFFECTS
+
 
 @dataclass(eq=False)
 class Callee:
@@ -226,6 +312,18 @@ class Call(_DataclassOp):
     """
 
     callee: Callee
+
+    def flows(self) -> Sequence[Flow]:
+        """What holds whatever the callee does. `analysis.summaries` looks into it, for both."""
+        arrays, handles = arrays_among(self.operands), arrays_among(self.results)
+        return [
+            *((Via.COMPUTE, target, self.operands) for target in self.results + arrays),
+            *((Via.VIEW, handle, arrays + handles[:k]) for k, handle in enumerate(handles)),
+        ]
+
+    def effects(self) -> Effects:
+        arrays, made = arrays_among(self.operands), arrays_among(self.results)
+        return Effects(arrays, arrays, arrays, allocates=made, raises=True, prints=True)
 
 
 class Mode(Enum):
@@ -264,6 +362,22 @@ class Derive(_DataclassOp):
     def derivatives(self) -> tuple[Value, ...]:
         return self.results[len(self.body.yields) :]
 
+    def flows(self) -> Sequence[Flow]:
+        params, yields = self.body.params, self.body.yields
+        inputs = zip(params, self.inputs, strict=True)
+        return [
+            *((Via.VIEW if p.is_array else Via.COPY, p, (given,)) for p, given in inputs),
+            *pairwise(Via.COPY, self.results[: len(yields)], yields),
+            *((Via.COMPUTE, derivative, self.operands + yields) for derivative in self.derivatives),
+        ]
+
+    def effects(self) -> Effects:
+        return Effects(
+            reads=arrays_among(self.seeds),
+            observes=arrays_among(self.inputs + self.body.yields),
+            allocates=arrays_among(self.derivatives),
+        )
+
 
 class Custom(_DataclassOp):
     """Give the outputs of a helper, whose own gradient is stopped, a derivative by the user's rule.
@@ -290,6 +404,18 @@ class Custom(_DataclassOp):
     def cotangents(self) -> tuple[Value, ...]:
         return self.rule.params[: len(self.outputs)]
 
+    def flows(self) -> Sequence[Flow]:
+        scalars = [output for output in self.outputs if not output.is_array]
+        derived = self.results + arrays_among(self.outputs)
+        return [
+            *pairwise(Via.VALUE_ONLY, self.results, scalars),
+            *((Via.DERIVATIVE_ONLY, target, self.inputs) for target in derived),
+        ]
+
+    def effects(self) -> Effects:
+        observed = arrays_among(self.operands + sum((rule.yields for rule in self.blocks), ()))
+        return Effects(observes=observed, derives=arrays_among(self.outputs))
+
 
 class Slot:
     """Pairs the pushes and pops of one kind of record."""
@@ -304,26 +430,67 @@ class Push(_DataclassOp):
 
     slot: Slot
 
+    def flows(self) -> Sequence[Flow]:
+        return [(Via.COPY, (self.slot, k), (value,)) for k, value in enumerate(self.operands)]
+
+    def effects(self) -> Effects:
+        return Effects(tapes=True)
+
 
 class Pop(_DataclassOp):
     """Take the newest record off the tape. A push of the same slot put it there."""
 
     slot: Slot
 
+    def flows(self) -> Sequence[Flow]:
+        return [(Via.COPY, value, ((self.slot, k),)) for k, value in enumerate(self.results)]
+
+    def effects(self) -> Effects:
+        return Effects(tapes=True)
+
 
 class HistoryUsed(_DataclassOp):
     """Bytes of history now held: on the host, the tape and `history` arrays; else, own tape."""
+
+    def flows(self) -> Sequence[Flow]:
+        return ()
+
+    def effects(self) -> Effects:
+        return Effects(tapes=True)
 
 
 class HistoryBudget(_DataclassOp):
     """Bytes that `HistoryUsed` should not exceed. Both agree across lanes that share a tape."""
 
+    def flows(self) -> Sequence[Flow]:
+        return ()
+
+    def effects(self) -> Effects:
+        return Effects(tapes=True)
+
 
 class Lockstep(_DataclassOp):
     """The greatest operand among the running lanes that share a tape; alone, the operand."""
 
+    def flows(self) -> Sequence[Flow]:
+        return [(Via.COMPUTE, self.result, self.operands)]
 
-class Reverse(_DataclassOp):
+    def effects(self) -> Effects:
+        return Effects(tapes=True)
+
+
+class Once(_DataclassOp):
+    """Run the block on the operands, and give what it yields."""
+
+    def flows(self) -> Sequence[Flow]:
+        (body,) = self.blocks
+        return pairwise(Via.COPY, body.params + self.results, self.operands + body.yields)
+
+    def effects(self) -> Effects:
+        return NO_EFFECTS
+
+
+class Reverse(Once):
     """Reverse-mode code, before storage is decided. Its block takes its operands, the seeds.
 
     It reaches no forward value but through `Primal`, and loads only from gradient arrays, so it
@@ -336,12 +503,25 @@ class Mirror(_DataclassOp):
 
     forward: Block
 
+    def flows(self) -> Sequence[Flow]:
+        return ()
+
+    def effects(self) -> Effects:
+        return NO_EFFECTS
+
 
 class Primal(_DataclassOp):
     """The forward value `of`, as it was in the run of its block that is being mirrored."""
 
     of: Value
 
+    def flows(self) -> Sequence[Flow]:
+        # Reverse code is analysed apart from the forward code, so `of` counts as given.
+        return ()
 
-class Replay(_DataclassOp):
+    def effects(self) -> Effects:
+        return NO_EFFECTS
+
+
+class Replay(Once):
     """Forward code run again inside reverse code, on arrays that were preserved for it."""

@@ -6,15 +6,17 @@ a = alloc; store a, x; b = loop(s, t): yield f(s), t + 1   ->   b = loop(s): yie
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import TypeVar
 
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.graphs import reachable
+from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
 from unspool.ir.core import Block, Function, Op, Value
-from unspool.ir.traverse import walk
+from unspool.ir.effects import NO_EFFECTS, Effects, arrays_among
 
 
 def remove_dead_code(function: Function) -> Function:
@@ -26,95 +28,64 @@ def prune(block: Block) -> Block:
     return _Liveness(block).block(block, block.params, block.yields)
 
 
-@dataclass(frozen=True)
-class _Contents:
-    """What an array holds, as opposed to its handle."""
-
-    root: Value
-
-
-@dataclass(frozen=True)
-class _Field:
-    slot: nodes.Slot
-    position: int
-
-
-_Thing = Value | Op | nodes.Slot | _Contents | _Field
 _Item = TypeVar("_Item")
+_CONTENTS = "contents"
+# These can lose operands, yields and results one by one. Any other operation stays or goes whole.
+_TRIMMED = (nodes.If, nodes.Repeat, nodes.Replay, nodes.Push, nodes.Pop)
 
 
 class _Liveness:
+    """Reachability in the data-flow graph, from the yields and from all that can be observed."""
+
     def __init__(self, block: Block) -> None:
         self.aliases = Aliases(Function("", block))
-        self.needs: dict[_Thing, list[_Thing]] = defaultdict(list)
-        self.own = {op.result for op in walk(block.ops) if isinstance(op, nodes.Alloc)}
-        self.pending: list[_Thing] = [*block.yields, *self.contents(block.yields)]
+        self.needs: dict[Hashable, list[Hashable]] = defaultdict(list)
+        self.own: set[Value] = set()
+        self.wanted: list[Hashable] = [*block.yields, *self.contents(arrays_among(block.yields))]
+        self.writers: dict[Value, list[Op]] = defaultdict(list)
         self.link(block.ops, None)
-        self.live: set[_Thing] = set()
-        while self.pending:
-            thing = self.pending.pop()
-            if thing not in self.live:
-                self.live.add(thing)
-                self.pending += self.needs.get(thing, ())
+        for array, writers in self.writers.items():
+            for root in self.aliases.roots(array):
+                (self.needs[_CONTENTS, root] if root in self.own else self.wanted).extend(writers)
+        self.live = reachable(self.wanted, self.needs)
 
-    def contents(self, values: Iterable[Value]) -> list[_Contents]:
-        return [_Contents(root) for v in values if v.is_array for root in self.aliases.roots(v)]
+    def contents(self, arrays: Iterable[Value]) -> list[Hashable]:
+        """The nodes for what the arrays hold, as opposed to their handles."""
+        return [(_CONTENTS, root) for array in arrays for root in self.aliases.roots(array)]
 
     def link(self, ops: Sequence[Op], parent: Op | None) -> None:
+        needs = self.needs
         for op in ops:
-            if parent is not None:
-                self.needs[op].append(parent)
+            needed = needs[op]
+            needed.append(parent)
             for result in op.results:
-                self.needs[result].append(op)
-            if op.blocks:
-                self.link_region(op)
+                needs[result].append(op)
+            if isinstance(op, _TRIMMED):
+                self.link_parts(op)
             else:
-                self.link_simple(op)
+                needed += op.operands
+                for block in op.blocks:
+                    needed += block.yields
+            if (effects := effects_of(op)) is not NO_EFFECTS:
+                self.link_effects(op, effects)
             for block in op.blocks:
                 self.link(block.ops, op)
 
-    def link_simple(self, op: Op) -> None:
-        needs = self.needs
+    def link_parts(self, op: Op) -> None:
+        for _, target, sources in op.flows():
+            self.needs[target] += sources
         if isinstance(op, nodes.Push | nodes.Pop):
             # A slot's pushes and pops stay or go together, which keeps the tape balanced.
-            needs[op.slot].append(op)
-            for position, operand in enumerate(op.operands):
-                needs[_Field(op.slot, position)].append(operand)
-            for position, result in enumerate(op.results):
-                needs[result] += [op.slot, _Field(op.slot, position)]
-            return
-        needs[op] += op.operands
-        if isinstance(op, nodes.Load):
-            needs[op] += self.contents([op.array])
-        elif isinstance(op, nodes.Write):
-            for contents in self.contents([op.array]):
-                (needs[contents] if contents.root in self.own else self.pending).append(op)
-        elif isinstance(op, nodes.Check | nodes.Index | nodes.Print):
-            self.pending.append(op)
+            self.needs[op.slot].append(op)
+            self.needs[op].append(op.slot)
 
-    def link_region(self, op: Op) -> None:
-        needs = self.needs
-        if isinstance(op, nodes.Loop):
-            needs[op] += [op.limit, op.stop]
-            if op.is_endless:
-                self.pending.append(op)  # What follows it must not run.
-            for carry in op.carries:
-                needs[carry.result].append(carry.param)
-                needs[carry.param] += [carry.init, carry.next]
-        elif isinstance(op, nodes.Parallel):
-            needs[op] += op.extents
-            for result, *parts in zip(op.results, op.inits, op.body.yields, strict=True):
-                needs[result] += parts
-        elif isinstance(op, nodes.Custom):
-            needed = op.operands + op.rule.yields
-            needs[op] += [*needed, *self.contents(needed)]
-            for contents in self.contents(op.outputs):
-                needs[contents].append(op)
-        else:
-            needs[op] += op.operands
-            for block in op.blocks:
-                for result, yielded in zip(op.results, block.yields, strict=True):
-                    needs[result].append(yielded)
+    def link_effects(self, op: Op, effects: Effects) -> None:
+        self.needs[op] += self.contents(effects.reads + effects.observes)
+        self.own.update(effects.allocates)
+        for array in effects.writes + effects.derives:
+            self.writers[array].append(op)
+        if effects.is_observable:
+            self.wanted.append(op)
 
     def block(self, block: Block, params: Sequence[Value], yields: Sequence[Value]) -> Block:
         kept = (op for op in block.ops if op in self.live or isinstance(op, nodes.Mirror))
@@ -122,7 +93,7 @@ class _Liveness:
 
     def trim(self, op: Op) -> Op:
         if isinstance(op, nodes.Push | nodes.Pop):
-            keep = [_Field(op.slot, k) in self.live for k in range(len(op.operands + op.results))]
+            keep = [(op.slot, k) in self.live for k in range(len(op.operands + op.results))]
             return replace(op, operands=_only(op.operands, keep), results=_only(op.results, keep))
         if not op.blocks:
             return op
@@ -131,8 +102,8 @@ class _Liveness:
             body = self.block(op.body, _only(op.body.params, keep), _only(op.body.yields, keep))
             operands, results = _only(op.operands, keep), _only(op.results, keep)
             return replace(op, operands=operands, blocks=(body,), results=results)
-        if isinstance(op, nodes.Custom):
-            return replace(op, blocks=(self.block(op.rule, op.rule.params, op.rule.yields),))
+        if not isinstance(op, _TRIMMED):
+            return replace(op, blocks=tuple(self.block(b, b.params, b.yields) for b in op.blocks))
         keep = [result in self.live for result in op.results]
         blocks = tuple(self.block(b, b.params, _only(b.yields, keep)) for b in op.blocks)
         if isinstance(op, nodes.Parallel):

@@ -11,7 +11,7 @@ from unspool.ad.activity import active_values
 from unspool.ad.extremes import select_extremes
 from unspool.ad.probes import resolve_probes
 from unspool.ad.shadows import ShadowRewriter
-from unspool.analysis.aliases import Aliases, handle_flows
+from unspool.analysis.aliases import Aliases
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Note, Op, Value
 from unspool.ir.traverse import definitions, walk
@@ -63,7 +63,7 @@ class ShadowedFunction:
         kernels = [op for op in everything if isinstance(op, nodes.Parallel)]
         self.prints = any(isinstance(op, nodes.Print) for op in everything)
         self.local = {op.result for op in walk(kernels) if isinstance(op, nodes.Alloc)}
-        merged = [handle for op in everything if op.blocks for handle, _ in handle_flows(op)]
+        merged = [handle for handle, copy in self.aliases.graph.handles.items() if copy.op.blocks]
         # The arrays that outlive their block, or that a loop carries.
         self.escaping = {root for handle in merged for root in self.aliases.roots(handle)}
         writes = [op for op in everything if isinstance(op, nodes.Write)]

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from unspool.analysis.graphs import merges, reachable
+from unspool.analysis.dataflow import DataFlow
+from unspool.analysis.graphs import reachable
 from unspool.ir import nodes
 from unspool.ir.core import Apply, Function, Op, Value
 from unspool.ir.traverse import captures, definitions, uses, walk
@@ -70,11 +71,10 @@ class Placement:
     """Everything starts on the host, and moves to the device until nothing more has to."""
 
     def __init__(self, function: Function) -> None:
-        everything = list(walk(function.body.ops))
-        self._pushes: dict[nodes.Slot, list[Op]] = defaultdict(list)
-        for op in everything:
-            if isinstance(op, nodes.Push):
-                self._pushes[op.slot].append(op)
+        self._merges: dict[Op, dict[Value, Sequence[Value]]] = defaultdict(dict)
+        for value, copy in DataFlow(function.body.ops).copies.items():
+            if not copy.is_view:
+                self._merges[copy.op][value] = copy.sources
         self._pinned = set(self._host_only(function.body.ops))
         self._steers = self._steering_values(function)
         self.serial: set[Op] = set()  # The outermost operations that serial kernels run.
@@ -95,19 +95,12 @@ class Placement:
                 for block in op.blocks:
                     yield from self._host_only(block.ops)
 
-    def _merges(self, op: Op) -> Iterator[tuple[Value, Sequence[Value]]]:
-        """Each value that `op` only passes on, and the values that it can be."""
-        yield from merges(op)
-        if isinstance(op, nodes.Pop):
-            for field, result in enumerate(op.results):
-                yield result, [push.operands[field] for push in self._pushes[op.slot]]
-
     def _steering_values(self, function: Function) -> set[Value]:
         """The values from which the host's decisions follow by integer work."""
         sources: dict[Value, Sequence[Value]] = {}
         for op in walk(function.body.ops):
             if op in self._pinned or isinstance(op, nodes.Pop):
-                sources.update(self._merges(op))
+                sources.update(self._merges[op])
             elif _is_integer_work(op):
                 sources.update(dict.fromkeys(op.results, tuple(uses(op))))
         return reachable((value for op in self._pinned for value in _steering(op)), sources)
@@ -132,7 +125,7 @@ class Placement:
             elif op in self._pinned or self._suits_host(op):
                 for block in op.blocks:
                     self._place(block.ops)
-                merged = self._merges(op)
+                merged = self._merges[op].items()
                 self.either.update(v for v, sources in merged if any(map(self.on_device, sources)))
             else:
                 self.serial.add(op)
