@@ -6,9 +6,9 @@ import math
 import re
 from pathlib import Path
 
-from unspool.frontend.library import special
 from unspool.frontend.library.registry import ATTRIBUTES, FUNCTIONS, METHODS
 from unspool.frontend.semantics.intrinsics import INTRINSICS
+from unspool.stdlib import scipy_special
 
 PAGE = (Path(__file__).parents[2] / "docs/manual/language.md").read_text()
 
@@ -31,7 +31,7 @@ def test_the_manual_lists_exactly_the_functions_that_compile():
     rows = dict(table())
     assert set(rows.pop("Methods")) == set(METHODS)
     assert set(rows.pop("Attributes")) == set(ATTRIBUTES)
-    assert set(rows.pop("`scipy.special`")) == {*special.FORMULAS, *special.COMPOSED}
+    assert set(rows.pop("`scipy.special`")) == {*scipy_special.FORMULAS, *scipy_special.COMPOSED}
     paths = {
         ".".join([*re.findall("`(.+?)`", label), name]) for label in rows for name in rows[label]
     }

@@ -12,10 +12,10 @@ import scipy.special
 from support.oneliners import assert_same, compiled, interpreted
 
 import unspool
-from unspool.frontend.library import special
 from unspool.frontend.library.arithmetic import OPERATORS
 from unspool.frontend.library.registry import FUNCTIONS
 from unspool.frontend.library.ufuncs import RULES
+from unspool.stdlib import scipy_special
 
 FLOATS = [-np.inf, -7.5, -2.0, -0.6, -0.0, 0.0, 0.1, 1.0, 2.5, 3.0, np.inf, np.nan]
 INTEGER_TYPES = [np.int8, np.int32, np.int64, np.uint8, np.uint32, np.uint64]
@@ -117,14 +117,14 @@ def test_each_math_function_matches_cpython(function):
     assert compared > 1
 
 
-@pytest.mark.parametrize("name", special.FORMULAS)
+@pytest.mark.parametrize("name", scipy_special.FORMULAS)
 def test_each_special_function_matches_scipy(name):
     function = getattr(scipy.special, name)
     operands = np.meshgrid(*[[-800.5, -2.5, 0.0, 1e-9, 0.3, 0.9, 40.0, np.nan]] * function.nin)
     assert_same(applying(function)(*operands), function(*operands))
 
 
-@pytest.mark.parametrize("name", special.COMPOSED)
+@pytest.mark.parametrize("name", scipy_special.COMPOSED)
 @pytest.mark.parametrize("axis", [None, 1])
 def test_each_normaliser_matches_scipy(name, axis):
     function = getattr(scipy.special, name)

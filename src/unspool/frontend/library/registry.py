@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,6 +44,9 @@ class Builtin:
 FUNCTIONS: dict[object, Builtin] = {}
 METHODS: dict[str, Builtin] = {}
 ATTRIBUTES: dict[str, Builtin] = {}
+# By module and name: the functions of packages that unspool does not import itself.
+OPTIONAL: dict[tuple[str, str], Builtin] = {}
+_SUBSCRIPTS: dict[int, Implementation] = {}  # By the identity of what is subscripted.
 
 _PREFIXES = {"builtins": "", "_operator": "operator."}
 
@@ -76,6 +80,23 @@ def implements(
     return register
 
 
+def lookup(function: object) -> Builtin | None:
+    try:
+        if function in FUNCTIONS:
+            return FUNCTIONS[function]
+    except TypeError:  # It cannot be hashed, so it is not in the table.
+        return None
+    for (module, name), entry in OPTIONAL.items():
+        if module in sys.modules and function is getattr(sys.modules[module], name):
+            return entry
+    return None
+
+
+def subscript(indexer: object) -> Implementation | None:
+    """What `indexer[index]` means, for an object such as `np.r_`."""
+    return _SUBSCRIPTS.get(id(indexer))
+
+
 def method(owner: Object, name: str) -> Builtin | None:
     return METHODS.get(name) if isinstance(owner, ArrayValue | Number) else None
 
@@ -93,6 +114,16 @@ def composes(*functions: object, method: str | None = None) -> Callable[[_Decora
 
     def register(source: _Decorated) -> _Decorated:
         implements(*functions, method=method, signature=inspect.signature(source))(inlined(source))
+        return source
+
+    return register
+
+
+def subscripts(*indexers: object) -> Callable[[_Decorated], _Decorated]:
+    """Register `source(indexer, index)`, written in the language, as `indexer[index]`."""
+
+    def register(source: _Decorated) -> _Decorated:
+        _SUBSCRIPTS.update(dict.fromkeys(map(id, indexers), inlined(source)))
         return source
 
     return register

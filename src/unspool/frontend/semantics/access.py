@@ -14,7 +14,6 @@ import numpy as np
 
 from unspool.frontend import library
 from unspool.frontend.flow import merging
-from unspool.frontend.library import layouts
 from unspool.frontend.library.shapes import rearranged
 from unspool.frontend.semantics import containers, operators, structs, text
 from unspool.frontend.semantics.iteration import Range, as_sequence, measured
@@ -77,8 +76,8 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
         if view.rank and any(isinstance(i, ArrayValue) for i in indices):
             return cx.copy(view)  # Even with no axes, an array of indices gives a copy.
         return view if view.rank or any(i is Ellipsis for i in indices) else Number(view.at(()))
-    if any(container is indexer for indexer in layouts.INDEXERS):
-        return cx.call(layouts.subscripted, container, index)
+    if indexer := library.subscript(container):
+        return indexer(cx, container, index)
     method = structs.special(cx, container, "__getitem__")
     if method is not None:
         return cx.call(method, index)

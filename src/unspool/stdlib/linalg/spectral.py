@@ -19,11 +19,11 @@ from itertools import combinations
 
 import numpy as np
 
-from unspool.frontend.library import jacobi, matrices
-from unspool.frontend.library.matrices import Matrix
 from unspool.ir import build, ops
 from unspool.ir.core import TRUE, Value
 from unspool.ir.ops import Role
+from unspool.stdlib.linalg import jacobi, matrices
+from unspool.stdlib.linalg.matrices import Matrix
 
 HIGHEST_ORDER = 2
 

@@ -1,4 +1,4 @@
-"""Sorting, and looking numbers up in tables. Most of this is compiled, as a user's code is."""
+"""Sorting (heap sort), binary search, interpolation and polynomials."""
 
 from __future__ import annotations
 

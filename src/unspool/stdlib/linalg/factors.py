@@ -1,4 +1,4 @@
-"""Factorisations of one matrix of any size. These are compiled, as a user's code would be."""
+"""The QR factorisation and `slogdet`, for matrices of any size."""
 
 from __future__ import annotations
 

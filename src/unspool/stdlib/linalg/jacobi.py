@@ -1,4 +1,4 @@
-"""Diagonalising small matrices by plane rotations. Nothing here is ever differentiated."""
+"""Jacobi's method for small eigenvalue and singular value problems. It is never differentiated."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from itertools import combinations
 
 import numpy as np
 
-from unspool.frontend.library import matrices
-from unspool.frontend.library.matrices import Matrix
 from unspool.ir import build, ops
 from unspool.ir.core import Value
+from unspool.stdlib.linalg import matrices
+from unspool.stdlib.linalg.matrices import Matrix
 
 _MOST_SWEEPS = 30  # Convergence is quadratic: a 3x3 matrix takes about four.
 

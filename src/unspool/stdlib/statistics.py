@@ -1,4 +1,4 @@
-"""Statistics and scans that are written in the language itself."""
+"""Statistics and running extremes."""
 
 from __future__ import annotations
 
@@ -77,13 +77,6 @@ def _corrcoef(x: Any, y: Any = None, rowvar: Any = True) -> Any:
     return table / spread[:, None] / spread
 
 
-@composes(np.correlate)
-def _correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
-    if len(a) < len(v):  # NumPy then centres the other way.
-        return np.convolve(v, np.flip(a), mode)[::-1].copy()
-    return np.convolve(a, np.flip(v), mode)
-
-
 @composes(np.digitize)
 def _digitize(x: Any, bins: Any, right: Any = False) -> Any:
     edges = np.asarray(bins)
@@ -110,3 +103,39 @@ def _running_maximum(array: Any, axis: Any = 0) -> Any:
 @composes(np.minimum.accumulate)
 def _running_minimum(array: Any, axis: Any = 0) -> Any:
     return _running(np.minimum, array, axis)
+
+
+@composes(np.ptp)
+def _ptp(a: Any, axis: Any = None) -> Any:
+    return np.max(a, axis) - np.min(a, axis)
+
+
+@composes(np.average)
+def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
+    if weights is None:
+        return np.mean(a, axis)
+    if np.ndim(weights) == 1 and axis is not None:
+        return np.moveaxis(a, axis, -1) @ weights / np.sum(weights)
+    if np.shape(weights) != np.shape(a):
+        raise ValueError("the weights must have the shape of the array, or of its `axis`")
+    return np.sum(np.multiply(a, weights), axis) / np.sum(weights, axis)
+
+
+@composes(np.bincount)
+def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
+    if np.any(x < 0) or (weights is not None and len(weights) != len(x)):
+        raise ValueError("np.bincount takes no negative bin, and one weight for each")
+    size = max(int(x.max()) + 1 if len(x) else 0, minlength)
+    counts = np.zeros(size, np.int64) if weights is None else np.zeros(size)
+    np.add.at(counts, x, 1 if weights is None else weights)
+    return counts
+
+
+@composes(np.nansum)
+def _nansum(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return np.sum(np.where(np.isnan(a), 0, a), axis, keepdims=keepdims)
+
+
+@composes(np.nanmean)
+def _nanmean(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _nansum(a, axis, keepdims=keepdims) / np.sum(~np.isnan(a), axis, keepdims=keepdims)

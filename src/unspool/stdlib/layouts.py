@@ -1,12 +1,58 @@
-"""Tables of indices, and arrays laid out from others, written in the language itself."""
+"""Tables of indices, and arrays that are laid out from others."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from unspool.frontend.library.registry import composes
+from unspool.frontend.library.registry import composes, subscripts
+
+
+@composes(np.copyto)
+def _copyto(dst: Any, src: Any) -> None:
+    dst[...] = src
+
+
+@composes(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    chosen = default
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        chosen = np.where(condition, choice, chosen)
+    return chosen
+
+
+@composes(np.indices)
+def _indices(dimensions: Any) -> Any:
+    return np.stack(np.meshgrid(*[np.arange(n) for n in dimensions], indexing="ij"))
+
+
+@composes(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any) -> Any:
+    if np.any((indices < 0) | (indices >= math.prod(shape))):
+        raise ValueError("an index is out of bounds for an array of this shape")
+    return tuple([indices // math.prod(shape[k + 1 :]) % n for k, n in enumerate(shape)])
+
+
+@composes(np.flipud)
+def _flipud(m: Any) -> Any:
+    return np.flip(m, 0)
+
+
+@composes(np.fliplr)
+def _fliplr(m: Any) -> Any:
+    return np.flip(m, 1)
+
+
+@composes(np.atleast_1d)
+def _atleast_1d(a: Any, /) -> Any:
+    return np.asarray(a)[(None,) * (1 - np.ndim(a)) + (...,)]
+
+
+@composes(np.atleast_2d)
+def _atleast_2d(a: Any, /) -> Any:
+    return np.asarray(a)[(None,) * (2 - np.ndim(a)) + (...,)]
 
 
 @composes(np.ix_)
@@ -106,14 +152,6 @@ def _tolist(a: Any, /) -> Any:
     return [_tolist(item) for item in a] if np.ndim(a) else a.item()
 
 
-@composes(method="bit_length")
-def _bit_length(n: Any, /) -> Any:
-    rest, count = abs(n), 0
-    while rest >> count and count < 64:
-        count += 1
-    return count
-
-
 def _spanned(item: Any) -> Any:
     if not isinstance(item, slice):
         return item
@@ -141,8 +179,8 @@ def _open_grid(*spans: Any) -> Any:
     return _ix(*[_spanned(span) for span in spans])
 
 
-def subscripted(indexer: Any, index: Any) -> Any:
-    """`indexer[index]`, for one of `INDEXERS`."""
+@subscripts(np.s_, np.r_, np.c_, np.mgrid, np.ogrid)
+def _subscripted(indexer: Any, index: Any) -> Any:
     if indexer is np.s_:
         return index
     items = index if isinstance(index, tuple) else (index,)
@@ -150,6 +188,3 @@ def subscripted(indexer: Any, index: Any) -> Any:
         return _in_a_row(*items) if indexer is np.r_ else _in_columns(*items)
     grid = _dense_grid(*items) if indexer is np.mgrid else _open_grid(*items)
     return grid if isinstance(index, tuple) else grid[0]
-
-
-INDEXERS = (np.s_, np.r_, np.c_, np.mgrid, np.ogrid)

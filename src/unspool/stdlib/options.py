@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-# These must have entered their functions first.
-from unspool.frontend.library import composed, creation, gathering, products, searching  # noqa: F401
 from unspool.frontend.library.registry import FUNCTIONS, METHODS, Builtin, implements
 from unspool.frontend.library.ufuncs import deliver
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Object
+
+# These must have entered their functions first.
+from unspool.stdlib import layouts, searching  # noqa: F401
 
 _Source = TypeVar("_Source", bound=Callable[..., Any])
 

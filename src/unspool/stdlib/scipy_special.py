@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from unspool.frontend.library.registry import Builtin, inlined
+from unspool.frontend.library.registry import OPTIONAL, Builtin, Implementation, inlined
 from unspool.frontend.library.ufuncs import on_arrays, on_floats
 from unspool.ir import ops
 from unspool.ir.core import Value
@@ -70,15 +69,13 @@ COMPOSED: dict[str, Callable[..., Any]] = {
 }
 
 
-def special_function(function: object) -> Builtin | None:
-    module = sys.modules.get("scipy.special")
-    for name, source in COMPOSED.items():
-        if module is not None and function is getattr(module, name):
-            return Builtin(f"scipy.special.{name}", inlined(source), inspect.signature(source))
-    if not isinstance(function, np.ufunc):
-        return None
-    arity = function.nin
-    for name, formula in FORMULAS.items():
-        if function is getattr(module, name, None):
-            return Builtin(f"scipy.special.{name}", on_arrays(on_floats(formula), arity))
-    return None
+def _register(
+    name: str, implementation: Implementation, signature: inspect.Signature | None = None
+) -> None:
+    OPTIONAL["scipy.special", name] = Builtin(f"scipy.special.{name}", implementation, signature)
+
+
+for _name, _formula in FORMULAS.items():
+    _register(_name, on_arrays(on_floats(_formula), arity=2 if _formula is _xlogy else 1))
+for _name, _source in COMPOSED.items():
+    _register(_name, inlined(_source), inspect.signature(_source))

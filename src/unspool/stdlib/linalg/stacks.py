@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unspool.frontend.library import elimination, matrices, spectral
 from unspool.frontend.library.assignment import assign
 from unspool.frontend.library.broadcasting import (
     as_array,
@@ -21,7 +20,6 @@ from unspool.frontend.library.broadcasting import (
     unwrapped,
 )
 from unspool.frontend.library.creation import eye
-from unspool.frontend.library.matrices import Matrix
 from unspool.frontend.library.operands import as_literal, require_shapes, specialise
 from unspool.frontend.library.promotion import float_type
 from unspool.frontend.library.registry import implements
@@ -34,6 +32,8 @@ from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value
 from unspool.ir.nodes import Failure
 from unspool.ir.types import Scalar
+from unspool.stdlib.linalg import elimination, matrices, spectral
+from unspool.stdlib.linalg.matrices import Matrix
 
 _SINGULAR = Failure(np.linalg.LinAlgError, "Singular matrix")
 

@@ -1,4 +1,4 @@
-"""Gaussian elimination for matrices of any size. This is compiled, as a user's code would be."""
+"""Gaussian elimination and the Cholesky factorisation, for matrices of any size."""
 
 from __future__ import annotations
 
