@@ -18,7 +18,6 @@ from unspool.stdlib import (  # noqa: F401
     layouts,
     linalg,
     numerics,
-    options,
     scipy_special,
     searching,
     statistics,

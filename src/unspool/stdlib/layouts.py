@@ -11,8 +11,8 @@ from unspool.frontend.library.registry import composes, subscripts
 
 
 @composes(np.copyto)
-def _copyto(dst: Any, src: Any) -> None:
-    dst[...] = src
+def _copyto(dst: Any, src: Any, *, where: Any = None) -> None:
+    dst[...] = src if where is None else np.where(where, src, dst)
 
 
 @composes(np.select)

@@ -43,7 +43,7 @@ def _ranking(keys: Any) -> Any:
 
 
 @composes(np.argsort, method="argsort")
-def _argsort(a: Any, axis: Any = -1) -> Any:
+def _argsort(a: Any, axis: Any = -1, *, kind: Any = None, stable: Any = None) -> Any:
     keys = np.moveaxis(np.asarray(a), axis, -1)
     if keys.ndim == 1:
         return _ranking(keys)
@@ -63,7 +63,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
 
 
 @composes(np.sort)
-def _sort(a: Any, axis: Any = -1) -> Any:
+def _sort(a: Any, axis: Any = -1, *, kind: Any = None, stable: Any = None) -> Any:
     if axis is None:
         return _sort(np.ravel(a))
     rows = np.moveaxis(a, axis, -1)
@@ -105,6 +105,11 @@ def _interpolated(xp: Any, fp: Any, x: Any) -> Any:
     return between
 
 
+def _with_ends(inside: Any, x: Any, xp: Any, left: Any, right: Any) -> Any:
+    inside = inside if left is None else np.where(np.less(x, xp[0]), left, inside)[()]
+    return inside if right is None else np.where(np.greater(x, xp[-1]), right, inside)[()]
+
+
 def _horner(coefficients: Any, x: Any) -> Any:
     total = np.result_type(coefficients, x).type(0)
     for coefficient in coefficients:
@@ -136,8 +141,11 @@ def _searchsorted(cx: Context, a: Object, v: Object, side: Object = "left") -> O
 
 
 @implements(np.interp)
-def _interp(cx: Context, x: Object, xp: Object, fp: Object) -> Object:
-    return _at_each(cx, _interpolated, [_table(cx, xp), _table(cx, fp)], x)
+def _interp(
+    cx: Context, x: Object, xp: Object, fp: Object, left: Object = None, right: Object = None
+) -> Object:
+    inside = _at_each(cx, _interpolated, [_table(cx, xp), _table(cx, fp)], x)
+    return cx.call(_with_ends, inside, x, xp, left, right)
 
 
 @implements(np.polyval)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import numpy as np
@@ -46,12 +47,28 @@ def _new(cx: Context, shape: Values, element: Scalar, fill_value: Object) -> Arr
     return Lazy(shape, element, source.at, source.reads)
 
 
-def _filled(fill_value: int | None, cx: Context, shape: Object, dtype: Object = None) -> ArrayValue:
+def _require_c_order(cx: Context, order: Object) -> None:
+    if order not in (None, "C"):
+        raise cx.error("compiled code has only `order='C'`", "leave it out, and transpose")
+
+
+def _filled(
+    fill_value: int | None,
+    cx: Context,
+    shape: Object,
+    dtype: Object = None,
+    *,
+    order: Object = None,
+) -> ArrayValue:
+    _require_c_order(cx, order)
     return _new(cx, as_shape(cx, shape), as_element(cx, dtype, cx.precision), fill_value)
 
 
 @implements(np.full)
-def _full(cx: Context, shape: Object, fill_value: Object, dtype: Object = None) -> ArrayValue:
+def _full(
+    cx: Context, shape: Object, fill_value: Object, dtype: Object = None, *, order: Object = None
+) -> ArrayValue:
+    _require_c_order(cx, order)
     element = as_element(cx, dtype, sample(as_operand(cx, fill_value)).type)
     return _new(cx, as_shape(cx, shape), element, fill_value)
 
@@ -81,7 +98,8 @@ for _plain, _like, _fill_value in (
 
 
 @implements(np.asarray, np.asanyarray)
-def _asarray(cx: Context, a: Object, dtype: Object = None) -> ArrayValue:
+def _asarray(cx: Context, a: Object, dtype: Object = None, *, order: Object = None) -> ArrayValue:
+    _require_c_order(cx, order)
     if isinstance(a, tuple | list):
         return stacked(cx, a, None if dtype is None else as_element(cx, dtype, cx.precision))
     operand = as_operand(cx, a)
@@ -89,7 +107,10 @@ def _asarray(cx: Context, a: Object, dtype: Object = None) -> ArrayValue:
 
 
 @implements(np.array)
-def _array(cx: Context, object: Object, dtype: Object = None, *, copy: Object = True) -> ArrayValue:
+def _array(
+    cx: Context, object: Object, dtype: Object = None, *, copy: Object = True, order: Object = None
+) -> ArrayValue:
+    _require_c_order(cx, order)
     array = _asarray(cx, object, dtype)
     if array is not object or copy is None or not as_literal(cx, copy, "`copy`"):
         return array
@@ -106,7 +127,8 @@ def _ascontiguousarray(cx: Context, a: Object, dtype: Object = None) -> ArrayVal
 
 
 @implements(np.copy, method="copy")
-def _copy(cx: Context, a: Object) -> Object:
+def _copy(cx: Context, a: Object, *, order: Object = None) -> Object:
+    _require_c_order(cx, order)
     return a if isinstance(a, Number) else _array(cx, a)
 
 
@@ -143,9 +165,9 @@ def _linspace(
     stop: Object,
     num: Object = 50,
     endpoint: Object = True,
-    *,
+    retstep: Object = False,
     dtype: Object = None,
-) -> ArrayValue:
+) -> Object:
     ends = [as_number(cx, thing) for thing in (start, stop)]
     type = float_type(cx, ends)
     first, last = unify(cx, *ends, to=type)
@@ -159,7 +181,11 @@ def _linspace(
         value = choose(ops.eq(indices[0], gaps), last, inside)
         return build.cast(value if element.is_float else ops.floor(value), element)
 
-    return Lazy((count,), element, at)
+    points = Lazy((count,), element, at)
+    if not as_literal(cx, retstep, "`retstep`"):
+        return points
+    step = ops.select(count > as_literal(cx, endpoint, "`endpoint`"), stride, math.nan)
+    return cx.force(points), Number(step, all(end.weak for end in ends))
 
 
 @implements(np.eye)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ from unspool.frontend.library.operands import as_axis
 from unspool.frontend.library.promotion import nonzero, unify
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import ravel
-from unspool.frontend.library.ufuncs import RULES
+from unspool.frontend.library.ufuncs import RULES, deliver
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.indexing import position_in, subscript
 from unspool.frontend.symbolic.values import (
@@ -44,6 +45,7 @@ from unspool.frontend.symbolic.values import (
     Lazy,
     Number,
     Object,
+    integer,
     positions,
     small_shape,
 )
@@ -256,11 +258,27 @@ for _ufunc in (np.add, np.subtract, np.multiply, np.minimum, np.maximum):
     implements(_ufunc.at)(partial(_unbuffered, _ufunc))
 
 
+def _within(indices: Any, length: Any, mode: Any) -> Any:
+    if mode not in ("wrap", "clip"):
+        raise ValueError("the mode of np.take is 'raise', 'wrap' or 'clip'")
+    return np.mod(indices, length) if mode == "wrap" else np.clip(indices, 0, length - 1)
+
+
 @implements(np.take, method="take")
-def _take(cx: Context, a: Object, indices: Object, axis: Object = None) -> Object:
+def _take(
+    cx: Context,
+    a: Object,
+    indices: Object,
+    axis: Object = None,
+    *,
+    mode: Object = "raise",
+    out: Object = None,
+) -> Object:
     array = ravel(cx, a) if axis is None else as_array(cx, a)
     along = 0 if axis is None else as_axis(cx, axis, array.rank)
-    return gather(cx, array, [*[_EVERYTHING] * along, indices])
+    if mode != "raise":
+        indices = cx.call(_within, indices, integer(array.shape[along]), mode)
+    return deliver(cx, gather(cx, array, [*[_EVERYTHING] * along, indices]), out)
 
 
 @implements(np.nonzero, method="nonzero")

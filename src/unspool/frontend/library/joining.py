@@ -12,6 +12,7 @@ from unspool.frontend.library.broadcasting import (
     all_of,
     anywhere,
     as_array,
+    as_operand,
     better_known,
     converted,
     equal_shapes,
@@ -24,6 +25,7 @@ from unspool.frontend.library.operands import as_axis, as_number, as_shape, as_t
 from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import ravel, window, with_new_axes
+from unspool.frontend.library.ufuncs import deliver
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Object, kind_of
 from unspool.frontend.symbolic.views import ZERO, View, plus
@@ -84,13 +86,13 @@ def _is_array(items: Object, least_rank: int) -> bool:
 
 
 @implements(np.concatenate)
-def _concatenate(cx: Context, arrays: Object, /, axis: Object = 0) -> Object:
+def _concatenate(cx: Context, arrays: Object, /, axis: Object = 0, *, out: Object = None) -> Object:
     if _is_array(arrays, 2):
-        return cx.call(_items_joined, arrays, axis)
+        return deliver(cx, as_operand(cx, cx.call(_items_joined, arrays, axis)), out)
     parts = _parts(cx, arrays)
     if axis is None:
-        return _join(cx, [ravel(cx, part) for part in parts], 0)
-    return _join(cx, parts, as_axis(cx, axis, parts[0].rank))
+        parts, axis = [ravel(cx, part) for part in parts], 0
+    return deliver(cx, _join(cx, parts, as_axis(cx, axis, parts[0].rank)), out)
 
 
 @implements(np.append)
@@ -99,13 +101,13 @@ def _append(cx: Context, arr: Object, values: Object, axis: Object = None) -> Ob
 
 
 @implements(np.stack)
-def stack(cx: Context, arrays: Object, axis: Object = 0) -> Object:
+def stack(cx: Context, arrays: Object, axis: Object = 0, *, out: Object = None) -> Object:
     if _is_array(arrays, 1):
-        return cx.call(_items_stacked, arrays, axis)
+        return deliver(cx, as_operand(cx, cx.call(_items_stacked, arrays, axis)), out)
     parts = _parts(cx, arrays)
     same_shape(cx, parts, "all arrays to stack must have one shape, but they have {} and {}")
     along = as_axis(cx, axis, parts[0].rank + 1)
-    return _join(cx, [with_new_axes(part, [along]) for part in parts], along)
+    return deliver(cx, _join(cx, [with_new_axes(part, [along]) for part in parts], along), out)
 
 
 @implements(np.hstack)

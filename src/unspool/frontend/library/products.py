@@ -8,6 +8,7 @@ import re
 import string
 from collections.abc import Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -104,12 +105,13 @@ def matmul(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object
 
 
 @implements(np.dot, method="dot")
-def _dot(cx: Context, a: Object, b: Object) -> Object:
+def _dot(cx: Context, a: Object, b: Object, *, out: Object = None) -> Object:
     x, y = as_rows(cx, a), as_rows(cx, b)
     if not (x.rank and y.rank):
-        return FUNCTIONS[np.multiply](cx, x, y)
+        return FUNCTIONS[np.multiply](cx, x, y, out)
     left, right = _names("a", x.rank - 1), _names("b", y.rank - 1)
-    return _contract(cx, (x, y), ([*left, "k"], [*right[:-1], "k", *right[-1:]]), left + right)
+    labels = [*left, "k"], [*right[:-1], "k", *right[-1:]]
+    return deliver(cx, _contract(cx, (x, y), labels, left + right), out)
 
 
 @implements(np.inner)
@@ -154,7 +156,14 @@ def _vdot(cx: Context, a: Object, b: Object, /) -> Object:
 
 
 @implements(np.einsum)
-def _einsum(cx: Context, subscripts: Object, /, *operands: Object) -> Object:
+def _einsum(
+    cx: Context,
+    subscripts: Object,
+    /,
+    *operands: Object,
+    out: Object = None,
+    optimize: Object = None,
+) -> Object:
     arrays = [as_rows(cx, operand) for operand in operands]
     inputs, arrow, output = str(subscripts).replace(" ", "").partition("->")
     if not arrow:
@@ -172,8 +181,8 @@ def _einsum(cx: Context, subscripts: Object, /, *operands: Object) -> Object:
         hint = "give one letter for each axis of each operand"
         raise cx.error("these subscripts do not fit the operands of `np.einsum`", hint)
     if len(arrays) == 1 and output and set(output) == set(letters):
-        return _relabelled(cx, as_array(cx, operands[0]), letters, output)
-    return _contract(cx, arrays, labels, output)
+        return deliver(cx, _relabelled(cx, as_array(cx, operands[0]), letters, output), out)
+    return deliver(cx, _contract(cx, arrays, labels, output), out)
 
 
 def _relabelled(cx: Context, array: ArrayValue, labels: str, output: str) -> ArrayValue:
@@ -218,8 +227,15 @@ def _components(cx: Context, thing: Object) -> list[Operand]:
     ]
 
 
+def _cross_along(a: Any, b: Any, axis: Any) -> Any:
+    product = np.cross(np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1))
+    return np.moveaxis(product, -1, axis) if np.ndim(product) >= np.ndim(a) else product
+
+
 @implements(np.cross, np.linalg.cross)
-def _cross(cx: Context, a: Object, b: Object) -> Object:
+def _cross(cx: Context, a: Object, b: Object, *, axis: Object = None) -> Object:
+    if axis is not None:
+        return cx.call(_cross_along, a, b, axis)
     u, v = _components(cx, a), _components(cx, b)
 
     def minor(cx: Context, ui: Number, vj: Number, uj: Number, vi: Number) -> Number:

@@ -21,7 +21,7 @@ from unspool.frontend.library.operands import as_axes, as_axis, as_element, as_l
 from unspool.frontend.library.registry import FUNCTIONS, Implementation, implements
 from unspool.frontend.library.scalars import truth
 from unspool.frontend.library.shapes import flatten, with_new_axes
-from unspool.frontend.library.ufuncs import RULES, isclose
+from unspool.frontend.library.ufuncs import RULES, deliver, isclose
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object
 from unspool.frontend.symbolic.views import plus, times
@@ -59,13 +59,29 @@ def total(
     dtype: Object = None,
     *,
     keepdims: Object = False,
+    out: Object = None,
 ) -> Operand:
     array, axes = _operand(cx, a, axis)
     terms = converted(cx, array, _accumulator(cx, dtype, array.element))
-    return _finish(cx, fold(cx, combiner, terms, axes), axes, keepdims)
+    return deliver(cx, _finish(cx, fold(cx, combiner, terms, axes), axes, keepdims), out)
 
 
-sum_ = implements(np.sum, method="sum")(partial(total, ops.add))
+@implements(np.sum, method="sum")
+def _sum(
+    cx: Context,
+    a: Object,
+    axis: Object = None,
+    dtype: Object = None,
+    *,
+    keepdims: Object = False,
+    where: Object = None,
+    out: Object = None,
+) -> Operand:
+    if where is not None:
+        a = FUNCTIONS[np.where](cx, where, a, Number(build.zero(as_array(cx, a).element)))
+    return total(ops.add, cx, a, axis, dtype, keepdims=keepdims, out=out)
+
+
 implements(np.prod, method="prod")(partial(total, ops.mul))
 
 
@@ -92,15 +108,16 @@ def extreme(
     *,
     keepdims: Object = False,
     initial: Object = None,
+    out: Object = None,
 ) -> Operand:
     array, axes = _operand(cx, a, axis)
     if initial is None:
         _require_elements(array, axes)
     found = _finish(cx, _fold_extreme(cx, combiner, array, axes), axes, keepdims)
-    if initial is None:
-        return found
-    bound = converted(cx, as_number(cx, initial), array.element)
-    return elementwise(cx, RULES[getattr(np, combiner.name)], bound, found)
+    if initial is not None:
+        bound = converted(cx, as_number(cx, initial), array.element)
+        found = elementwise(cx, RULES[getattr(np, combiner.name)], bound, found)
+    return deliver(cx, found, out)
 
 
 implements(np.min, np.amin, method="min")(partial(extreme, ops.minimum))
@@ -129,7 +146,7 @@ def _allclose(
 
 @implements(np.count_nonzero)
 def _count(cx: Context, a: Object, axis: Object = None, *, keepdims: Object = False) -> Operand:
-    return sum_(cx, converted(cx, as_array(cx, a), BOOL), axis, keepdims=keepdims)
+    return _sum(cx, converted(cx, as_array(cx, a), BOOL), axis, keepdims=keepdims)
 
 
 def _position_of(
@@ -174,10 +191,17 @@ def as_floats(cx: Context, array: ArrayValue, dtype: Object = None) -> ArrayValu
 
 @implements(np.mean, method="mean")
 def _mean(
-    cx: Context, a: Object, axis: Object = None, dtype: Object = None, *, keepdims: Object = False
+    cx: Context,
+    a: Object,
+    axis: Object = None,
+    dtype: Object = None,
+    *,
+    keepdims: Object = False,
+    out: Object = None,
 ) -> Operand:
     array, axes = _operand(cx, a, axis)
-    return _finish(cx, _average(cx, as_floats(cx, array, dtype), axes), axes, keepdims)
+    mean = _average(cx, as_floats(cx, array, dtype), axes)
+    return deliver(cx, _finish(cx, mean, axes, keepdims), out)
 
 
 @implements(np.var, method="var")
@@ -204,8 +228,14 @@ def _deviation(
 
 
 def _running(
-    combiner: Primitive, cx: Context, a: Object, axis: Object = None, dtype: Object = None
-) -> ArrayValue:
+    combiner: Primitive,
+    cx: Context,
+    a: Object,
+    axis: Object = None,
+    dtype: Object = None,
+    *,
+    out: Object = None,
+) -> Operand:
     array = flatten(cx, a) if axis is None else as_array(cx, a)
     along = 0 if axis is None else as_axis(cx, axis, array.rank)
     terms = converted(cx, array, _accumulator(cx, dtype, array.element))
@@ -221,7 +251,7 @@ def _running(
         build.for_(array.shape[along], [const(terms.element, combiner is ops.mul)], step)
 
     cx.each(array.shape[:along] + array.shape[along + 1 :], scan)
-    return made
+    return deliver(cx, made, out)
 
 
 implements(np.cumsum, method="cumsum")(partial(_running, ops.add))

@@ -320,8 +320,29 @@ def _roll(cx: Context, a: Object, shift: Object, axis: Object = None) -> ArrayVa
     return Lazy(array.shape, array.element, at, anywhere(array))
 
 
+def _with_ends(a: Any, axis: Any, prepend: Any, append: Any) -> Any:
+    middle = np.moveaxis(a, axis, 0)
+
+    def end(given: Any) -> Any:
+        if np.ndim(given):
+            return np.moveaxis(given, axis, 0)
+        return np.full((1, *middle.shape[1:]), given)
+
+    before, after = ([] if given is None else [end(given)] for given in (prepend, append))
+    return np.moveaxis(np.concatenate([*before, middle, *after]), 0, axis)
+
+
 @implements(np.diff)
-def _diff(cx: Context, a: Object, n: Object = 1, axis: Object = -1) -> Object:
+def _diff(
+    cx: Context,
+    a: Object,
+    n: Object = 1,
+    axis: Object = -1,
+    prepend: Object = None,
+    append: Object = None,
+) -> Object:
+    if prepend is not None or append is not None:
+        a = cx.call(_with_ends, a, axis, prepend, append)
     array = as_array(cx, a)
     along = as_axis(cx, axis, array.rank)
     rule = RULES[np.not_equal] if array.element is BOOL else arithmetic.subtract

@@ -12,7 +12,7 @@ import numpy as np
 from unspool.frontend.library import arithmetic, formulas
 from unspool.frontend.library.arithmetic import OPERATORS, Rule
 from unspool.frontend.library.assignment import assign
-from unspool.frontend.library.broadcasting import elementwise
+from unspool.frontend.library.broadcasting import Operand, elementwise
 from unspool.frontend.library.operands import as_number
 from unspool.frontend.library.promotion import common_type, float_type, nonzero, unify
 from unspool.frontend.library.registry import FUNCTIONS, Implementation, implements
@@ -37,7 +37,7 @@ def _as_numpy(rule: Rule) -> Rule:
     return strong
 
 
-def deliver(cx: Context, result: Object, out: Object) -> Object:
+def deliver(cx: Context, result: Operand, out: Object) -> Operand:
     """The result, or the array that it was asked to go into."""
     if out is None:
         return result
