@@ -5,6 +5,7 @@ from unspool.api import old_pickles as _old_pickles
 from unspool.api.checking import check_grad, check_races
 from unspool.api.transfer import to_device
 from unspool.api.transforms import grad, hvp, jacobian, jit, jvp, value_and_grad, vjp
+from unspool.bridges import torch_objects as _torch_objects  # noqa: F401
 from unspool.errors import CheckError, CompileError
 from unspool.language import custom_gradient, parallel, stop_gradient
 from unspool.pickling import _unpickle as _unpickle

@@ -10,7 +10,7 @@ import enum
 import functools
 import inspect
 import os
-import sys
+from abc import ABC, abstractmethod
 from array import ArrayType
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
@@ -34,6 +34,35 @@ class Unsupported(TypeError):
         self.path, self.hint = path, hint
         self.reason = f"`{path}` is {what}, which compiled code cannot take"
         super().__init__(f"{self.reason}\nhint: {hint}")
+
+
+Parts = tuple[type, tuple[Any, ...], Sequence[Any]]  # A class, keys and children.
+
+
+class Framework(ABC):
+    """What must be known about the objects of another library. `bridges` supplies these."""
+
+    @abstractmethod
+    def owns(self, value: Any) -> bool:
+        """Whether `value` is a container that only `parts` can take apart."""
+
+    @abstractmethod
+    def parts(self, value: Any) -> Parts: ...
+
+    @abstractmethod
+    def note_write(self, array: Any) -> None:
+        """Called for each argument that compiled code has written, whoever's it is."""
+
+    @abstractmethod
+    def example(self, length: Any) -> Any:
+        """The value that a symbolic length has in this call. Any other is given back."""
+
+
+FRAMEWORKS: list[Framework] = []
+
+
+def framework_of(container: Any) -> Framework | None:
+    return next((framework for framework in FRAMEWORKS if framework.owns(container)), None)
 
 
 # Types a leaf that only a framework knows, given the working precision and the leaf's path.
@@ -95,7 +124,7 @@ def assemble(cls: type, keys: Sequence[Any], children: Sequence[Any]) -> Any:
     return struct
 
 
-def parts(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
+def parts(value: Any) -> Parts | None:
     """The class, keys and children of a container or struct; None for anything else."""
     if isinstance(value, tuple):
         if hasattr(value, "_fields"):
@@ -107,26 +136,10 @@ def parts(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
         return dict, tuple(value), list(value.values())
     if isinstance(value, _NUMBERS) or is_array(value) or _is_constant(value):
         return None
-    if is_torch_module(value):
-        return module_parts(value, sys.modules["torch.nn"])
+    if framework := framework_of(value):
+        return framework.parts(value)
     keys = field_names(value)
     return None if keys is None else (type(value), keys, [getattr(value, key) for key in keys])
-
-
-def is_torch_module(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
-
-
-def module_parts(module: Any, nn: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]]:
-    """What a module of PyTorch shows as attributes, without its bookkeeping."""
-    if isinstance(module, (nn.ParameterDict, nn.ModuleDict)):
-        return dict, tuple(module.keys()), list(module.values())
-    if isinstance(module, (nn.ParameterList, nn.ModuleList)):
-        return list, tuple(range(len(module))), list(module)
-    own = module.__dict__
-    held = [key for table in ("_parameters", "_buffers", "_modules") for key in own.get(table, ())]
-    keys = (*held, *(key for key in own if not key.startswith("_")))
-    return type(module), keys, [getattr(module, key) for key in keys]
 
 
 def field_names(struct: Any) -> tuple[str, ...] | None:
@@ -156,6 +169,14 @@ def shape_of(leaf: Any) -> tuple[Any, ...]:
     if hasattr(leaf, "shape"):
         return tuple(leaf.shape)
     return np.shape(leaf) if is_array(leaf) else ()
+
+
+def example_shape(leaf: Any) -> tuple[int, ...]:
+    """The shape as plain ints, though a framework may have given symbols."""
+    shape = shape_of(leaf)
+    for framework in FRAMEWORKS:
+        shape = tuple(map(framework.example, shape))
+    return tuple(map(int, shape))
 
 
 def on_device(array: Any) -> bool:
@@ -245,7 +266,7 @@ def _array_type(value: Any, path: str) -> Array:
     if isinstance(value, np.matrix):
         raise Unsupported(path, "an `np.matrix`", "pass `np.asarray` of it, and multiply with `@`")
     if on_device(value):
-        element = element_of(str(value.dtype).removeprefix("torch."), path, "an array")
+        element = element_of(str(value.dtype).rpartition(".")[2], path, "an array")
         return Array(element, (None,) * len(value.shape), not _dense_on_device(value))
     try:
         array = np.asarray(value)

@@ -22,6 +22,7 @@ import torch
 from unspool import trees
 from unspool.bridges import torch_calls
 from unspool.bridges.bridged import Bridged
+from unspool.bridges.torch_objects import module_parts
 from unspool.structure import Node, Static, Structure
 
 # A structure in nested tuples, which Dynamo treats as a constant: () for a leaf, (value,) for
@@ -57,7 +58,7 @@ def _outline(value: Any, leaves: list[Any]) -> Outline:
     elif isinstance(value, tuple | list):
         cls, keys, children = type(value), tuple(range(len(value))), list(value)
     elif isinstance(value, torch.nn.Module):
-        cls, keys, children = trees.module_parts(value, torch.nn)
+        cls, keys, children = module_parts(value, torch.nn)
     elif (keys := _fields(value)) is not None:
         cls, children = type(value), [getattr(value, key) for key in keys]
     else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -159,8 +158,8 @@ def write_back(original: Any, array: np.ndarray) -> None:
                 original[k] = tuple(item.tolist()) if array.ndim > 1 else item.item()
     elif isinstance(array, np.ndarray) and not np.may_share_memory(original, array):
         np.copyto(np.asarray(original), array)
-    if (torch := sys.modules.get("torch")) and isinstance(original, torch.Tensor):
-        torch.autograd.graph.increment_version(original)  # A backward pass may be counting on it.
+    for framework in trees.FRAMEWORKS:
+        framework.note_write(original)
 
 
 def _overlap(a: Any, b: Any) -> bool:

@@ -58,7 +58,7 @@ class Scanner:
             leaves += found
             return
         cls, names, children = container
-        if cls in (tuple, list, dict) or trees.is_torch_module(value) or _has_empty_slots(value):
+        if cls in (tuple, list, dict) or trees.framework_of(value) or _has_empty_slots(value):
             key += (cls, names)
         else:
             self._fields[layout] = names
