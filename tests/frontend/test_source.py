@@ -9,6 +9,7 @@ import pytest
 from support.tracing import assert_matches_python, run, traced
 
 from unspool import CompileError
+from unspool.frontend.syntax import source
 from unspool.ir.traverse import walk
 
 X = np.array([0.5, -1.5, 2.0])
@@ -140,3 +141,10 @@ def test_a_program_beyond_the_limits_is_refused(load):
         run(tower(41, "g(v)"), 1.0)
     with pytest.raises(CompileError, match="more than 10,000 calls"):
         run(tower(30, "g(g(v))"), 1.0)
+
+
+def test_a_function_that_is_too_long_is_refused_before_it_is_parsed(load, monkeypatch):
+    f = load("def f(v):\n" + f"    v = {' * '.join('v' * 100)}\n" * 2001 + "    return v\n")
+    monkeypatch.setattr(source, "_definitions", lambda text: pytest.fail("it was parsed"))
+    with pytest.raises(CompileError, match=r"(?s)200,000 operations.*line 1, in f"):
+        run(f, 1.0)

@@ -15,7 +15,7 @@ from unspool.errors import CompileError, Location
 from unspool.frontend.evaluation import expressions, statements
 from unspool.frontend.results import Result
 from unspool.frontend.semantics import calls
-from unspool.frontend.symbolic.assumptions import Assumptions, Restart
+from unspool.frontend.symbolic.assumptions import Assumptions, Need, Restart
 from unspool.frontend.symbolic.copies import noticeable
 from unspool.frontend.symbolic.values import Object
 from unspool.frontend.variables.captures import History, adopt
@@ -41,7 +41,6 @@ class Trace:
     # The captured values as they are now, or None if code or a type has changed since tracing.
     captured: Callable[[], tuple[Any, ...] | None]
     lengths: tuple[tuple[int, int, int], ...]  # (leaf, axis, length) that are compiled in.
-    dense: tuple[int, ...]  # Leaves that were offered strided, and must be passed in C order.
     # The counter of each loop written with `parallel`, and the index that the user sees.
     parallels: Mapping[Value, Value]
     # The parts of the result that are an argument itself: their way into `result`, and its name.
@@ -98,14 +97,16 @@ def _settled(
     order: int,
     history: History,
 ) -> Trace:
-    """Each restart adds to the assumptions, of which there are only so many."""
+    """Trace until nothing new is needed. What a stale trace gives is void, be it an error."""
     assumptions, start = Assumptions(), _start_of(function)
     while True:
+        assumptions.begin_trace()
         cx = _Evaluator(precision, order, assumptions, start, history)
         try:
             return _attempt(cx, function, parameters, shapes)
-        except Restart:
-            assumptions.carried.clear()
+        except (Restart, CompileError):
+            if not assumptions.stale:
+                raise
         except RecursionError:
             hint = "name some of its parts, or move them into helpers"
             raise CompileError("this function is nested too deeply", start, hint=hint) from None
@@ -140,6 +141,7 @@ def _attempt(
 
     with at(cx.location):
         cx.follow(cx.path, body)
+    cx.assumptions.confirm()
     params = cx.parameters.values
     code = (*cx.parameters.prologue, *cx.path.ops)
     traced = Function(
@@ -148,15 +150,19 @@ def _attempt(
     if verifying():
         verify(traced)
     _check_guesses(cx, traced)
-    numbers = {key: number for number, key in enumerate(params)}
-    lengths = cx.assumptions.lengths.items()
+    cx.assumptions.confirm()
+    lengths = tuple(
+        (leaf, axis, length)
+        for leaf, param in enumerate(params.values())
+        for axis, length in enumerate(param.array.shape if param.is_array else ())
+        if length is not None
+    )
     return Trace(
         traced,
         result.structure,
         tuple(cx.captures.leaves),
         cx.captures.fetcher(),
-        tuple((numbers[key], axis, length) for (key, axis), length in lengths if key in numbers),
-        tuple(sorted(numbers[key] for key in cx.assumptions.dense if key in numbers)),
+        lengths,
         cx.parallels,
         result.returned,
         cx.needs_order,
@@ -178,10 +184,6 @@ def _check_guesses(cx: Tracer, function: Function) -> None:
     if refusals and len(refusals) == len(copied):
         raise min(refusals, key=str)
     copied -= set(refusals)
-    if overlapping or copied:
-        assert not (
-            overlapping <= cx.assumptions.overlapping and copied <= cx.assumptions.by_reference
-        )
-        cx.assumptions.overlapping |= overlapping
-        cx.assumptions.by_reference |= copied
-        raise Restart
+    cx.assumptions.note(Need.TEMPORARY, overlapping)
+    cx.assumptions.note(Need.REFERENCE, copied)
+    assert cx.assumptions.stale or not (overlapping or copied)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Sequence
-from typing import NoReturn
 
 from unspool.frontend.evaluation.expressions import condition, evaluate, value_of
 from unspool.frontend.evaluation.loops import SerialLoop, run_serial
 from unspool.frontend.evaluation.parallel_loops import run_parallel
 from unspool.frontend.flow import merging, paths
 from unspool.frontend.semantics.iteration import Grid, Items, items_of
-from unspool.frontend.symbolic.assumptions import Restart
+from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.context import MOST_UNROLLED
 from unspool.frontend.symbolic.values import ArrayValue, Invalid, known_length
 from unspool.frontend.variables import objects
@@ -88,7 +87,7 @@ def _run_items(cx: Tracer, node: ast.For, items: Items) -> None:
     can_unroll = count is not None and count <= MOST_UNROLLED
     if count is not None and count <= 0:
         return
-    if items.most is not None or (can_unroll and node in cx.assumptions.unrolled):
+    if items.most is not None or (can_unroll and cx.assumptions.has(Need.UNROLLING, node)):
         _unroll(cx, node, items, (items.most or 0) if count is None else count)
         return
 
@@ -97,10 +96,9 @@ def _run_items(cx: Tracer, node: ast.For, items: Items) -> None:
         cx.bind(node.target, items.at(k))
         cx.run(node.body)
 
-    def unroll() -> NoReturn:
+    def unroll() -> None:
         """A variable changes its kind from trip to trip, and is needed."""
-        cx.assumptions.unrolled.add(node)
-        raise Restart
+        cx.assumptions.require(Need.UNROLLING, [node])
 
     facts, remedy = cx.frame.scope.loops[node], unroll if can_unroll else None
     run_serial(cx, SerialLoop(facts, items.count, trip, None, bool(node.orelse), remedy))

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from unspool.errors import CompileError
 from unspool.frontend.flow import merging, paths
 from unspool.frontend.flow.abstract_types import AbstractMaybe, AbstractNumber, Fixed, common_type
 from unspool.frontend.flow.joins import AbstractType, Arrival, Join, parts
@@ -41,7 +40,7 @@ class SerialLoop:
     trip: Callable[[Value], object]
     test: Callable[[], Value] | None = None
     has_else: bool = False
-    unroll: Callable[[], CompileError] | None = None  # Asks for it, if the trips are few and known.
+    unroll: Callable[[], None] | None = None  # Asks for it, if the trips are few and known.
 
 
 @dataclass
@@ -273,9 +272,10 @@ def _converge(cx: Tracer, loop: SerialLoop, start: Path, forms: Forms) -> tuple[
         attempt = _TracedBody(cx, loop, start, _LoopJoin(cx, cx.loops[-1], pools), forms)
         guess, forms = forms, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
         for key, form in forms.items():
-            was_valid = not _is_invalid(Fixed(merging.content(start, key)))
-            if loop.unroll and was_valid and _is_invalid(form):
-                forms[key] = Fixed(Invalid(loop.unroll))
+            was_valid = not isinstance(merging.content(start, key), Invalid)
+            thing = form.thing if isinstance(form, Fixed) else None
+            if loop.unroll and was_valid and isinstance(thing, Invalid):
+                forms[key] = Fixed(replace(thing, remedy=loop.unroll))
         if _agree(start, guess, forms):
             own = {key[1]: form for key, form in forms.items() if key[0] is cx.frame}
             cx.assumptions.carried[cx.site] = own
@@ -284,10 +284,6 @@ def _converge(cx: Tracer, loop: SerialLoop, start: Path, forms: Forms) -> tuple[
         "the types of the variables of this loop do not settle",
         "give each variable its final type before the loop",
     )
-
-
-def _is_invalid(form: AbstractType) -> bool:
-    return isinstance(form, Fixed) and isinstance(form.thing, Invalid)
 
 
 def _agree(start: Path, guess: Forms, found: Forms) -> bool:

@@ -10,7 +10,7 @@ from unspool.frontend import library
 from unspool.frontend.evaluation.races import refuse_races
 from unspool.frontend.flow import merging, paths
 from unspool.frontend.semantics.iteration import Grid
-from unspool.frontend.symbolic.assumptions import Restart
+from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.survey import Survey
 from unspool.frontend.symbolic.values import (
     UNBOUND,
@@ -72,8 +72,7 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
         body = Block(indices, tuple(root.ops), tuple(r.term.value for r in reductions.values()))
         refuse_races(body, extents, cx.definitions)
         if survey is not None and _upsets(cx, body, survey):
-            cx.assumptions.unsettled.add(cx.site)
-            raise Restart
+            cx.assumptions.require(Need.ROOM, [cx.site])
         results = _emit(body, extents, list(reductions.values()), nested or not extents)
     for (key, reduction), result in zip(reductions.items(), results, strict=True):
         outer, total = merging.content(start, key), Number(result, reduction.term.weak)
@@ -88,7 +87,7 @@ def _surveyed(cx: Tracer, extents: Mapping[Value, Value], nested: bool) -> Surve
     kernel = cx.current_kernel
     assert kernel is not None
     if extents and not nested:
-        may_read = cx.site not in cx.assumptions.unsettled
+        may_read = not cx.assumptions.has(Need.ROOM, cx.site)
         kernel.survey = Survey(cx.definitions, cx.on_host, extents, may_read)
         return kernel.survey
     for axis, (index, extent) in enumerate(extents.items()):

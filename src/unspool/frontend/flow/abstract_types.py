@@ -399,9 +399,8 @@ def _conflict(join: Join, arrivals: Sequence[Arrival]) -> Invalid:
         reason = f"{subject} is {next(iter(kinds))} that would have to be chosen at run time"
         hint = "choose it outside the compiled function, or use it inside each branch"
 
-    def error() -> CompileError:
+    def unroll() -> None:
         for condition in join.conditions:
             cx.unroll_for(condition)
-        return CompileError(reason, cx.location, notes, hint)
 
-    return Invalid(error)
+    return Invalid(lambda: CompileError(reason, cx.location, notes, hint), unroll)

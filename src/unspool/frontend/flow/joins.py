@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from unspool.frontend.flow.paths import Row
+from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.copies import Copy
 from unspool.frontend.symbolic.values import (
     ANYTHING,
@@ -90,7 +91,7 @@ class Join(ABC):
         return {**struct.fields, **assigned}
 
     def may_copy(self, label: Label) -> bool:
-        return (self.site, label) not in self.cx.assumptions.by_reference
+        return not self.cx.assumptions.has(Need.REFERENCE, (self.site, label))
 
     def note_source(self, label: Label, view: View) -> None:
         self._sources[label, self.returning].extend(place.base for place in view.places)

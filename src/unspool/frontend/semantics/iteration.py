@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unspool.frontend import library
+from unspool.frontend.library.operands import example
 from unspool.frontend.semantics import structs
 from unspool.frontend.symbolic.context import MOST_UNROLLED
 from unspool.frontend.symbolic.indexing import as_index, steps
@@ -119,7 +120,8 @@ def listed(cx: Tracer, thing: Object) -> list[Object]:
     """All the items, whose number must be known while compiling."""
     items = items_of(cx, thing)
     cx.specialise([items.count], MOST_UNROLLED if items.most is not None else 16)
-    count = known_length(items.count)
+    # A stale trace goes on with the count that the next one will know.
+    count = example(cx, items.count) if cx.assumptions.stale else known_length(items.count)
     if count is None or count > max(MOST_UNROLLED, items.most or 0):
         cx.unroll_for(items.count)
         limit = "known while compiling" if count is None else f"at most {MOST_UNROLLED}"

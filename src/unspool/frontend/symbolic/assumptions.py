@@ -1,25 +1,60 @@
-"""What tracing has learned so far. It guesses the cheap case, and starts again if that is wrong."""
+"""Speculation: tracing guesses the cheap case, and runs again with what a wrong guess taught it."""
 
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, field
+import enum
+from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
 
 # A place in the program once calls are inlined: the calls that lead to a node, then the node.
 Site: TypeAlias = tuple[ast.AST | int, ...]
 
 
+class Need(enum.Enum):
+    """What some part of the program has turned out to need. Each comment names that part."""
+
+    LENGTH = enum.auto()  # A leaf and an axis: its length is compiled in.
+    DENSE = enum.auto()  # A leaf: it arrives in C order.
+    TEMPORARY = enum.auto()  # The site of an assignment: its two sides may overlap.
+    REFERENCE = enum.auto()  # A site and a label: the arrays that pass there are not copied.
+    UNROLLING = enum.auto()  # A `for` statement: its counter is a literal.
+    ROOM = enum.auto()  # The site of a parallel loop: it writes what its arrays' sizes come from.
+
+
 class Restart(Exception):
-    """The assumptions have changed, so the function must be traced again."""
+    """This trace lacks something that it needs, and cannot go on."""
 
 
-@dataclass
 class Assumptions:
-    lengths: dict[tuple[Any, int], int] = field(default_factory=dict)  # By leaf and axis.
-    dense: set[Any] = field(default_factory=set)  # Leaves that must arrive in C order.
-    overlapping: set[Site] = field(default_factory=set)  # Assignments that need a temporary.
-    by_reference: set[Any] = field(default_factory=set)  # Merges that must not copy arrays.
-    unsettled: set[Site] = field(default_factory=set)  # Loops that write what sizes come from.
-    unrolled: set[ast.For] = field(default_factory=set)  # Loops whose counter must be a literal.
-    carried: dict[Site, Any] = field(default_factory=dict)  # The forms found for loops' variables.
+    """The needs found so far. They only grow, and are finitely many, so retracing ends."""
+
+    def __init__(self) -> None:
+        self._needs: set[tuple[Need, Hashable]] = set()
+        self.carried: dict[Site, Any] = {}  # The forms found for loops' variables.
+        self.stale = False  # Whether the trace in progress will be discarded.
+
+    def begin_trace(self) -> None:
+        self.carried.clear()
+        self.stale = False
+
+    def has(self, need: Need, subject: Hashable) -> bool:
+        return (need, subject) in self._needs
+
+    def note(self, need: Need, subjects: Iterable[Hashable]) -> None:
+        """Meet a need in the next trace. This one goes on, so that it finds all others too."""
+        new = {(need, subject) for subject in subjects} - self._needs
+        self._needs |= new
+        self.stale |= bool(new)
+
+    def require(self, need: Need, subjects: Iterable[Hashable]) -> None:
+        """Start again at once, unless the need is met. A stale trace is no evidence of one."""
+        new = [subject for subject in subjects if not self.has(need, subject)]
+        if new:
+            self.note(need, () if self.stale else new)
+            raise Restart
+
+    def confirm(self) -> None:
+        """Start again if the trace is stale."""
+        if self.stale:
+            raise Restart

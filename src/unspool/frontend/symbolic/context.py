@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from unspool.errors import CompileError, Location
-from unspool.frontend.symbolic.assumptions import Assumptions, Restart, Site
+from unspool.frontend.symbolic.assumptions import Assumptions, Need, Site
 from unspool.frontend.symbolic.copies import Copy
 from unspool.frontend.symbolic.kernel import Kernel
 from unspool.frontend.symbolic.unswitching import unswitched
@@ -193,17 +193,13 @@ class Context(ABC):
     def specialise(self, lengths: Sequence[Value], limit: int = SHORT) -> None:
         """Compile in those of the lengths that come from an argument and are short in this call.
 
-        If there are any, tracing starts again, and next time they arrive here as literals.
+        They arrive here as literals in the next trace. This one goes on, to find the others.
         """
-        wanted = {}
         for length in lengths:
             if known_length(length) is None:
                 axes = [self.argument_axes.get(value) for value in self.origins(length)]
                 if all(axis is not None and 0 < axis[2] <= limit for axis in axes):
-                    wanted.update({axis[:2]: axis[2] for axis in axes if axis is not None})
-        if wanted:
-            self.assumptions.lengths.update(wanted)
-            raise Restart
+                    self.assumptions.note(Need.LENGTH, (axis[:2] for axis in axes if axis))
 
     def unroll_for(self, value: Value, most: int = MOST_UNROLLED) -> None:
         """Start again, if to unroll loops of up to `most` trips would make `value` a literal."""
@@ -219,14 +215,12 @@ class Context(ABC):
                     pending.append(trips)
                 elif not isinstance(origin, Const):
                     return
-        if not loops <= self.assumptions.unrolled:
-            self.assumptions.unrolled |= loops
-            raise Restart
+        self.assumptions.require(Need.UNROLLING, loops)
 
     def overlaps(self, a: View, b: View) -> bool:
         """Whether two views may be of one array. A guess of no is checked when tracing is over."""
         pairs = [(p.base, q.base) for p in a.places for q in b.places]
-        if self.site in self.assumptions.overlapping:
+        if self.assumptions.has(Need.TEMPORARY, self.site):
             return True
         if any(self.underlying(p) is self.underlying(q) for p, q in pairs):
             return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from unspool.frontend.symbolic.assumptions import Restart
+from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import known_length
 from unspool.frontend.symbolic.views import ONE, AffineIndex, IndexMap, View, times
@@ -53,9 +53,7 @@ def _is_dense(cx: Context, base: Value) -> bool:
     """Whether `base` is in C order. If an argument stands in the way, it is asked for so."""
     if base.array.strided:
         leaves = {cx.arguments[v] for v in cx.origins(base) if v in cx.arguments}
-        if not leaves <= cx.assumptions.dense:
-            cx.assumptions.dense |= leaves
-            raise Restart
+        cx.assumptions.note(Need.DENSE, leaves)
     return not base.array.strided
 
 

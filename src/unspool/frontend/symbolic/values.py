@@ -12,7 +12,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from unspool.errors import CompileError
 from unspool.ir.build import Values
@@ -186,9 +186,17 @@ class Intrinsic:
 
 @dataclass(frozen=True, eq=False)
 class Invalid:
-    """The content of a variable that has no meaning. Only reading it is an error."""
+    """The content of a variable that has no meaning. Only reading it is an error.
+
+    `remedy` starts the trace again, if unrolling a loop would give the variable a meaning.
+    """
 
     error: Callable[[], CompileError]
+    remedy: Callable[[], None] = lambda: None
+
+    def refuse(self) -> NoReturn:
+        self.remedy()
+        raise self.error()
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 from unspool.errors import CompileError, Location
 from unspool.frontend.syntax.matching import without_matches
+from unspool.frontend.syntax.size import MOST_STEPS, steps_in, too_large
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
@@ -30,6 +31,8 @@ _found: WeakKeyDictionary[CodeType, Definition] = WeakKeyDictionary()
 def definition(function: FunctionType, caller: Location | None) -> Definition:
     code = function.__code__
     if code not in _found:
+        if steps_in(code) > MOST_STEPS:  # To parse it would take gigabytes.
+            raise too_large(_start(code, caller))
         # If the file has been edited and not reloaded, the text that Python kept may still serve.
         kept = _text(function)
         linecache.checkcache(code.co_filename)
@@ -40,9 +43,13 @@ def definition(function: FunctionType, caller: Location | None) -> Definition:
     return _found[code]
 
 
+def _start(code: CodeType, caller: Location | None) -> Location:
+    return Location(code.co_filename, code.co_firstlineno, code.co_name, caller)
+
+
 def _missing(function: FunctionType, caller: Location | None) -> CompileError:
     code = function.__code__
-    place = Location(code.co_filename, code.co_firstlineno, code.co_name, caller)
+    place = _start(code, caller)
     if code.co_flags & _ASYNCHRONOUS:
         return CompileError(f"`{code.co_name}` is asynchronous", place, hint="use a plain `def`")
     if _text(function):

@@ -42,7 +42,9 @@ def bound(cx: Tracer, thing: Object, name: str) -> Object:
             raise Unreachable
     if isinstance(thing, Maybe) and thing.present in cx.path.holds:
         thing = thing if thing.content is ANYTHING else thing.content
-    if isinstance(thing, Invalid | Absent) and thing.error is not None:
+    if isinstance(thing, Invalid):
+        thing.refuse()
+    if isinstance(thing, Absent) and thing.error is not None:
         raise thing.error()
     if thing is ANYTHING:
         raise cx.error(f"`{name}` no longer exists here", "pass it to the function as an argument")
@@ -60,7 +62,7 @@ def ready(cx: Tracer, thing: Object) -> Object:
             raise Unreachable
         return ready(cx, thing.content)
     if isinstance(thing, Invalid):
-        raise thing.error()
+        thing.refuse()
     if isinstance(thing, Shared):
         raise not_a_reduction(cx, thing)
     return thing
@@ -80,7 +82,7 @@ def storable(cx: Tracer, thing: Object) -> Object:
     if isinstance(thing, Transient):
         raise cx.error("an iterator cannot be kept for later", "write it in the `for` that uses it")
     if isinstance(thing, Invalid):
-        raise thing.error()
+        thing.refuse()
     if type(thing) in (tuple, list) and any(
         isinstance(t, ArrayValue | tuple | list) for t in thing
     ):

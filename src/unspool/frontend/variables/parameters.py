@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
+from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number, Object, Struct
 from unspool.frontend.symbolic.views import View
@@ -23,8 +24,11 @@ class Parameters:
     def add(self, key: Hashable, name: str, leaf: Leaf, example: Sequence[int]) -> Number | View:
         cx, type = self.cx, leaf.type
         if isinstance(type, Array):
-            shape = tuple(cx.assumptions.lengths.get((key, axis)) for axis in range(type.rank))
-            strided = type.strided and key not in cx.assumptions.dense
+            fixed = [cx.assumptions.has(Need.LENGTH, (key, axis)) for axis in range(type.rank)]
+            shape = tuple(
+                n if is_fixed else None for n, is_fixed in zip(example, fixed, strict=True)
+            )
+            strided = type.strided and not cx.assumptions.has(Need.DENSE, key)
             type = replace(type, shape=shape, strided=strided)
         self.values[key] = value = Value(type, name)
         cx.on_host.add(value)

@@ -16,6 +16,7 @@ from unspool.frontend.symbolic.assumptions import Assumptions, Site
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Key, Object, Owner, clock
 from unspool.frontend.syntax.scopes import Scope
+from unspool.frontend.syntax.size import MOST_CALLS, MOST_STEPS, too_large
 from unspool.frontend.syntax.source import Definition
 from unspool.frontend.variables.captures import Captures, History
 from unspool.frontend.variables.parameters import Parameters
@@ -24,8 +25,6 @@ from unspool.ir.core import FALSE, Op, Value, at, collect, emit_all
 from unspool.ir.types import Scalar
 
 MOST_NESTED = 40  # Loops and calls inside one another.
-MOST_STEPS = 200_000  # Statements and operations, once calls are inlined.
-MOST_CALLS = 10_000  # Places at which one of the user's functions is inlined.
 
 RESULT = "<result>"
 
@@ -183,11 +182,7 @@ class Tracer(Context):
         self.steps += 1
         self._effort += 1
         if max(self.steps, self._effort // 2) > MOST_STEPS or self.calls > MOST_CALLS:
-            raise self.error(
-                f"with its helpers inlined, the function has more than {MOST_CALLS:,} calls "
-                f"or {MOST_STEPS:,} operations",
-                "call a helper from a loop, instead of from many places",
-            )
+            raise too_large(self.location)
         if len(self.active) + len(self.loops) > MOST_NESTED:
             raise self.error(
                 f"loops and calls are nested more than {MOST_NESTED} deep",

@@ -1,0 +1,69 @@
+"""How often a function is traced."""
+
+import numpy as np
+import pytest
+from support.tracing import assert_matches_python, traced
+
+from unspool import CompileError, parallel
+from unspool.frontend.symbolic.assumptions import Assumptions
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that gets an item for each trace."""
+    begun, begin = [], Assumptions.begin_trace
+    monkeypatch.setattr(Assumptions, "begin_trace", lambda self: begun.append(begin(self)))
+    return begun
+
+
+def rows_in_a_kernel(tables):
+    total = 0.0
+    for i in parallel(len(tables[0])):
+        for table in tables:
+            total += table[i] @ table[i]
+    return total
+
+
+def unpacked(tables):
+    total = 0.0
+    for table in tables:
+        first, *rest = table[0]
+        total += first * rest[-1] + max(*table[1])
+    return total
+
+
+def crossed(tables):
+    total = np.zeros(3)
+    for table in tables:
+        total += np.cross(table[0], table[1])
+    return total
+
+
+@pytest.mark.parametrize("function", [rows_in_a_kernel, unpacked, crossed])
+def test_one_trace_finds_all_the_short_lengths(function, traces):
+    tables = tuple(np.random.default_rng(0).random((12, 7, 3)))
+    found, _ = traced(function, tables)
+    assert found.lengths == tuple((leaf, 1, 3) for leaf in range(12))
+    assert len(traces) == 2
+    assert_matches_python(function, tables)
+
+
+def test_one_trace_finds_all_the_arguments_that_must_be_dense(traces):
+    def flat(tables):
+        total = 0.0
+        for table in tables:
+            total += table.reshape(-1)[5]
+        return total
+
+    assert_matches_python(flat, tuple(np.arange(40.0).reshape(5, 8).T + k for k in range(6)))
+    assert len(traces) <= 2
+
+
+def test_a_branch_that_a_short_length_rules_out_need_not_compile():
+    def only_vectors(v):
+        w = np.cross(v, v + 1.0)
+        return w if len(v) == 3 else {1, 2}
+
+    assert_matches_python(only_vectors, np.arange(3.0))
+    with pytest.raises(CompileError, match="a set"):
+        traced(only_vectors, np.arange(5.0))
