@@ -73,6 +73,10 @@ class CheckError(Exception):
     __module__ = "unspool"
 
 
+class SettingError(ValueError):
+    """An environment variable has a value that unspool cannot use."""
+
+
 class HistoryOverflow(Exception):
     """A derivative that stores its whole history ran out of budget. Users never see this."""
 

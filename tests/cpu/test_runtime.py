@@ -253,3 +253,25 @@ for count in (100_000, 2**62):
 time.sleep(0.1)
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
+
+
+def test_code_links_wherever_free_addresses_lie():
+    """Holes on both sides of a huge mapping tempt a linker to put constants out of code's reach."""
+    script = """
+import mmap
+from support.processors import compiled
+from unspool.ir import build
+from unspool.ir.types import F64
+
+def scaled(k):
+    return compiled(build.function("scaled", [F64], lambda x: [x * (k + 0.25) + 0.125]))
+
+kept = [scaled(0)]
+pages = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(2000)]
+huge = mmap.mmap(-1, 3 << 30, prot=0)
+for k in range(1, 8):
+    pages.pop(0).close()
+    kept.append(scaled(k))
+assert [run([1.0], 0)[0] for run in kept] == [k + 0.375 for k in range(8)]
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)

@@ -13,6 +13,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from unspool.backends.cpu.abi import Argument, Invocation
+from unspool.backends.cpu.linker import create_jit
 
 MESSAGE_BYTES = 8192
 
@@ -203,9 +204,7 @@ def handler() -> Any:
         status=Invocation.status.offset,
         message_bytes=MESSAGE_BYTES,
     )
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    jit = llvm.create_lljit_compiler()
+    jit = create_jit()
     builder = llvm.JITLibraryBuilder().add_ir(text).add_current_process()
     library = builder.export_symbol("handle").export_symbol("remember_floats").link(jit, "xla")
     keep_for_good((jit, library))

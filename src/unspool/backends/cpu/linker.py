@@ -1,4 +1,4 @@
-"""Bringing object code into the process, and the runtime with it."""
+"""JIT linking: loads object code into the process, and the native runtime with it."""
 
 from __future__ import annotations
 
@@ -32,13 +32,21 @@ def _python_symbol(name: str) -> int:
     return int(table[_NUMPY_FUNCTIONS[name]])
 
 
+def create_jit() -> Any:
+    """A JIT that links with JITLink, which gives each object's code and constants one mapping.
+
+    LLVM's default linker maps them separately, and aborts if they land too far apart.
+    """
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
 class Runtime:
     """The one copy of the runtime in this process. Its workers and buffers outlive everything."""
 
     def __init__(self, code: bytes, imports: Iterable[str], exports: Iterable[str]) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        self._jit = llvm.create_lljit_compiler()
+        self._jit = create_jit()
         self._libraries = itertools.count()
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in imports:

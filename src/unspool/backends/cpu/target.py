@@ -11,6 +11,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from unspool.errors import SettingError
+
 
 @dataclass(frozen=True)
 class Target:
@@ -52,7 +54,7 @@ def thread_count() -> int:
     if not setting:
         return _usable_processors()
     if not setting.isdecimal() or int(setting) < 1:
-        raise ValueError(f"UNSPOOL_NUM_THREADS must be a positive integer, not {setting!r}")
+        raise SettingError(f"UNSPOOL_NUM_THREADS must be a positive integer, not {setting!r}")
     return min(int(setting), sys.maxsize)
 
 
