@@ -10,11 +10,11 @@ from unspool.backends import sites
 from unspool.backends.cpu import abi, notes
 from unspool.backends.cpu.codegen import outline
 from unspool.backends.cpu.codegen.host import HostEmitter, result_offsets
-from unspool.backends.cpu.codegen.strand import Registry, Services
+from unspool.backends.cpu.codegen.services import Registry, Services
 from unspool.backends.cpu.native import calls, system
+from unspool.backends.cpu.schedule.choices import Schedules
 from unspool.backends.cpu.schedule.facts import FunctionFacts
 from unspool.backends.cpu.schedule.flatten import flatten_short_rows
-from unspool.backends.cpu.schedule.plan import Schedules
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm import toolchain
 from unspool.backends.llvm.code import Module
@@ -35,8 +35,8 @@ def explain(function: Function, target: Target) -> list[Note]:
 
 def lower(function: Function, target: Target) -> tuple[Module, list[sites.Site]]:
     program, module, registry = _program(function, target), Module(), Registry()
-    with calls.HOST.define(module) as (frame, strand):
-        HostEmitter(Services(strand, registry), program, Schedules(program)).run(frame)
+    with calls.HOST.define(module) as (frame, context):
+        HostEmitter(Services(context, registry), program, Schedules(program)).run(frame)
     with abi.ENTRY.define(module) as (frame,):
         details = frame + result_offsets(function)[-1]
         calls.run(frame, calls.HOST.address, int(function.checkpointed), details)

@@ -6,21 +6,23 @@ from collections.abc import Iterator
 
 from unspool.backends.cpu.codegen import accumulate
 from unspool.backends.cpu.schedule import costs
+from unspool.backends.cpu.schedule.choices import Schedule, Schedules
 from unspool.backends.cpu.schedule.costs import Vectors
-from unspool.backends.cpu.schedule.plan import Schedule, Schedules
 from unspool.ir import nodes
 from unspool.ir.core import Note, Value
 
 
-def notes(plans: Schedules) -> list[Note]:
+def notes(schedules: Schedules) -> list[Note]:
     found: list[Note] = []
-    for loop, (plan, *for_few) in plans.kernels.items():
-        found += _kernel_notes(plan)
+    for loop, (schedule, *for_few) in schedules.kernels.items():
+        found += _kernel_notes(schedule)
         if for_few:
             how = "with inner loops vectorised" if for_few[0].vectors else "as scalar code"
-            which = "long rows" if plan.packed_arrays else "too few iterations to fill the lanes"
+            which = (
+                "long rows" if schedule.packed_arrays else "too few iterations to fill the lanes"
+            )
             found.append(Note(loop.location, f"{which} run {how}"))
-    for serial, vectors in plans.host_loops.items():
+    for serial, vectors in schedules.host_loops.items():
         found.append(Note(serial.location, f"serial loop vectorised, {_width(vectors)}"))
     return list(dict.fromkeys(found))
 
@@ -37,36 +39,38 @@ def _name(array: Value) -> str:
     return f"the gradient `{array.name}`" if array.array.gradient else f"`{array.name}`"
 
 
-def _kernel_notes(plan: Schedule) -> Iterator[Note]:
-    loop, vectors = plan.nest.loop, plan.vectors
-    if vectors and plan.lanes > 1:
-        axis = f" along axis {plan.order[-1]}" * (len(plan.order) > 1)
+def _kernel_notes(schedule: Schedule) -> Iterator[Note]:
+    loop, vectors = schedule.nest.loop, schedule.vectors
+    if vectors and schedule.lanes > 1:
+        axis = f" along axis {schedule.order[-1]}" * (len(schedule.order) > 1)
         yield Note(loop.location, f"parallel loop vectorised{axis}, {_width(vectors)}")
-        yield from _lane_notes(plan, vectors)
+        yield from _lane_notes(schedule, vectors)
     else:
-        reason = "it prints" if plan.nest.holds(nodes.Print) else "that is estimated to be faster"
+        reason = (
+            "it prints" if schedule.nest.holds(nodes.Print) else "that is estimated to be faster"
+        )
         yield Note(loop.location, f"parallel loop runs one iteration at a time: {reason}")
         for inner in vectors.loops if vectors else ():
             assert vectors is not None
             yield Note(inner.location, f"inner loop vectorised, {_width(vectors)}")
-    yield from _addition_notes(plan)
+    yield from _addition_notes(schedule)
 
 
-def _lane_notes(plan: Schedule, vectors: Vectors) -> Iterator[Note]:
-    for op in plan.nest.ops:
-        shapes = vectors.shapes_at(op)
+def _lane_notes(schedule: Schedule, vectors: Vectors) -> Iterator[Note]:
+    for op in schedule.nest.ops:
+        uniformity = vectors.uniformity_at(op)
         if vectors.packs(op):
             yield Note(op.location, "the trips of all lanes are packed into full vectors")
-        elif isinstance(op, nodes.Loop) and shapes.diverges(op):
+        elif isinstance(op, nodes.Loop) and uniformity.diverges(op):
             yield Note(op.location, "lanes make different numbers of trips, under a mask")
-        elif isinstance(op, nodes.Load) and costs.array_step(op, shapes) not in (-1, 0, 1):
+        elif isinstance(op, nodes.Load) and costs.array_step(op, uniformity) not in (-1, 0, 1):
             yield Note(op.location, f"{_name(op.array)} is gathered lane by lane")
 
 
-def _addition_notes(plan: Schedule) -> Iterator[Note]:
-    ways = accumulate.ways(plan)
-    shared = {op: each for each in plan.shared for op in each.additions}
-    for accesses in plan.nest.accesses.values():
+def _addition_notes(schedule: Schedule) -> Iterator[Note]:
+    ways = accumulate.ways(schedule)
+    shared = {op: each for each in schedule.shared for op in each.additions}
+    for accesses in schedule.nest.accesses.values():
         for op in accesses:
             if op in shared:
                 where = "a copy for each thread, merged in a fixed order"

@@ -1,4 +1,4 @@
-"""How a kernel adds to the arrays that its iterations share. `native.sums` merges the parts."""
+"""How a kernel adds to the arrays that its iterations share."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from unspool.backends.cpu.codegen.group import fold, stashed
 from unspool.backends.cpu.codegen.memory import LaneAddresses, update
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.views import ArrayDescriptor
-from unspool.backends.cpu.native.sums import Share
+from unspool.backends.cpu.native.privatization import PrivateBuffers
 from unspool.backends.cpu.schedule import costs
-from unspool.backends.cpu.schedule.plan import Schedule
+from unspool.backends.cpu.schedule.choices import Schedule
 from unspool.backends.cpu.schedule.sharing import SharedArray
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.values import NULL, Reg, literal, splat
@@ -28,37 +28,38 @@ _MOST_IN_ONE_PASS = 8
 
 class Way(Enum):
     REGISTER = "in a register, for each row"
-    WIDE = "in a register's worth of memory for each element"
+    PER_LANE = "in a register's worth of memory for each element"
     ACROSS = "by a sum across lanes"
     SIDE_BY_SIDE = "as whole vectors"
     SCATTER = "lane by lane"
     SCALAR = "one term at a time"
 
 
-def ways(plan: Schedule) -> dict[Op, Way]:
+def ways(schedule: Schedule) -> dict[Op, Way]:
     """How the terms of each addition to a shared array leave their lanes."""
-    nest, vectors = plan.nest, plan.vectors
-    per_row = nest.computed_from(nest.loop.body.params[axis] for axis in plan.order[:-1])
+    nest, vectors = schedule.nest, schedule.vectors
+    per_row = nest.computed_from(nest.loop.body.params[axis] for axis in schedule.order[:-1])
 
     def way(op: nodes.Access, shared: SharedArray) -> Way:
         if vectors is None or op not in vectors.ops:
             return Way.SCALAR
-        shapes = vectors.shapes_at(op)
-        step = costs.array_step(op, shapes)
+        uniformity = vectors.uniformity_at(op)
+        step = costs.array_step(op, uniformity)
         if step != 0:
             return Way.SIDE_BY_SIDE if step in (-1, 1) else Way.SCATTER
-        if not shared.can_wait or plan.lanes == 1 or not shapes.uniform(*op.indices):
+        if not shared.can_wait or schedule.lanes == 1 or not uniformity.uniform(*op.indices):
             return Way.ACROSS
         if all(index in per_row or nest.invariant(index) for index in op.indices):
             return Way.REGISTER
-        return Way.ACROSS if shared.band or shared.array.array.strided else Way.WIDE
+        return Way.ACROSS if shared.band or shared.array.array.strided else Way.PER_LANE
 
-    return {op: way(op, shared) for shared in plan.shared for op in shared.additions}
+    return {op: way(op, shared) for shared in schedule.shared for op in shared.additions}
 
 
-def wide_lanes(plan: Schedule, shared: SharedArray) -> int:
+def lanes_kept(schedule: Schedule, shared: SharedArray) -> int:
     return min(
-        plan.lanes, plan.nest.program.target.register_bits // shared.array.array.element.bits
+        schedule.lanes,
+        schedule.nest.program.target.register_bits // shared.array.array.element.bits,
     )
 
 
@@ -67,32 +68,36 @@ class _Batch:
     """The additions of one block that wait for its end, to share a branch or a pass over lanes."""
 
     scattered: list[tuple[LaneAddresses, Reg]] = field(default_factory=list)
-    wide: list[tuple[LaneAddresses, Reg, Reg]] = field(
+    per_lane: list[tuple[LaneAddresses, Reg, Reg]] = field(
         default_factory=list
     )  # With terms and memory.
 
-    def add_wide(self) -> None:
-        for place, terms, wide in self.wide:
+    def add_per_lane(self) -> None:
+        for place, terms, per_lane in self.per_lane:
             strides = tuple(stride * terms.lanes for stride in place.view.strides)
-            spaced = replace(place.view, data=wide, strides=strides)
+            spaced = replace(place.view, data=per_lane, strides=strides)
             update(spaced.address([index.base for index in place.indices]), terms, adds=True)
 
     def add_across_lanes(self) -> None:
-        for place, terms, _ in self.wide:
+        for place, terms, _ in self.per_lane:
             update(place.start(), fold(add, terms), adds=True)
 
 
 class Accumulator:
     """Made at the start of a kernel."""
 
-    def __init__(self, plan: Schedule, serial: ScalarEmitter) -> None:
-        self.plan, self.serial = plan, serial
-        self.ways = ways(plan)
-        shares = Share(serial.services.strand.shares)
-        self.shared = {op: each for each in plan.shared for op in (*each.additions, *each.others)}
-        self.near = {each: shares[k].near for k, each in enumerate(plan.shared)}
-        self.starts = {each: shares[k].start for k, each in enumerate(plan.shared)}
-        self.wide = {each: shares[k].wide for k, each in enumerate(plan.shared)}
+    def __init__(self, schedule: Schedule, serial: ScalarEmitter) -> None:
+        self.schedule, self.serial = schedule, serial
+        self.ways = ways(schedule)
+        private_buffers = PrivateBuffers(serial.services.context.private_buffers)
+        self.shared = {
+            op: each for each in schedule.shared for op in (*each.additions, *each.others)
+        }
+        self.private = {each: private_buffers[k].private for k, each in enumerate(schedule.shared)}
+        self.starts = {each: private_buffers[k].start for k, each in enumerate(schedule.shared)}
+        self.per_lane = {
+            each: private_buffers[k].per_lane for k, each in enumerate(schedule.shared)
+        }
         self.registers = {
             op: (flow.variable(NULL), flow.variable(self._zeros(op)))
             for op, way in self.ways.items()
@@ -101,20 +106,20 @@ class Accumulator:
         self.batches: list[_Batch] = []
 
     def _zeros(self, op: Op) -> Reg:
-        return literal(op.operands[-1].scalar, 0, self.plan.lanes)
+        return literal(op.operands[-1].scalar, 0, self.schedule.lanes)
 
     def own_part(self, op: nodes.Access) -> tuple[ArrayDescriptor, Sequence[Value]]:
         """Where this strand keeps its terms for the element of an access to a shared array."""
         shared, view = self.shared[op], self.serial.views[op.array]
         skipped = len(shared.prefix)
-        return view.part(skipped, self.near[shared]), op.indices[skipped:]
+        return view.part(skipped, self.private[shared]), op.indices[skipped:]
 
     def has_copy(self, op: nodes.Access) -> Reg:
         """Whether the element of a load or store can have terms that are not yet in the array."""
         shared, view = self.shared[op], self.serial.views[op.array]
         skipped = len(shared.prefix)
         start = view.address(self.serial.read(op.indices[:skipped]))
-        return start.eq(self.starts[shared]) & self.near[shared].ne(start)
+        return start.eq(self.starts[shared]) & self.private[shared].ne(start)
 
     def _own_place(self, op: nodes.Access, place: LaneAddresses) -> LaneAddresses:
         view, indices = self.own_part(op)
@@ -140,9 +145,9 @@ class Accumulator:
             address, total = self.registers[op]
             address.set(own.start())
             total.set(place.group.blend(total.get() + value, total.get()))
-        elif way is Way.WIDE:
-            terms = fold(add, place.group.blend(value, 0), wide_lanes(self.plan, shared))
-            self.batches[-1].wide.append((own, terms, self.wide[shared]))
+        elif way is Way.PER_LANE:
+            terms = fold(add, place.group.blend(value, 0), lanes_kept(self.schedule, shared))
+            self.batches[-1].per_lane.append((own, terms, self.per_lane[shared]))
         elif shared.can_wait and not own.compact:
             self._put_off(own, splat(value, place.group.lanes))
         else:
@@ -163,9 +168,9 @@ class Accumulator:
         self.batches.pop()
         if batch.scattered:
             memory.scatter(batch.scattered, adds=True)
-        if batch.wide:
-            missing = reduce(or_, [wide.eq(0) for _, _, wide in batch.wide])
-            flow.if_(missing, batch.add_across_lanes, batch.add_wide)
+        if batch.per_lane:
+            missing = reduce(or_, [per_lane.eq(0) for _, _, per_lane in batch.per_lane])
+            flow.if_(missing, batch.add_across_lanes, batch.add_per_lane)
 
     def end_row(self) -> None:
         for op, (address, total) in self.registers.items():

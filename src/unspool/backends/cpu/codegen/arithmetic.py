@@ -13,8 +13,8 @@ from operator import and_
 from typing import NamedTuple
 
 from unspool import maths
+from unspool.analysis.uniformity import Linear, Variation
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at
-from unspool.backends.cpu.schedule.shapes import Linear, Shape
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.instructions import below, concatenate, convert, intrinsic, shuffle
 from unspool.backends.llvm.values import TRUE, Reg, alike, i64, literal, pure, select, spell, splat
@@ -45,8 +45,8 @@ def _scalef(x: Reg, n: Reg) -> Reg:
         halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
         return concatenate(*(_scalef(shuffle(x, half), shuffle(n, half)) for half in halves))
     if x.lanes == 1:
-        wide = _scalef(*(splat(v, 128 // x.scalar.bits) for v in (x, n)))
-        return at(wide, i64(0))
+        per_lane = _scalef(*(splat(v, 128 // x.scalar.bits) for v in (x, n)))
+        return at(per_lane, i64(0))
     bits = x.lanes * x.scalar.bits
     name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.scalar is F32 else 'pd'}.{bits}"
     operands = f"{x}, {n}, {x}, i{max(x.lanes, 8)} -1" + ", i32 4" * (bits == 512)
@@ -99,9 +99,9 @@ class Application:
     operands: Sequence[Lanes]
     to: Scalar
 
-    def result(self, shape: Shape) -> Lanes:
-        if shape is not None:
-            return self.linear(shape)
+    def result(self, variation: Variation) -> Lanes:
+        if variation is not None:
+            return self.linear(variation)
         found = None
         if self.primitive is ops.cast:
             found = self._cast(self.operands[0])
@@ -131,7 +131,7 @@ class Application:
         registers = [self.group.register(operand) for operand in self.operands]
         return splat(apply_to_registers(self.primitive, registers, self.to), self.group.lanes)
 
-    def linear(self, shape: Linear) -> Spread:
+    def linear(self, variation: Linear) -> Spread:
         chooses = self.primitive is ops.select
         parts = [part for operand in self.operands[chooses:] if (part := _spread(operand))]
         guard = _guards(parts)
@@ -140,7 +140,7 @@ class Application:
             if parts[0].step == parts[1].step:
                 base = select(choice, parts[0].base, parts[1].base)
             else:
-                first = parts[0].step == shape.step
+                first = parts[0].step == variation.step
                 base = parts[not first].base
                 guard &= self.group.all(choice if first else ~choice)
         elif self.primitive in (ops.wrap, ops.minimum, ops.maximum, *_DIVISIONS):
@@ -148,13 +148,13 @@ class Application:
             ends = (self.group.first(), self.group.last())
             base, other = (
                 primitives.apply(self.primitive, [p.likely_at(end) for p in parts], I64)
-                - end * shape.step
+                - end * variation.step
                 for end in ends
             )
             guard &= base.eq(other)
         else:
             base = primitives.apply(self.primitive, [part.base for part in parts], I64)
-        return self.guarded(Spread(base, shape.step), guard)
+        return self.guarded(Spread(base, variation.step), guard)
 
     def _cast(self, value: Lanes) -> Lanes | None:
         if isinstance(value, Spread):
@@ -246,17 +246,19 @@ def _quotient(a: Reg, b: Reg) -> Reg:
 
 def _modulo(group: Group, a: Reg, b: Reg) -> Reg:
     """A periodic index is mostly within one period of its range."""
-    near = select(a < 0, a + b, select(a < b, a, a - b))
-    far = ~group.all(below(near, b))
-    return flow.if_(far, lambda: [a - _quotient(a, b) * b], lambda: [near])[0]
+    private = select(a < 0, a + b, select(a < b, a, a - b))
+    far = ~group.all(below(private, b))
+    return flow.if_(far, lambda: [a - _quotient(a, b) * b], lambda: [private])[0]
 
 
-def checked_index(group: Group, position: Lanes, length: Lanes, shape: Shape) -> tuple[Lanes, Reg]:
+def checked_index(
+    group: Group, position: Lanes, length: Lanes, variation: Variation
+) -> tuple[Lanes, Reg]:
     """The wrapped index, and a test that passes only if all running lanes are in bounds."""
     wrapping = Application(group, ops.wrap, (position, length), I64)
-    if shape is not None:
+    if variation is not None:
         assert isinstance(position, Spread) and isinstance(length, Reg)
-        return _checked_linear(wrapping, position, length, shape)
+        return _checked_linear(wrapping, position, length, variation)
     if isinstance(length, Spread) or length.lanes > 1:
         wrapped, lengths = group.vector(wrapping.result(None)), group.vector(length)
         return wrapped, group.all((wrapped >= 0) & (wrapped < lengths))
@@ -275,14 +277,14 @@ def checked_index(group: Group, position: Lanes, length: Lanes, shape: Shape) ->
 
 
 def _checked_linear(
-    wrapping: Application, position: Spread, length: Reg, shape: Linear
+    wrapping: Application, position: Spread, length: Reg, variation: Linear
 ) -> tuple[Spread, Reg]:
     """Only the first and the last running lane need a look."""
     group = wrapping.group
     first, last = (position.likely_at(end) for end in (group.first(), group.last()))
 
     def with_wrapping() -> list[Reg]:
-        wrapped = wrapping.linear(shape)
+        wrapped = wrapping.linear(variation)
         inside = [below(select(end < 0, end + length, end), length) for end in (first, last)]
         return [wrapped.base, wrapped.guard, position.guard & inside[0] & inside[1]]
 
@@ -290,7 +292,7 @@ def _checked_linear(
     base, guard, fine = flow.if_(
         ~plain, with_wrapping, lambda: [position.base, TRUE, TRUE], rare=True
     )
-    return wrapping.guarded(Spread(base, shape.step), guard), fine
+    return wrapping.guarded(Spread(base, variation.step), guard), fine
 
 
 def identity(combiner: Primitive, scalar: Scalar, lanes: int = 1) -> Reg:

@@ -13,12 +13,12 @@ from unspool.backends.cpu import abi
 from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.launch import launch
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
-from unspool.backends.cpu.codegen.strand import Services
+from unspool.backends.cpu.codegen.services import Services
 from unspool.backends.cpu.codegen.vector import Direct, Vector
 from unspool.backends.cpu.native import arrays
 from unspool.backends.cpu.records import WORD
+from unspool.backends.cpu.schedule.choices import Schedules
 from unspool.backends.cpu.schedule.facts import FunctionFacts
-from unspool.backends.cpu.schedule.plan import Schedules
 from unspool.backends.llvm.instructions import load, store
 from unspool.backends.llvm.values import PTR, Reg, i64, literal
 from unspool.ir import nodes
@@ -33,10 +33,10 @@ def result_offsets(function: Function) -> list[int]:
 
 
 class HostEmitter(ScalarEmitter):
-    def __init__(self, services: Services, program: FunctionFacts, plans: Schedules) -> None:
+    def __init__(self, services: Services, program: FunctionFacts, schedules: Schedules) -> None:
         super().__init__(services)
-        self.program, self.plans = program, plans
-        self.kernel_numbers = {loop: k for k, loop in enumerate(plans.kernels)}
+        self.program, self.schedules = program, schedules
+        self.kernel_numbers = {loop: k for k, loop in enumerate(schedules.kernels)}
 
     def run(self, frame: Reg) -> None:
         function = self.program.function
@@ -82,7 +82,7 @@ class HostEmitter(ScalarEmitter):
             else:
                 arrays.retain(owner)
         for owner in released:
-            arrays.release(self.services.strand.address, owner)
+            arrays.release(self.services.context.address, owner)
 
     def _last_uses(self, block: Block) -> dict[Op | None, list[Value]]:
         """The references that each operation is the last to need. None stands for the yields."""
@@ -118,9 +118,9 @@ class HostEmitter(ScalarEmitter):
             case nodes.Alloc():
                 self._allocate(op)
             case nodes.Parallel():
-                launch(self, op, self.plans.kernels[op], f"kernel{self.kernel_numbers[op]}")
-            case nodes.Loop() if op in self.plans.host_loops:
-                Vector(self, self.plans.host_loops[op], self.program, Direct()).across(op)
+                launch(self, op, self.schedules.kernels[op], f"kernel{self.kernel_numbers[op]}")
+            case nodes.Loop() if op in self.schedules.host_loops:
+                Vector(self, self.schedules.host_loops[op], self.program, Direct()).across(op)
             case nodes.HistoryUsed():
                 self.regs[op.result] = services.call.history + services.used()
             case nodes.HistoryBudget():
@@ -132,7 +132,7 @@ class HostEmitter(ScalarEmitter):
         element, lengths = op.result.array.element, self.read(op.operands)
         size = views.saturated_product([*lengths, i64(element.bytes)])
         self.services.publish()
-        data = arrays.allocate(self.services.strand.address, size, op.zeroed, op.history)
+        data = arrays.allocate(self.services.context.address, size, op.zeroed, op.history)
         self.services.leave_if(data.eq(0))
         self.views[op.result] = replace(views.dense(element, data, lengths), owner=data)
 

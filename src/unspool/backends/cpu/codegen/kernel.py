@@ -12,9 +12,9 @@ from unspool.backends.cpu.codegen.group import fold
 from unspool.backends.cpu.codegen.memory import update
 from unspool.backends.cpu.codegen.packing import PackingVector
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
-from unspool.backends.cpu.codegen.strand import Registry, Services
+from unspool.backends.cpu.codegen.services import Registry, Services
 from unspool.backends.cpu.records import CACHE_LINE, WORD
-from unspool.backends.cpu.schedule.plan import Schedule
+from unspool.backends.cpu.schedule.choices import Schedule
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.instructions import (
     clear,
@@ -34,10 +34,10 @@ from unspool.ir.types import F32, F64, Scalar
 _MOST_STACK_BYTES = 1 << 16
 
 
-def captured(loop: nodes.Parallel, plan: Schedule) -> list[Value]:
+def captured(loop: nodes.Parallel, schedule: Schedule) -> list[Value]:
     used = [*loop.extents, *(v for op in loop.body.ops for v in uses(op)), *loop.body.yields]
     return [
-        v for v in dict.fromkeys(used) if v not in plan.nest.inside and not isinstance(v, Const)
+        v for v in dict.fromkeys(used) if v not in schedule.nest.inside and not isinstance(v, Const)
     ]
 
 
@@ -49,13 +49,13 @@ def partial_reductions(loop: nodes.Parallel) -> list[tuple[Primitive, Scalar]]:
     ]
 
 
-def scratch_layout(plan: Schedule, serial: ScalarEmitter) -> tuple[dict[Op, Reg], Reg]:
+def scratch_layout(schedule: Schedule, serial: ScalarEmitter) -> tuple[dict[Op, Reg], Reg]:
     """Where each local array that is too large for the stack starts, and where they end."""
     offsets: dict[Op, Reg] = {}
     end, stacked = i64(0), 0
-    for op in plan.nest.ops:
+    for op in schedule.nest.ops:
         if isinstance(op, nodes.Alloc):
-            size = _local_bytes(op, plan, serial)
+            size = _local_bytes(op, schedule, serial)
             if size.number is not None and stacked + size.number <= _MOST_STACK_BYTES:
                 stacked += int(size.number)
             else:
@@ -63,32 +63,41 @@ def scratch_layout(plan: Schedule, serial: ScalarEmitter) -> tuple[dict[Op, Reg]
     return offsets, end
 
 
-def _local_bytes(op: nodes.Alloc, plan: Schedule, serial: ScalarEmitter) -> Reg:
+def _local_bytes(op: nodes.Alloc, schedule: Schedule, serial: ScalarEmitter) -> Reg:
     lengths = [maximum(length, 0) for length in serial.read(op.operands)]
-    return views.saturated_product([*lengths, i64(plan.lanes * op.result.array.element.bytes)])
+    return views.saturated_product([*lengths, i64(schedule.lanes * op.result.array.element.bytes)])
 
 
 class KernelEmitter(ScalarEmitter):
     def __init__(
-        self, loop: nodes.Parallel, plan: Schedule, registry: Registry, captures: Reg, strand: Reg
+        self,
+        loop: nodes.Parallel,
+        schedule: Schedule,
+        registry: Registry,
+        captures: Reg,
+        context: Reg,
     ) -> None:
-        program = plan.nest.program
-        grain = program.target.register_bits // 8 if plan.lanes > 1 else WORD
-        super().__init__(Services(strand, registry, grain))
-        self.op, self.plan = loop, plan
-        outside = captured(loop, plan)
+        program = schedule.nest.program
+        grain = program.target.register_bits // 8 if schedule.lanes > 1 else WORD
+        super().__init__(Services(context, registry, grain))
+        self.op, self.schedule = loop, schedule
+        outside = captured(loop, schedule)
         types = enumerate(views.types_of(outside))
         self.bind(outside, [load(scalar, captures + WORD * k) for k, scalar in types])
-        self.scratch, _ = scratch_layout(plan, self)
-        self.memory = Accumulator(plan, self)
-        self.vector = plan.vectors and PackingVector(self, plan.vectors, program, self.memory)
+        self.scratch, _ = scratch_layout(schedule, self)
+        self.memory = Accumulator(schedule, self)
+        self.vector = schedule.vectors and PackingVector(
+            self, schedule.vectors, program, self.memory
+        )
         reductions = zip(loop.reductions, loop.results, strict=True)
-        self.totals = [flow.variable(identity(c, v.scalar, plan.lanes)) for c, v in reductions]
+        self.totals = [flow.variable(identity(c, v.scalar, schedule.lanes)) for c, v in reductions]
 
     def run(self, begin: Reg, end: Reg) -> None:
         """A row is a run of the fastest axis. The first and the last may be cut short."""
-        *slow, fast = [(self.op.body.params[a], self[self.op.extents[a]]) for a in self.plan.order]
-        (index, extent), lanes = fast, self.plan.lanes
+        *slow, fast = [
+            (self.op.body.params[a], self[self.op.extents[a]]) for a in self.schedule.order
+        ]
+        (index, extent), lanes = fast, self.schedule.lanes
         if slow:
             per_row = (extent - 1) // lanes + 1
             with flow.count(begin // per_row, (end - 1) // per_row + 1) as row:
@@ -104,7 +113,7 @@ class KernelEmitter(ScalarEmitter):
         self.services.publish()
 
     def free_sums(self, op: nodes.Loop) -> Sequence[int]:
-        is_free_sum = self.plan.nest.program.is_free_sum
+        is_free_sum = self.schedule.nest.program.is_free_sum
         return [place for place, carry in enumerate(op.carries, 1) if is_free_sum(op, carry)]
 
     def _bind_row(self, axes: Sequence[tuple[Value, Reg]], row: Reg) -> None:
@@ -113,7 +122,7 @@ class KernelEmitter(ScalarEmitter):
         self.regs[axes[0][0]] = row
 
     def _row(self, index: Value, begin: Reg, end: Reg) -> None:
-        if self.vector and self.plan.lanes > 1:
+        if self.vector and self.schedule.lanes > 1:
             self.vector.sweep(index, begin, end, self._group)
         else:
             with flow.count(begin, end) as self.regs[index]:
@@ -134,7 +143,10 @@ class KernelEmitter(ScalarEmitter):
 
     def _hand_in_totals(self) -> None:
         for k, (combiner, scalar) in enumerate(partial_reductions(self.op)):
-            combine, address = primitives.binary(combiner), self.services.strand.partials + WORD * k
+            combine, address = (
+                primitives.binary(combiner),
+                self.services.context.partials + WORD * k,
+            )
             total = convert(fold(combine, self.totals[k].get()), scalar)
             store(address, combine(load(scalar, address), total))
 
@@ -143,18 +155,18 @@ class KernelEmitter(ScalarEmitter):
             case nodes.Alloc():
                 self.views[op.result] = self._local(op)
             case nodes.HistoryUsed():
-                self.regs[op.result] = self.services.used() // self.plan.lanes
+                self.regs[op.result] = self.services.used() // self.schedule.lanes
             case nodes.HistoryBudget():
-                self.regs[op.result] = self.services.strand.allowance // self.plan.lanes
+                self.regs[op.result] = self.services.context.allowance // self.schedule.lanes
             case nodes.Loop() if self.vector and op in self.vector.vectors.loops:
                 self.vector.across(op)
             case _:
                 super().lower(op)
 
     def _local(self, op: nodes.Alloc) -> views.ArrayDescriptor:
-        size, lanes = _local_bytes(op, self.plan, self), self.plan.lanes
+        size, lanes = _local_bytes(op, self.schedule, self), self.schedule.lanes
         if op in self.scratch:
-            data = self.services.strand.scratch + self.scratch[op]
+            data = self.services.context.scratch + self.scratch[op]
         else:
             data = stack(int(size.number or 0), CACHE_LINE)
         if op.zeroed:

@@ -13,10 +13,10 @@ from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import fold
 from unspool.backends.cpu.codegen.memory import update
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
-from unspool.backends.cpu.native import jobs, sums, system
+from unspool.backends.cpu.native import jobs, privatization, system
 from unspool.backends.cpu.records import WORD
+from unspool.backends.cpu.schedule.choices import Schedule
 from unspool.backends.cpu.schedule.costs import Work
-from unspool.backends.cpu.schedule.plan import Schedule
 from unspool.backends.cpu.schedule.sharing import Band, SharedArray
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
@@ -48,10 +48,12 @@ def _helper(kind: Symbol, name: str, body: Callable[..., None]) -> Reg:
     return symbol.address
 
 
-def _write_wide_drain(element: Scalar, lanes: int, near: Reg, wide: Reg, count: Reg) -> None:
+def _write_per_lane_drain(
+    element: Scalar, lanes: int, private: Reg, per_lane: Reg, count: Reg
+) -> None:
     with flow.count(0, count) as k:
-        terms = offset(wide, element, k * lanes)
-        update(offset(near, element, k), fold(add, load(element, terms, lanes)), adds=True)
+        terms = offset(per_lane, element, k * lanes)
+        update(offset(private, element, k), fold(add, load(element, terms, lanes)), adds=True)
         store(terms, literal(element, 0, lanes))
 
 
@@ -62,11 +64,15 @@ def _words(regs: Sequence[Reg]) -> Reg:
     return address
 
 
-def launch(host: ScalarEmitter, loop: nodes.Parallel, plans: Sequence[Schedule], name: str) -> None:
+def launch(
+    host: ScalarEmitter, loop: nodes.Parallel, schedules: Sequence[Schedule], name: str
+) -> None:
     """Run the loop by whichever of its one or two plans promises to end first."""
     reductions = kernel.partial_reductions(loop)
     partials = _words([identity(*reduction) for reduction in reductions])
-    first, *others = (_Launch(host, loop, plan, name + ".few" * k) for k, plan in enumerate(plans))
+    first, *others = (
+        _Launch(host, loop, schedule, name + ".few" * k) for k, schedule in enumerate(schedules)
+    )
     if others:
         (few,) = others
         faster = (few.duration() * _WORTH_A_CHANGE < first.duration()) | first.has_long_rows()
@@ -81,19 +87,19 @@ def launch(host: ScalarEmitter, loop: nodes.Parallel, plans: Sequence[Schedule],
 
 class _Launch:
     def __init__(
-        self, host: ScalarEmitter, loop: nodes.Parallel, plan: Schedule, name: str
+        self, host: ScalarEmitter, loop: nodes.Parallel, schedule: Schedule, name: str
     ) -> None:
-        self.host, self.loop, self.plan, self.name = host, loop, plan, name
-        self.nest = plan.nest
-        self.ways = accumulate.ways(plan)
+        self.host, self.loop, self.schedule, self.name = host, loop, schedule, name
+        self.nest = schedule.nest
+        self.ways = accumulate.ways(schedule)
         self.partials = kernel.partial_reductions(loop)
-        self.extents = [maximum(host[loop.extents[axis]], 0) for axis in plan.order]
+        self.extents = [maximum(host[loop.extents[axis]], 0) for axis in schedule.order]
         self.units_per_axis = [
             *self.extents[:-1],
-            (self.extents[-1] - 1 >> plan.lanes.bit_length() - 1) + 1,
+            (self.extents[-1] - 1 >> schedule.lanes.bit_length() - 1) + 1,
         ]
         self.units = views.saturated_product(self.units_per_axis)
-        self.unit_work = self._work(plan.work)
+        self.unit_work = self._work(schedule.work)
 
     def duration(self) -> Reg:
         turns = (self.units - 1) // self.host.services.call.threads + 1
@@ -101,40 +107,44 @@ class _Launch:
 
     def has_long_rows(self) -> Reg:
         """Whether the average row of a packed loop would fill a vector by itself."""
-        lengths = [self.host.views[array].lengths[0] for array in self.plan.packed_arrays]
-        return reduce(minimum, lengths) // self.plan.lanes**2 >= self.units if lengths else FALSE
+        lengths = [self.host.views[array].lengths[0] for array in self.schedule.packed_arrays]
+        return (
+            reduce(minimum, lengths) // self.schedule.lanes**2 >= self.units if lengths else FALSE
+        )
 
     def run(self, partials: Reg) -> None:
         services = self.host.services
         with flow.when(self.units > 0):
             services.publish()
-            jobs.launch(services.strand.address, self._job(partials).address)
+            jobs.launch(services.context.address, self._job(partials).address)
             services.leave_if(services.call.status.ne(0))
 
     def _job(self, partials: Reg) -> jobs.Job:
-        job, plan, nest = jobs.Job.on_stack(), self.plan, self.nest
+        job, schedule, nest = jobs.Job.on_stack(), self.schedule, self.nest
         job.kernel = _helper(jobs.KERNEL, self.name, self._write_kernel)
-        job.captures = _words(self.host.read(kernel.captured(self.loop, plan)))
-        job.units, job.lanes, job.unit_work = self.units, plan.lanes, self.unit_work
+        job.captures = _words(self.host.read(kernel.captured(self.loop, schedule)))
+        job.units, job.lanes, job.unit_work = self.units, schedule.lanes, self.unit_work
         job.most_parts = select(self._needs_one_thread(), 1, self.host.services.call.threads)
         collides = any(way is Way.SCATTER for way in self.ways.values())
-        job.block = _TERMS_PER_BLOCK // (plan.lanes // 2 if collides and plan.lanes > 1 else 1)
+        job.block = _TERMS_PER_BLOCK // (
+            schedule.lanes // 2 if collides and schedule.lanes > 1 else 1
+        )
         job.stripes = int(nest.is_uneven())
-        _, job.scratch_bytes = kernel.scratch_layout(plan, self.host)
+        _, job.scratch_bytes = kernel.scratch_layout(schedule, self.host)
         if self.partials:
             job.partials, job.partial_bytes = partials, WORD * len(self.partials)
             name = "combine." + ".".join(f"{c}.{scalar}" for c, scalar in self.partials)
             job.combine = _helper(jobs.COMBINE, name, self._write_combine)
-        if plan.shared:
-            first = sums.Sum.on_stack(len(plan.shared))
-            job.sums, job.sum_count = first.address, len(plan.shared)
-            for k, shared in enumerate(plan.shared):
+        if schedule.shared:
+            first = privatization.ReductionTarget.on_stack(len(schedule.shared))
+            job.targets, job.target_count = first.address, len(schedule.shared)
+            for k, shared in enumerate(schedule.shared):
                 self._describe(first[k], shared)
         return job
 
-    def _write_kernel(self, captures: Reg, strand: Reg, begin: Reg, end: Reg) -> None:
+    def _write_kernel(self, captures: Reg, context: Reg, begin: Reg, end: Reg) -> None:
         registry = self.host.services.registry
-        kernel.KernelEmitter(self.loop, self.plan, registry, captures, strand).run(begin, end)
+        kernel.KernelEmitter(self.loop, self.schedule, registry, captures, context).run(begin, end)
 
     def _write_combine(self, into: Reg, terms: Reg) -> None:
         for k, (combiner, scalar) in enumerate(self.partials):
@@ -171,7 +181,9 @@ class _Launch:
     def _needs_one_thread(self) -> Reg:
         """Prints come in order. Copies of an array have no strides, and serve one handle only."""
         nest, held = self.nest, self.host.views
-        if nest.holds(nodes.Print) or any(each.array.array.strided for each in self.plan.shared):
+        if nest.holds(nodes.Print) or any(
+            each.array.array.strided for each in self.schedule.shared
+        ):
             return TRUE
         alone = FALSE
         for array, accesses in nest.accesses.items():
@@ -180,29 +192,31 @@ class _Launch:
                     alone |= held[array].data.eq(held[twin].data)
         return alone
 
-    def _describe(self, sum: sums.Sum, shared: SharedArray) -> None:
+    def _describe(self, target: privatization.ReductionTarget, shared: SharedArray) -> None:
         view, element = self.host.views[shared.array], shared.array.array.element
         prefix = [self._early(index) for index in shared.prefix]
         exists = TRUE
         for index, length in zip(prefix, view.lengths, strict=False):
             exists &= below(index, length)
-        sum.data = start = view.address(prefix)
-        sum.count = select(exists, views.product(view.lengths[len(prefix) :]), 0)
-        sum.element_bytes = element.bytes
+        target.data = start = view.address(prefix)
+        target.count = select(exists, views.product(view.lengths[len(prefix) :]), 0)
+        target.element_bytes = element.bytes
         width = self.nest.program.target.register_bits // element.bits
-        write = partial(sums.write_drain, element, element, width)
-        sum.drain = _helper(sums.DRAIN, f"drain.{element}", write)
-        if any(self.ways[op] is Way.WIDE for op in shared.additions):
-            lanes = accumulate.wide_lanes(self.plan, shared)
-            write = partial(_write_wide_drain, element, lanes)
-            sum.wide_bytes = lanes * element.bytes
-            sum.drain_wide = _helper(sums.DRAIN, f"drain.{element}.{lanes}", write)
-        sum.has_totals = int(element is F32 and shared.can_wait and not shared.array.array.strided)
+        write = partial(privatization.write_drain, element, element, width)
+        target.drain = _helper(privatization.DRAIN, f"drain.{element}", write)
+        if any(self.ways[op] is Way.PER_LANE for op in shared.additions):
+            lanes = accumulate.lanes_kept(self.schedule, shared)
+            write = partial(_write_per_lane_drain, element, lanes)
+            target.per_lane_bytes = lanes * element.bytes
+            target.drain_per_lane = _helper(privatization.DRAIN, f"drain.{element}.{lanes}", write)
+        target.has_totals = int(
+            element is F32 and shared.can_wait and not shared.array.array.strided
+        )
         is_read = FALSE
         for op in shared.others:
             is_read |= view.address([self._early(i) for i in op.indices[: len(prefix)]]).eq(start)
-        sum.is_read = convert(is_read, I64)
-        sum.reach = -1 if shared.band is None else self._reach(shared.band)
+        target.is_read = convert(is_read, I64)
+        target.reach = -1 if shared.band is None else self._reach(shared.band)
 
     def _reach(self, band: Band) -> Reg:
         extent, width = self.extents[0], i64(band.literals)
@@ -215,5 +229,5 @@ class _Launch:
             known &= extent * band.slope <= self._early(band.period)
         apart = minimum(width // band.slope, extent)
         if len(self.extents) == 1:
-            return select(known, apart // self.plan.lanes + 1, -1)
+            return select(known, apart // self.schedule.lanes + 1, -1)
         return select(known, (apart + 1) * views.product(self.units_per_axis[1:]), -1)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 
 from unspool import maths
+from unspool.analysis.uniformity import Linear, Uniformity
 from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
-from unspool.backends.cpu.codegen.strand import OPERAND_BYTES, Outlined, Registry, Services
+from unspool.backends.cpu.codegen.services import OPERAND_BYTES, Outlined, Registry, Services
 from unspool.backends.cpu.codegen.vector import Direct, Vector
 from unspool.backends.cpu.schedule.costs import Vectors
 from unspool.backends.cpu.schedule.facts import FunctionFacts
-from unspool.backends.cpu.schedule.shapes import Linear, Shapes
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm.code import Module
 from unspool.backends.llvm.values import i64
@@ -45,8 +45,8 @@ def define(wanted: Outlined, target: Target, module: Module) -> None:
     types = [Array(scalar, (wanted.lanes,)) for scalar in wanted.primitive.types(wanted.scalar)]
     program = expanded(build.function("outlined", types, apply_to_all), target)
     (loop,) = (op for op in program.ops if isinstance(op, nodes.Parallel))
-    with wanted.symbol.define(module) as (strand, operands):
-        serial = ScalarEmitter(Services(strand, Registry()))
+    with wanted.symbol.define(module) as (context, operands):
+        serial = ScalarEmitter(Services(context, Registry()))
         for k, param in enumerate(program.function.body.params):
             data = operands + k * OPERAND_BYTES
             serial.views[param] = views.dense(param.array.element, data, [i64(wanted.lanes)])
@@ -54,8 +54,8 @@ def define(wanted: Outlined, target: Target, module: Module) -> None:
             serial.bind(loop.body.params, [i64(0)])
             serial.block(loop.body)
         else:
-            shapes = Shapes([loop], dict.fromkeys(loop.body.params, Linear(1)))
-            vectors = Vectors([loop], shapes, wanted.scalar.bits, wanted.lanes)
+            uniformity = Uniformity([loop], dict.fromkeys(loop.body.params, Linear(1)))
+            vectors = Vectors([loop], uniformity, wanted.scalar.bits, wanted.lanes)
             vector = Vector(serial, vectors, program, Direct())
             vector.bind(loop.body.params, [i64(0)])
             vector.block(loop.body)

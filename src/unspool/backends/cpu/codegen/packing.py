@@ -73,7 +73,7 @@ class _Pack(Vector):
         self.values[loop.counter] = Spread(round.skipped, narrow=counters, bits=_ROUND_BITS)
 
     def __getitem__(self, value: Value) -> Lanes:
-        if self.shapes.uniform(value) or value in self.values:
+        if self.uniformity.uniform(value) or value in self.values:
             return super().__getitem__(value)
         return current().once((self, value), lambda: self._borrowed(self.around[value]))
 
@@ -98,7 +98,7 @@ class _Pack(Vector):
 
     def lower(self, op: Op) -> None:
         start = row_start(op, self.op)
-        if start is None or self.shapes[op.result] is None:
+        if start is None or self.uniformity[op.result] is None:
             super().lower(op)
         else:
             self.values[op.result] = self._consecutive(start)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.arithmetic import apply_to_registers, is_outlined
 from unspool.backends.cpu.codegen.memory import update
-from unspool.backends.cpu.codegen.strand import Services
+from unspool.backends.cpu.codegen.services import Services
 from unspool.backends.cpu.codegen.views import ArrayDescriptor
 from unspool.backends.llvm.instructions import load
 from unspool.backends.llvm.lowering import Lowering

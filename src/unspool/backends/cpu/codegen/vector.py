@@ -9,6 +9,7 @@ from itertools import compress, groupby
 from operator import and_
 from typing import Protocol
 
+from unspool.analysis.uniformity import UNIFORM, Variation
 from unspool.backends.cpu.codegen import arithmetic
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
 from unspool.backends.cpu.codegen.memory import LaneAddresses
@@ -16,7 +17,6 @@ from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.schedule import independence
 from unspool.backends.cpu.schedule.costs import Vectors
 from unspool.backends.cpu.schedule.facts import FunctionFacts
-from unspool.backends.cpu.schedule.shapes import UNIFORM, Shape
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.blocked_sums import BlockedSums
 from unspool.backends.llvm.code import current
@@ -58,7 +58,7 @@ class Vector:
         self.serial = serial
         self.services = serial.services
         self.vectors = vectors
-        self.shapes = vectors.shapes
+        self.uniformity = vectors.uniformity
         self.program = program
         self.memory = memory
         self.group = Group(program.target, vectors.lanes)
@@ -66,26 +66,26 @@ class Vector:
         current().mask_bits = 1 if program.target.has_mask_registers else vectors.element_bits
 
     def __getitem__(self, value: Value) -> Lanes:
-        return self.serial[value] if self.shapes.uniform(value) else self.values[value]
+        return self.serial[value] if self.uniformity.uniform(value) else self.values[value]
 
     def register(self, value: Value) -> Reg:
         return self.group.register(self[value])
 
-    def carried(self, value: Value, shape: Shape) -> Reg:
+    def carried(self, value: Value, variation: Variation) -> Reg:
         """The register that stands for a value across control flow or on the tape."""
         held = self[value]
-        if shape is None:
+        if variation is None:
             return self.group.vector(held)
         return held if isinstance(held, Reg) else held.base
 
     def bind(self, values: Sequence[Value], regs: Sequence[Reg]) -> None:
         """The inverse of `carried`."""
         for value, reg in zip(values, regs, strict=True):
-            shape = self.shapes[value]
-            if shape == UNIFORM:
+            variation = self.uniformity[value]
+            if variation == UNIFORM:
                 self.serial.regs[value] = reg
             else:
-                self.values[value] = reg if shape is None else Spread(reg, shape.step)
+                self.values[value] = reg if variation is None else Spread(reg, variation.step)
 
     @contextmanager
     def under(self, group: Group) -> Iterator[None]:
@@ -165,20 +165,24 @@ class Vector:
     def lower(self, op: Op) -> None:
         match op:
             case nodes.If():
-                (self.uniform_if if self.shapes.uniform(op.condition) else self.divergent_if)(op)
+                (self.uniform_if if self.uniformity.uniform(op.condition) else self.divergent_if)(
+                    op
+                )
             case nodes.Loop():
                 self.loop(op)
             case nodes.Push():
-                fields = zip(op.operands, self.shapes.record(op.slot), strict=True)
-                self.services.push([self.carried(value, shape) for value, shape in fields])
+                fields = zip(op.operands, self.uniformity.record(op.slot), strict=True)
+                self.services.push([self.carried(value, variation) for value, variation in fields])
             case nodes.Pop():
-                layout = [(v.scalar, 1 if self.shapes[v] else self.group.lanes) for v in op.results]
+                layout = [
+                    (v.scalar, 1 if self.uniformity[v] else self.group.lanes) for v in op.results
+                ]
                 self.bind(op.results, self.services.pop(layout))
             case nodes.Write():
                 self.memory.write(op, self.place(op), self.register(op.value))
             case nodes.Alloc() | nodes.Dim() | nodes.Reshape() | nodes.Retype():
                 self.serial.lower(op)
-            case _ if self.shapes.uniform(*op.operands):
+            case _ if self.uniformity.uniform(*op.operands):
                 self.serial.lower(op)
             case Apply() if arithmetic.is_outlined(op.primitive):
                 registers = [self.register(value) for value in op.operands]
@@ -188,7 +192,7 @@ class Vector:
                 applied = arithmetic.Application(
                     self.group, op.primitive, operands, op.result.scalar
                 )
-                self.define(op.result, applied.result(self.shapes[op.result]))
+                self.define(op.result, applied.result(self.uniformity[op.result]))
             case nodes.Load():
                 self.define(op.result, self.memory.load(op, self.place(op)))
             case nodes.Index():
@@ -199,7 +203,7 @@ class Vector:
                 raise NotImplementedError(f"{type(op).__name__} cannot run across lanes")
 
     def define(self, value: Value, held: Lanes) -> None:
-        if self.shapes.uniform(value) and isinstance(held, Spread):  # Such as `i - i`.
+        if self.uniformity.uniform(value) and isinstance(held, Spread):  # Such as `i - i`.
             self.serial.regs[value] = held.base
         else:
             self.values[value] = held
@@ -224,7 +228,7 @@ class Vector:
     def index(self, op: nodes.Index) -> None:
         position, length = self[op.operands[0]], self[op.operands[1]]
         wrapped, fine = arithmetic.checked_index(
-            self.group, position, length, self.shapes[op.result]
+            self.group, position, length, self.uniformity[op.result]
         )
         with flow.when(~fine, rare=True), self.group.each() as which:
             self.serial.index(op, at(position, which), at(length, which))
@@ -245,7 +249,7 @@ class Vector:
     def yields(self, block: Block, like: Sequence[Value]) -> list[Reg]:
         self.block(block)
         pairs = zip(block.yields, like, strict=True)
-        return [self.carried(value, self.shapes[result]) for value, result in pairs]
+        return [self.carried(value, self.uniformity[result]) for value, result in pairs]
 
     def uniform_if(self, op: nodes.If) -> None:
         then, otherwise = (partial(self.yields, arm, op.results) for arm in op.blocks)
@@ -297,17 +301,19 @@ class _MaskedLoop:
 
     def __init__(self, vector: Vector, op: nodes.Loop) -> None:
         self.vector, self.op, self.carries = vector, op, op.carries
-        shapes, group = vector.shapes, vector.group
-        self.diverges = shapes.diverges(op)
+        uniformity, group = vector.uniformity, vector.group
+        self.diverges = uniformity.diverges(op)
         self.entering, limit = self._entry()
         self.limits = vector.register(limit)
         self.limit = self.limits if self.limits.lanes == 1 else vector.greatest(limit)
         self.done = flow.variable(i64(0))
-        self.state = [flow.variable(vector.carried(c.init, shapes[c.param])) for c in self.carries]
+        self.state = [
+            flow.variable(vector.carried(c.init, uniformity[c.param])) for c in self.carries
+        ]
         # What each lane leaves with: the state itself, unless the running lanes agree on that.
         self.results = [
             flow.variable(vector.carried(c.init, None))
-            if shapes[c.param] != shapes[c.result]
+            if uniformity[c.param] != uniformity[c.result]
             else held
             for c, held in zip(self.carries, self.state, strict=True)
         ]
@@ -320,9 +326,9 @@ class _MaskedLoop:
         """A `while` has the limit `select(condition, ENDLESS, 0)`, which is only a mask."""
         vector, limit = self.vector, self.op.limit
         source = vector.program.producers.get(limit)
-        if source and source.primitive is ops.select and not vector.shapes.uniform(limit):
+        if source and source.primitive is ops.select and not vector.uniformity.uniform(limit):
             condition, common, other = source.operands
-            if vector.shapes.uniform(common) and is_const(other, 0):
+            if vector.uniformity.uniform(common) and is_const(other, 0):
                 return vector.group.where(vector.register(condition)), common
         return vector.group, limit
 
@@ -363,9 +369,9 @@ class _MaskedLoop:
         return group.where(self.limits > counter) if self.limits.lanes > 1 else group
 
     def carry(self) -> None:
-        vector, shapes = self.vector, self.vector.shapes
+        vector, uniformity = self.vector, self.vector.uniformity
         for carry, held, result in zip(self.carries, self.state, self.results, strict=True):
-            given = vector.carried(carry.next, shapes[carry.param])
+            given = vector.carried(carry.next, uniformity[carry.param])
             # The lanes of a descending loop that have yet to start must keep their inits.
             outlasts = self.op.descending or vector.program.uses[carry.result]
             if self.diverges and outlasts:

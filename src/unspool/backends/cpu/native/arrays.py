@@ -5,7 +5,7 @@ from __future__ import annotations
 from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import buffers, tapes, threads
 from unspool.backends.cpu.native.buffers import header
-from unspool.backends.cpu.native.strands import Strand, abandon, poll
+from unspool.backends.cpu.native.contexts import ThreadContext, abandon, poll
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import CACHE_LINE, Field, Record
 from unspool.backends.llvm import flow
@@ -37,37 +37,37 @@ def _clear_part(job: Reg, part: Reg, _: Reg) -> None:
     clear(clearing.data + begin * CACHE_LINE, (end - begin) * CACHE_LINE)
 
 
-def _clear(strand: Strand, data: Reg, size: Reg) -> None:
+def _clear(context: ThreadContext, data: Reg, size: Reg) -> None:
     """Each thread clears the stretch that it is likely to work on, and so has it in its cache."""
     job = _Clearing.on_stack()
     job.data, job.lines = data, size // CACHE_LINE
     job.parts = maximum(
-        minimum(size // _BYTES_CLEARED_PER_PART, Invocation(strand.call).threads), 1
+        minimum(size // _BYTES_CLEARED_PER_PART, Invocation(context.call).threads), 1
     )
-    threads.spread(_clear_part.address, job.address, job.parts, strand.address)
+    threads.spread(_clear_part.address, job.address, job.parts, context.address)
     clear(data + (size & -CACHE_LINE), size & CACHE_LINE - 1)
-    strand.fuel -= size // _BYTES_PER_FUEL
-    with flow.when(strand.fuel < 0):
-        poll(strand.address)
+    context.fuel -= size // _BYTES_PER_FUEL
+    with flow.when(context.fuel < 0):
+        poll(context.address)
 
 
 @routine(PTR, PTR, I64, BOOL, BOOL)
 def allocate(address: Reg, size: Reg, zeroed: Reg, history: Reg) -> Reg:
     """An array with one reference, or null once the call has failed."""
-    strand = Strand(address)
-    call = Invocation(strand.call)
+    context = ThreadContext(address)
+    call = Invocation(context.call)
     with flow.when(~below(size, buffers.LARGEST)):
-        abandon(strand, Status.NO_MEMORY)
+        abandon(context, Status.NO_MEMORY)
         flow.return_(NULL)
     with flow.when(history), flow.when(~tapes.charge(address, size)):
         flow.return_(NULL)
     data = buffers.take(size, zeroed)
     with flow.when(data.eq(0)):
-        abandon(strand, Status.NO_MEMORY)
+        abandon(context, Status.NO_MEMORY)
         flow.return_(NULL)
     buffer = header(data)
     with flow.when(zeroed & buffer.zeroed.eq(0)):
-        _clear(strand, data, size)
+        _clear(context, data, size)
     buffer.zeroed, buffer.references, buffer.history = 0, 1, select(history, size, 0)
     buffer.next, buffer.link = call.buffers, Invocation.buffers.of(call)
     with flow.when(call.buffers.ne(0)):
@@ -98,12 +98,12 @@ def hand_over(owner: Reg) -> None:
 
 
 @routine(None, PTR, PTR)
-def release(strand: Reg, owner: Reg) -> None:
+def release(context: Reg, owner: Reg) -> None:
     buffer = header(owner)
     with flow.when(_is_buffer(owner)):
         buffer.references -= 1
         with flow.when(buffer.references.eq(0)):
-            tapes.refund(Strand(strand), buffer.history)
+            tapes.refund(ThreadContext(context), buffer.history)
             hand_over(owner)
             buffers.recycle(owner)
 

@@ -6,14 +6,14 @@ from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import (
     arrays,
     buffers,
+    contexts,
     jobs,
     python,
-    strands,
     system,
     tapes,
     threads,
 )
-from unspool.backends.cpu.native.strands import Strand
+from unspool.backends.cpu.native.contexts import ThreadContext
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.code import Module
@@ -29,15 +29,15 @@ HOST = Symbol("host", None, (PTR, PTR))  # Takes the call and the host's strand.
 @routine(None, PTR, PTR, I64, PTR)
 def run(address: Reg, host: Reg, checkpointed: Reg, details: Reg) -> None:
     """Run host code, and free all that it leaves, however it ends."""
-    call, strand = Invocation(address), Strand.on_stack()
-    call.checkpointed, call.details, call.failed = checkpointed, details, strands.NO_PART
+    call, context = Invocation(address), ThreadContext.on_stack()
+    call.checkpointed, call.details, call.failed = checkpointed, details, contexts.NO_PART
     call.memory = minimum(call.memory, buffers.LARGEST)
     call.threads = minimum(call.threads, threads.MOST_THREADS)
-    strand.call, strand.fuel, strand.allowance = address, strands.FUEL, call.memory
-    HOST.call_at(host, address, strand.address)
-    call.peak_history = maximum(call.peak_history, strand.deepest)
+    context.call, context.fuel, context.allowance = address, contexts.FUEL, call.memory
+    HOST.call_at(host, address, context.address)
+    call.peak_history = maximum(call.peak_history, context.deepest)
     arrays.release_all(call)
-    tapes.close(strand)
+    tapes.close(context)
     with flow.when(call.status.eq(Status.HISTORY_OVERFLOW)):
         buffers.free_idle()  # The run that follows has the same budget, and needs other sizes.
 

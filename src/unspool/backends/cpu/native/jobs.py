@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from unspool.backends.cpu.abi import Invocation, Status
-from unspool.backends.cpu.native import buffers, strands, sums, system, tapes, threads
-from unspool.backends.cpu.native.strands import Strand
-from unspool.backends.cpu.native.sums import Share, Sum
+from unspool.backends.cpu.native import buffers, contexts, privatization, system, tapes, threads
+from unspool.backends.cpu.native.contexts import ThreadContext
+from unspool.backends.cpu.native.privatization import PrivateBuffers, ReductionTarget
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import CACHE_LINE, Field, Record
 from unspool.backends.llvm import flow
@@ -30,10 +30,12 @@ _WORK_PER_PART = 5000
 _WORK_PER_BLOCK = 50_000
 _MERGE_WORK = 2  # For each element of a copy.
 _COPIES_WORK = 60_000  # A small scatter loses more by moving its data between caches than it gains.
-_WIDE_WORK = 40  # For each element and part: with less, `wide` memory does not repay its draining.
+_PER_LANE_WORK = (
+    40  # For each element and part: with less, `wide` memory does not repay its draining.
+)
 _TOTALS_WORK = 200  # Likewise for `totals`.
 _TOTALS_FROM = 2**14  # Iterations.
-_MOST_WIDE_BYTES = 2 << 20
+_MOST_PER_LANE_BYTES = 2 << 20
 _MOST_COPIED_BYTES = 1 << 30
 _STRIPES = 16
 _MERGED_PER_PART = 4096
@@ -53,8 +55,8 @@ class Job(Record):
     partials = Field(PTR)  # They hold the identities, and in the end the reductions.
     partial_bytes = Field()
     combine = Field(PTR)
-    sums = Field(PTR)
-    sum_count = Field()
+    targets = Field(PTR)
+    target_count = Field()
     # The runtime's own.
     call = Field(PTR)
     parts = Field()
@@ -69,91 +71,93 @@ class Job(Record):
     def row(self, part: Reg) -> Reg:
         return self.rows + part * self.row_bytes
 
-    def shares(self, part: Reg) -> Share:
-        return Share(self.row(part) + self.partial_bytes)
+    def private_buffers(self, part: Reg) -> PrivateBuffers:
+        return PrivateBuffers(self.row(part) + self.partial_bytes)
 
     @contextmanager
-    def each_sum(self) -> Iterator[tuple[Sum, Reg]]:
-        with flow.count(0, self.sum_count) as k:
-            yield Sum(self.sums)[k], k
+    def each_target(self) -> Iterator[tuple[ReductionTarget, Reg]]:
+        with flow.count(0, self.target_count) as k:
+            yield ReductionTarget(self.targets)[k], k
 
 
 @routine(None, PTR, I64)
 def _settle(address: Reg, part: Reg) -> None:
     job = Job(address)
-    with job.each_sum() as (sum, k):
-        sums.settle(sum, job.shares(part)[k])
+    with job.each_target() as (target, k):
+        privatization.settle(target, job.private_buffers(part)[k])
 
 
-def _run_blocks(job: Job, strand: Strand, begin: Reg, end: Reg, unsettled: flow.Variable) -> None:
+def _run_blocks(
+    job: Job, context: ThreadContext, begin: Reg, end: Reg, unsettled: flow.Variable
+) -> None:
     next_unit = flow.variable(begin)
     with flow.loop() as leave_if:
         first = next_unit.get()
-        leave_if((first >= end) | strands.must_stop(strand))
+        leave_if((first >= end) | contexts.must_stop(context))
         next_unit.set(minimum(first + job.block, end))
-        KERNEL.call_at(job.kernel, job.captures, strand.address, first, next_unit.get())
+        KERNEL.call_at(job.kernel, job.captures, context.address, first, next_unit.get())
         unsettled.set(unsettled.get() + 1)
         with flow.when(unsettled.get().eq(job.settle_every)):
             unsettled.set(0)
-            _settle(job.address, strand.part)
-        strand.fuel -= job.block
-        with flow.when(strand.fuel < 0):
-            strands.poll(strand.address)
+            _settle(job.address, context.part)
+        context.fuel -= job.block
+        with flow.when(context.fuel < 0):
+            contexts.poll(context.address)
 
 
-def _take_scratch(job: Job, strand: Strand) -> None:
+def _take_scratch(job: Job, context: ThreadContext) -> None:
     with flow.when(job.scratch_bytes.ne(0)):
         with flow.when(below(job.scratch_bytes, buffers.LARGEST)):
-            strand.scratch = buffers.take(job.scratch_bytes, False)
-        with flow.when(strand.scratch.eq(0)):
-            strands.abandon(strand, Status.NO_MEMORY)
+            context.scratch = buffers.take(job.scratch_bytes, False)
+        with flow.when(context.scratch.eq(0)):
+            contexts.abandon(context, Status.NO_MEMORY)
 
 
 @routine(None, *threads.TASK.params)
 def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
-    job, strand, unsettled = Job(address), Strand.on_stack(), flow.variable(i64(0))
-    strand.call, strand.part, strand.allowance = job.call, part, job.allowance
-    strand.partials, strand.shares = job.row(part), job.shares(part).address
-    strand.fuel = strands.FUEL
+    job, context, unsettled = Job(address), ThreadContext.on_stack(), flow.variable(i64(0))
+    context.call, context.part, context.allowance = job.call, part, job.allowance
+    context.partials, context.private_buffers = job.row(part), job.private_buffers(part).address
+    context.fuel = contexts.FUEL
     with flow.when(caller.ne(0)):  # Many short loops add up to a poll as well.
-        strand.fuel = Strand(caller).fuel
-    _take_scratch(job, strand)
+        context.fuel = ThreadContext(caller).fuel
+    _take_scratch(job, context)
     with flow.count(0, job.stripes) as stripe:
         begin, end = threads.portion(job.units, stripe * job.parts + part, job.stripes * job.parts)
         late, seam = job.on_seams.ne(0), end - job.seam
-        _run_blocks(job, strand, select(late, seam, begin), select(late, end, seam), unsettled)
+        _run_blocks(job, context, select(late, seam, begin), select(late, end, seam), unsettled)
     with flow.when(job.on_seams.ne(0) | job.seam.eq(0)):
         _settle(address, part)
-    with flow.when(strand.scratch.ne(0)):
-        buffers.header(strand.scratch).zeroed = 0
-        buffers.recycle(strand.scratch)
-    with flow.when(strand.tape.ne(0)):
-        system.atomic("add", Job.tape_bytes.of(job), strand.deepest)
-        tapes.close(strand)
+    with flow.when(context.scratch.ne(0)):
+        buffers.header(context.scratch).zeroed = 0
+        buffers.recycle(context.scratch)
+    with flow.when(context.tape.ne(0)):
+        system.atomic("add", Job.tape_bytes.of(job), context.deepest)
+        tapes.close(context)
     with flow.when(caller.ne(0)):
-        Strand(caller).fuel = strand.fuel
+        ThreadContext(caller).fuel = context.fuel
 
 
 @routine(None, *threads.TASK.params)
 def _merge_part(address: Reg, part: Reg, _: Reg) -> None:
     job = Job(address)
-    with job.each_sum() as (sum, k):
-        begin, end = threads.portion(sum.count, part, job.parts)
+    with job.each_target() as (target, k):
+        begin, end = threads.portion(target.count, part, job.parts)
         with flow.count(0, job.parts) as source:
-            sums.merge(sum, job.shares(source)[k], begin, end)
+            privatization.merge(target, job.private_buffers(source)[k], begin, end)
 
 
 def _choose_parts(job: Job, work: Reg) -> Reg:
     """Set the parts and the seam, and give the number of elements that each part has to copy."""
     wanted = maximum(minimum(minimum(job.most_parts, job.units), work // _WORK_PER_PART), 1)
     copied, copied_bytes = flow.variable(i64(0)), flow.variable(i64(1))
-    with job.each_sum() as (sum, _):
-        with flow.when(sum.reach > job.units // (4 * wanted)):
-            sum.reach = -1
-        job.seam = maximum(job.seam, sum.reach)
-        count = select(sum.reach < 0, sum.count, 0)
+    with job.each_target() as (target, _):
+        with flow.when(target.reach > job.units // (4 * wanted)):
+            target.reach = -1
+        job.seam = maximum(job.seam, target.reach)
+        count = select(target.reach < 0, target.count, 0)
         copied.set(copied.get() + count)
-        copied_bytes.set(copied_bytes.get() + count * sum.element_bytes)
+        copied_bytes.set(copied_bytes.get() + count * target.element_bytes)
     merging = select(copied.get() > 0, _COPIES_WORK + _MERGE_WORK * copied.get(), 0)
     repaid = (work - merging) // _WORK_PER_PART
     affordable = 2 + i64(_MOST_COPIED_BYTES) // copied_bytes.get()
@@ -166,61 +170,67 @@ def _choose_parts(job: Job, work: Reg) -> Reg:
 
 def _choose_layers(job: Job, work: Reg, block_work: Reg) -> None:
     """Keep the `wide` memory and the `totals` that the work repays."""
-    with job.each_sum() as (sum, _):
-        spare = work // job.parts // maximum(sum.count, 1)
-        small = sum.count * sum.wide_bytes <= _MOST_WIDE_BYTES
-        with flow.when(~small | (spare < _WIDE_WORK) | (sum.reach >= 0)):
-            sum.wide_bytes = 0
+    with job.each_target() as (target, _):
+        spare = work // job.parts // maximum(target.count, 1)
+        small = target.count * target.per_lane_bytes <= _MOST_PER_LANE_BYTES
+        with flow.when(~small | (spare < _PER_LANE_WORK) | (target.reach >= 0)):
+            target.per_lane_bytes = 0
         few = job.units * job.lanes < _TOTALS_FROM
-        with flow.when(few | (spare < _TOTALS_WORK) | (sum.reach >= 0)):
-            sum.has_totals = 0
-        with flow.when(sum.has_totals.ne(0) | (sum.wide_bytes.ne(0) & job.settle_every.ne(0))):
-            job.settle_every = maximum(job.settle_every, 1 + _TOTALS_WORK * sum.count // block_work)
+        with flow.when(few | (spare < _TOTALS_WORK) | (target.reach >= 0)):
+            target.has_totals = 0
+        with flow.when(
+            target.has_totals.ne(0) | (target.per_lane_bytes.ne(0) & job.settle_every.ne(0))
+        ):
+            job.settle_every = maximum(
+                job.settle_every, 1 + _TOTALS_WORK * target.count // block_work
+            )
 
 
 @contextmanager
-def _each_share(job: Job) -> Iterator[tuple[Sum, Share, Reg]]:
-    with flow.count(0, job.parts) as part, job.each_sum() as (sum, k):
-        yield sum, job.shares(part)[k], part
+def _each_private(job: Job) -> Iterator[tuple[ReductionTarget, PrivateBuffers, Reg]]:
+    with flow.count(0, job.parts) as part, job.each_target() as (target, k):
+        yield target, job.private_buffers(part)[k], part
 
 
-def _run_parts(task: Symbol, job: Job, strand: Strand, in_parallel: Reg) -> None:
+def _run_parts(task: Symbol, job: Job, context: ThreadContext, in_parallel: Reg) -> None:
     with flow.when(in_parallel):
-        threads.spread(task.address, job.address, job.parts, strand.address)
+        threads.spread(task.address, job.address, job.parts, context.address)
     with flow.when(~in_parallel):
-        threads.run_here(task.address, job.address, 0, job.parts, strand.address)
+        threads.run_here(task.address, job.address, 0, job.parts, context.address)
 
 
 @routine(None, PTR, PTR)
-def launch(strand_address: Reg, address: Reg) -> None:
+def launch(context_address: Reg, address: Reg) -> None:
     """Run a job of at least one unit."""
-    strand, job = Strand(strand_address), Job(address)
-    call = Invocation(strand.call)
+    context, job = ThreadContext(context_address), Job(address)
+    call = Invocation(context.call)
     work = convert(minimum(job.unit_work * convert(job.units, F64), 2.0**56), I64)
     unit_work = maximum(work // job.units, 1)
     job.block = minimum(job.block, 1 + i64(_WORK_PER_BLOCK) // unit_work)
     copied = _choose_parts(job, work)
     _choose_layers(job, work, job.block * unit_work)
     job.call = call.address
-    job.allowance = maximum(strand.allowance - tapes.used(strand), 0) // job.parts
-    job.row_bytes = (job.partial_bytes + job.sum_count * Share.size + CACHE_LINE - 1) & -CACHE_LINE
+    job.allowance = maximum(context.allowance - tapes.used(context), 0) // job.parts
+    job.row_bytes = (
+        job.partial_bytes + job.target_count * PrivateBuffers.size + CACHE_LINE - 1
+    ) & -CACHE_LINE
     job.rows = effect(PTR, 1, f"alloca i8, {job.parts * job.row_bytes}, align {CACHE_LINE}")
     with flow.count(0, job.parts) as part:
         system.memmove(job.row(part), job.partials, job.partial_bytes)
-    with _each_share(job) as (sum, share, part):
-        sums.open_share(sum, share, part, job.parts, strand)
+    with _each_private(job) as (target, own, part):
+        privatization.open_buffers(target, own, part, job.parts, context)
 
     with flow.when(call.status.eq(Status.DONE)):
-        threads.spread(_run_part.address, address, job.parts, strand_address)
+        threads.spread(_run_part.address, address, job.parts, context_address)
     with flow.when(call.status.eq(Status.DONE) & job.seam.ne(0)):
         job.on_seams = 1
-        _run_parts(_run_part, job, strand, job.seam * unit_work > _WORK_PER_PART)
-    with flow.when(call.status.eq(Status.DONE) & job.sum_count.ne(0)):
-        _run_parts(_merge_part, job, strand, copied * job.parts > 2 * _MERGED_PER_PART)
+        _run_parts(_run_part, job, context, job.seam * unit_work > _WORK_PER_PART)
+    with flow.when(call.status.eq(Status.DONE) & job.target_count.ne(0)):
+        _run_parts(_merge_part, job, context, copied * job.parts > 2 * _MERGED_PER_PART)
 
     with flow.when(job.partial_bytes.ne(0)), flow.count(0, job.parts) as part:
         COMBINE.call_at(job.combine, job.partials, job.row(part))
-    with _each_share(job) as (sum, share, _):
-        sums.close_share(sum, share, call)
+    with _each_private(job) as (target, own, _):
+        privatization.close_buffers(target, own, call)
     with flow.when(job.tape_bytes.ne(0)):
-        tapes.note_peak(call, tapes.used(strand) + job.tape_bytes)
+        tapes.note_peak(call, tapes.used(context) + job.tape_bytes)

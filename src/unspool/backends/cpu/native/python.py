@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from unspool.backends.cpu import abi
 from unspool.backends.cpu.abi import Invocation, Kind, ResultSlot, Signature, ValueSlot
-from unspool.backends.cpu.native import buffers, strands
+from unspool.backends.cpu.native import buffers, contexts
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import WORD
 from unspool.backends.llvm import flow
@@ -114,11 +114,11 @@ def _ask_python(function: Reg, frame: Reg, arguments: Reg, results: Reg) -> Reg:
 @routine(BOOL, PTR, I64, PTR)
 def print_(address: Reg, site: Reg, details: Reg) -> Reg:
     """Tells whether the call must stop."""
-    strand = strands.Strand(address)
-    with strands.in_python(strand):
-        printer = Invocation(strand.call).printer
+    context = contexts.ThreadContext(address)
+    with contexts.in_python(context):
+        printer = Invocation(context.call).printer
         _decref(_call_with(printer, _new_signed(site), _new_unsigned(convert(details, I64))))
-    return strands.must_stop(strand)
+    return contexts.must_stop(context)
 
 
 @routine(PTR, PTR, PTR, I64, PTR, PTR)
@@ -148,7 +148,7 @@ def _fill(signature: Signature, call: Invocation, arguments: Reg, memory: Reg) -
             flow.return_(NULL)
         _put_argument(slot.address, call.address + slot.offset, item)
         _decref(item)
-    with flow.when(strands.python_error().ne(0)):
+    with flow.when(contexts.python_error().ne(0)):
         flow.return_(NULL)
 
 

@@ -6,7 +6,7 @@ using the pool. A worker that is asleep, or has lost its processor, holds nobody
 
 from __future__ import annotations
 
-from unspool.backends.cpu.native import strands, system
+from unspool.backends.cpu.native import contexts, system
 from unspool.backends.cpu.native.system import atomic_load, atomic_store, routine, swapped
 from unspool.backends.cpu.records import Field, Record
 from unspool.backends.llvm import flow
@@ -29,9 +29,9 @@ _attr_destroy = Symbol("pthread_attr_destroy", I32, (PTR,))
 _create = Symbol("pthread_create", I32, (PTR, PTR, PTR, PTR))
 _detach = Symbol("pthread_detach", I32, (I64,))
 # Python's locks are portable semaphores, and need no GIL.
-_new_bell = Symbol("PyThread_allocate_lock", PTR, ())
-_await_bell = Symbol("PyThread_acquire_lock", I32, (PTR, I32))
-_ring_bell = Symbol("PyThread_release_lock", None, (PTR,))
+_new_semaphore = Symbol("PyThread_allocate_lock", PTR, ())
+_acquire = Symbol("PyThread_acquire_lock", I32, (PTR, I32))
+_release = Symbol("PyThread_release_lock", None, (PTR,))
 
 
 class _Worker(Record):
@@ -40,7 +40,7 @@ class _Worker(Record):
     job = Field(PTR)
     part = Field()
     asleep = Field()
-    bell = Field(PTR, words=11)  # The padding keeps workers off each other's cache lines.
+    semaphore = Field(PTR, words=11)  # The padding keeps workers off each other's cache lines.
 
 
 class _ThreadPool(Record):
@@ -81,7 +81,7 @@ def _park(worker: _Worker) -> None:
     offered = atomic_load(_Worker.state.of(worker)).eq(_OFFERED)
     (excused,) = flow.if_(offered, lambda: [swapped(asleep, 1, 0)], lambda: [FALSE])
     with flow.when(~excused):
-        _await_bell(worker.bell, 1)
+        _acquire(worker.semaphore, 1)
 
 
 @routine(PTR, PTR)
@@ -101,10 +101,10 @@ def _work(address: Reg) -> Reg:
 def _start(part: Reg) -> Reg:
     worker = _workers()[part]
     worker.part = part
-    worker.bell = _new_bell()
-    with flow.when(worker.bell.eq(0)):
+    worker.semaphore = _new_semaphore()
+    with flow.when(worker.semaphore.eq(0)):
         flow.return_(FALSE)
-    _await_bell(worker.bell, 1)
+    _acquire(worker.semaphore, 1)
     attributes, thread = stack(256), stack(8)
     _attr_init(attributes)
     _attr_stack_size(attributes, _STACK_BYTES)
@@ -120,32 +120,32 @@ def _offer(worker: _Worker, task: Reg, job: Reg) -> None:
     atomic_store(_Worker.state.of(worker), _OFFERED, "seq_cst")
     asleep = _Worker.asleep.of(worker)
     with flow.when(atomic_load(asleep).ne(0)), flow.when(swapped(asleep, 1, 0)):
-        _ring_bell(worker.bell)
+        _release(worker.semaphore)
 
 
-def _join(worker: _Worker, strand: Reg) -> None:
+def _join(worker: _Worker, context: Reg) -> None:
     state = _Worker.state.of(worker)
     with flow.when(~_spin_until(state, _IDLE, _NAP_AFTER)), flow.loop() as leave_if:
         system.usleep(_NAP)
-        strands.poll(strand)
+        contexts.poll(context)
         leave_if(atomic_load(state).eq(_IDLE))
 
 
 @routine(None, PTR, PTR, I64, I64, PTR)
-def run_here(task: Reg, job: Reg, first: Reg, parts: Reg, strand: Reg) -> None:
+def run_here(task: Reg, job: Reg, first: Reg, parts: Reg, context: Reg) -> None:
     with flow.count(first, parts) as part:
-        TASK.call_at(task, job, part, strand)
+        TASK.call_at(task, job, part, context)
 
 
 @routine(None, PTR, PTR, I64, PTR)
-def spread(task: Reg, job: Reg, parts: Reg, strand: Reg) -> None:
+def spread(task: Reg, job: Reg, parts: Reg, context: Reg) -> None:
     """Run each part of a job once, and return when all are done."""
     pool, workers = _pool(), _workers()
     (shared,) = flow.if_(
         parts > 1, lambda: [swapped(_ThreadPool.busy.of(pool), 0, 1)], lambda: [FALSE]
     )
     with flow.when(~shared):
-        run_here(task, job, 0, parts, strand)
+        run_here(task, job, 0, parts, context)
         flow.return_()
     with flow.loop() as leave_if:
         leave_if(pool.started + 1 >= parts)
@@ -154,14 +154,14 @@ def spread(task: Reg, job: Reg, parts: Reg, strand: Reg) -> None:
     manned = minimum(parts, pool.started + 1)
     with flow.count(1, manned) as part:
         _offer(workers[part], task, job)
-    TASK.call_at(task, job, 0, strand)
+    TASK.call_at(task, job, 0, context)
     with flow.count(1, manned) as part:
         state = _Worker.state.of(workers[part])
         with flow.when(atomic_load(state).eq(_OFFERED)), flow.when(swapped(state, _OFFERED, _IDLE)):
-            TASK.call_at(task, job, part, strand)
-    run_here(task, job, manned, parts, strand)
+            TASK.call_at(task, job, part, context)
+    run_here(task, job, manned, parts, context)
     with flow.count(1, manned) as part:
-        _join(workers[part], strand)
+        _join(workers[part], context)
     atomic_store(_ThreadPool.busy.of(pool), 0)
 
 

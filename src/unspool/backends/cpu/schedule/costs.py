@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity
 from unspool.backends.cpu.schedule.facts import Nest, has_effects
-from unspool.backends.cpu.schedule.shapes import UNIFORM, Linear, Shapes
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Op, Value
 from unspool.ir.traverse import definitions, walk
@@ -29,7 +29,7 @@ class Vectors:
     """How some loops run across lanes."""
 
     loops: Sequence[nodes.Repeat]
-    shapes: Shapes
+    uniformity: Uniformity
     element_bits: int  # Of the numbers that most of the work is on.
     width: int  # How many of those fit in a register.
     registers: int = 1  # In a group.
@@ -45,21 +45,21 @@ class Vectors:
     def packs(self, op: Op) -> bool:
         return self.packed is not None and op in self.packed.loops
 
-    def shapes_at(self, op: Op) -> Shapes:
-        return self.packed.shapes if self.packed and op in self.packed.ops else self.shapes
+    def uniformity_at(self, op: Op) -> Uniformity:
+        return self.packed.uniformity if self.packed and op in self.packed.ops else self.uniformity
 
     @cached_property
     def row_walks(self) -> set[Op]:
         """The accesses by which inner loops go along a row in each lane."""
         inner = [op for op in self.ops if isinstance(op, nodes.Loop)]
-        inside, shapes = definitions(inner), self.shapes
+        inside, uniformity = definitions(inner), self.uniformity
         return {
             op
             for op in walk(inner)
             if isinstance(op, nodes.Access)
-            and shapes.uniform(op.array, *op.indices[1:])
+            and uniformity.uniform(op.array, *op.indices[1:])
             and any(index in inside for index in op.indices[1:])
-            and shapes[op.indices[0]] == Linear(1)
+            and uniformity[op.indices[0]] == Linear(1)
             and not op.array.array.strided
         }
 
@@ -91,16 +91,16 @@ class TripEstimate:
         return trips if self.lanes == 1 else max(trips / self.lanes, 1)
 
 
-def array_step(op: nodes.Access, shapes: Shapes) -> int | None:
+def array_step(op: nodes.Access, uniformity: Uniformity) -> int | None:
     """The usual distance between the elements of neighbouring lanes, if it is constant."""
     total, stride = 0, None if op.array.array.strided else 1
     for index, length in zip(op.indices[::-1], op.array.array.shape[::-1], strict=True):
-        shape = shapes[index]
-        if shape is None or (shape.step and stride is None):
+        variation = uniformity[index]
+        if variation is None or (variation.step and stride is None):
             return None
-        total += shape.step * (stride or 0)
+        total += variation.step * (stride or 0)
         stride = None if stride is None or length is None else stride * length
-    if shapes[op.array] is None:
+    if uniformity[op.array] is None:
         return None if total else 1
     return total
 
@@ -129,7 +129,7 @@ class Estimator:
                 self._add_loop(work, op, vectors, share)
             elif isinstance(op, nodes.If):
                 work.cycles += share * _LOOP
-                apart = vectors is not None and not vectors.shapes.uniform(op.condition)
+                apart = vectors is not None and not vectors.uniformity.uniform(op.condition)
                 taken = _RARE if not has_effects([op]) else 1.0 if apart else 0.6
                 for arm, often in zip(
                     op.blocks, (1, 0) if op.likely else (taken, taken), strict=True
@@ -147,7 +147,7 @@ class Estimator:
         if vectors is not around and vectors is not None:
             lanes = vectors.lanes
             work.cycles += share * _ACROSS_LANES * len(op.carries)
-        elif around is not None and around.shapes.diverges(op) and not self.nest.window(op):
+        elif around is not None and around.uniformity.diverges(op) and not self.nest.window(op):
             guess *= _IDLE_LANES if op.stop is not FALSE else _IDLE_LANES_IF_RAGGED
         surprising = not regular and guess >= lanes
         work.cycles += share * (_LOOP + _MISPREDICTION * surprising)
@@ -176,17 +176,17 @@ def usual_trips(op: nodes.Loop, nest: Nest) -> int:
 
 
 def _cycles(op: Op, vectors: Vectors | None) -> float:
-    if vectors is None or vectors.shapes.uniform(*op.operands, *op.results):
+    if vectors is None or vectors.uniformity.uniform(*op.operands, *op.results):
         if isinstance(op, Apply):
             return _ARITHMETIC * op.primitive.cost * (1.0 if op.result.scalar.is_float else 0.5)
         return _WRITE if isinstance(op, nodes.Write) else _LOAD
-    shapes, registers = vectors.shapes, vectors.registers
+    uniformity, registers = vectors.uniformity, vectors.registers
     if isinstance(op, Apply):
-        scalar = shapes[op.result] not in (None, UNIFORM)
+        scalar = uniformity[op.result] not in (None, UNIFORM)
         return _ARITHMETIC * (0.5 if scalar else op.primitive.cost * registers)
     if not isinstance(op, nodes.Access):
         return _LOAD * registers * max(len(op.operands), len(op.results))
-    step = array_step(op, shapes)
+    step = array_step(op, uniformity)
     if isinstance(op, nodes.Load):
         return _LOAD * registers if step in (-1, 0, 1) else _GATHER * vectors.lanes
     if step == 0:

@@ -11,35 +11,37 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from unspool.analysis.uniformity import Linear, Uniformity, Variation
 from unspool.backends.cpu.schedule import independence
 from unspool.backends.cpu.schedule.facts import Nest, has_effects
-from unspool.backends.cpu.schedule.shapes import Linear, Shape, Shapes
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Op, Value
 from unspool.ir.traverse import captures, definitions, walk
 
 
-def packable_loops(nest: Nest, shapes: Shapes) -> list[nodes.Loop]:
+def packable_loops(nest: Nest, uniformity: Uniformity) -> list[nodes.Loop]:
     """`shapes` are those across the iterations of `nest`."""
 
     def qualifies(loop: nodes.Loop) -> bool:
-        uneven = nest.is_ragged(loop) and shapes.diverges(loop) and has_effects([loop])
+        uneven = nest.is_ragged(loop) and uniformity.diverges(loop) and has_effects([loop])
         # A local array has a copy for each lane, which another lane cannot reach.
-        return uneven and shapes.uniform(*(value for value in captures([loop]) if value.is_array))
+        return uneven and uniformity.uniform(
+            *(value for value in captures([loop]) if value.is_array)
+        )
 
     return independence.independent_loops(nest.loop.body.ops, nest.program, qualifies)
 
 
-def packed_shapes(loops: Sequence[nodes.Loop], nest: Nest, around: Shapes) -> Shapes:
+def packed_uniformity(loops: Sequence[nodes.Loop], nest: Nest, around: Uniformity) -> Uniformity:
     within = definitions(op for loop in loops for op in loop.body.ops)
     borrowed = [value for value in nest.inside if value not in within and not around.uniform(value)]
-    given: dict[Value, Shape] = dict.fromkeys([*borrowed, *(op.counter for op in loops)])
+    given: dict[Value, Variation] = dict.fromkeys([*borrowed, *(op.counter for op in loops)])
     for loop in set(loops).intersection(_run_by_all_lanes(nest.loop.body.ops, around)):
         for op in walk(loop.body.ops):
             start = row_start(op, loop)
             if start is not None and _ends_at_next_row(loop, start, nest, around):
                 given[op.result] = Linear(1, sure=False)
-    return Shapes(loops, given)
+    return Uniformity(loops, given)
 
 
 def row_start(op: Op, loop: nodes.Loop) -> Value | None:
@@ -49,17 +51,17 @@ def row_start(op: Op, loop: nodes.Loop) -> Value | None:
     return None
 
 
-def _run_by_all_lanes(block: Sequence[Op], shapes: Shapes) -> Iterator[Op]:
+def _run_by_all_lanes(block: Sequence[Op], uniformity: Uniformity) -> Iterator[Op]:
     """A lane that sat out would leave a gap between the rows of its neighbours."""
     for op in block:
         yield op
-        choice = isinstance(op, nodes.If) and shapes.uniform(op.condition)
-        if choice or (isinstance(op, nodes.Loop) and not shapes.diverges(op)):
+        choice = isinstance(op, nodes.If) and uniformity.uniform(op.condition)
+        if choice or (isinstance(op, nodes.Loop) and not uniformity.diverges(op)):
             for inner in op.blocks:
-                yield from _run_by_all_lanes(inner.ops, shapes)
+                yield from _run_by_all_lanes(inner.ops, uniformity)
 
 
-def _ends_at_next_row(loop: nodes.Loop, start: Value, nest: Nest, shapes: Shapes) -> bool:
+def _ends_at_next_row(loop: nodes.Loop, start: Value, nest: Nest, uniformity: Uniformity) -> bool:
     """Whether it is `range(offsets[i], offsets[i + 1])`, whose packed trips are consecutive."""
     forms = nest.program.forms
     end = forms[_asked_trips(loop, nest)] + forms[start]
@@ -72,9 +74,9 @@ def _ends_at_next_row(loop: nodes.Loop, start: Value, nest: Nest, shapes: Shapes
         (forms[nest.unwrapped(a)[0]], forms[nest.unwrapped(b)[0]])
         for a, b in zip(here.indices, following.indices, strict=True)
     ]
-    shape = shapes[here.indices[-1]]
-    same_row = all(a == b for a, b in rows) and shapes.uniform(*here.indices[:-1])
-    return same_row and shape is not None and shape.step == 1 and next_index == index + 1
+    variation = uniformity[here.indices[-1]]
+    same_row = all(a == b for a, b in rows) and uniformity.uniform(*here.indices[:-1])
+    return same_row and variation is not None and variation.step == 1 and next_index == index + 1
 
 
 def _asked_trips(loop: nodes.Loop, nest: Nest) -> Value:

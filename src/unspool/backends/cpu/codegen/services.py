@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from unspool.backends.cpu import abi
-from unspool.backends.cpu.native import python, strands, tapes
+from unspool.backends.cpu.native import contexts, python, tapes
 from unspool.backends.cpu.records import CACHE_LINE, WORD
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.instructions import Symbol, load, maximum, stack, store
@@ -48,15 +48,15 @@ class Services:
     """One for each native function. Records are padded to `grain`, which keeps vectors aligned."""
 
     def __init__(self, address: Reg, registry: Registry, grain: int = WORD) -> None:
-        self.strand = strands.Strand(address)
+        self.context = contexts.ThreadContext(address)
         self.registry = registry
         self.grain = grain
-        self.top = flow.variable(self.strand.top)
+        self.top = flow.variable(self.context.top)
         self._words: dict[int, Reg] = {}
 
     @property
     def call(self) -> abi.Invocation:
-        return abi.Invocation(self.strand.call)
+        return abi.Invocation(self.context.call)
 
     def _details(self, details: Sequence[Reg]) -> Reg:
         if len(details) not in self._words:
@@ -67,12 +67,12 @@ class Services:
 
     def fail(self, op: nodes.Check | nodes.Index, details: Sequence[Reg]) -> None:
         status = abi.Status.FAILED + self.registry.site(op)
-        strands.fail(self.strand.address, status, self._details(details), WORD * len(details))
+        contexts.fail(self.context.address, status, self._details(details), WORD * len(details))
         flow.return_()
 
     def print(self, op: nodes.Print, details: Sequence[Reg]) -> None:
         self.leave_if(
-            python.print_(self.strand.address, self.registry.site(op), self._details(details))
+            python.print_(self.context.address, self.registry.site(op), self._details(details))
         )
 
     @cached_property
@@ -86,7 +86,7 @@ class Services:
         self.registry.outlined[wanted] = None
         for k, operand in enumerate(operands):
             store(self._operands + k * OPERAND_BYTES, operand)
-        wanted.symbol(self.strand.address, self._operands)
+        wanted.symbol(self.context.address, self._operands)
         return load(wanted.scalar, self._operands + len(operands) * OPERAND_BYTES, wanted.lanes)
 
     def leave_if(self, failed: Reg) -> None:
@@ -95,7 +95,7 @@ class Services:
 
     def _poll_if(self, due: Reg) -> None:
         with flow.when(due, rare=True):
-            self.leave_if(strands.poll(self.strand.address))
+            self.leave_if(contexts.poll(self.context.address))
 
     def during_trip(self, limit: Reg, done: Reg, step: int = 1) -> None:
         """Notice Ctrl-C in a long loop, whose count `done` goes up or down by `step`."""
@@ -104,7 +104,7 @@ class Services:
 
     def after_loop(self, trips: Operand) -> None:
         """Notice Ctrl-C among many short loops."""
-        self.strand.fuel = fuel = self.strand.fuel - trips
+        self.context.fuel = fuel = self.context.fuel - trips
         self._poll_if(fuel < 0)
 
     def _offsets(self, layout: Layout) -> tuple[list[int], int]:
@@ -117,8 +117,8 @@ class Services:
     def push(self, fields: Sequence[Reg]) -> None:
         offsets, size = self._offsets([(field.scalar, field.lanes) for field in fields])
         top = self.top.get()
-        with flow.when(top + size > self.strand.end, rare=True):
-            moved = tapes.grow(self.strand.address, top, size)
+        with flow.when(top + size > self.context.end, rare=True):
+            moved = tapes.grow(self.context.address, top, size)
             self.leave_if(moved.eq(0))
             self.top.set(moved)
         top = self.top.get()
@@ -134,11 +134,11 @@ class Services:
         return [load(scalar, top + offset, lanes) for (scalar, lanes), offset in pairs]
 
     def used(self) -> Reg:
-        return tapes.used(self.strand, self.top.get())
+        return tapes.used(self.context, self.top.get())
 
     def note_depth(self) -> None:
-        self.strand.deepest = maximum(self.strand.deepest, self.used())
+        self.context.deepest = maximum(self.context.deepest, self.used())
 
     def publish(self) -> None:
         """Let the runtime, and the next call of a kernel, see the top of the tape."""
-        self.strand.top = self.top.get()
+        self.context.top = self.top.get()

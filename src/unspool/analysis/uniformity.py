@@ -20,42 +20,46 @@ class Linear(NamedTuple):
     sure: bool = True
 
 
-Shape = Linear | None  # None is any difference.
+Variation = Linear | None  # None is any difference.
 UNIFORM = Linear(0)
 
 
-def _join(*shapes: Shape) -> Shape:
-    first = shapes[0]
-    return first if first and first.sure and all(shape == first for shape in shapes) else None
+def _join(*variations: Variation) -> Variation:
+    first = variations[0]
+    return (
+        first
+        if first and first.sure and all(variation == first for variation in variations)
+        else None
+    )
 
 
-class Shapes:
+class Uniformity:
     """The shapes inside `loops`, from those `given`. All else outside them is uniform."""
 
-    def __init__(self, loops: Sequence[nodes.Repeat], given: Mapping[Value, Shape]) -> None:
+    def __init__(self, loops: Sequence[nodes.Repeat], given: Mapping[Value, Variation]) -> None:
         self._given = given
-        self._shapes = dict(given)
-        self._records: dict[nodes.Slot, list[Shape]] = {}
+        self._found = dict(given)
+        self._records: dict[nodes.Slot, list[Variation]] = {}
         for loop in loops:
             if isinstance(loop, nodes.Loop):  # Each lane has its own partial sum.
-                self._shapes.update(dict.fromkeys(loop.body.params[1:]))
+                self._found.update(dict.fromkeys(loop.body.params[1:]))
         self._changed = True
         while self._changed:
             self._changed = False
             for loop in loops:
                 self._visit(loop.body.ops)
 
-    def __getitem__(self, value: Value) -> Shape:
+    def __getitem__(self, value: Value) -> Variation:
         """An array that is not uniform has a copy for each lane."""
-        return self._shapes.get(value, UNIFORM)
+        return self._found.get(value, UNIFORM)
 
     def uniform(self, *values: Value) -> bool:
-        return all(self._shapes.get(value, UNIFORM) == UNIFORM for value in values)
+        return all(self._found.get(value, UNIFORM) == UNIFORM for value in values)
 
     def diverges(self, loop: nodes.Loop) -> bool:
         return not self.uniform(loop.limit, loop.stop)
 
-    def record(self, slot: nodes.Slot) -> list[Shape]:
+    def record(self, slot: nodes.Slot) -> list[Variation]:
         return self._records[slot]
 
     def _visit(self, block: Sequence[Op]) -> None:
@@ -68,37 +72,37 @@ class Shapes:
                 case nodes.Push():
                     self._push(op)
                 case nodes.Pop():
-                    self._shapes.update(
+                    self._found.update(
                         zip(op.results, self._records.get(op.slot, ()), strict=False)
                     )
                 case nodes.Alloc():
-                    self._shapes[op.result] = None
+                    self._found[op.result] = None
                 case nodes.Dim() | nodes.Lockstep():
                     pass
                 case _ if op.results and op.result not in self._given:
-                    self._shapes[op.result] = self._result(op)
+                    self._found[op.result] = self._result(op)
 
     def _if(self, op: nodes.If) -> None:
         for arm in op.blocks:
             self._visit(arm.ops)
         for result, *yielded in zip(op.results, *(arm.yields for arm in op.blocks), strict=True):
             together = self.uniform(op.condition)
-            self._shapes[result] = _join(*[self[v] for v in yielded]) if together else None
+            self._found[result] = _join(*[self[v] for v in yielded]) if together else None
 
     def _loop(self, op: nodes.Loop) -> None:
         carries = op.carries
         # The lanes of a descending loop join it at different trips.
         staggered = op.descending and not self.uniform(op.limit)
         for carry in carries:
-            before = self._shapes.get(carry.param, self[carry.init])
-            self._shapes[carry.param] = None if staggered else _join(before, self[carry.init])
+            before = self._found.get(carry.param, self[carry.init])
+            self._found[carry.param] = None if staggered else _join(before, self[carry.init])
         self._visit(op.body.ops)
         for carry in carries:
-            shape = _join(self[carry.param], self[carry.next])
-            self._changed |= shape != self[carry.param]
-            self._shapes[carry.param] = shape
-            self._shapes[carry.result] = None if self.diverges(op) else shape
-        self._shapes[op.trips] = None if self.diverges(op) else UNIFORM
+            variation = _join(self[carry.param], self[carry.next])
+            self._changed |= variation != self[carry.param]
+            self._found[carry.param] = variation
+            self._found[carry.result] = None if self.diverges(op) else variation
+        self._found[op.trips] = None if self.diverges(op) else UNIFORM
 
     def _push(self, op: nodes.Push) -> None:
         pushed = [self[value] for value in op.operands]
@@ -106,17 +110,17 @@ class Shapes:
         self._changed |= joined != self._records.get(op.slot)
         self._records[op.slot] = joined
 
-    def _result(self, op: Op) -> Shape:
+    def _result(self, op: Op) -> Variation:
         if self.uniform(*op.operands):
             return UNIFORM
         if op.result.type is not I64 or not isinstance(op, Apply | nodes.Index):
             return None
         primitive = op.primitive if isinstance(op, Apply) else ops.wrap
         chooses = primitive is ops.select
-        known = [shape for value in op.operands[chooses:] if (shape := self[value])]
+        known = [variation for value in op.operands[chooses:] if (variation := self[value])]
         if len(known) < len(op.operands) - chooses:
             return None
-        a, b, sure = known[0], known[-1], all(shape.sure for shape in known)
+        a, b, sure = known[0], known[-1], all(variation.sure for variation in known)
         if chooses and self.uniform(op.operands[0]) and a.step == b.step:
             return Linear(a.step, sure)
         if primitive in (ops.select, ops.minimum, ops.maximum):  # A clamp seldom bites.

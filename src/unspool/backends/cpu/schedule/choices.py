@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity, tile_numbers
 from unspool.backends.cpu.schedule import costs, independence, packing
 from unspool.backends.cpu.schedule.costs import Estimator, Vectors, Work
 from unspool.backends.cpu.schedule.facts import FunctionFacts, Nest, has_effects
-from unspool.backends.cpu.schedule.shapes import UNIFORM, Linear, Shapes, tile_numbers
 from unspool.backends.cpu.schedule.sharing import SharedArray, shared_arrays
 from unspool.ir import nodes
 from unspool.ir.core import FALSE, Const, Value
@@ -44,20 +44,20 @@ class Schedule:
         return [op.operands[0] for op in packed.walks if op in packed.ops] if packed else []
 
 
-def plan_kernel(loop: nodes.Parallel, program: FunctionFacts) -> list[Schedule]:
+def schedule_kernel(loop: nodes.Parallel, program: FunctionFacts) -> list[Schedule]:
     """The usual plan, and perhaps one for few iterations, or for rows too long to pack."""
     nest = Nest(loop, program)
     options = list(_options(loop, nest))
     chosen = [_cheapest(options, loop)]
     extent_is_known = isinstance(loop.extents[chosen[0].order[-1]], Const)
     if chosen[0].lanes > 1 and len(nest.ops) <= _MOST_OPS_TO_REPEAT:
-        inner = [plan for plan in options if plan.vectors and plan.lanes == 1]
+        inner = [schedule for schedule in options if schedule.vectors and schedule.lanes == 1]
         if inner and chosen[0].packed_arrays:
             chosen += inner
         elif not extent_is_known:
-            for_few = [plan for plan in inner if _has_long_inner_vectors(plan)]
+            for_few = [schedule for schedule in inner if _has_long_inner_vectors(schedule)]
             chosen += for_few or options[-1:] * _has_long_tape(nest)
-    return [_completed(plan, loop) for plan in chosen]
+    return [_completed(schedule, loop) for schedule in chosen]
 
 
 def _cheapest(options: Sequence[Schedule], loop: nodes.Parallel) -> Schedule:
@@ -72,10 +72,10 @@ def _cheapest(options: Sequence[Schedule], loop: nodes.Parallel) -> Schedule:
     return best
 
 
-def _has_long_inner_vectors(plan: Schedule) -> bool:
-    loops = plan.vectors.loops if plan.vectors else ()
+def _has_long_inner_vectors(schedule: Schedule) -> bool:
+    loops = schedule.vectors.loops if schedule.vectors else ()
     inner = [loop for loop in loops if isinstance(loop, nodes.Loop)]
-    return any(costs.usual_trips(op, plan.nest) >= costs.REGULAR_TRIPS for op in inner)
+    return any(costs.usual_trips(op, schedule.nest) >= costs.REGULAR_TRIPS for op in inner)
 
 
 def _has_long_tape(nest: Nest) -> bool:
@@ -85,11 +85,11 @@ def _has_long_tape(nest: Nest) -> bool:
     return any(isinstance(op, nodes.Push) for op in walk(long))
 
 
-def _completed(plan: Schedule, loop: nodes.Parallel) -> Schedule:
-    nest = plan.nest
-    vectors = plan.vectors and _tuned(plan.vectors, nest, loop.extents[plan.order[-1]])
-    shared = shared_arrays(nest, loop.body.params[plan.order[0]])
-    return Schedule(nest, plan.order, vectors, Estimator(nest, vectors).unit(), shared)
+def _completed(schedule: Schedule, loop: nodes.Parallel) -> Schedule:
+    nest = schedule.nest
+    vectors = schedule.vectors and _tuned(schedule.vectors, nest, loop.extents[schedule.order[-1]])
+    shared = shared_arrays(nest, loop.body.params[schedule.order[0]])
+    return Schedule(nest, schedule.order, vectors, Estimator(nest, vectors).unit(), shared)
 
 
 def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Schedule]:
@@ -112,18 +112,18 @@ def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Schedule]:
 
 
 def _packing(vectors: Vectors, nest: Nest) -> Vectors | None:
-    rows = packing.packable_loops(nest, vectors.shapes)
+    rows = packing.packable_loops(nest, vectors.uniformity)
     if not rows or not _may_reorder(rows, nest):
         return None
-    shapes = packing.packed_shapes(rows, nest, vectors.shapes)
-    packed = replace(vectors, loops=rows, shapes=shapes, walks=nest.walks())
+    uniformity = packing.packed_uniformity(rows, nest, vectors.uniformity)
+    packed = replace(vectors, loops=rows, uniformity=uniformity, walks=nest.walks())
     return packed if _repays_packing(packed) else None
 
 
 def _repays_packing(packed: Vectors) -> bool:
     """Only rows that follow each other in memory, and so need no gathers, make up for its cost."""
     loads = (op for op in packed.ops if isinstance(op, nodes.Load))
-    return any(costs.array_step(op, packed.shapes) not in (None, 0) for op in loads)
+    return any(costs.array_step(op, packed.uniformity) not in (None, 0) for op in loads)
 
 
 def _may_reorder(loops: Sequence[nodes.Loop], nest: Nest) -> bool:
@@ -137,9 +137,9 @@ def _must_replay_exactly(nest: Nest) -> bool:
     return any(map(nest.program.is_history, nest.accesses)) and has_effects(branches)
 
 
-def plan_host_loops(program: FunctionFacts) -> dict[nodes.Loop, Vectors]:
+def schedule_host_loops(program: FunctionFacts) -> dict[nodes.Loop, Vectors]:
     """The serial loops of the host that gain from lanes. Taped code must replay to the bit."""
-    plans = {}
+    schedules = {}
     taped = any(isinstance(op, nodes.Push) for op in program.ops) or program.history
     for loop in independence.independent_loops(program.function.body.ops, program):
         nest = Nest(loop, program)
@@ -148,8 +148,8 @@ def plan_host_loops(program: FunctionFacts) -> dict[nodes.Loop, Vectors]:
         vectors = _vectors([loop], [loop.counter], program)
         across, alone = (Estimator(nest, choice).unit().typical() for choice in (vectors, None))
         if 2 * across < alone * vectors.lanes:
-            plans[loop] = vectors
-    return plans
+            schedules[loop] = vectors
+    return schedules
 
 
 def _vectors(
@@ -157,10 +157,12 @@ def _vectors(
 ) -> Vectors:
     register_bits = program.target.register_bits
     tiles = tile_numbers(loops, indices, register_bits // 32)
-    shapes = Shapes(loops, dict.fromkeys(indices, Linear(1)) | dict.fromkeys(tiles, UNIFORM))
-    types = [v.type for op in walk(loops) for v in op.results if shapes[v] is None]
+    uniformity = Uniformity(
+        loops, dict.fromkeys(indices, Linear(1)) | dict.fromkeys(tiles, UNIFORM)
+    )
+    types = [v.type for op in walk(loops) for v in op.results if uniformity[v] is None]
     bits = 64 if types.count(F64) > types.count(F32) else 32
-    return Vectors(loops, shapes, bits, register_bits // bits, tile=math.gcd(*tiles.values()))
+    return Vectors(loops, uniformity, bits, register_bits // bits, tile=math.gcd(*tiles.values()))
 
 
 def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
@@ -179,7 +181,7 @@ def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
 def _registers(vectors: Vectors, nest: Nest) -> int:
     """More registers hide the latency of a long chain, and share out a trip's scalar work."""
     loops = [op for op in nest.ops if isinstance(op, nodes.Loop) and has_effects([op])]
-    if diverging := [op for op in loops if vectors.shapes.diverges(op)]:
+    if diverging := [op for op in loops if vectors.uniformity.diverges(op)]:
         # The more lanes, the longer they wait for the slowest.
         only_stop = all(op.stop is not FALSE for op in diverging)
         return 2 if only_stop and vectors.width < _MOST_DIVERGING_LANES else 1
@@ -192,7 +194,7 @@ def _has_overlapping_additions(vectors: Vectors, nest: Nest) -> bool:
     """A load that overlaps a recent store in part waits for it, once for the whole group."""
     for accesses in nest.accesses.values():
         additions = (op for op in accesses if isinstance(op, nodes.AddTo))
-        side_by_side = (op for op in additions if costs.array_step(op, vectors.shapes) == 1)
+        side_by_side = (op for op in additions if costs.array_step(op, vectors.uniformity) == 1)
         if len({nest.program.forms[op.indices[-1]] for op in side_by_side}) > 1:
             return True
     return False
@@ -201,7 +203,7 @@ def _has_overlapping_additions(vectors: Vectors, nest: Nest) -> bool:
 def _repays_peeling(vectors: Vectors, nest: Nest, size: int) -> bool:
     """Mask registers make masks free, except to a loop that does little but move memory."""
     inner = [op for op in walk(vectors.loops) if isinstance(op, nodes.Loop)]
-    if any(vectors.shapes.diverges(op) and has_effects([op]) for op in inner):
+    if any(vectors.uniformity.diverges(op) and has_effects([op]) for op in inner):
         return False  # It runs under a mask anyway.
     if any(nest.is_ragged(op) for op in inner if op in vectors.loops):
         return False  # Few of its groups are full.
@@ -213,5 +215,5 @@ def _repays_peeling(vectors: Vectors, nest: Nest, size: int) -> bool:
 class Schedules:
     def __init__(self, program: FunctionFacts) -> None:
         loops = (op for op in program.ops if isinstance(op, nodes.Parallel))
-        self.kernels = {loop: plan_kernel(loop, program) for loop in loops}
-        self.host_loops = plan_host_loops(program)
+        self.kernels = {loop: schedule_kernel(loop, program) for loop in loops}
+        self.host_loops = schedule_host_loops(program)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import buffers
-from unspool.backends.cpu.native.strands import Strand, abandon
+from unspool.backends.cpu.native.contexts import ThreadContext, abandon
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import Field, Record
 from unspool.backends.llvm import flow
@@ -22,13 +22,13 @@ from unspool.ir.types import F32, F64, I64, Scalar
 DRAIN = Symbol("drain", None, (PTR, PTR, I64))
 
 
-class Sum(Record):
+class ReductionTarget(Record):
     data = Field(PTR)  # The part of the array that the loop can touch.
     count = Field()
     element_bytes = Field()
     drain = Field(PTR)
-    wide_bytes = Field()  # For each element; 0 for no `wide` memory.
-    drain_wide = Field(PTR)
+    per_lane_bytes = Field()  # For each element; 0 for no `wide` memory.
+    drain_per_lane = Field(PTR)
     has_totals = Field()
     # Iterations also read elements of their own, which no other part's copy holds terms for.
     is_read = Field()
@@ -37,10 +37,10 @@ class Sum(Record):
     reach = Field()
 
 
-class Share(Record):
+class PrivateBuffers(Record):
     start = Field(PTR)  # The sum's `data`.
-    near = Field(PTR)
-    wide = Field(PTR)
+    private = Field(PTR)
+    per_lane = Field(PTR)
     totals = Field(PTR)
 
 
@@ -67,12 +67,12 @@ def _drain_totals(*arguments: Reg) -> None:
 
 
 @routine(PTR, PTR, I64)
-def _zeros(strand: Reg, size: Reg) -> Reg:
+def _zeros(context: Reg, size: Reg) -> Reg:
     with flow.when(size.eq(0)):
         flow.return_(NULL)
     data = buffers.take(size, True)
     with flow.when(data.eq(0)):
-        abandon(Strand(strand), Status.NO_MEMORY)
+        abandon(ThreadContext(context), Status.NO_MEMORY)
         flow.return_(NULL)
     with flow.when(buffers.header(data).zeroed.eq(0)):
         clear(data, buffers.header(data).capacity)
@@ -86,35 +86,39 @@ def _give_back(data: Reg, array: Reg, drained: Reg) -> None:
         buffers.recycle(data)
 
 
-def open_share(sum: Sum, share: Share, part: Reg, parts: Reg, strand: Strand) -> None:
-    first = part.eq(0) & (sum.is_read.eq(0) | parts.eq(1))
-    direct = (first | (sum.reach >= 0)) & sum.has_totals.eq(0)
-    (share.near,) = flow.if_(
-        direct, lambda: [sum.data], lambda: [_zeros(strand.address, sum.count * sum.element_bytes)]
+def open_buffers(
+    target: ReductionTarget, own: PrivateBuffers, part: Reg, parts: Reg, context: ThreadContext
+) -> None:
+    first = part.eq(0) & (target.is_read.eq(0) | parts.eq(1))
+    direct = (first | (target.reach >= 0)) & target.has_totals.eq(0)
+    (own.private,) = flow.if_(
+        direct,
+        lambda: [target.data],
+        lambda: [_zeros(context.address, target.count * target.element_bytes)],
     )
-    share.start = sum.data
-    share.wide = _zeros(strand.address, sum.count * sum.wide_bytes)
-    share.totals = _zeros(strand.address, sum.count * F64.bytes * sum.has_totals)
+    own.start = target.data
+    own.per_lane = _zeros(context.address, target.count * target.per_lane_bytes)
+    own.totals = _zeros(context.address, target.count * F64.bytes * target.has_totals)
 
 
-def settle(sum: Sum, share: Share) -> None:
+def settle(target: ReductionTarget, own: PrivateBuffers) -> None:
     """Move a part's terms on from `wide` to `near`, and from there to `totals`."""
-    with flow.when(share.wide.ne(0)):
-        DRAIN.call_at(sum.drain_wide, share.near, share.wide, sum.count)
-    with flow.when(share.totals.ne(0)):
-        _drain_into_totals(share.totals, share.near, sum.count)
+    with flow.when(own.per_lane.ne(0)):
+        DRAIN.call_at(target.drain_per_lane, own.private, own.per_lane, target.count)
+    with flow.when(own.totals.ne(0)):
+        _drain_into_totals(own.totals, own.private, target.count)
 
 
-def merge(sum: Sum, share: Share, begin: Reg, end: Reg) -> None:
+def merge(target: ReductionTarget, own: PrivateBuffers, begin: Reg, end: Reg) -> None:
     """Add a stretch of one part's settled terms to the array."""
-    skipped = begin * sum.element_bytes
-    with flow.when(share.totals.ne(0)):
-        _drain_totals(sum.data + skipped, offset(share.totals, F64, begin), end - begin)
-    with flow.when(share.totals.eq(0) & share.near.ne(sum.data)):
-        DRAIN.call_at(sum.drain, sum.data + skipped, share.near + skipped, end - begin)
+    skipped = begin * target.element_bytes
+    with flow.when(own.totals.ne(0)):
+        _drain_totals(target.data + skipped, offset(own.totals, F64, begin), end - begin)
+    with flow.when(own.totals.eq(0) & own.private.ne(target.data)):
+        DRAIN.call_at(target.drain, target.data + skipped, own.private + skipped, end - begin)
 
 
-def close_share(sum: Sum, share: Share, call: Invocation) -> None:
+def close_buffers(target: ReductionTarget, own: PrivateBuffers, call: Invocation) -> None:
     drained = convert(call.status.eq(Status.DONE), I64)
-    for data in (share.near, share.wide, share.totals):
-        _give_back(data, sum.data, drained)
+    for data in (own.private, own.per_lane, own.totals):
+        _give_back(data, target.data, drained)

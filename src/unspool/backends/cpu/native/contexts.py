@@ -26,7 +26,7 @@ python_error = Symbol("PyErr_Occurred", PTR, ())
 _fetch_exception = Symbol("PyErr_Fetch", None, (PTR, PTR, PTR))
 
 
-class Strand(Record):
+class ThreadContext(Record):
     """Host code, or one part of a parallel loop."""
 
     call = Field(PTR)
@@ -39,7 +39,7 @@ class Strand(Record):
     deepest = Field()  # The most that it has held.
     scratch = Field(PTR)  # Room for local arrays.
     partials = Field(PTR)  # A word for each reduction.
-    shares = Field(PTR)  # A `Share` for each array that is added to.
+    private_buffers = Field(PTR)  # A `Share` for each array that is added to.
 
 
 def _main_thread() -> Reg:
@@ -54,9 +54,9 @@ def set_main_thread(ident: Reg) -> None:
 @routine(None, PTR, I64, PTR, I64, rare=True)
 def fail(address: Reg, status: Reg, details: Reg, size: Reg) -> None:
     """End the call. Of several failures, that of the lowest part is reported."""
-    strand = Strand(address)
-    call = Invocation(strand.call)
-    part = flow.variable(strand.part)
+    context = ThreadContext(address)
+    call = Invocation(context.call)
+    part = flow.variable(context.part)
     with flow.when(status < Status.FAILED):
         part.set(-status)  # These stop every part at once.
     with system.holding(Invocation.lock.of(call)), flow.when(part.get() < call.failed):
@@ -65,20 +65,20 @@ def fail(address: Reg, status: Reg, details: Reg, size: Reg) -> None:
         system.atomic_store(Invocation.failed.of(call), part.get())
 
 
-def abandon(strand: Strand, status: Status) -> None:
-    fail(strand.address, status, NULL, 0)
+def abandon(context: ThreadContext, status: Status) -> None:
+    fail(context.address, status, NULL, 0)
 
 
-def must_stop(strand: Strand) -> Reg:
-    return system.atomic_load(Invocation.failed.of(Invocation(strand.call))) <= strand.part
+def must_stop(context: ThreadContext) -> Reg:
+    return system.atomic_load(Invocation.failed.of(Invocation(context.call))) <= context.part
 
 
 @routine(BOOL, PTR, rare=True)
 def poll(address: Reg) -> Reg:
     """Refuel, let Python handle its signals now and then, and tell whether to stop."""
-    strand = Strand(address)
-    call = Invocation(strand.call)
-    strand.fuel = FUEL
+    context = ThreadContext(address)
+    call = Invocation(context.call)
+    context.fuel = FUEL
     with flow.when(_thread_ident().eq(load(I64, _main_thread()))):
         now = system.microseconds()
         with flow.when(call.last_signal_check.eq(0)):
@@ -86,18 +86,18 @@ def poll(address: Reg) -> Reg:
         due = ~below(now - call.last_signal_check, _SIGNAL_CHECK_MICROSECONDS)
         with flow.when(due & call.status.ne(Status.INTERRUPTED)):
             call.last_signal_check = now
-            with in_python(strand):
+            with in_python(context):
                 _check_signals()
-    return must_stop(strand)
+    return must_stop(context)
 
 
 @contextmanager
-def in_python(strand: Strand) -> Iterator[None]:
+def in_python(context: ThreadContext) -> Iterator[None]:
     """Hold the GIL. An exception that is left set ends the call."""
     state = _take_gil()
     yield
     with flow.when(python_error().ne(0)):
-        exception = Invocation.exception.of(Invocation(strand.call))
+        exception = Invocation.exception.of(Invocation(context.call))
         _fetch_exception(exception, exception + WORD, exception + 2 * WORD)
-        abandon(strand, Status.INTERRUPTED)
+        abandon(context, Status.INTERRUPTED)
     _drop_gil(state)
