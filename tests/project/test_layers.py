@@ -1,4 +1,4 @@
-"""Imports run the way that the architecture page and the front end's map say."""
+"""Imports run the way that the architecture page and the maps of the folders say."""
 
 import ast
 import re
@@ -9,15 +9,21 @@ import pytest
 ROOT = Path(__file__).parents[2]
 ARCHITECTURE = (ROOT / "docs/internals/architecture.md").read_text()
 PACKAGE = ROOT / "src/unspool"
-MAP_OF_THE_FRONT_END = (PACKAGE / "frontend/__init__.py").read_text()
-ORDERS = {
-    "unspool": re.findall(r"^\| `(\w+)` \|", ARCHITECTURE, re.MULTILINE),
-    "unspool.frontend": re.findall(r"^    (\w+)   ", MAP_OF_THE_FRONT_END, re.MULTILINE),
-}
 
 
 def folder_of(package):
     return PACKAGE.joinpath(*package.split(".")[1:])
+
+
+def mapped_folders(package):
+    return re.findall(r"^    (\w+)   ", (folder_of(package) / "__init__.py").read_text(), re.M)
+
+
+MAPPED = ["unspool.frontend", "unspool.backends.cpu", "unspool.backends.gpu"]
+ORDERS = {
+    "unspool": re.findall(r"^\| `(\w+)` \|", ARCHITECTURE, re.MULTILINE),
+    **{package: mapped_folders(package) for package in MAPPED},
+}
 
 
 def imported_folders(path, package):

@@ -1,4 +1,10 @@
-"""The CPU back end: SIMD across iterations, and threads across their groups.
+"""The CPU back end: SPMD on SIMD lanes, as in ISPC, with threads across groups of lanes.
+
+Each folder imports only those above it:
+
+    native      the runtime: threads, private buffers, the memory pool and tapes
+    schedule    what runs across lanes and threads
+    codegen     the LLVM that carries out a schedule
 
 Loading an artifact imports nothing of the compiler, so that a warm start is quick.
 """

@@ -1,4 +1,4 @@
-"""The back end's decisions, in words."""
+"""Optimisation remarks: the scheduler's decisions, for `explain`."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""Writing the LLVM that carries out a plan. Start at `host`.
+"""Code generation: the LLVM that carries out a schedule. Start at `host`.
 
 host, launch, kernel               the function, the start of a parallel loop, and its body
 serial, vector, packing            operations in one lane, across lanes, and in uneven rows
 group, arithmetic, permute         values across lanes, primitives on them, and moves among them
 views, memory, accumulate          arrays, their elements, and additions to shared ones
-strand, outline                    calls to the runtime, and to elementary functions
+services, outline                  calls to the runtime, and to elementary functions
 """

@@ -1,4 +1,4 @@
-"""How a kernel adds to the arrays that its iterations share."""
+"""Scatter-adds in a kernel: how terms get from SIMD lanes into a thread's private buffers."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def lanes_kept(schedule: Schedule, shared: SharedArray) -> int:
 
 @dataclass
 class _Batch:
-    """The additions of one block that wait for its end, to share a branch or a pass over lanes."""
+    """Additions deferred to the end of a block, so that they share one branch or lane loop."""
 
     scattered: list[tuple[LaneAddresses, Reg]] = field(default_factory=list)
     per_lane: list[tuple[LaneAddresses, Reg, Reg]] = field(
@@ -109,7 +109,7 @@ class Accumulator:
         return literal(op.operands[-1].scalar, 0, self.schedule.lanes)
 
     def own_part(self, op: nodes.Access) -> tuple[ArrayDescriptor, Sequence[Value]]:
-        """Where this strand keeps its terms for the element of an access to a shared array."""
+        """Where this thread keeps its terms for the element of an access to a shared array."""
         shared, view = self.shared[op], self.serial.views[op.array]
         skipped = len(shared.prefix)
         return view.part(skipped, self.private[shared]), op.indices[skipped:]

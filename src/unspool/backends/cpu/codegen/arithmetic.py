@@ -1,4 +1,4 @@
-"""Primitives across lanes.
+"""Vectorised primitives, which keep linear indices scalar and other indices in 32 bits.
 
 Indices are i64, which takes twice the registers of a float and lacks many vector instructions. So
 they stay a `Spread` for as long as they can: a scalar for a linear value, else 32-bit lanes.

@@ -1,4 +1,4 @@
-"""A group of lanes that runs in step, and the values that it holds."""
+"""A group of SIMD lanes (ISPC's gang): its execution mask, and the values that it holds."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The code outside parallel loops, which owns the arrays.
+"""Host code: everything outside parallel loops. It frees arrays by reference counting.
 
 Each array result of an operation or parameter of a loop holds a reference, until its last use.
 """

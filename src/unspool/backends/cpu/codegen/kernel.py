@@ -1,4 +1,4 @@
-"""The body of a parallel loop as a native function, which runs a stretch of units."""
+"""Kernels: the body of a parallel loop, outlined as a function that runs a range of units."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The host's side of a parallel loop: it describes the job, and the runtime runs it."""
+"""Kernel launch: host code that describes a parallel loop as a job for the runtime."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from unspool.ir.types import F32, F64, I64, Scalar
 
 # The most terms that a float32 is trusted to sum before they move on to a float64.
 _TERMS_PER_BLOCK = 256
-_WORTH_A_CHANGE = 1.3  # How much sooner the plan for few iterations must promise to end.
+_WORTH_A_CHANGE = 1.3  # How much sooner the schedule for few iterations must promise to end.
 
 
 def _helper(kind: Symbol, name: str, body: Callable[..., None]) -> Reg:
@@ -67,7 +67,7 @@ def _words(regs: Sequence[Reg]) -> Reg:
 def launch(
     host: ScalarEmitter, loop: nodes.Parallel, schedules: Sequence[Schedule], name: str
 ) -> None:
-    """Run the loop by whichever of its one or two plans promises to end first."""
+    """Run the loop by whichever of its one or two schedules promises to end first."""
     reductions = kernel.partial_reductions(loop)
     partials = _words([identity(*reduction) for reduction in reductions])
     first, *others = (
@@ -179,7 +179,10 @@ class _Launch:
         return total
 
     def _needs_one_thread(self) -> Reg:
-        """Prints come in order. Copies of an array have no strides, and serve one handle only."""
+        """Whether the loop prints, or adds to an array that is strided or has two handles.
+
+        Prints must come in order, and such an array cannot be privatised.
+        """
         nest, held = self.nest, self.host.views
         if nest.holds(nodes.Print) or any(
             each.array.array.strided for each in self.schedule.shared

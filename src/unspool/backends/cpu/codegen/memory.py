@@ -1,4 +1,4 @@
-"""Reading and writing an element for each lane: side by side if possible, else one by one."""
+"""Vector memory access: contiguous loads and stores if possible, else gathers and scatters."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Elementary functions as native functions, for programs too large to expand each use."""
+"""Outlining of elementary functions, for programs too large to expand each use."""
 
 from __future__ import annotations
 

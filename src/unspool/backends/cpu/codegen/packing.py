@@ -1,4 +1,4 @@
-"""Inner loops whose trips, from all iterations of a group, are packed into full vectors.
+"""Flattening of ragged inner loops: the trips of several iterations fill one vector.
 
 Each lane of a *pack* makes one trip for the iteration that *owns* it. It borrows that iteration's
 values by a permutation, and hands its terms back through a sum over the lanes with the same owner.

@@ -1,4 +1,4 @@
-"""Picking the lanes of a vector by numbers that are known only at run time."""
+"""Variable permutes: picking the lanes of a vector by numbers known only at run time."""
 
 from __future__ import annotations
 

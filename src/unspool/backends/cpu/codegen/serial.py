@@ -1,4 +1,4 @@
-"""Code of one lane, on the host or in a kernel."""
+"""Scalar code generation, on the host or in a kernel."""
 
 from __future__ import annotations
 

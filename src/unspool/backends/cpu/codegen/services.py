@@ -1,4 +1,4 @@
-"""What compiled code asks of its strand: the tape, polling, and ending the call."""
+"""Calls from compiled code to the runtime: the tape, polling for Ctrl-C, and failure."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Code that runs across lanes. What is uniform it leaves to the serial code around it."""
+"""SPMD vectorisation, as in ISPC: divergent code runs under masks, uniform code as scalars."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Arrays as compiled code holds them."""
+"""Array descriptors: the address, lengths and strides that compiled code holds."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The arrays of a call. References free them early; the call's list frees what is left."""
+"""Reference-counted arrays. A call also lists its arrays, to free those left when it fails."""
 
 from __future__ import annotations
 

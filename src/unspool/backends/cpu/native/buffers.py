@@ -1,4 +1,4 @@
-"""The pool of memory that spares a steady loop, and a repeated call, all page faults.
+"""A memory pool with size classes, so that repeated allocations cause no page faults.
 
 A request that the pool cannot meet first frees as much idle memory, so the process grows little
 beyond what is in use at one time.

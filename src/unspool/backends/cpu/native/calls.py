@@ -23,7 +23,7 @@ from unspool.ir.types import I64
 
 __all__ = ["HOST", "jobs", "module", "python", "run"]  # Importing a module defines its routines.
 
-HOST = Symbol("host", None, (PTR, PTR))  # Takes the call and the host's strand.
+HOST = Symbol("host", None, (PTR, PTR))  # Takes the call and the host's context.
 
 
 @routine(None, PTR, PTR, I64, PTR)

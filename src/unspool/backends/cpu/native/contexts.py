@@ -1,4 +1,4 @@
-"""The state of one strand of execution, and the two ways it ends early: failure and Ctrl-C."""
+"""Thread contexts: the state of host code or of one part of a loop, and how a call is aborted."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class ThreadContext(Record):
     deepest = Field()  # The most that it has held.
     scratch = Field(PTR)  # Room for local arrays.
     partials = Field(PTR)  # A word for each reduction.
-    private_buffers = Field(PTR)  # A `Share` for each array that is added to.
+    private_buffers = Field(PTR)  # One for each array that is added to.
 
 
 def _main_thread() -> Reg:

@@ -1,4 +1,4 @@
-"""Running a parallel loop: cutting it into parts, and each part into blocks.
+"""Static scheduling of a parallel loop: a part for each thread, cut into blocks.
 
 The unit of work is one group of lanes. Every choice here follows from sizes and the thread count
 alone, so results repeat to the bit.
@@ -20,7 +20,7 @@ from unspool.backends.llvm.instructions import Symbol, below, convert, maximum, 
 from unspool.backends.llvm.values import PTR, Reg, effect, i64, select
 from unspool.ir.types import F64, I64
 
-# Takes the captured values and a strand, and runs the units from begin to end.
+# Takes the captured values and a context, and runs the units from begin to end.
 KERNEL = Symbol("kernel", None, (PTR, PTR, I64, I64))
 # Combines the second row of partial reductions into the first.
 COMBINE = Symbol("combine", None, (PTR, PTR))
@@ -30,9 +30,7 @@ _WORK_PER_PART = 5000
 _WORK_PER_BLOCK = 50_000
 _MERGE_WORK = 2  # For each element of a copy.
 _COPIES_WORK = 60_000  # A small scatter loses more by moving its data between caches than it gains.
-_PER_LANE_WORK = (
-    40  # For each element and part: with less, `wide` memory does not repay its draining.
-)
+_PER_LANE_WORK = 40  # The least, for each element and part, that pays for a `per_lane` buffer.
 _TOTALS_WORK = 200  # Likewise for `totals`.
 _TOTALS_FROM = 2**14  # Iterations.
 _MOST_PER_LANE_BYTES = 2 << 20
@@ -62,7 +60,7 @@ class Job(Record):
     parts = Field()
     seam = Field()  # Units that each part leaves until the others have done the rest.
     on_seams = Field()
-    rows = Field(PTR)  # For each part, its partial reductions and then its shares.
+    rows = Field(PTR)  # For each part, its partial reductions and then its private buffers.
     row_bytes = Field()
     settle_every = Field()  # Blocks.
     allowance = Field()
@@ -169,7 +167,7 @@ def _choose_parts(job: Job, work: Reg) -> Reg:
 
 
 def _choose_layers(job: Job, work: Reg, block_work: Reg) -> None:
-    """Keep the `wide` memory and the `totals` that the work repays."""
+    """Give parts `per_lane` buffers and float64 totals only if the work pays for draining them."""
     with job.each_target() as (target, _):
         spare = work // job.parts // maximum(target.count, 1)
         small = target.count * target.per_lane_bytes <= _MOST_PER_LANE_BYTES

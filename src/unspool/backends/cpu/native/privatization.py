@@ -1,9 +1,13 @@
-"""Arrays that several iterations add to, without atomics and in an order that never changes.
+"""Privatisation: each thread adds into its own buffers, which are merged in a fixed order.
 
-Each part adds into its `near` memory: the array itself for the first part, or a copy that starts
-at zero. Terms for an address that all lanes share can wait in `wide`, a register for each element.
-Where a float32 element takes very many terms, `near` is drained now and then into float64 `totals`.
-Draining leaves zeros behind, so the copies go back to the pool ready for the next loop.
+So shared arrays need no atomics, and results repeat to the bit. A part has up to three buffers
+for each array, and terms move down this list:
+
+    per_lane    a vector for each element, for additions in which all lanes have one address
+    private     a copy of the array that starts at zero, or for the first part the array itself
+    totals      float64 sums, into which a float32 `private` is drained now and then
+
+Draining leaves zeros behind, so the buffers go back to the pool ready for the next loop.
 """
 
 from __future__ import annotations
@@ -23,22 +27,26 @@ DRAIN = Symbol("drain", None, (PTR, PTR, I64))
 
 
 class ReductionTarget(Record):
+    """An array that several iterations of a loop add to."""
+
     data = Field(PTR)  # The part of the array that the loop can touch.
     count = Field()
     element_bytes = Field()
     drain = Field(PTR)
-    per_lane_bytes = Field()  # For each element; 0 for no `wide` memory.
+    per_lane_bytes = Field()  # For each element; 0 for no `per_lane` buffer.
     drain_per_lane = Field(PTR)
     has_totals = Field()
-    # Iterations also read elements of their own, which no other part's copy holds terms for.
+    # 1 if iterations also load elements that they own. No other part has terms for those.
     is_read = Field()
-    # Units of work further apart than this touch no common element, so no copy is needed if each
-    # part leaves that many for later. It is negative where nothing is known.
+    # Units further apart than this touch no common element. Parts then need no copy, if each runs
+    # its last `reach` units in a second pass. It is negative if no such distance is known.
     reach = Field()
 
 
 class PrivateBuffers(Record):
-    start = Field(PTR)  # The sum's `data`.
+    """One part's buffers for one target. Those that it does without are null."""
+
+    start = Field(PTR)  # The target's `data`.
     private = Field(PTR)
     per_lane = Field(PTR)
     totals = Field(PTR)
@@ -102,7 +110,7 @@ def open_buffers(
 
 
 def settle(target: ReductionTarget, own: PrivateBuffers) -> None:
-    """Move a part's terms on from `wide` to `near`, and from there to `totals`."""
+    """Drain a part's `per_lane` into its `private`, and that into its `totals`."""
     with flow.when(own.per_lane.ne(0)):
         DRAIN.call_at(target.drain_per_lane, own.private, own.per_lane, target.count)
     with flow.when(own.totals.ne(0)):
@@ -110,7 +118,7 @@ def settle(target: ReductionTarget, own: PrivateBuffers) -> None:
 
 
 def merge(target: ReductionTarget, own: PrivateBuffers, begin: Reg, end: Reg) -> None:
-    """Add a stretch of one part's settled terms to the array."""
+    """Add one part's sums for the elements from `begin` to `end` to the array."""
     skipped = begin * target.element_bytes
     with flow.when(own.totals.ne(0)):
         _drain_totals(target.data + skipped, offset(own.totals, F64, begin), end - begin)

@@ -1,6 +1,6 @@
-"""The thread pool. A result depends on how work is cut into parts, never on who runs them.
+"""A fork-join thread pool. Results depend on how work is cut into parts, not on who runs them.
 
-So the caller runs any part that a worker has not yet claimed, and all of them if another call is
+The caller runs any part that a worker has not yet claimed, and all of them if another call is
 using the pool. A worker that is asleep, or has lost its processor, holds nobody up.
 """
 
@@ -15,7 +15,7 @@ from unspool.backends.llvm.values import FALSE, NULL, PTR, TRUE, Reg, i64
 from unspool.ir.types import BOOL, I32, I64
 
 MOST_THREADS = 256
-# Takes its job, the number of a part, and the caller's strand, or null on a worker.
+# Takes its job, the number of a part, and the caller's context, or null on a worker.
 TASK = Symbol("task", None, (PTR, I64, PTR))
 
 _IDLE, _OFFERED, _RUNNING = range(3)
@@ -75,7 +75,11 @@ def _spin_until(state: Reg, wanted: Reg, patience: Reg) -> Reg:
 
 
 def _park(worker: _Worker) -> None:
-    """Whoever clears `asleep` decides: if that is the caller, it also rings the bell."""
+    """Sleep on the semaphore, unless work is offered meanwhile.
+
+    The worker and the caller race to clear `asleep`. If the caller wins it releases the semaphore,
+    so the worker must acquire it even if it has seen the offer. No wake-up is lost or left over.
+    """
     asleep = _Worker.asleep.of(worker)
     system.atomic("xchg", asleep, 1)
     offered = atomic_load(_Worker.state.of(worker)).eq(_OFFERED)

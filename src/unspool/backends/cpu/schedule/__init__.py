@@ -1,1 +1,1 @@
-"""Deciding how each loop runs. Start at `plan`; the others answer its questions."""
+"""Scheduling: how each loop runs. Start at `choices`; the others answer its questions."""

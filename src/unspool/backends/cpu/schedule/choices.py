@@ -1,4 +1,4 @@
-"""The decisions for a loop: what runs across lanes, in how many registers, and what is shared."""
+"""Choosing a loop's schedule: the axis to vectorise, the unrolling, and the shared arrays."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Schedule:
 
 
 def schedule_kernel(loop: nodes.Parallel, program: FunctionFacts) -> list[Schedule]:
-    """The usual plan, and perhaps one for few iterations, or for rows too long to pack."""
+    """The usual schedule, and perhaps one for few iterations, or for rows too long to pack."""
     nest = Nest(loop, program)
     options = list(_options(loop, nest))
     chosen = [_cheapest(options, loop)]
@@ -79,7 +79,7 @@ def _has_long_inner_vectors(schedule: Schedule) -> bool:
 
 
 def _has_long_tape(nest: Nest) -> bool:
-    """Idle lanes take their share of each record, so a few iterations are better off alone."""
+    """A tape record has room for all lanes, so a few iterations tape less as scalar code."""
     loops = (op for op in nest.ops if isinstance(op, nodes.Loop))
     long = (op for op in loops if costs.usual_trips(op, nest) >= costs.OPEN_TRIPS)
     return any(isinstance(op, nodes.Push) for op in walk(long))
@@ -121,7 +121,7 @@ def _packing(vectors: Vectors, nest: Nest) -> Vectors | None:
 
 
 def _repays_packing(packed: Vectors) -> bool:
-    """Only rows that follow each other in memory, and so need no gathers, make up for its cost."""
+    """Packing pays only if rows follow each other in memory, so that it avoids gathers."""
     loads = (op for op in packed.ops if isinstance(op, nodes.Load))
     return any(costs.array_step(op, packed.uniformity) not in (None, 0) for op in loads)
 
@@ -179,7 +179,7 @@ def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
 
 
 def _registers(vectors: Vectors, nest: Nest) -> int:
-    """More registers hide the latency of a long chain, and share out a trip's scalar work."""
+    """The unroll factor. More registers hide latency, and amortise a trip's scalar work."""
     loops = [op for op in nest.ops if isinstance(op, nodes.Loop) and has_effects([op])]
     if diverging := [op for op in loops if vectors.uniformity.diverges(op)]:
         # The more lanes, the longer they wait for the slowest.
@@ -191,7 +191,7 @@ def _registers(vectors: Vectors, nest: Nest) -> int:
 
 
 def _has_overlapping_additions(vectors: Vectors, nest: Nest) -> bool:
-    """A load that overlaps a recent store in part waits for it, once for the whole group."""
+    """Whether store forwarding will fail. That stall comes once a group, so wide ones gain."""
     for accesses in nest.accesses.values():
         additions = (op for op in accesses if isinstance(op, nodes.AddTo))
         side_by_side = (op for op in additions if costs.array_step(op, vectors.uniformity) == 1)
@@ -201,7 +201,7 @@ def _has_overlapping_additions(vectors: Vectors, nest: Nest) -> bool:
 
 
 def _repays_peeling(vectors: Vectors, nest: Nest, size: int) -> bool:
-    """Mask registers make masks free, except to a loop that does little but move memory."""
+    """Whether full groups get unmasked code. With mask registers, only small loops gain."""
     inner = [op for op in walk(vectors.loops) if isinstance(op, nodes.Loop)]
     if any(vectors.uniformity.diverges(op) and has_effects([op]) for op in inner):
         return False  # It runs under a mask anyway.

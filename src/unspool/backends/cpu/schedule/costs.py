@@ -1,4 +1,4 @@
-"""Rough cycle counts, for choosing what to vectorise and how many threads a loop deserves."""
+"""The cost model: rough cycle counts, for choosing vectorisation and the number of threads."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Vectors:
     width: int  # How many of those fit in a register.
     registers: int = 1  # In a group.
     peeled: bool = False  # Full groups have a copy of the code to themselves, without masks.
-    tile: int = 0  # The shapes hold for groups whose width divides this.
+    tile: int = 0  # `uniformity` holds for groups whose width divides this.
     walks: Mapping[Op, Value] = field(default_factory=dict)  # See `Nest.walks`.
     packed: Vectors | None = None  # Inner loops that share out their trips among the same lanes.
 

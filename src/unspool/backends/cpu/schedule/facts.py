@@ -1,4 +1,4 @@
-"""What planning needs to know about a function, and about one of its loops."""
+"""Cached analyses of a function and of one loop nest, for the scheduler."""
 
 from __future__ import annotations
 

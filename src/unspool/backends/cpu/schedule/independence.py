@@ -1,4 +1,4 @@
-"""Which serial loops can run several trips at once."""
+"""Inner-loop vectorisation: which serial loops may run their trips across lanes."""
 
 from __future__ import annotations
 

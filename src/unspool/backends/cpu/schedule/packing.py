@@ -1,4 +1,4 @@
-"""Which inner loops can pack the trips of several iterations into full vectors.
+"""Which ragged inner loops, such as the rows of a CSR matrix, can be packed into full vectors.
 
 The rows of a sparse matrix, or the faces of a mesh's cells, are short and uneven. With a row in
 each lane most lanes wait for the longest, and with a row in each vector most lanes are empty.
@@ -20,7 +20,7 @@ from unspool.ir.traverse import captures, definitions, walk
 
 
 def packable_loops(nest: Nest, uniformity: Uniformity) -> list[nodes.Loop]:
-    """`shapes` are those across the iterations of `nest`."""
+    """`uniformity` is that across the iterations of `nest`."""
 
     def qualifies(loop: nodes.Loop) -> bool:
         uneven = nest.is_ragged(loop) and uniformity.diverges(loop) and has_effects([loop])

@@ -1,4 +1,4 @@
-"""The arrays that several iterations of a kernel add to, and how much of each they can reach."""
+"""Which arrays need privatisation, since several iterations add to them, and over what region."""
 
 from __future__ import annotations
 

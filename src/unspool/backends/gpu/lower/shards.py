@@ -1,4 +1,4 @@
-"""Spreading float32 atomics over copies of a small array, so that long sums stay accurate.
+"""Privatisation of float32 atomics: copies of a small array keep long sums accurate.
 
 Atomics add one term at a time: a million like terms in one element come out 1% off.
 

@@ -1,4 +1,4 @@
-"""What one thread does: the source program's operations, rewritten into the kernel form."""
+"""SIMT lowering: the program's operations, rewritten as what one thread of a kernel does."""
 
 from __future__ import annotations
 
