@@ -3,6 +3,6 @@
 Data flow   dataflow, summaries, flows
 Integers    affine, ranges, lengths
 Memory      aliases, effects, overwrites, dependence
-Patterns    sums, stencils
+Patterns    reductions, stencils, uniformity
 Tools       graphs, scopes
 """

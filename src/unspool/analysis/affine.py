@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
-from unspool.ir import ops
+from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Const, Function, Op, Primitive, Value, const
 from unspool.ir.traverse import walk
 from unspool.ir.types import I64
@@ -115,3 +115,20 @@ class Affines:
         return (
             form if tame and len(form.terms) <= _MOST_TERMS and abs(form.offset) < 2**62 else None
         )
+
+
+def before_wrapping(
+    index: Value, definitions: Mapping[Value, Op], modulo: bool = True
+) -> tuple[Value, Value | None]:
+    """An index as it was written, and the length at which it wraps round, if it does.
+
+    A negative index wraps once. With `modulo`, `i % n` counts too, which may wrap many times.
+    """
+    period = None
+    while op := definitions.get(index):
+        primitive = op.primitive if isinstance(op, Apply) else None
+        wraps = isinstance(op, nodes.Index) or primitive is ops.wrap
+        if not (wraps or (modulo and primitive is ops.mod)) or period not in (None, op.operands[1]):
+            break
+        index, period = op.operands
+    return index, period

@@ -8,9 +8,10 @@ from functools import cached_property
 
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.reductions import only_reduces
 from unspool.ir import nodes
 from unspool.ir.core import Function, Op, Value
-from unspool.ir.traverse import uses, walk
+from unspool.ir.traverse import walk
 
 
 def apart(first: Sequence[Value], second: Sequence[Value], forms: Affines) -> bool:
@@ -132,6 +133,13 @@ class Dependences:
         """The arrays of which one trip may write an element that another touches."""
         return [array for array in self.footprint(loop).written if not self.owns(loop, array)]
 
+    def trips_commute(self, loop: nodes.Loop, scatters: bool = False) -> bool:
+        """Whether the trips may run at once. With `scatters`, several may add to one element."""
+        return only_reduces(loop) and all(
+            scatters and self.footprint(loop).only_adds_to(array)
+            for array in self.shared_writes(loop)
+        )
+
     def may_meet(self, a: nodes.Access, b: nodes.Access) -> bool:
         if a.array is b.array:
             return not apart(a.indices, b.indices, self.forms)
@@ -142,17 +150,3 @@ def owned_arrays(loop: nodes.Parallel, forms: Affines, aliases: Aliases) -> set[
     """The captured arrays of which no two iterations touch the same element."""
     footprint = Footprint(loop, aliases)
     return {array for array in footprint.accesses if footprint.owns(array, loop.body.params, forms)}
-
-
-def scattered_accesses(kernel: nodes.Parallel, lane: Value, forms: Affines) -> list[nodes.Access]:
-    """The accesses that are neither shared nor contiguous, with SIMD lanes along `lane`."""
-    varying, found = {lane}, []
-    for op in walk(kernel.body.ops):
-        if not varying.isdisjoint(uses(op) if op.blocks else op.operands):
-            varying.update(op.results)
-        if isinstance(op, nodes.Access) and not varying.isdisjoint(op.indices):
-            last = forms[op.indices[-1]]
-            others = (*op.indices[:-1], *last.without(lane).terms)
-            if last.factor(lane) != 1 or not varying.isdisjoint(others):
-                found.append(op)
-    return found

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from unspool.analysis.affine import Affine
+from unspool.analysis.affine import Affine, before_wrapping
 from unspool.analysis.dependence import Dependences
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Block, Const, Op, Value
@@ -91,9 +91,9 @@ class _Reader:
 
     def unwrapped(self, write: nodes.Access, number: int) -> tuple[Affine, Value | None]:
         """An index as `i + c` and `n`, if it is that modulo `n`, the extent of `i`."""
-        op = self.inside.get(write.indices[number])
-        if isinstance(op, Apply) and op.primitive is ops.wrap:
-            position, period = self.forms[op.operands[0]], op.operands[1]
+        written, period = before_wrapping(write.indices[number], self.inside, modulo=False)
+        if period is not None:
+            position = self.forms[written]
             for form, sign in ((position, -1), (position + self.forms[period], 1)):
                 whole = [(self.extents.get(i), k) for i, k in form.terms.items()] == [(period, 1)]
                 # Only a write that every iteration makes shows that the period is long enough.

@@ -1,4 +1,9 @@
-"""How each value differs between the lanes of a group: not at all, by a step, or anyhow."""
+"""Uniformity analysis, as in ISPC: which values differ between lanes that run in step, and how.
+
+The lanes are those of a SIMD register or of a GPU's warp. A value is uniform, linear in the lane's
+number, or varying. It varies if it is computed from one that does, or if lanes disagree on the
+branch or the number of trips that gave it.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from typing import NamedTuple
 
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Const, Op, Value
-from unspool.ir.traverse import walk
+from unspool.ir.traverse import uses, walk
 from unspool.ir.types import I64
 
 _LARGEST_STEP = 2**20
@@ -20,7 +25,7 @@ class Linear(NamedTuple):
     sure: bool = True
 
 
-Variation = Linear | None  # None is any difference.
+Variation = Linear | None  # None is varying: the lanes may differ in any way.
 UNIFORM = Linear(0)
 
 
@@ -34,7 +39,7 @@ def _join(*variations: Variation) -> Variation:
 
 
 class Uniformity:
-    """The shapes inside `loops`, from those `given`. All else outside them is uniform."""
+    """How the values inside `loops` vary, from those `given`. All else outside is uniform."""
 
     def __init__(self, loops: Sequence[nodes.Repeat], given: Mapping[Value, Variation]) -> None:
         self._given = given
@@ -79,8 +84,11 @@ class Uniformity:
                     self._found[op.result] = None
                 case nodes.Dim() | nodes.Lockstep():
                     pass
-                case _ if op.results and op.result not in self._given:
-                    self._found[op.result] = self._result(op)
+                case Apply() | nodes.Index():
+                    if op.result not in self._given:
+                        self._found[op.result] = self._result(op)
+                case _ if not self.uniform(*uses(op)):
+                    self._found.update((v, None) for v in op.results if v not in self._given)
 
     def _if(self, op: nodes.If) -> None:
         for arm in op.blocks:
@@ -110,10 +118,10 @@ class Uniformity:
         self._changed |= joined != self._records.get(op.slot)
         self._records[op.slot] = joined
 
-    def _result(self, op: Op) -> Variation:
+    def _result(self, op: Apply | nodes.Index) -> Variation:
         if self.uniform(*op.operands):
             return UNIFORM
-        if op.result.type is not I64 or not isinstance(op, Apply | nodes.Index):
+        if op.result.type is not I64:
             return None
         primitive = op.primitive if isinstance(op, Apply) else ops.wrap
         chooses = primitive is ops.select
@@ -163,3 +171,14 @@ def tile_numbers(loops: Sequence[Op], indices: Sequence[Value], lanes: int) -> d
                 number = int(by.value)
                 sizes[op.result] = number if op.primitive is ops.floordiv else 1 << number % 64
     return {value: size for value, size in sizes.items() if size % lanes == 0}
+
+
+def scattered_accesses(kernel: nodes.Parallel, index: Value) -> list[nodes.Access]:
+    """The accesses that are neither uniform nor contiguous, with the lanes along `index`."""
+    lanes = Uniformity([kernel], {index: Linear(1)})
+
+    def is_compact(indices: Sequence[Value]) -> bool:
+        return lanes.uniform(*indices[:-1]) and lanes[indices[-1]] in (UNIFORM, Linear(1))
+
+    accesses = (op for op in walk(kernel.body.ops) if isinstance(op, nodes.Access))
+    return [op for op in accesses if op.indices and not is_compact(op.indices)]

@@ -8,7 +8,7 @@ from functools import partial
 
 from unspool.ad.reverse.checkpoints import reverse_from_checkpoints, should_checkpoint
 from unspool.ad.reverse.sweep import Sweep
-from unspool.analysis.sums import is_sum
+from unspool.analysis.reductions import is_sum
 from unspool.ir import build, nodes
 from unspool.ir.core import FALSE, Block, Op, Value, emit
 

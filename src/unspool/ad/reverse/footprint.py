@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from unspool.analysis.affine import before_wrapping
 from unspool.analysis.aliases import Aliases
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Block, Function, Op, Value
@@ -66,9 +67,9 @@ def sweeps_over(loop: nodes.Loop, arrays: Sequence[Value]) -> bool:
     inside = definitions([loop])
 
     def counter_behind(index: Value) -> Value:
+        index, _ = before_wrapping(index, inside, modulo=False)
         op = inside.get(index)
-        shifts = isinstance(op, Apply) and op.primitive in (ops.add, ops.sub, ops.wrap)
-        if op is not None and (shifts or isinstance(op, nodes.Index)):
+        if isinstance(op, Apply) and op.primitive in (ops.add, ops.sub):
             varying = [operand for operand in op.operands if operand in inside]
             return counter_behind(varying[0]) if len(varying) == 1 else index
         return index

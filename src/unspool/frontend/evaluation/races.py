@@ -11,12 +11,12 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from unspool.analysis.affine import Affine
+from unspool.analysis.affine import Affine, before_wrapping
 from unspool.errors import CompileError
 from unspool.frontend.symbolic.linear import linear
 from unspool.frontend.symbolic.values import known_length
-from unspool.ir import nodes, ops
-from unspool.ir.core import FALSE, Apply, Block, Op, Value
+from unspool.ir import nodes
+from unspool.ir.core import FALSE, Block, Op, Value
 from unspool.ir.traverse import definitions, walk
 
 _MOST_SAMPLES = 64
@@ -71,17 +71,10 @@ class _Body:
         form = linear(index, self.definitions)
         total = Affine({}, form.offset)
         for value, factor in form.terms.items():
-            op = self.definitions.get(value)
-            term = self._unwrapped(op) if isinstance(op, nodes.Index) else Affine({value: 1})
-            total += term * factor
+            if isinstance(self.definitions.get(value), nodes.Index):
+                value, _ = before_wrapping(value, self.definitions)
+            total += linear(value, self.definitions) * factor
         return total
-
-    def _unwrapped(self, op: nodes.Index) -> Affine:
-        position, length = op.operands
-        inner = self.definitions.get(position)
-        if isinstance(inner, Apply) and inner.primitive is ops.mod and inner.operands[1] is length:
-            position = inner.operands[0]
-        return linear(position, self.definitions)
 
     def _symbol(self, value: Value, iteration: _Iteration) -> Hashable:
         return value, frozenset((p, iteration[p]) for p in self.determined.get(value, ()))

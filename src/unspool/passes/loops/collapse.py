@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from unspool.analysis.dependence import Dependences, scattered_accesses
+from unspool.analysis.dependence import Dependences
+from unspool.analysis.uniformity import scattered_accesses
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Function, Op, Value, emit_all, is_const
 from unspool.ir.traverse import Rewriter
@@ -28,7 +29,7 @@ def collapse_nests(function: Function) -> Function:
         if not isinstance(inner, nodes.Loop) or not could_be_parallel(inner):
             return None
         nest = _CollapsibleNest(op, inner)
-        if not (nest.is_a_grid() and nest.is_independent(known) and nest.gains(known)):
+        if not (nest.is_a_grid() and nest.is_independent(known) and nest.gains()):
             return None
         notes.append((inner.location, "this loop is merged into the parallel loop around it"))
         return nest.emit_merged()
@@ -70,9 +71,9 @@ class _CollapsibleNest:
             for array in known.shared_writes(self.inner)
         )
 
-    def gains(self, known: Dependences) -> bool:
+    def gains(self) -> bool:
         lanes = self.inner.counter, self.outer.body.params[-1]
-        merged, now = (len(scattered_accesses(self.outer, lane, known.forms)) for lane in lanes)
+        merged, now = (len(scattered_accesses(self.outer, lane)) for lane in lanes)
         return merged < now
 
     def emit_merged(self) -> Sequence[Value]:

@@ -6,15 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from unspool.analysis.dependence import Dependences
 from unspool.analysis.flows import Flows
-from unspool.analysis.sums import is_sum
+from unspool.analysis.reductions import is_sum, only_reduces
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import FALSE, Const, Function, Op, Value
+from unspool.ir.core import Const, Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk
-from unspool.ir.types import BOOL
 from unspool.passes.editing import edit, empty_sum, noted
 
 _FEWEST_TRIPS = 16  # A shorter loop cannot fill the lanes of a vector.
-_TAPE = nodes.Push | nodes.Pop | nodes.HistoryUsed | nodes.HistoryBudget | nodes.Lockstep
 
 
 def parallelize_host_loops(function: Function) -> Function:
@@ -47,12 +45,10 @@ def parallelize_host_loops(function: Function) -> Function:
 def could_be_parallel(loop: nodes.Loop) -> bool:
     """Whether it is worth lanes, and nothing but memory and errors can tie its trips together."""
     short = isinstance(loop.limit, Const) and loop.limit.value < _FEWEST_TRIPS
-    if short or loop.stop is not FALSE or loop.descending or loop.is_endless:
+    if short or loop.descending or loop.is_endless or not only_reduces(loop):
         return False
-    if any(isinstance(op, _TAPE | nodes.Print | nodes.Parallel) for op in walk(loop.body.ops)):
-        return False
-    numbers = not any(value.is_array or value.type is BOOL for value in loop.results)
-    return numbers and all(is_sum(loop, carry) for carry in loop.carries)
+    tapes = any(op.effects().tapes for op in walk(loop.body.ops))
+    return not tapes and all(is_sum(loop, carry) for carry in loop.carries)
 
 
 def trip_alone(copier: Rewriter, loop: nodes.Loop, k: Value) -> Sequence[Value]:
@@ -62,7 +58,7 @@ def trip_alone(copier: Rewriter, loop: nodes.Loop, k: Value) -> Sequence[Value]:
 
 def _independent_loops(block: Sequence[Op], known: Dependences) -> Iterator[nodes.Loop]:
     for op in block:
-        if isinstance(op, nodes.Loop) and _suits_a_kernel(op) and not known.shared_writes(op):
+        if isinstance(op, nodes.Loop) and _suits_a_kernel(op) and known.trips_commute(op):
             yield op
         elif isinstance(op, nodes.If) or (isinstance(op, nodes.Loop) and _launches(op)):
             for inner in op.blocks:

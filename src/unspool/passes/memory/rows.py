@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from unspool.analysis.affine import Affine
-from unspool.analysis.dependence import Dependences, scattered_accesses
+from unspool.analysis.dependence import Dependences
+from unspool.analysis.uniformity import scattered_accesses
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Function, Op, Value, at, collect, emit
 from unspool.ir.traverse import Rewriter, definitions, edited, outermost_loops, walk
@@ -69,7 +70,7 @@ class _RowFinder:
         self.kernel = known.footprint(kernel)
         self.inside = definitions([nest])
         repeated = set(walk(outermost_loops(nest.body.ops)))
-        scattered = scattered_accesses(kernel, kernel.body.params[-1], known.forms)
+        scattered = scattered_accesses(kernel, kernel.body.params[-1])
         self.candidates = [access for access in scattered if access in repeated]
 
     def rows(self) -> _Rows:

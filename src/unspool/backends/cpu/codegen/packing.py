@@ -13,11 +13,11 @@ from functools import partial
 from itertools import compress
 from operator import add
 
+from unspool.analysis import reductions
 from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
 from unspool.backends.cpu.codegen.permute import permute
 from unspool.backends.cpu.codegen.vector import Vector
-from unspool.backends.cpu.schedule import independence
 from unspool.backends.cpu.schedule.packing import row_start
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.blocked_sums import BlockedSums
@@ -133,7 +133,7 @@ class PackingVector(Vector):
         if op.descending:
             self.services.note_depth()
         lanes, program = self.group.lanes, self.program
-        combiners = [c for v in op.carries if (c := independence.combiner(op, v, program))]
+        combiners = [c for v in op.carries if (c := reductions.combiner(op, v))]
         totals = [flow.variable(self.carried(carry.init, None)) for carry in op.carries]
         is_free = [program.is_free_sum(op, carry) for carry in op.carries]
         blocked, packs = BlockedSums(list(compress(totals, is_free))), flow.variable(i64(0))

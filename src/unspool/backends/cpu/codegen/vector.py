@@ -9,12 +9,12 @@ from itertools import compress, groupby
 from operator import and_
 from typing import Protocol
 
+from unspool.analysis.reductions import combiner
 from unspool.analysis.uniformity import UNIFORM, Variation
 from unspool.backends.cpu.codegen import arithmetic
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
 from unspool.backends.cpu.codegen.memory import LaneAddresses
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
-from unspool.backends.cpu.schedule import independence
 from unspool.backends.cpu.schedule.costs import Vectors
 from unspool.backends.cpu.schedule.facts import FunctionFacts
 from unspool.backends.llvm import flow, primitives
@@ -126,7 +126,7 @@ class Vector:
 
     def across(self, op: nodes.Loop) -> None:
         """Run the trips of a serial loop across lanes, each lane with its own partial sums."""
-        combiners = [independence.combiner(op, carry, self.program) for carry in op.carries]
+        combiners = [combiner(op, carry) for carry in op.carries]
         pairs = [(c, carry) for c, carry in zip(combiners, op.carries, strict=True) if c]
         lanes, limit = self.group.lanes, self.serial[op.limit]
         sums = [flow.variable(arithmetic.identity(c, v.param.scalar, lanes)) for c, v in pairs]
@@ -144,8 +144,8 @@ class Vector:
 
         self.sweep(op.counter, i64(0), limit, trip, op.descending)
         blocked.finish()
-        for partial_sum, (combiner, carry) in zip(sums, pairs, strict=True):
-            combine = primitives.binary(combiner)
+        for partial_sum, (kind, carry) in zip(sums, pairs, strict=True):
+            combine = primitives.binary(kind)
             total = fold(combine, partial_sum.get())
             self.serial.regs[carry.result] = combine(self.serial[carry.init], total)
         self.serial.regs[op.trips] = maximum(limit, 0)

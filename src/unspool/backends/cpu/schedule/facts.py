@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
-from unspool.analysis.affine import Affine, Affines
-from unspool.analysis.aliases import Aliases
+from unspool.analysis.affine import Affine, before_wrapping
+from unspool.analysis.dependence import Dependences
 from unspool.analysis.flows import Flows
-from unspool.analysis.sums import is_sum
+from unspool.analysis.reductions import is_sum
 from unspool.backends.cpu.target import Target
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Function, Op, Value
@@ -17,13 +17,12 @@ from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import F32
 
 
-class FunctionFacts:
+class FunctionFacts(Dependences):
     def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(function)
         self.function = function
         self.target = target
         self.ops = list(walk(function.body.ops))
-        self.forms = Affines(function)
-        self.aliases = Aliases(function)
         self.producers = {op.result: op for op in self.ops if isinstance(op, Apply)}
         self.uses = Counter(function.body.yields)
         for op in self.ops:
@@ -134,18 +133,10 @@ class Nest:
             if isinstance(loop, nodes.Loop) and loop.stop is FALSE and self.is_ragged(loop):
                 for op in loop.body.ops:
                     if isinstance(op, nodes.Load) and op.indices and op.array in self.accesses:
-                        position, _ = self.unwrapped(op.indices[0])
+                        position, _ = before_wrapping(op.indices[0], self.inside)
                         if self.program.forms[position].factor(loop.counter) == 1:
                             found[op] = loop.counter
         return found
-
-    def unwrapped(self, index: Value) -> tuple[Value, Value | None]:
-        """An index as it was before it wrapped round, and the length at which it did, if any."""
-        op = self.inside.get(index)
-        wraps = isinstance(op, Apply) and op.primitive in (ops.wrap, ops.mod)
-        if op is not None and (wraps or isinstance(op, nodes.Index)):
-            return op.operands[0], op.operands[1]
-        return index, None
 
     @cached_property
     def _counted(self) -> set[Value]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from unspool.analysis.affine import before_wrapping
 from unspool.analysis.uniformity import Linear, Uniformity, Variation
 from unspool.backends.cpu.schedule import independence
 from unspool.backends.cpu.schedule.facts import Nest, has_effects
@@ -71,8 +72,8 @@ def _ends_at_next_row(loop: nodes.Loop, start: Value, nest: Nest, uniformity: Un
     if here is None or following is None or here.array is not following.array or not here.indices:
         return False
     *rows, (index, next_index) = [
-        (forms[nest.unwrapped(a)[0]], forms[nest.unwrapped(b)[0]])
-        for a, b in zip(here.indices, following.indices, strict=True)
+        [forms[before_wrapping(index, nest.inside)[0]] for index in pair]
+        for pair in zip(here.indices, following.indices, strict=True)
     ]
     variation = uniformity[here.indices[-1]]
     same_row = all(a == b for a, b in rows) and uniformity.uniform(*here.indices[:-1])

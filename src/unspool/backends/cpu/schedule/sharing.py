@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unspool.analysis.affine import Affine
+from unspool.analysis.affine import Affine, before_wrapping
 from unspool.analysis.dependence import separates
 from unspool.backends.cpu.schedule.facts import Nest
 from unspool.ir import nodes
@@ -72,7 +72,7 @@ def _band_of(nest: Nest, column: Sequence[Value], outer: Value) -> Band | None:
     forms = nest.program.forms
     periods: dict[Affine, Value] = {}
     fixed_parts, literals, loops = set(), [], {}
-    for position, period in map(nest.unwrapped, column):
+    for position, period in (before_wrapping(index, nest.inside) for index in column):
         if period is not None:
             periods[forms[period]] = period
         form = forms[position]

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator
-
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.dependence import owned_arrays
-from unspool.analysis.graphs import merges, reachable
+from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity
 from unspool.backends.gpu.lower.parameters import ProgramContext
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Const, Op
@@ -20,9 +16,9 @@ _LANE_BITS = 5
 
 def atomics(context: ProgramContext, loop: nodes.Parallel) -> dict[Op, bool]:
     """Each addition that other iterations may make too, and its hint `together`."""
-    varying = _varying(loop)
+    lanes = _uniformity(loop)
     additions = shared_additions(loop, context.forms, context.aliases)
-    return {op: varying.isdisjoint(op.indices) for op in additions}
+    return {op: lanes.uniform(*op.indices) for op in additions}
 
 
 def shared_additions(loop: nodes.Parallel, forms: Affines, aliases: Aliases) -> list[nodes.AddTo]:
@@ -32,29 +28,13 @@ def shared_additions(loop: nodes.Parallel, forms: Affines, aliases: Aliases) -> 
     return [op for op in inside if isinstance(op, nodes.AddTo) and op.array not in own]
 
 
-def _varying(loop: nodes.Parallel) -> set[object]:
-    """What is computed from the last index, the one in which neighbouring threads differ."""
-    followers: dict[object, list[object]] = defaultdict(list)
-    for op in walk(loop.body.ops):
-        for source, follower in _data_flow(op):
-            followers[source].append(follower)
-    return reachable([loop.body.params[-1]], followers)
-
-
-def _data_flow(op: Op) -> Iterator[tuple[object, object]]:
-    """Pairs of a value and one that is made from it. A tape's field is a slot and a position."""
-    if isinstance(op, nodes.Push):
-        yield from ((value, (op.slot, k)) for k, value in enumerate(op.operands))
-    elif isinstance(op, nodes.Pop):
-        yield from (((op.slot, k), value) for k, value in enumerate(op.results))
-    elif isinstance(op, nodes.If | nodes.Loop):
-        yield from ((source, value) for value, sources in merges(op) for source in sources)
-    elif not _drops_the_lane(op):
-        yield from itertools.product(op.operands, op.results)
+def _uniformity(loop: nodes.Parallel) -> Uniformity:
+    """Neighbouring threads differ in the last index. They mostly agree on `i >> 5`."""
+    given = {op.result: UNIFORM for op in walk(loop.body.ops) if _drops_the_lane(op)}
+    return Uniformity([loop], {loop.body.params[-1]: Linear(1), **given})
 
 
 def _drops_the_lane(op: Op) -> bool:
-    """Neighbouring threads mostly agree on `i >> 5`."""
     if not (isinstance(op, Apply) and op.primitive is ops.shr):
         return False
     count = op.operands[1]

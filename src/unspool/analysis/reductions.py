@@ -1,0 +1,95 @@
+"""Reduction recognition: the variables of a loop into which each trip only combines terms.
+
+A reduction is by add, minimum or maximum. It may pass through branches and inner loops.
+"""
+
+from __future__ import annotations
+
+from itertools import compress
+
+from unspool.ir import nodes, ops
+from unspool.ir.core import FALSE, Apply, Block, Op, Primitive, Value
+from unspool.ir.traverse import block_captures, walk
+from unspool.ir.types import BOOL
+
+# A primitive, the reduction that it continues, and the operands that may hold the running value.
+_LINKS = {
+    ops.add: (ops.add, (0, 1)),
+    ops.sub: (ops.add, (0,)),
+    ops.fma: (ops.add, (2,)),
+    ops.minimum: (ops.minimum, (0, 1)),
+    ops.maximum: (ops.maximum, (0, 1)),
+}
+_ORDERED = (nodes.Print, nodes.Parallel, nodes.Lockstep, nodes.HistoryUsed)
+
+
+def combiner(loop: nodes.Loop, carry: nodes.Carry) -> Primitive | None:
+    """How each trip combines its terms into the variable, if it makes no other use of it.
+
+    A variable that never changes is a sum of no terms.
+    """
+    chain = _Chain(carry.param)
+    if not chain.follow(loop.body) or len(chain.combiners) > 1:
+        return None
+    places = [place for place, value in enumerate(loop.body.yields) if value in chain.running]
+    if [loop.body.params[place] for place in places] != [carry.param]:
+        return None
+    return next(iter(chain.combiners), ops.add)
+
+
+def is_sum(loop: nodes.Loop, carry: nodes.Carry) -> bool:
+    return combiner(loop, carry) is ops.add
+
+
+def only_reduces(loop: nodes.Loop) -> bool:
+    """Whether nothing but arrays, the tape and errors can make one trip depend on another."""
+    if loop.stop is not FALSE or any(v.is_array or v.type is BOOL for v in loop.results):
+        return False
+    ordered = any(isinstance(op, _ORDERED) for op in walk(loop.body.ops))
+    return not ordered and all(combiner(loop, carry) for carry in loop.carries)
+
+
+class _Chain:
+    """The `running` values: the variable, combined with some of a trip's terms."""
+
+    def __init__(self, start: Value) -> None:
+        self.running = {start}
+        self.combiners: set[Primitive | None] = set()
+
+    def follow(self, block: Block) -> bool:
+        """Extend the chain through a block. False if that makes any other use of it."""
+        return all(map(self._step, block.ops))
+
+    def _step(self, op: Op) -> bool:
+        places = [place for place, value in enumerate(op.operands) if value in self.running]
+        match op:
+            case Apply() if places:
+                self.running.add(op.result)
+                if op.primitive is ops.select:
+                    return places == [1, 2]
+                kind, allowed = _LINKS.get(op.primitive, (None, ()))
+                self.combiners.add(kind)
+                return len(places) == 1 and places[0] in allowed
+            case nodes.If():
+                return not places and self._branch(op)
+            case nodes.Loop() if places:
+                if 0 in places:
+                    return False
+                self.combiners.update(combiner(op, op.carries[place - 1]) for place in places)
+                self.running.update(op.results[place] for place in places)
+            case nodes.Parallel() if places:
+                rank = len(op.extents)
+                if places[0] < rank:
+                    return False
+                self.combiners.update(op.reductions[place - rank] for place in places)
+                self.running.update(op.results[place - rank] for place in places)
+            case _ if places:
+                return False
+        return all(self.running.isdisjoint(block_captures(block)) for block in op.blocks)
+
+    def _branch(self, op: nodes.If) -> bool:
+        if not all(map(self.follow, op.blocks)):
+            return False
+        then, otherwise = ([value in self.running for value in arm.yields] for arm in op.blocks)
+        self.running.update(compress(op.results, then))
+        return then == otherwise
