@@ -90,6 +90,7 @@ class Alloc(_DataclassOp):
 
     zeroed: bool = False
     history: bool = False
+    stack: bool = False  # A hint: its rows are used from the first upwards, and mostly few.
 
     def flows(self) -> Sequence[Flow]:
         return [(Via.SHAPE, self.result, self.operands)]

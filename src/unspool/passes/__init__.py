@@ -34,6 +34,7 @@ from unspool.passes.loops.hoist import hoist_invariants
 from unspool.passes.loops.parallelize import parallelize_host_loops
 from unspool.passes.loops.unroll import unroll_short_loops
 from unspool.passes.memory.fixed_addresses import carry_fixed_addresses
+from unspool.passes.memory.lazy_zeros import zero_stacks_lazily
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
 from unspool.passes.memory.needless_writes import drop_unread_writes, skip_zero_fills
 from unspool.passes.memory.reuse import merge_writes, reuse_loads
@@ -79,7 +80,7 @@ def finish(function: Function, finite_slopes: bool = False) -> Function:
     """
     function = _run(function, strip_derivative_marks, flatten_branches, simplify)
     function = _run(function, drop_unread_writes, sink_into_branches, remove_dead_code)
-    function = _stage(function, skip_zero_fills, gather_stencils)
+    function = _stage(function, skip_zero_fills, zero_stacks_lazily, gather_stencils)
     function = _stage(function, dissolve_small_arrays, fuse_parallel_loops)
     function = _stage(function, reuse_loads, hoist_invariants)
     function = _stage(function, merge_writes, carry_fixed_addresses)

@@ -10,6 +10,7 @@ from unspool.ir import build, nodes
 from unspool.ir.core import Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk_module
 from unspool.ir.types import Array, Scalar
+from unspool.passes.loops.serialize import serial_nest
 
 
 class Serializer(Rewriter):
@@ -18,21 +19,12 @@ class Serializer(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         match op:
             case nodes.Parallel():
-                return self.nest(op, (), self.map(op.inits))
+                return serial_nest(op, self)
             case nodes.Custom():
                 return self.map(output for output in op.outputs if not output.is_array)
             case nodes.Print():
                 return ()
         return self.copy(op)
-
-    def nest(
-        self, op: nodes.Parallel, indices: Sequence[Value], totals: Sequence[Value]
-    ) -> Sequence[Value]:
-        if len(indices) < len(op.extents):
-            extent = self[op.extents[len(indices)]]
-            return build.for_(extent, totals, lambda i, *sums: self.nest(op, (*indices, i), sums))
-        triples = zip(op.reductions, totals, self.inline(op.body, indices), strict=True)
-        return [combine(total, term) for combine, total, term in triples]
 
 
 class Shadowed(ShadowRewriter):
