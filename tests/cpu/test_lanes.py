@@ -10,7 +10,7 @@ from support.processors import PROCESSORS, compiled, overrate_work
 from unspool import maths
 from unspool.backends.cpu import Cpu, compiler, target
 from unspool.backends.cpu.codegen import outline
-from unspool.backends.cpu.schedule import plan
+from unspool.backends.cpu.schedule import choices
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Primitive
@@ -25,8 +25,8 @@ BASIC = [p for p in BASIC if p not in ops.ONLY_FOR_DERIVATIVES]
 @pytest.fixture
 def across_iterations(monkeypatch):
     """Overrule the cost model."""
-    options = plan._options
-    monkeypatch.setattr(plan, "_options", lambda *given: [next(options(*given))])
+    options = choices._options
+    monkeypatch.setattr(choices, "_options", lambda *given: [next(options(*given))])
 
 
 def assert_same(got, wanted):
@@ -36,13 +36,13 @@ def assert_same(got, wanted):
 
 @pytest.mark.parametrize("seed", range(15))
 def test_random_kernels_match_the_interpreter(seed, monkeypatch):
-    options = plan._options
+    options = choices._options
 
     def one_option(loop, nest):  # Whatever the cost model prefers, each plan must be right.
         every = list(options(loop, nest))
         return [every[0 if seed % 2 else seed // 2 % len(every)]]
 
-    monkeypatch.setattr(plan, "_options", one_option)
+    monkeypatch.setattr(choices, "_options", one_option)
     if seed % 4:
         overrate_work(monkeypatch)
     function, arguments = random_kernels.function(seed), random_kernels.arguments(seed)

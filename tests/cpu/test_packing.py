@@ -10,7 +10,7 @@ from support.processors import PROCESSORS, compiled, overrate_work
 from unspool import grad, hvp, jit, parallel, value_and_grad
 from unspool.backends.cpu import Cpu
 from unspool.backends.cpu.codegen import packing
-from unspool.backends.cpu.schedule import plan
+from unspool.backends.cpu.schedule import choices
 from unspool.backends.interpreter import interpret
 from unspool.dispatch import devices
 
@@ -25,7 +25,7 @@ def processor(request, monkeypatch):
 @pytest.fixture
 def packed(monkeypatch, tmp_path):
     """Overrule the cost model, and list the plans that pack."""
-    options, found = plan._options, []
+    options, found = choices._options, []
 
     def packing_if_possible(loop, nest):
         every = list(options(loop, nest))
@@ -33,14 +33,14 @@ def packed(monkeypatch, tmp_path):
         found.extend(packs)
         return packs[:1] or every
 
-    monkeypatch.setattr(plan, "_options", packing_if_possible)
+    monkeypatch.setattr(choices, "_options", packing_if_possible)
     monkeypatch.setenv("UNSPOOL_CACHE_DIR", str(tmp_path))
     return found
 
 
 @pytest.mark.parametrize("seed", range(7, 16))
 def test_random_rows_match_the_interpreter(seed, packed, monkeypatch):
-    monkeypatch.setattr(plan, "_repays_packing", lambda _: True)
+    monkeypatch.setattr(choices, "_repays_packing", lambda _: True)
     if seed % 2:
         overrate_work(monkeypatch)
     if seed % 4 > 1:
