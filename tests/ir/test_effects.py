@@ -4,11 +4,12 @@ import pytest
 from support.optimizer import count
 
 from unspool.analysis.aliases import Aliases
-from unspool.analysis.effects import outward_effects, touched, written_parameters
+from unspool.analysis.effects import outward_effects, touched, writing_lines, written_parameters
 from unspool.analysis.overwrites import Overwrites
 from unspool.analysis.summaries import effects_of
+from unspool.errors import Location
 from unspool.ir import build, nodes
-from unspool.ir.core import Op, Value, emit
+from unspool.ir.core import Op, Value, at, emit
 from unspool.ir.types import BOOL, F64, I64, Array
 from unspool.passes.dead_code import remove_dead_code
 
@@ -151,3 +152,21 @@ def test_a_derivative_works_on_its_inputs_and_gives_new_arrays():
     assert aliases.may_alias(value, x) and not aliases.may_alias(tangent, x)
     assert Overwrites(function.body.ops, aliases).since(function.body.ops[0], x)
     assert count(nodes.Store, remove_dead_code(function)) == 2
+
+
+def test_the_line_of_a_write_is_found_through_a_recursion():
+    callee = nodes.Callee("helper")
+    outer, again, write = (Location("program.py", line, "f") for line in (1, 2, 3))
+
+    def swap(a, b):
+        with at(again):
+            build.call(callee, [b, a], [])
+        with at(write):
+            build.store(a, [0], 1.0)
+
+    define([VECTOR] * 2, swap, callee)
+    with at(outer):
+        function = build.function("f", [VECTOR] * 2, lambda *xs: build.call(callee, xs, []))
+    first, second = map(writing_lines(function.body).get, function.body.params)
+    assert first == write.called_from(outer)
+    assert second == write.called_from(again.called_from(outer))

@@ -14,7 +14,7 @@ equal values slightly apart instead, which costs half the digits.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
 from functools import reduce
@@ -23,6 +23,7 @@ from unspool.ad.partials import FLAT, PARTIALS, scaled, slopes
 from unspool.analysis.aliases import Aliases
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Block, Const, Function, Op, Value, const, emit
+from unspool.ir.effects import Via
 from unspool.ir.ops import Role
 from unspool.ir.traverse import Rewriter, definitions, walk
 from unspool.passes.dead_code import remove_dead_code
@@ -107,12 +108,17 @@ class _Tracker:
                 case nodes.If():
                     for result, *yielded in zip(op.results, *ends, strict=True):
                         self.traces[result] = self.of(yielded)
-                case nodes.Load():
-                    self.leave(self.aliases.roots(op.array), op.results)
-                case nodes.Write():
-                    self.leave([op.value], self.aliases.roots(op.array))
                 case nodes.Repeat() | nodes.Custom():
                     self.leave([*op.operands, *ends[0]], op.results)
+                case _ if not op.pure:
+                    for via, target, sources in op.flows():
+                        if via is Via.COMPUTE:
+                            self.leave(self.numbers(sources), self.numbers([target]))
+
+    def numbers(self, places: Iterable[Hashable]) -> list[Value]:
+        """The scalars, and the roots that stand for the elements of the arrays."""
+        values = [place for place in places if isinstance(place, Value)]
+        return [n for v in values for n in (self.aliases.roots(v) if v.is_array else [v])]
 
     def arithmetic(self, op: Apply) -> _Traces:
         if op.primitive in FLAT:

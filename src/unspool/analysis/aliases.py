@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from unspool.analysis.dataflow import DataFlow
+from unspool.analysis.dataflow import DataFlow, underlying
 from unspool.analysis.graphs import reachable
 from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
@@ -26,10 +26,7 @@ class Aliases:
             for handle, copy in self._copies.items()
             if handle in effects_of(copy.op).allocates
         }
-        self._same: dict[Value, Value] = {}
-        for handle, copy in self._copies.items():
-            if copy.is_view and len(copy.sources) == 1 and handle not in self._may_be_new:
-                self._same[handle] = self.underlying(copy.sources[0])
+        self._views = {handle: copy.op for handle, copy in self._copies.items() if copy.is_view}
         self._body = function.body
         self._order: dict[Value, int] = {}
         self._roots: dict[Value, frozenset[Value]] = {}
@@ -49,7 +46,7 @@ class Aliases:
 
     def underlying(self, handle: Value) -> Value:
         """The handle behind any reshapes and retypes."""
-        return self._same.get(handle, handle)
+        return underlying(handle, self._views)
 
     def roots(self, handle: Value) -> frozenset[Value]:
         if handle not in self._roots:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, cast
 
-from unspool.analysis.summaries import flows_of
+from unspool.analysis.summaries import effects_of, flows_of
 from unspool.ir import nodes
 from unspool.ir.core import Apply, Op, Value
 from unspool.ir.effects import Via
@@ -89,6 +89,20 @@ class DataFlow:
                     seen.add(source)
                     found.append(source)
         return found
+
+
+def underlying(handle: Value, definitions: Mapping[Value, Op]) -> Value:
+    """The handle of which `handle` is certainly a view, as far as `definitions` show."""
+    while (op := definitions.get(handle)) and handle not in effects_of(op).allocates:
+        views = (
+            given for via, target, given in flows_of(op) if via is Via.VIEW and target is handle
+        )
+        match next(views, ()):
+            case [Value() as source]:
+                handle = source
+            case _:
+                break
+    return handle
 
 
 def _is_array(node: Hashable) -> bool:

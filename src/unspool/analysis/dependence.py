@@ -9,8 +9,10 @@ from functools import cached_property
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.reductions import only_reduces
+from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
 from unspool.ir.core import Function, Op, Value
+from unspool.ir.effects import NO_EFFECTS
 from unspool.ir.traverse import walk
 
 
@@ -49,9 +51,9 @@ def only_adds(accesses: Iterable[Op]) -> bool:
 
 
 class Footprint:
-    """What one operation with blocks does to memory.
+    """What one operation, with those in its blocks, does to memory.
 
-    A `Custom` changes what the gradient of its arrays means, so it counts as writing them.
+    One that observes an array changes what its gradient means, so it counts as writing it.
     """
 
     def __init__(self, region: Op, aliases: Aliases) -> None:
@@ -59,7 +61,7 @@ class Footprint:
         self.inside: set[Value] = set()
         self.accesses: dict[Value, list[nodes.Access]] = defaultdict(list)
         self.written: dict[Value, None] = {}
-        self._customised: list[Value] = []
+        self._whole: list[Value] = []  # The arrays that are used other than element by element.
         for op in walk([region]):
             self.inside.update(op.results)
             for block in op.blocks:
@@ -68,9 +70,10 @@ class Footprint:
                 self.accesses[op.array].append(op)
                 if isinstance(op, nodes.Write):
                     self.written[op.array] = None
-            elif isinstance(op, nodes.Custom):
-                self._customised += [value for value in op.operands if value.is_array]
-        self.written.update(dict.fromkeys(self._customised))
+            elif (effects := effects_of(op)) is not NO_EFFECTS:
+                changed = effects.writes + effects.observes + effects.derives
+                self.written.update(dict.fromkeys(changed))
+                self._whole += changed + effects.reads
 
     def reaches(self, handle: Value, array: Value) -> bool:
         """Whether a handle used in the region can be `array`, which is from outside it."""
@@ -82,12 +85,12 @@ class Footprint:
         return any(self.reaches(handle, array) for handle in self.written)
 
     def may_touch(self, array: Value) -> bool:
-        return any(self.reaches(handle, array) for handle in (*self.accesses, *self._customised))
+        return any(self.reaches(handle, array) for handle in (*self.accesses, *self._whole))
 
     def is_only_route_to(self, array: Value) -> bool:
         """Whether `accesses[array]` is everything that the region does with that memory."""
         others = [handle for handle in self.accesses if handle is not array]
-        return not any(self.reaches(handle, array) for handle in others + self._customised)
+        return not any(self.reaches(handle, array) for handle in others + self._whole)
 
     def only_adds_to(self, array: Value) -> bool:
         return only_adds(self.accesses[array]) and self.is_only_route_to(array)

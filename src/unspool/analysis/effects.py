@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.dataflow import DataFlow
 from unspool.analysis.summaries import effects_of
+from unspool.errors import Location
 from unspool.ir import nodes
-from unspool.ir.core import Function, Op, Value
+from unspool.ir.core import Block, Function, Op, Value
 from unspool.ir.effects import Effects, combined
 from unspool.ir.traverse import definitions, walk
 
@@ -35,6 +36,28 @@ def touched(ops: Sequence[Op], kind: type[nodes.Load | nodes.Write]) -> list[Val
 def written_roots(ops: Iterable[Op], aliases: Aliases) -> set[Value]:
     written = {array for op in walk(ops) for array in effects_of(op).writes}
     return {root for array in written for root in aliases.roots(array)}
+
+
+def writing_lines(body: Block) -> dict[Value, Location | None]:
+    """For each parameter that `body` can change, the first line that does, in whichever callee."""
+    written = touched(body.ops, nodes.Write)
+    return {param: _writing_line(body, param, set()) for param in body.params if param in written}
+
+
+def _writing_line(body: Block, param: Value, entered: set[Value]) -> Location | None:
+    graph = DataFlow(body.ops)
+    entered.add(param)
+    for op in graph.ops:
+        for array in effects_of(op).writes:
+            if param not in graph.behind(array):
+                continue
+            if not isinstance(op, nodes.Call):
+                return op.location
+            for inner, argument in zip(op.callee.body.params, op.operands, strict=True):
+                is_new = argument is array and inner not in entered
+                if is_new and (line := _writing_line(op.callee.body, inner, entered)):
+                    return line.called_from(op.location)
+    return None
 
 
 def saves_history(op: Op) -> bool:

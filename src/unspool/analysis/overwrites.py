@@ -25,11 +25,16 @@ class Overwrites:
     def __init__(self, ops: Sequence[Op], aliases: Aliases) -> None:
         self._aliases = aliases
         self._pending: dict[Op, _Handles] = {}
+        self._later: dict[Op, _Handles] = {}
         self._block(ops, frozenset())
 
     def since(self, op: Op, array: Value) -> bool:
         """Whether `op`, or anything that runs after it, can change `array`."""
         return any(self._can_be(array, handle) for handle in self._pending[op])
+
+    def after(self, op: Op, array: Value) -> bool:
+        """As `since`, leaving out `op` itself."""
+        return any(self._can_be(array, handle) for handle in self._later[op])
 
     def _can_be(self, array: Value, handle: Value) -> bool:
         aliases = self._aliases
@@ -39,6 +44,7 @@ class Overwrites:
 
     def _block(self, ops: Sequence[Op], pending: _Handles) -> _Handles:
         for op in reversed(ops):
+            self._later[op] = pending
             pending = self._pending[op] = self._before(op, pending)
         return pending
 

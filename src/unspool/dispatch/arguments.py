@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from unspool import trees
-from unspool.analysis.aliases import Aliases
+from unspool.analysis.effects import writing_lines
 from unspool.dispatch.devices import Device, adopted
 from unspool.errors import Location, describe
-from unspool.ir import nodes
 from unspool.ir.core import Function
-from unspool.ir.traverse import walk
 from unspool.ir.types import Array
 
 # The bits of `ndarray.flags.num`, which is quicker to read than the flags one by one.
@@ -36,9 +34,7 @@ class Parameter:
 
 
 def parameters_of(function: Function, names: Sequence[str]) -> list[Parameter]:
-    aliases = Aliases(function)
-    writes = [op for op in walk(function.body.ops) if isinstance(op, nodes.Write)]
-    lines = {root: op.location for op in reversed(writes) for root in aliases.roots(op.array)}
+    lines = writing_lines(function.body)
     return [
         Parameter(place, name, param.array, param in lines, lines.get(param))
         for place, (param, name) in enumerate(zip(function.body.params, names, strict=True))

@@ -20,10 +20,11 @@ from unspool.ad.reverse import footprint, schedule
 from unspool.ad.reverse.storage import unchecked
 from unspool.ad.reverse.sweep import Reversal, Sweep
 from unspool.analysis.aliases import Aliases
-from unspool.analysis.effects import touched
+from unspool.analysis.effects import touched, written_roots
 from unspool.analysis.overwrites import Overwrites
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Op, Value, collect
+from unspool.ir.effects import combined
 from unspool.ir.traverse import Rewriter, edited, walk
 from unspool.ir.types import I64
 
@@ -230,19 +231,16 @@ def _stretch_of(
 
 
 def _read_roots(loop: nodes.Loop, aliases: Aliases) -> set[Value]:
-    """A further derivative also reads the operands of a `Custom`, and what its rule yields."""
-    inner = list(walk(loop.body.ops))
-    read = [op.array for op in inner if isinstance(op, nodes.Load)]
-    customs = (op for op in inner if isinstance(op, nodes.Custom))
-    read += [value for op in customs for value in (*op.operands, *op.rule.yields)]
-    return {root for value in read if value.is_array for root in aliases.roots(value)}
+    """What the loop reads, or a further derivative of it would."""
+    effects = combined(op.effects() for op in walk(loop.body.ops))
+    return {root for array in effects.reads + effects.observes for root in aliases.roots(array)}
 
 
 def _unread_writes(loop: nodes.Loop, aliases: Aliases) -> set[Op]:
     """The writes to arrays that no trip reads."""
     read = _read_roots(loop, aliases)
-    writes = (op for op in walk(loop.body.ops) if isinstance(op, nodes.Write))
-    return {op for op in writes if read.isdisjoint(aliases.roots(op.array))}
+    writes = (op for op in walk(loop.body.ops) if op.effects().writes)
+    return {op for op in writes if read.isdisjoint(written_roots([op], aliases))}
 
 
 def _changing_arrays(stretch: nodes.Loop, aliases: Aliases) -> list[Value]:

@@ -15,6 +15,7 @@ from unspool.ad.reverse.mincut import Price, cheapest
 from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.regions import Region
 from unspool.ad.reverse.storage import describe
+from unspool.analysis.dataflow import underlying
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Block, Const, Op, Value, collect, emit
 from unspool.ir.traverse import definitions, edited, walk
@@ -111,8 +112,7 @@ class _Reads:
 
     def captured(self, array: Value) -> Value:
         """The handle from outside the loop behind `array`, through reshapes and retypes."""
-        op = self.inside.get(array)
-        return self.captured(op.operands[0]) if op is not None and op.pure else array
+        return underlying(array, self.inside)
 
     def is_copyable(self, load: nodes.Load) -> bool:
         """Whether the load can read a copy made before the loop, at the same indices."""

@@ -122,8 +122,8 @@ class Sweep:
     def _has_adjoint(self, op: Op) -> bool:
         if any(result in self.adjoints for result in op.results):
             return True
-        writes = (inner for inner in walk([op]) if isinstance(inner, nodes.Write | nodes.Custom))
-        return any(not self.program.active.isdisjoint(_targets(write)) for write in writes)
+        effects = (inner.effects() for inner in walk([op]) if not inner.pure)
+        return any(not self.program.active.isdisjoint(e.writes + e.derives) for e in effects)
 
     def primal(self, value: Value) -> Value:
         if isinstance(value, Const):
@@ -225,10 +225,6 @@ class Sweep:
             if old in starts:
                 operands = (starts[old], part)
                 additions.append(Apply(primitive=ops.add, operands=operands, results=(old,)))
-
-
-def _targets(op: Op) -> Sequence[Value]:
-    return op.outputs if isinstance(op, nodes.Custom) else op.operands[:1]
 
 
 def _verify_scope(forward: Sequence[Op], reverse: Block, seeds: Sequence[Value]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from unspool.analysis.effects import written_parameters
-from unspool.analysis.flows import Flows
+from unspool.analysis.slices import Slices
 from unspool.errors import InfiniteSlope
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Function, Op, Value, at, collect, is_const
@@ -29,17 +29,22 @@ def assume_finite_slopes(function: Function) -> Function:
     products = {op for op in hot if isinstance(op, Apply) and op.primitive in ops.ZERO_WINS}
     if not products or _has_effects(function):
         return function
-    flows = Flows(function)
-    decisive, discarded = flows.decisive(), flows.downstream(_zeroed_by_choice(kernels))
+    slices = Slices(function)
+    affects_control, discarded = (
+        slices.affecting_control(),
+        slices.downstream(_zeroed_by_choice(kernels)),
+    )
     products = {
-        op for op in products if op.result not in decisive and op.operands[0] not in discarded
+        op
+        for op in products
+        if op.result not in affects_control and op.operands[0] not in discarded
     }
     if not products:
         return function
-    affected = flows.downstream(op.result for op in products)
+    affected = slices.downstream(op.result for op in products)
     with at(None), collect(list(function.body.ops)) as checked:
         for result in function.body.yields:
-            nodes_of_result = flows.aliases.roots(result) if result.is_array else [result]
+            nodes_of_result = slices.aliases.roots(result) if result.is_array else [result]
             if holds_floats(result.type) and not affected.isdisjoint(nodes_of_result):
                 build.check(~_holds_nan(result), _FAILURE)
 

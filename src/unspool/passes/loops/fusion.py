@@ -60,7 +60,7 @@ class _Fuser:
             return False
         before, after = Footprint(first, self.aliases), Footprint(second, self.aliases)
         shared = _handed_over(before, after) + _handed_over(after, before)
-        both = Footprint(Op(blocks=(first.body, second.body)), self.aliases)
+        both = Footprint(replace(first, blocks=(first.body, second.body)), self.aliases)
         self.learn_on_one_grid(first, second)
         return all(
             both.is_only_route_to(array)

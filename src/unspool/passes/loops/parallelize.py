@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from unspool.analysis.dependence import Dependences
-from unspool.analysis.flows import Flows
 from unspool.analysis.reductions import is_sum, only_reduces
+from unspool.analysis.slices import Slices
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Const, Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk
@@ -25,11 +25,11 @@ def parallelize_host_loops(function: Function) -> Function:
     loops = list(_independent_loops(function.body.ops, Dependences(function)))
     if not loops:
         return function
-    decisive = Flows(function).decisive()
+    affects_control = Slices(function).affecting_control()
     chosen = {
         loop: "the trips of this loop are independent, so it runs in parallel"
         for loop in loops
-        if not any(total.scalar.is_float and total in decisive for total in loop.results)
+        if not any(total.scalar.is_float and total in affects_control for total in loop.results)
     }
 
     def change(op: Op) -> Sequence[Value] | None:

@@ -26,8 +26,8 @@ def drop_unread_writes(function: Function) -> Function:
             if isinstance(op, nodes.Write) and read_later.isdisjoint(aliases.roots(op.array)):
                 unread.add(op)
             for inner in walk([op]):
-                if isinstance(inner, nodes.Load | nodes.Custom):
-                    mark(uses(inner))
+                effects = inner.effects()
+                mark(effects.reads + effects.observes)
             for block in op.blocks:
                 scan(block.ops)
 

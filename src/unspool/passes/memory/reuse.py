@@ -60,7 +60,7 @@ class _ReuseFinder:
                     _forget(recent, partial(self.known.may_meet, op))
                 if not isinstance(op, nodes.AddTo):
                     _remember(recent, op)
-            elif op.blocks:
+            elif _uses_whole_arrays(op):
                 on_entry = dict(recent) if isinstance(op, nodes.If) else recent
                 self.forget_region(recent, op, Footprint.may_write)
                 for inner in op.blocks:
@@ -71,7 +71,7 @@ class _ReuseFinder:
         for op in block.ops:
             if isinstance(op, nodes.Access):
                 self.note_access(op, unread, in_kernel or op.array.array.gradient)
-            elif op.blocks:
+            elif _uses_whole_arrays(op):
                 self.forget_region(unread, op, Footprint.may_touch)
                 for inner in op.blocks:
                     self.find_writes(inner, in_kernel or isinstance(op, nodes.Parallel))
@@ -93,6 +93,10 @@ class _ReuseFinder:
         if recent:
             footprint = self.known.footprint(region)
             _forget(recent, lambda access: affects(footprint, access.array))
+
+
+def _uses_whole_arrays(op: Op) -> bool:
+    return bool(op.blocks or op.effects().reads or op.effects().writes)
 
 
 def _remember(recent: _Recent, access: nodes.Access) -> None:

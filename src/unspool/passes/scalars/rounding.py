@@ -1,4 +1,4 @@
-"""The rewrites that change the last bit of a result. None touches a decisive value."""
+"""The rewrites that change the last bit of a result. None touches what affects control flow."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from unspool.analysis.flows import Flows
+from unspool.analysis.slices import Slices
 from unspool.ir import ops
 from unspool.ir.core import Apply, Function, Op, Primitive, Value, const
 from unspool.ir.traverse import uses, walk
@@ -22,10 +22,10 @@ def cancel_squared_roots(function: Function) -> Function:
     squares = {op for op in products if op.operands[0] is op.operands[1] in roots}
     if not squares:
         return function
-    decisive = Flows(function).decisive()
+    affects_control = Slices(function).affecting_control()
 
     def change(op: Op) -> Sequence[Value] | None:
-        if op not in squares or op.result in decisive:
+        if op not in squares or op.result in affects_control:
             return None
         root = roots[op.operands[0]]
         if root.primitive is ops.hypot:
@@ -48,10 +48,10 @@ def multiply_by_inverse_roots(function: Function) -> Function:
     all_uses = Counter(value for op in function.body.ops for value in uses(op))
     inverted = {root for root, count in divisions.items() if count > 1 or all_uses[root] == 1}
     quotients = {op for op in by_roots if op.operands[1] in inverted}
-    decisive = Flows(function).decisive()
+    affects_control = Slices(function).affecting_control()
 
     def change(op: Op) -> Sequence[Value] | None:
-        if op not in quotients or op.result in decisive:
+        if op not in quotients or op.result in affects_control:
             return None
         return [op.operands[0] * ops.rsqrt(*roots[op.operands[1]].operands)]
 
@@ -68,16 +68,18 @@ def fuse_multiply_adds(function: Function) -> Function:
     products = _results_of(function, ops.mul, *ops.ZERO_WINS)
     if not products:
         return function
-    flows = Flows(function)
-    decisive = flows.decisive(apart_from=[ops.isnan])  # No last bit makes a NaN of a number.
+    slices = Slices(function)
+    affects_control = slices.affecting_control(
+        apart_from=[ops.isnan]
+    )  # No last bit makes a NaN of a number.
     restricted = _results_of(function, *_POSITIVE).values()
-    sign_matters = flows.upstream(op.operands[0] for op in restricted)
+    sign_matters = slices.upstream(op.operands[0] for op in restricted)
 
     def change(op: Op) -> Sequence[Value] | None:
         if not isinstance(op, Apply) or op.primitive not in (ops.add, ops.sub):
             return None
         left, right = op.operands
-        if op.result in decisive or (left not in products and right not in products):
+        if op.result in affects_control or (left not in products and right not in products):
             return None
         if op.primitive is ops.add:
             product, other = (right, left) if right in products else (left, right)

@@ -7,9 +7,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
 from unspool.analysis.affine import Affine, before_wrapping
+from unspool.analysis.dataflow import underlying
 from unspool.analysis.dependence import Dependences
-from unspool.analysis.flows import Flows
 from unspool.analysis.reductions import is_sum
+from unspool.analysis.slices import Slices
 from unspool.backends.cpu.target import Target
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Function, Op, Value
@@ -40,12 +41,16 @@ class FunctionFacts(Dependences):
         return {op.result for op in self.ops if isinstance(op, nodes.Alloc) and op.history}
 
     @cached_property
-    def decisive(self) -> set[Hashable]:
-        return Flows(self.function).decisive()
+    def affecting_control(self) -> set[Hashable]:
+        return Slices(self.function).affecting_control()
 
     def is_free_sum(self, loop: nodes.Loop, carry: nodes.Carry) -> bool:
         """Whether it is a float32 sum whose rounding decides no branch, so any order will do."""
-        return carry.param.type is F32 and is_sum(loop, carry) and carry.param not in self.decisive
+        return (
+            carry.param.type is F32
+            and is_sum(loop, carry)
+            and carry.param not in self.affecting_control
+        )
 
     def is_history(self, array: Value) -> bool:
         return not self.history.isdisjoint(self.aliases.roots(array))
@@ -76,9 +81,7 @@ class Nest:
 
     def root(self, array: Value) -> Value:
         """The captured or local array behind a handle."""
-        while isinstance(op := self.inside.get(array), nodes.Reshape | nodes.Retype):
-            array = op.operands[0]
-        return array
+        return underlying(array, self.inside)
 
     @cached_property
     def accesses(self) -> dict[Value, list[nodes.Access]]:

@@ -1,4 +1,4 @@
-"""What each number is computed from, by whatever route: values, memory or the tape."""
+"""Program slices: what each number is computed from, through values, memory or the tape."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ABRUPT = {
 }
 
 
-class Flows:
+class Slices:
     """The nodes are values, root arrays standing for their contents, and fields of records."""
 
     def __init__(self, function: Function) -> None:
@@ -26,8 +26,8 @@ class Flows:
         vias = (Via.COPY, Via.COMPUTE, Via.VALUE_ONLY)
         self._sources = self.aliases.graph.sources(*vias, memory=self.aliases.roots)
 
-    def decisive(self, apart_from: Container[Primitive] = ()) -> set[Hashable]:
-        """Everything from which a comparison, an integer or a jump is computed.
+    def affecting_control(self, apart_from: Container[Primitive] = ()) -> set[Hashable]:
+        """What affects control flow: all from which a comparison, an integer or a jump is computed.
 
         A pass that changes how only the other values round leaves every branch, index and trip
         count as it was. So a replay takes the path of the run that it repeats.
