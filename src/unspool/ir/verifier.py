@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Value
@@ -16,8 +17,15 @@ class InvalidIR(Exception):
     """A pass broke a rule of the IR. This is a fault of the compiler, never of the user."""
 
 
-def verify(function: Function) -> None:
-    verifier = _Verifier()
+class Level(Enum):
+    """How far the IR has been lowered. `legalize_kernels` leads from the first to the second."""
+
+    TRACED = "traced"  # What the host may do, a parallel loop may do too.
+    LEGAL = "legal"  # Each parallel loop is a kernel, as `ir.nodes` describes one.
+
+
+def verify(function: Function, level: Level = Level.LEGAL) -> None:
+    verifier = _Verifier(level)
     for body in (function.body, *(callee.body for callee in callees(function.body.ops))):
         verifier.block(body, _Position())
 
@@ -62,7 +70,8 @@ def _scalars(values: Sequence[Value], what: str) -> None:
 
 
 class _Verifier:
-    def __init__(self) -> None:
+    def __init__(self, level: Level) -> None:
+        self.level = level
         self.depths: dict[Value, int] = {}  # Of the values in scope.
         self.homes: dict[Value, Block] = {}  # Of every value defined so far.
         self.records: dict[nodes.Slot, list[Type]] = {}
@@ -107,7 +116,7 @@ class _Verifier:
         return replace(place, reverse=place.depth) if isinstance(op, nodes.Reverse) else place
 
     def placement(self, op: Op, place: _Position) -> None:
-        if place.kernel is not None:
+        if place.kernel is not None and self.level is Level.LEGAL:
             _require(not isinstance(op, nodes.Parallel), "a kernel holds a parallel loop")
             if isinstance(op, nodes.If | nodes.Loop | nodes.Pop):
                 _scalars(op.results, "in a kernel, results")

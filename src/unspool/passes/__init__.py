@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from unspool.ir.core import Function
 from unspool.ir.printer import show
-from unspool.ir.verifier import InvalidIR, verify, verifying
+from unspool.ir.verifier import InvalidIR, Level, verify, verifying
 from unspool.passes.assumptions import assume_equal_lengths, assume_indices_in_range
 from unspool.passes.calls import remove_calls
 from unspool.passes.dead_code import remove_dead_code
@@ -33,6 +33,7 @@ from unspool.passes.loops.fusion import fuse_parallel_loops
 from unspool.passes.loops.hoist import hoist_invariants
 from unspool.passes.loops.parallelize import parallelize_host_loops
 from unspool.passes.loops.unroll import unroll_short_loops
+from unspool.passes.lowering import as_kernel_code, legalize_kernels
 from unspool.passes.memory.fixed_addresses import carry_fixed_addresses
 from unspool.passes.memory.lazy_zeros import zero_stacks_lazily
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
@@ -47,7 +48,14 @@ from unspool.passes.scalars.rounding import (
 )
 from unspool.passes.scalars.simplify import simplify
 
-__all__ = ["finish", "optimize", "remove_calls", "strip_prints"]
+__all__ = [
+    "as_kernel_code",
+    "finish",
+    "legalize_kernels",
+    "optimize",
+    "remove_calls",
+    "strip_prints",
+]
 
 Pass = Callable[[Function], Function]
 
@@ -58,7 +66,8 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     An `optimistic` result has fewer checks, but raises `WrongAssumption`, before it has done
     anything, for arguments with which an index might be negative or out of range.
     """
-    function = _run(function, remove_calls, flatten_branches, simplify)
+    function = _run(function, remove_calls, level=Level.TRACED)
+    function = _run(function, legalize_kernels, flatten_branches, simplify)
     function = _stage(function, unroll_short_loops, dissolve_small_arrays)
     if optimistic:
         for _ in range(2):  # Knowing some lengths can make others computable on entry.
@@ -97,19 +106,19 @@ def _stage(function: Function, *passes: Pass) -> Function:
     return function if changed is function else _run(changed, simplify)
 
 
-def _run(function: Function, *passes: Pass) -> Function:
+def _run(function: Function, *passes: Pass, level: Level = Level.LEGAL) -> Function:
     for step in passes:
         before, function = function, step(function)
         if function is not before:
-            _inspect(function, step.__name__)
+            _inspect(function, step.__name__, level)
     return function
 
 
-def _inspect(function: Function, step: str) -> None:
+def _inspect(function: Function, step: str, level: Level) -> None:
     if os.environ.get("UNSPOOL_DUMP_IR"):
         print(f"# after {step}\n{show(function)}", file=sys.stderr)
     if verifying():
         try:
-            verify(function)
+            verify(function, level)
         except InvalidIR as error:
             raise InvalidIR(f"after {step}: {error}") from None

@@ -10,7 +10,7 @@ from unspool.ir import build, nodes
 from unspool.ir.core import Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk_module
 from unspool.ir.types import Array, Scalar
-from unspool.passes.loops.serialize import serial_nest
+from unspool.passes.loops.serialize import serial_loops
 
 
 class Serializer(Rewriter):
@@ -19,7 +19,7 @@ class Serializer(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         match op:
             case nodes.Parallel():
-                return serial_nest(op, self)
+                return self.copy(serial_loops(op))[1:]
             case nodes.Custom():
                 return self.map(output for output in op.outputs if not output.is_array)
             case nodes.Print():

@@ -1,25 +1,47 @@
-"""Running a parallel loop serially.
+"""Serialisation of parallel loops.
 
-s = parallel(m, n; add: 0) i, j: t   ->   s = loop(m, 0) i, a: loop(n, a) j, b: b + t
+parallel(m, n, add s) i, j: f(i, j)   ->   loop(m, s) i: loop(n, s) j: s + f(i, j)
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 
 from unspool.ir import build, nodes
-from unspool.ir.core import Value
-from unspool.ir.traverse import Rewriter
+from unspool.ir.build import Values
+from unspool.ir.core import FALSE, Op, Value, at, collect, emit, emit_all
+from unspool.ir.traverse import edited
+from unspool.ir.types import I64
 
 
-def serial_nest(op: nodes.Parallel, copier: Rewriter) -> Sequence[Value]:
-    """Emit what `copier` makes of `op`, as a nest of serial loops, and give the reductions."""
+def serial_loops(loop: nodes.Parallel) -> nodes.Loop:
+    """The nest that runs the iterations in order, with the same indices, body and results."""
 
-    def nest(indices: Sequence[Value], totals: Sequence[Value]) -> Sequence[Value]:
-        if len(indices) < len(op.extents):
-            extent = copier[op.extents[len(indices)]]
-            return build.for_(extent, totals, lambda i, *sums: nest((*indices, i), sums))
-        triples = zip(op.reductions, totals, copier.inline(op.body, indices), strict=True)
-        return [combine(total, term) for combine, total, term in triples]
+    def nest(axis: int, inits: Values, results: Values) -> nodes.Loop:
+        def trip(_: Value, *totals: Value) -> Values:
+            if axis + 1 < len(loop.extents):
+                return (FALSE, *emit(nest(axis + 1, totals, build.fresh(totals))).results[1:])
+            emit_all(loop.body.ops)
+            triples = zip(loop.reductions, totals, loop.body.yields, strict=True)
+            return (FALSE, *(combine(total, term) for combine, total, term in triples))
 
-    return nest((), copier.map(op.inits))
+        body = build.block((loop.body.params[axis], *build.fresh(inits)), trip)
+        operands = (loop.extents[axis], *inits)
+        return nodes.Loop(operands=operands, blocks=(body,), results=(Value(I64), *results))
+
+    with at(loop.location), collect():
+        return nest(0, loop.inits, loop.results)
+
+
+def all_serial(ops: Iterable[Op]) -> tuple[Op, ...]:
+    """`ops`, with every parallel loop at any depth made serial."""
+
+    def change(op: Op) -> list[Op] | None:
+        return [serial_loops(serial_inside(op))] if isinstance(op, nodes.Parallel) else None
+
+    return edited(ops, change)
+
+
+def serial_inside(loop: nodes.Parallel) -> nodes.Parallel:
+    return replace(loop, blocks=(replace(loop.body, ops=all_serial(loop.body.ops)),))

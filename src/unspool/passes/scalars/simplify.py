@@ -158,13 +158,17 @@ class _Simplifier(Rewriter):
             self.identify(*self.map(test.operands))
 
     def identify(self, first: Value, second: Value) -> None:
-        """From here on, use one name for two equal integers. A sum could lead back to itself."""
+        """From here on, use the older name for two equal integers.
+
+        So a length from before a kernel stays one, and no name can lead back to itself.
+        """
         gap = self.known.forms[first] - self.known.forms[second]
         if sorted(gap.terms.values()) == [-1, 1] and not gap.offset:
             first, second = self.map(gap.terms)
-        stays, goes = (second, first) if isinstance(second, Const) else (first, second)
-        plain = isinstance(stays, Const) or stays in self.known.forms[stays].terms
-        if plain and goes is not stays and not isinstance(goes, Const):
+        named = {value: 1 for value in (first, second) if not isinstance(value, Const)}
+        if named and first is not second:
+            goes = self.known.newest(Affine(named))
+            stays = second if goes is first else first
             self.equals[goes] = stays
 
     def length(self, op: nodes.Dim, array: Value) -> Value:

@@ -1,0 +1,13 @@
+"""Legalisation: from the IR that the front end emits to the kernels that back ends run.
+
+kernels      the pass, and its fallback to a serial loop
+lengths      the lengths of arrays as scalars
+capacities   room for each local array, worked out before the kernel
+inspector    hoisted lengths, and loops that measure those which vary
+bounds       symbolic bounds on the others
+handles      tags and rotating buffers in place of chosen and carried arrays
+"""
+
+from unspool.passes.lowering.kernels import as_kernel_code, legalize_kernels
+
+__all__ = ["as_kernel_code", "legalize_kernels"]

@@ -1,0 +1,163 @@
+"""Legalisation of kernels: whatever runs on the host is made to run inside a parallel loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from unspool.analysis.aliases import Aliases
+from unspool.analysis.effects import touched
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Apply, Block, Const, Function, Op, Value, collect, emit
+from unspool.ir.traverse import definitions, edited, walk
+from unspool.passes.editing import Notes, noted
+from unspool.passes.loops.serialize import all_serial, serial_inside, serial_loops
+from unspool.passes.lowering.capacities import Capacity, Illegal, capacities
+from unspool.passes.lowering.handles import without_merged_handles
+from unspool.passes.lowering.lengths import serial_copy, with_explicit_lengths
+from unspool.passes.memory.local_arrays import dissolve_small_arrays
+from unspool.passes.scalars.simplify import simplify
+
+
+def legalize_kernels(function: Function) -> Function:
+    """Give each outermost parallel loop the form that back ends run, or else make it serial.
+
+    parallel(n) i:                             most = parallel(n, max) i: sizes[i]
+        w = alloc(sizes[i])           ->       parallel(n) i:
+        parallel(sizes[i]) j: ...                  w = alloc(most)
+                                                   loop(sizes[i]) j: ...
+
+    A loop becomes serial if the size of one of its arrays cannot be bounded before it. The parallel
+    loops inside it are then the outermost.
+    """
+    kernels = _outermost_kernels(function.body.ops)
+    if _unsettled(function, kernels):
+        function = _with_plain_lengths(function)
+    elif not any(_outermost_kernels(kernel.body.ops) for kernel in kernels):
+        return function
+    aliases = functools.cache(lambda: Aliases(function))
+    unsettled = _unsettled(function, _outermost_kernels(function.body.ops))
+    notes: Notes = []
+
+    def change(op: Op) -> Sequence[Op] | None:
+        if not isinstance(op, nodes.Parallel):
+            return None
+        if op not in unsettled:
+            return [serial_inside(op)]
+        try:
+            *before, kernel = _legalized(Block((), (serial_inside(op),), ()), aliases()).ops
+        except Illegal as illegal:
+            where = f" (line {illegal.op.location.line})" if illegal.op.location else ""
+            notes.append(
+                (op.location, f"this parallel loop runs serially: {illegal.reason}{where}")
+            )
+            unsettled.update(_unsettled(function, _outermost_kernels(op.body.ops)))
+            return edited([serial_loops(op)], change)
+        return [*before, replace(kernel, results=op.results)]
+
+    body = replace(function.body, ops=edited(function.body.ops, change))
+    return noted(replace(function, body=body), notes)
+
+
+def as_kernel_code(function: Function) -> Function | None:
+    """The same function in a form that can stand inside a kernel, or None if it has none.
+
+    It has no parallel loop, and no array among the results of a branch or a loop. Each array of a
+    nested block has lengths that are computed at the top level.
+    """
+    function = replace(function, body=replace(function.body, ops=all_serial(function.body.ops)))
+    if not _unsettled(function, [op for op in function.body.ops if op.blocks]):
+        return function
+    function = _with_plain_lengths(function)
+    body = _yielding_plain_arrays(function)
+    try:
+        return None if body is None else replace(function, body=_legalized(body, None))
+    except Illegal:
+        return None
+
+
+def _outermost_kernels(code: Sequence[Op]) -> list[nodes.Parallel]:
+    found = []
+    for op in code:
+        if isinstance(op, nodes.Parallel):
+            found.append(op)
+        else:
+            found += [kernel for block in op.blocks for kernel in _outermost_kernels(block.ops)]
+    return found
+
+
+def _unsettled(function: Function, kernels: Sequence[Op]) -> set[Op]:
+    """The kernels that choose among arrays, or allocate with lengths that are not ready."""
+    everything = functools.cache(lambda: definitions(function.body.ops))
+
+    @functools.cache
+    def is_natural(length: Value) -> bool:
+        """Back ends size a kernel's arrays before it has checked that no length is negative."""
+        op = None if isinstance(length, Const) else everything().get(length)
+        if isinstance(op, nodes.Parallel):
+            place = op.results.index(length)
+            return op.reductions[place] is ops.maximum and is_natural(op.inits[place])
+        if isinstance(op, Apply) and op.primitive is ops.maximum:
+            return any(map(is_natural, reversed(op.operands)))
+        if isinstance(op, Apply) and op.primitive in (ops.add, ops.mul, ops.minimum):
+            return all(map(is_natural, op.operands))
+        return bool(length.value >= 0) if isinstance(length, Const) else isinstance(op, nodes.Dim)
+
+    def is_settled(kernel: Op) -> bool:
+        lengths = []
+        for op in walk([kernel]):
+            if isinstance(op, nodes.Alloc):
+                lengths += [length for length in op.operands if not isinstance(length, Const)]
+            elif not op.pure and any(value.is_array for value in op.results):
+                return False
+        inside = definitions([kernel]) if lengths else {}
+        return all(length not in inside and is_natural(length) for length in lengths)
+
+    return {kernel for kernel in kernels if not is_settled(kernel)}
+
+
+def _with_plain_lengths(function: Function) -> Function:
+    """Equal lengths become one value, and those that are kept in small vectors become scalars.
+
+    The first round finds that a trip gives back the length that it got. The second then knows that
+    length from before the loop.
+    """
+    return simplify(dissolve_small_arrays(simplify(function)))
+
+
+def _yielding_plain_arrays(function: Function) -> Block | None:
+    """Copy each chosen array that is yielded, unless the caller could tell that from the array."""
+    aliases, body = Aliases(function), function.body
+    merged = {result for op in body.ops if op.blocks for result in op.results}
+    yields = []
+    with collect(list(body.ops)) as code:
+        for place, value in enumerate(body.yields):
+            if value.is_array and aliases.underlying(value) in merged:
+                others = (*body.params, *body.yields[:place], *body.yields[place + 1 :])
+                if any(other.is_array and aliases.may_alias(value, other) for other in others):
+                    return None
+                value = build.retype(serial_copy(value, build.shape(value)), value.array)
+            yields.append(value)
+    return Block(body.params, tuple(code), tuple(yields))
+
+
+def _legalized(code: Block, aliases: Aliases | None) -> Block:
+    """Treat each operation of `code` as a kernel. `aliases` knows the arrays that it captures."""
+    code, lengths = with_explicit_lengths(code)
+    known = aliases or Aliases(Function("", code))
+    merges = (op for op in walk(code.ops) if isinstance(op, nodes.If | nodes.Loop))
+    handles = (v for op in merges for v in (*op.results, *op.blocks[0].params) if v.is_array)
+    merged = {length for handle in handles for length in lengths[handle]}
+    found: dict[Value, Capacity] = {}
+    with collect() as emitted:
+        for op in code.ops:
+            if op.blocks:
+                written = touched([op], nodes.Write)
+
+                def is_written(array: Value, written: Sequence[Value] = written) -> bool:
+                    return any(known.may_alias(array, other) for other in written)
+
+                found |= capacities(op, is_written, merged)
+            emit(op)
+    return without_merged_handles(replace(code, ops=tuple(emitted)), lengths, found)
