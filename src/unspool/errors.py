@@ -15,6 +15,8 @@ class Location:
     line: int
     function: str
     caller: Location | None = None
+    # In code that several places share: the chain that this link stands for in each trip.
+    choices: tuple[Location | None, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -26,10 +28,20 @@ class Location:
     def called_from(self, site: Location | None) -> Location:
         """This chain of calls, continued outwards by the chain of `site`."""
         caller = site if self.caller is None else self.caller.called_from(site)
+        return Location(self.file, self.line, self.function, caller, self.choices)
+
+    def chosen(self, trips: list[int]) -> Location:
+        """The chain that is meant in these trips. It pops them, for the outermost loop first."""
+        caller = self.caller and self.caller.chosen(trips)
+        if self.choices and (choice := self.choices[trips.pop()]):
+            return choice.chosen(trips).called_from(caller)
         return Location(self.file, self.line, self.function, caller)
 
     def excerpt(self) -> str:
         """The call chain down to this line, laid out as Python's tracebacks are."""
+        if places := [place for place in self.choices if place is not None]:
+            others = f"\n    (or a later place that shares this code, up to {places[-1]})"
+            return places[0].called_from(self.caller).excerpt() + others * (len(set(places)) > 1)
         above = "" if self.caller is None else self.caller.excerpt() + "\n"
         text = f"\n    {self.source}" if self.source else ""
         return f'{above}  File "{self.file}", line {self.line}, in {self.function}{text}'

@@ -25,7 +25,7 @@ from unspool.analysis.overwrites import Overwrites
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Op, Value, collect
 from unspool.ir.effects import combined
-from unspool.ir.traverse import Rewriter, edited, walk
+from unspool.ir.traverse import Rewriter, edited, uses, walk
 from unspool.ir.types import I64
 
 _MOST_LANES = 64  # That share a tape. Sizes that are not measured allow for them.
@@ -40,15 +40,17 @@ def should_checkpoint(sweep: Sweep, loop: nodes.Loop) -> bool:
 
 def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:
     """The forward loop runs as it is, after a snapshot of what it is going to overwrite."""
-    stale = sweep.stale_arrays(loop, [loop])
+    stale, empty = sweep.stale_arrays(loop, [loop]), _empty_stacks(sweep.scope, loop)
     with collect() as forward:
-        entry = {array: sweep.snapshot(array) for array in stale}
+        entry = {array: sweep.snapshot(array) for array in stale if array not in empty}
     rerun = _Rerun(sweep, loop)
 
     def body(*adjoints: Value) -> Sequence[Value]:
         for array, snapshot in entry.items():
             build.copy_into(array, snapshot, sweep.setting.in_kernel)
-        return rerun.reverse(adjoints)
+        copier = Rewriter()
+        copier.run(empty.values())  # A new stack is as good, and the old one need not be kept.
+        return copier.inline(build.block(build.fresh(adjoints), rerun.reverse), adjoints)
 
     ends = [sweep.adjoint(v) for v in (*rerun.captured, *(c.result for c in rerun.active))]
     adjoints = sweep.replay(build.block(build.fresh(ends), body), ends)
@@ -56,6 +58,19 @@ def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:
     for carry, adjoint in zip(rerun.active, adjoints[len(rerun.captured) :], strict=True):
         sweep.accumulate(carry.init, adjoint)
     return [*forward, loop]
+
+
+def _is_stack(op: Op | None) -> bool:
+    return isinstance(op, nodes.Alloc) and op.stack
+
+
+def _empty_stacks(scope: Block, loop: nodes.Loop) -> dict[Value, Op]:
+    """The stacks that nothing has used when `loop` starts, with their allocations."""
+    blocks = (scope, *(block for op in walk(scope.ops) for block in op.blocks))
+    before = next((block.ops[: block.ops.index(loop)] for block in blocks if loop in block.ops), ())
+    used = {value for op in before for value in uses(op)}
+    stacks = (op for op in before if _is_stack(op) and op.result not in used)
+    return {op.result: op for op in stacks if not op.result.array.gradient}
 
 
 class _Allowance(NamedTuple):
@@ -168,9 +183,13 @@ class _Rerun:
         (taping,) = self.reversal.forward
         assert isinstance(taping, nodes.Loop)
         per_trip = footprint.bytes_per_trip(taping, inits)
-        if per_trip is None:
-            return _Allowance(room, build.i64(1), checkpoints)
-        return _Allowance(room, schedule.stretch_that_fits(room, per_trip * lanes), checkpoints)
+        stretch = build.i64(1)
+        if per_trip is not None:
+            stretch = schedule.stretch_that_fits(room, per_trip * lanes)
+        # A checkpoint copies all the rows of a stack, so a short recursion must not need one.
+        if any(_is_stack(self.program.definitions.get(array)) for array in self.changing):
+            stretch = ops.maximum(stretch, nodes.MAX_DEPTH)
+        return _Allowance(room, stretch, checkpoints)
 
     def advance(self, end: Value, stretch: Value, position: Sequence[Value]) -> Sequence[Value]:
         """Leave checkpoints and run on, until `end` is at most `stretch` trips away.
@@ -190,7 +209,7 @@ class _Rerun:
 
         return build.while_(is_far, position, leap)
 
-    def reverse(self, adjoints: Sequence[Value]) -> Sequence[Value]:
+    def reverse(self, *adjoints: Value) -> Sequence[Value]:
         """Emit the whole schedule, which takes `adjoints` from after the loop to before it."""
         pending = [*adjoints, *(self.loop.carries[place].result for place in self.remade)]
         zero = build.i64(0)

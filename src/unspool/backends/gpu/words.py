@@ -26,6 +26,7 @@ DETAILS = 4  # A cell for each value that the failure's message shows.
 # The kind of site that a kernel reports when its tape is full, with the details `tape_number`,
 # `tape_room` and `history_budget`.
 FULL_TAPE = "full tape"
+FULL_STACK = "full stack"  # A thread has reached a row of a stack beyond `stack_rows`.
 
 # The `log` buffer starts with its length in words. A record is a site and a cell for each value.
 LOG_WORDS = 2**18

@@ -5,26 +5,57 @@ y = call[f] x;  f(a): yield a * a   ->   y = x * x
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from copy import copy
 from dataclasses import replace
 
 from unspool.errors import Location
-from unspool.ir import nodes
-from unspool.ir.core import Op, Value
+from unspool.ir import build, nodes
+from unspool.ir.core import Op, Value, at
 from unspool.ir.traverse import Rewriter
 
 
-class Inliner(Rewriter):
-    """Copies code that was called from `site`, and the callees of its calls in their places."""
+class SiteLoop(nodes.Loop):
+    """A loop over call sites. Its counter picks among the `choices` of the locations inside it."""
 
-    def __init__(self, site: Location | None = None) -> None:
+
+def called_from(op: Op, site: Location | None) -> Op:
+    """`op`, with a location that is no longer relative to its callee."""
+    if site is None:
+        return op
+    return replace(op, location=site if op.location is None else op.location.called_from(site))
+
+
+class Inliner(Rewriter):
+    """Copies code with each call replaced by its callee, unless that is to be `kept`."""
+
+    def __init__(self, kept: Container[nodes.Callee] = ()) -> None:
         super().__init__()
-        self.site = site
+        self.kept = kept
+        self.site: Location | None = None
+        self.counters: tuple[Value, ...] = ()  # Of the enclosing site loops, innermost first.
+        self.repeats = False  # Whether another loop stands inside those.
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if self.site is not None:
-            place = self.site if op.location is None else op.location.called_from(self.site)
-            op = replace(op, location=place)
-        if isinstance(op, nodes.Call):
-            return Inliner(op.location).inline(op.callee.body, self.map(op.operands))
+        op = called_from(op, self.site)
+        match op:
+            case nodes.Call() if op.callee not in self.kept:
+                callee = copy(self)
+                callee.mapping, callee.site = {}, op.location
+                return callee.inline(op.callee.body, self.map(op.operands))
+            case SiteLoop():
+                return self.site_loop(op)
+            case nodes.Repeat() if self.counters:
+                inside = copy(self)
+                inside.repeats = True
+                return inside.copy(op)
         return self.copy(op)
+
+    def site_loop(self, op: SiteLoop) -> Sequence[Value]:
+        def trip(counter: Value, *carried: Value) -> Sequence[Value]:
+            inside = copy(self)
+            inside.counters = (counter, *self.counters)
+            return inside.inline(op.body, (counter, *carried))
+
+        with at(op.location):
+            return build.loop(self[op.limit], self.map(op.operands[1:]), trip)

@@ -20,6 +20,9 @@ from unspool.backends.gpu.driver.tapes import Tape, TapeTooShort
 from unspool.backends.gpu.lower.program import MANIFEST_VERSION
 from unspool.backends.protocol import Artifact
 from unspool.errors import HistoryOverflow
+from unspool.ir.nodes import MAX_DEPTH
+
+_FIRST_STACK_ROWS, _STACK_GROWTH = 32, 8
 
 
 class Mover(ArrayOwner, Protocol):
@@ -64,6 +67,9 @@ class GpuExecutable:
                 manifest["kernels"].items(), self.tapes[1:], strict=True
             )
         }
+        self.stack_rows = _FIRST_STACK_ROWS  # What has proved enough so far.
+        kinds = {site.get("kind") for site in manifest["sites"]}
+        self.may_restart = manifest["keeps_history"] or words.FULL_STACK in kinds
         self.constants = {
             name: _constant(**fields) for name, fields in manifest["constants"].items()
         }
@@ -88,7 +94,7 @@ class GpuExecutable:
         written = [
             a for a, p in zip(resident, params, strict=True) if a is not None and p["written"]
         ]
-        backups = [self._backup(a) for a in written if a.size and self.manifest["keeps_history"]]
+        backups = [self._backup(a) for a in written if a.size and self.may_restart]
         while True:
             placed = list(map(self._place, params, arguments, resident))
             try:
@@ -143,6 +149,7 @@ class GpuExecutable:
             memory,
             manifest["checkpointed"],
             self.tapes[0],
+            self.stack_rows,
         )
         host = ManifestRunner(
             self.backend, launcher, manifest["sites"], self.exception_at, output.write
@@ -158,6 +165,9 @@ class GpuExecutable:
     def _failure(self, number: int, details: np.ndarray) -> BaseException:
         site = self.manifest["sites"][number]
         values = words.decode(details, site["details"])
+        if site["kind"] == words.FULL_STACK:
+            self.stack_rows = min(self.stack_rows * _STACK_GROWTH, MAX_DEPTH)
+            return TapeTooShort()
         if site["kind"] != words.FULL_TAPE:
             return self.exception_at(site, values)
         tape, room, budget = map(int, values)

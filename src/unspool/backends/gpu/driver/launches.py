@@ -44,6 +44,7 @@ class Launcher:
     memory: int
     checkpointed: bool
     serial_tape: Tape
+    stack_rows: int
     serial_words: Allocation | None = None  # That tape's memory, which outlasts each kernel.
     queued: int = 0
     scratch: dict[str, Allocation] = field(default_factory=dict)
@@ -87,7 +88,12 @@ class Launcher:
         return math.prod(max(int(self.variables[name]), 0) for name in lengths)
 
     def _local_words(self, step: Mapping[str, Any]) -> list[int]:
-        return [array["words"] * self._count(array["lengths"]) for array in step["locals"]]
+        return [
+            array["words"] * self.stack_rows * self._count(array["lengths"][1:])
+            if array.get("stack")
+            else array["words"] * self._count(array["lengths"])
+            for array in step["locals"]
+        ]
 
     def _layout(self, step: Mapping[str, Any], iterations: int, held: int) -> Layout:
         limits = self.pool.device.limits
@@ -111,6 +117,7 @@ class Launcher:
             self.scratch["locals"] = self._words(sum(sizes))
         return {
             "threads": layout.threads,
+            "stack_rows": self.stack_rows,
             "tape_number": layout.tape,
             "tape_room": layout.room,
             "history_budget": layout.budget,

@@ -21,7 +21,7 @@ _OCCUPANCY = 8  # Checkpointing is cheaper than leaving all but one thread in th
 
 
 class TapeTooShort(Exception):
-    """A tape was too short, and has been given more room."""
+    """A tape or a stack was too short, and has been given more room."""
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,7 @@ class _BlockPlanner:
     def local_arrays(self, op: Op) -> list[Step]:
         return [
             {"words": words.width(a.result.array.element), "lengths": self.all_on_host(a.operands)}
+            | ({"stack": True} if a.stack and isinstance(op, nodes.Parallel) else {})
             for a in spilled([op])
         ]
 

@@ -17,6 +17,7 @@ from unspool.ir.types import I64, U32, U64, Array
 
 _PRIVATE_BYTES = 256  # A local array beyond this would crowd out registers.
 _FULL_TAPE = {"kind": words.FULL_TAPE, "details": ["int64"] * 3}
+_FULL_STACK = {"kind": words.FULL_STACK, "details": []}
 
 
 def is_private(alloc: nodes.Alloc) -> bool:
@@ -52,6 +53,8 @@ class Thread(Rewriter):
         self.views: dict[Value, KernelArray] = {}
         self.storages: dict[Value, ElementStorage] = {}  # By the handle behind any reshapes.
         self.spilled = spilled(code)
+        # Room for the deepest recursion would leave few threads, so a launch chooses the rows.
+        self.stacks = {op.result for op in self.spilled if op.stack and not serial}
         inside = list(walk(code))
         self.taped = any(
             isinstance(op, nodes.Push | nodes.Pop | nodes.HistoryUsed) for op in inside
@@ -159,6 +162,8 @@ class Thread(Rewriter):
 
     def _access(self, op: nodes.Access) -> Sequence[Value]:
         view = self.views[op.array]
+        if self.context.aliases.underlying(op.array) in self.stacks:
+            self._require(self[op.indices[0]] < self._stack_rows(), _FULL_STACK, ())
         storage, index = view.storage, view.flat(self.map(op.indices))
         if not isinstance(op, nodes.Write):
             return [storage.load(index)]
@@ -183,8 +188,12 @@ class Thread(Rewriter):
             buffer = self.parameters.buffer("locals")
             storage = Interleaved(buffer, element, start + self.index, self.threads)
         if op.zeroed:
-            build.for_(build.product(lengths), (), lambda k: storage.store(k, build.zero(element)))
+            room = (self._stack_rows(), *lengths[1:]) if op.result in self.stacks else lengths
+            build.for_(build.product(room), (), lambda k: storage.store(k, build.zero(element)))
         return KernelArray(storage, lengths, shared=False)
+
+    def _stack_rows(self) -> Value:
+        return self.parameters.scalar("stack_rows")
 
     def _history(self, op: Op) -> Sequence[Value]:
         budget = self.parameters.scalar("history_budget")

@@ -1,0 +1,130 @@
+"""The inlining heuristic: which runs of calls share their code, and which get a copy each.
+
+A copy is faster, since it is optimised for its arguments. So code is shared only where a callee
+has many copies in the whole program and they add up to much, which in a kernel must be more.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from unspool.ir import nodes
+from unspool.ir.core import Apply, Block, Function, Note, Op, Value, at, collect
+from unspool.ir.traverse import captures, walk
+from unspool.passes.calls.reroll import reroll
+from unspool.passes.calls.templates import Chunk
+from unspool.passes.editing import rename
+
+# Sizes are in operations, weighted by what they take to compile.
+_FEWEST_COPIES = 12
+_LEAST_BLOAT = {False: 600, True: 1500}  # Of one callee's copies, by whether any is in a kernel.
+_LEAST_SAVING = 200  # Of one run.
+_LOOP_SIZE, _KERNEL_SIZE = 8, 40
+_GLUE_RATIO = 8  # A call this much smaller than others in its block counts as glue.
+
+
+class Sharing:
+    """`components` lists callees before their callers, and `share` must take them in that order."""
+
+    def __init__(
+        self, body: Block, components: Sequence[Sequence[nodes.Callee]], notes: list[Note]
+    ) -> None:
+        self.notes = notes
+        self.copies: Counter[nodes.Callee] = Counter()
+        self.in_kernel: set[nodes.Callee] = set()
+        self.count(body.ops, 1, False, ())
+        for component in reversed(components):
+            copies = sum(self.copies[callee] for callee in component)
+            in_kernel = not self.in_kernel.isdisjoint(component)
+            for callee in component:
+                self.count(callee.body.ops, copies, in_kernel, component)
+        self.sizes: dict[nodes.Callee, int] = {}
+        self.bloated: set[nodes.Callee] = set()  # With those that call them.
+
+    def count(
+        self, ops: Sequence[Op], copies: int, in_kernel: bool, own: Container[nodes.Callee]
+    ) -> None:
+        for op in ops:
+            if isinstance(op, nodes.Call) and op.callee not in own:
+                self.copies[op.callee] += copies
+                self.in_kernel.update([op.callee] * in_kernel)
+            for block in op.blocks:
+                self.count(block.ops, copies, in_kernel or isinstance(op, nodes.Parallel), own)
+
+    def measure(self, callee: nodes.Callee, original: nodes.Callee) -> None:
+        """Take note of the `callee` that calls will use in place of `original`."""
+        self.sizes[callee] = size = self.size(callee.body.ops)
+        copies, least = self.copies[original], _LEAST_BLOAT[original in self.in_kernel]
+        is_bloated = copies >= _FEWEST_COPIES and (copies - 1) * size >= least
+        if is_bloated or any(map(self.is_bloated, callee.body.ops)):
+            self.bloated.add(callee)
+
+    def size(self, ops: Sequence[Op]) -> int:
+        return sum(map(self._own_size, walk(ops)))
+
+    def _own_size(self, op: Op) -> int:
+        match op:
+            case Apply():
+                return 1 + op.primitive.cost // 4
+            case nodes.Call():
+                return self.sizes.get(op.callee, 1)
+            case nodes.Parallel():
+                return _KERNEL_SIZE
+        return _LOOP_SIZE if isinstance(op, nodes.Loop) else 1
+
+    def is_bloated(self, op: Op) -> bool:
+        return any(isinstance(o, nodes.Call) and o.callee in self.bloated for o in walk([op]))
+
+    def is_recursive(self, ops: Sequence[Op]) -> bool:
+        return any(isinstance(op, nodes.Call) and op.callee not in self.sizes for op in walk(ops))
+
+    def share(self, body: Block) -> Block:
+        renamed: dict[Value, Value] = {}
+        return rename(Function("", self.block(body, renamed)), renamed).body
+
+    def block(self, block: Block, renamed: dict[Value, Value]) -> Block:
+        """Any operation that holds calls is shared as a call is, such as a branch round one."""
+        code = list(block.ops)
+        sites = [k for k, op in enumerate(code) if self.is_bloated(op)]
+        for k in sites:
+            blocks = tuple(self.block(inner, renamed) for inner in code[k].blocks)
+            code[k] = replace(code[k], blocks=blocks)
+        sizes = {k: self.size([code[k]]) for k in sites if not self.is_recursive([code[k]])}
+        calls = {k: Chunk([code[k]]) for k in sizes}
+        counts = Counter(chunk.key for chunk in calls.values())
+        repeated = [k for k, chunk in calls.items() if counts[chunk.key] > 1]
+        largest = max((sizes[k] for k in repeated), default=0)
+        calls = {k: calls[k] for k in repeated if sizes[k] * _GLUE_RATIO > largest}
+        for start, end, trips in reversed(list(self.runs(code, calls, largest))):
+            wanted = dict.fromkeys([*captures(code[end:]), *block.yields])
+            with collect() as loop, at(code[start].location):
+                results = reroll(trips, wanted)
+            before = self.size(code[start:end])
+            if before - self.size(loop) >= max(_LEAST_SAVING, before // 3):
+                text = (
+                    f"this and the next {len(trips) - 1} calls run as a loop, to share their code"
+                )
+                self.notes.append(Note(code[start].location, text))
+                code[start:end] = loop
+                renamed.update(results)
+        return replace(block, ops=tuple(code)) if sites else block
+
+    def runs(
+        self, code: Sequence[Op], calls: dict[int, Chunk], largest: int
+    ) -> Iterator[tuple[int, int, list[tuple[Chunk, Chunk]]]]:
+        """Each run's span, and its calls with their glue. Large glue that is unique ends a run."""
+        glue = {k: Chunk(code[k + 1 : following]) for k, following in pairwise(calls)}
+        counts = Counter(chunk.key for chunk in glue.values())
+        run: list[int] = []
+        for k in calls:
+            run.append(k)
+            ops = glue[k].ops if k in glue else ()
+            is_large = k in glue and counts[glue[k].key] == 1 and self.size(ops) > largest
+            if k not in glue or is_large or self.is_recursive(ops):
+                if len(run) > 1:
+                    trips = [(calls[j], Chunk(()) if j == k else glue[j]) for j in run]
+                    yield run[0], k + 1, trips
+                run = []
