@@ -4,7 +4,7 @@ from unspool import stdlib as _stdlib  # noqa: F401
 from unspool.api import old_pickles as _old_pickles
 from unspool.api.checking import check_grad, check_races
 from unspool.api.transfer import to_device
-from unspool.api.transforms import grad, hvp, jacobian, jit, jvp, value_and_grad, vjp
+from unspool.api.transforms import grad, hessian, hvp, jacobian, jit, jvp, value_and_grad, vjp, vmap
 from unspool.bridges import torch_objects as _torch_objects  # noqa: F401
 from unspool.errors import CheckError, CompileError
 from unspool.language import custom_gradient, parallel, stop_gradient
@@ -17,6 +17,7 @@ __all__ = [
     "check_races",
     "custom_gradient",
     "grad",
+    "hessian",
     "hvp",
     "jacobian",
     "jit",
@@ -26,6 +27,7 @@ __all__ = [
     "to_device",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]
 
 # A pickle names a function by its module, and the private ones may move.

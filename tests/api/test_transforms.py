@@ -262,20 +262,22 @@ def test_a_scalar_function_has_gradients_of_any_order():
     assert_allclose(value_and_grad(grad(grad(f)))(0.3), (-4 * math.sin(0.6), -8 * math.cos(0.6)))
 
 
-def test_compositions_without_a_meaning_or_a_method_are_refused():
+def test_compositions_without_a_meaning_are_refused():
     with pytest.raises(TypeError, match="apply `vjp` last"):
         grad(vjp(cubes))
     with pytest.raises(TypeError, match="already takes `tangents`"):
         jvp(jvp(cubes))
-    with pytest.raises(TypeError, match="outermost"):
-        vjp(hvp(cubes))(X, tangents=V)
 
 
-def test_compiled_code_inlines_a_jit_and_refuses_a_derivative():
+def test_reverse_mode_goes_over_a_product_with_the_hessian():
+    _, pullback = vjp(hvp(cubes))(X, tangents=V)
+    assert_allclose(pullback(X), 12 * V * X)
+
+
+def test_compiled_code_calls_a_jit_and_a_derivative():
     helper, slope = jit(cubes), grad(cubes)
     assert_allclose(grad(lambda x: 2 * helper(x))(X), 12 * X**2)
-    with pytest.raises(unspool.CompileError):
-        jit(lambda x: slope(x))(X)
+    assert_allclose(jit(lambda x: slope(x))(X), 6 * X**2)
 
 
 class Model:

@@ -10,7 +10,7 @@ from unspool.ir.verifier import verify
 
 
 def _runnable():
-    host = target.native()
+    host = target.host_target()
     yield f"{host.register_bits}-bit", host
     if host.has_mask_registers:
         host = target.describe(host.triple, "haswell", "+avx2,+fma")

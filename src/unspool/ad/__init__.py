@@ -1,6 +1,15 @@
-"""Automatic differentiation, from IR to IR. Both modes use the one table in `partials`."""
+"""Automatic differentiation, from IR to IR. `nesting` removes each `Derive`, by way of:
+
+    forward, reverse    the two modes, which share the one table in `partials`
+    jacobian            many runs of either
+    symmetry            reverse mode over reverse mode
+
+Both modes find the `activity` of values, give them `shadows`, and first rewrite `extremes` and
+`probes`. `arrays` has their whole-array operations, and `rules` inlines those of a `Custom`.
+"""
 
 from unspool.ad.forward import forward
+from unspool.ad.nesting import carry_out
 from unspool.ad.reverse import gradient, pullback
 
-__all__ = ["forward", "gradient", "pullback"]
+__all__ = ["carry_out", "forward", "gradient", "pullback"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Op, Value, emit
-from unspool.ir.types import Array
+from unspool.ir.types import Array, Type
 
 
 def given_lengths(array: Value, definitions: dict[Value, Op]) -> tuple[Value, ...] | None:
@@ -27,6 +27,17 @@ def allocate(type: Array, lengths: Sequence[Value], zeroed: bool = False, name: 
     array = Value(replace(type, strided=False), name)
     emit(nodes.Alloc(operands=tuple(lengths), results=(array,), zeroed=zeroed))
     return build.retype(array, type)
+
+
+def as_type(value: Value, type: Type) -> Value:
+    """`value`, or a copy of it if it has another type, as a gradient array does."""
+    if value.type == type:
+        return value
+    assert isinstance(type, Array)
+    lengths = [build.dim(value, k) if n is None else build.i64(n) for k, n in enumerate(type.shape)]
+    copy = allocate(type, lengths, name=value.name)
+    build.copy_into(copy, value)
+    return copy
 
 
 def copy_of(array: Value, lengths: Sequence[Value], in_kernel: bool = False) -> Value:

@@ -15,11 +15,12 @@ from unspool.ad.activity import active_values
 from unspool.ad.extremes import select_extremes
 from unspool.ad.partials import scaled, slopes
 from unspool.ad.probes import resolve_probes
+from unspool.ad.rules import RuleInliner
 from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.effects import written_parameters
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Function, Op, Value, const, emit
-from unspool.ir.traverse import Rewriter, definitions, walk
+from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import holds_floats
 from unspool.passes.dead_code import remove_dead_code
 
@@ -135,9 +136,32 @@ class _Tangents(ShadowRewriter):
         return self.map(op.results)
 
     def custom(self, op: nodes.Custom) -> Sequence[Value]:
-        """The rule gives one row of the Jacobian at a time, so it runs once for each output."""
-        results = Rewriter(self.mapping).copy(op)
+        results = super().rewrite(op)
         self.bind(op.results, results)
+        if len(op.blocks) > 1:
+            self.apply_forward_rule(op)
+        else:
+            self.apply_rule_by_rows(op)
+        return results
+
+    def apply_forward_rule(self, op: nodes.Custom) -> None:
+        scalar_results = iter(op.results)
+        targets = [output if output.is_array else next(scalar_results) for output in op.outputs]
+        if self.chosen.isdisjoint(targets):
+            return
+        tangents = [
+            self.zeros_like(self[v]) if v.is_array and v not in self.shadows else self.shadow(v)
+            for v in op.inputs
+        ]
+        found = RuleInliner(self.mapping).inline(op.blocks[1], [*tangents, *self.map(op.results)])
+        for target, tangent in zip(targets, found, strict=True):
+            if target in self.chosen and target.is_array:
+                build.copy_into(self.shadow(target), tangent, self.in_kernel)
+            elif target in self.chosen:
+                self.shadows[target] = tangent
+
+    def apply_rule_by_rows(self, op: nodes.Custom) -> None:
+        """The reverse rule gives one row of the Jacobian, so it runs once for each output."""
         scalar_results = iter(op.results)
         for output, cotangent in zip(op.outputs, op.cotangents, strict=True):
             if not output.is_array:
@@ -146,7 +170,6 @@ class _Tangents(ShadowRewriter):
                     self.shadows[result] = self.row_times_tangents(op, cotangent, ())
             elif output in self.chosen:
                 self.fill_tangent(op, output, cotangent)
-        return results
 
     def fill_tangent(self, op: nodes.Custom, output: Value, cotangent: Value) -> None:
         def element(*at: Value) -> None:
@@ -166,7 +189,7 @@ class _Tangents(ShadowRewriter):
             return array
 
         arguments = [*map(basis, op.outputs, op.cotangents), *self.map(op.results)]
-        row = Rewriter(self.mapping).inline(op.rule, arguments)
+        row = RuleInliner(self.mapping).inline(op.rule, arguments)
         product = build.zero(chosen.array.element if chosen.is_array else chosen.scalar)
         for input, gradient in zip(op.inputs, row, strict=True):
             if input in self.shadows:

@@ -74,6 +74,8 @@ class ShadowRewriter(Rewriter):
             primal, shadow = self.define_with(op.results, marks)
             emit(replace(op, operands=self.map(op.operands), results=(primal,)))
             emit(self.shadow_handle(op, shadow))
+        elif isinstance(op, nodes.Custom):
+            return Rewriter(self.mapping).copy(op)  # Its rules do not run, and so have no shadows.
         else:
             return self.copy(op)
         return self.map(op.results)

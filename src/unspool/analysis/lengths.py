@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from unspool.analysis.dataflow import DataFlow
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Const, Function, Value, const
-from unspool.ir.types import I64
+from unspool.ir.types import I64, rank_of
 
 
 class Axis(NamedTuple):
@@ -23,7 +24,7 @@ class Lengths:
         self._parameters = set(function.body.params)
         self._computed_once = {result for op in function.body.ops for result in op.results}
         self._computed_once |= self._parameters
-        self._made_with: dict[Value, tuple[Value, ...]] = {}
+        self._made_with: dict[Value, Sequence[Origin]] = {}
         self._copies: dict[Value, list[Origin]] = {}  # Integers that are one of these lengths.
         self._origins: dict[Origin, list[Origin]] = {}
         graph = DataFlow(function.body.ops)
@@ -34,6 +35,11 @@ class Lengths:
                     self._copies[op.result] = list(op.operands[1:])
             elif isinstance(op, nodes.Alloc | nodes.Reshape):
                 self._made_with[op.result] = op.operands[isinstance(op, nodes.Reshape) :]
+            elif isinstance(op, nodes.Derive):
+                models = nodes.shaped_like(op.mode, op.body, op.of)
+                for array, values in zip(op.derivatives, models, strict=True):
+                    axes = (Axis(v, axis) for v in values for axis in range(rank_of(v.type)))
+                    self._made_with[array] = list(axes)
             elif isinstance(op, nodes.Dim):
                 self._copies[op.result] = [Axis(op.operands[0], op.axis)]
 
@@ -78,6 +84,6 @@ class Lengths:
         if array in self._made_with:
             return [self._made_with[array][number]]
         copy = self._handles.get(array)
-        if copy is None or (copy.is_view and not isinstance(copy.op, nodes.Retype)):
+        if copy is None or (copy.is_view and not isinstance(copy.op, nodes.Retype | nodes.Derive)):
             return []
         return [Axis(source, number) for source in copy.sources]

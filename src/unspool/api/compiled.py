@@ -12,13 +12,15 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from unspool import pickling
 from unspool.api import shipping
+from unspool.api.mapped import Mapped
 from unspool.dispatch import devices
 from unspool.dispatch.binding import signature_of
 from unspool.dispatch.dispatcher import Dispatcher
-from unspool.dispatch.recipes import DenseJacobian, Gradient, Pullback, Recipe, Step, Tangent, Wrt
+from unspool.dispatch.recipes import Recipe
 from unspool.dispatch.specialization import Specialization
 from unspool.dispatch.tracebacks import hide_frames, without_frames
 from unspool.language import RULE_ATTRIBUTE
+from unspool.staging.steps import Batch, DenseJacobian, Gradient, Pullback, Step, Tangent, Wrt
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -83,12 +85,10 @@ class Compiled(shipping.Wrapper, Generic[P, R]):
         return signature.replace(parameters=sorted(parameters, key=lambda p: p.kind))
 
     @property
-    def __unspool_inline__(self) -> Callable[..., Any] | None:
-        """What a call from compiled code stands for. A derivative cannot be called there."""
+    def __unspool_parts__(self) -> tuple[Any, ...]:
+        """What a call from compiled code stands for."""
         recipe = self._dispatcher.recipe
-        if recipe.steps:
-            return None
-        return recipe.function.__get__(*self._bound) if self._bound else recipe.function
+        return recipe.function, recipe.steps, self._bound, recipe.memory
 
     def _with(self, **changes: Any) -> Compiled[P, R]:
         return Compiled(Dispatcher(replace(self._dispatcher.recipe, **changes)), self._bound)
@@ -148,7 +148,7 @@ def watch_races(specialization: Specialization) -> Callable[[Sequence[Any]], Non
 @without_frames
 def derive(
     f: Callable[..., Any],
-    steps: Callable[[Wrt], tuple[Step, ...]],
+    steps: Callable[[Wrt], tuple[Step | Batch, ...]],
     wrt: Wrt | None = None,
     device: str | None = None,
     memory: int | None = None,
@@ -164,16 +164,20 @@ def derive(
         recipe = replace(recipe, device=device)
     if memory is not None:
         recipe = replace(recipe, memory=_bytes(memory))
-    added = steps(resolve_wrt(wrt, f))
+    added: Sequence[Step | Batch] = steps(resolve_wrt(wrt, f))
     if added and any(isinstance(step, Pullback) for step in recipe.steps):
         raise TypeError("`vjp` returns a function, which has no derivative: apply `vjp` last")
+    if added and isinstance(added[0], Batch):
+        mapped = Mapped(f, added[0].over)
+        return Compiled(Dispatcher(replace(recipe, function=mapped, steps=())))
     takes_tangents = any(isinstance(step, Tangent) for step in added)
     if takes_tangents and "tangents" in signature_of(f).parameters:
         raise TypeError(
             "the function already takes `tangents`, so it cannot be given to `jvp` or `hvp`\n"
             "hint: rename that parameter; for a second derivative use `hvp`"
         )
-    return Compiled(Dispatcher(replace(recipe, steps=recipe.steps + added)), bound)
+    further = tuple(step for step in added if isinstance(step, Step))
+    return Compiled(Dispatcher(replace(recipe, steps=recipe.steps + further)), bound)
 
 
 def resolve_wrt(wrt: Wrt | None, f: Callable[..., Any]) -> Wrt:

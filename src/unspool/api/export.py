@@ -8,7 +8,7 @@ from typing import Any
 from unspool.dispatch.code import compiling
 from unspool.dispatch.dispatcher import Dispatcher
 from unspool.dispatch.specialization import Traced
-from unspool.dispatch.stages import Variant
+from unspool.dispatch.stages import Stage, Variant
 from unspool.ir.core import Function
 
 TARGETS = ("llvm", "ptx", "wgsl", "spirv", "hlsl", "metal")
@@ -25,9 +25,9 @@ def export(
     # Nothing retries exported code, so a budget is kept by checkpointing from the start.
     variant = Variant(checkpointed=dispatcher.recipe.memory is not None)
     with compiling():
-        files = dict(_files(plan.stage.finished(variant), target))
+        files = dict(_files(Stage(plan.function).finished(variant), target))
         if plan.pullback is not None:
-            backward = _files(plan.pullback.stage.finished(variant), target)
+            backward = _files(Stage(plan.pullback.function).finished(variant), target)
             files |= {f"pullback_{name}": content for name, content in backward.items()}
     return files
 

@@ -19,10 +19,15 @@ class Wrapper:
 
     __wrapped__: Callable[..., Any]
 
+    @property
+    def _innermost(self) -> Callable[..., Any]:
+        inner = self.__wrapped__
+        return inner._innermost if isinstance(inner, Wrapper) else inner
+
     @functools.cached_property
     def _undecorated(self) -> Callable[..., Any]:
         """A copy of the function that pickle can find, here."""
-        return _renamed(self.__wrapped__, f"{self.__wrapped__.__qualname__}._undecorated")
+        return _renamed(self._innermost, f"{self._innermost.__qualname__}._undecorated")
 
 
 def findable(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,8 +36,9 @@ def findable(function: Callable[..., Any]) -> Callable[..., Any]:
         owner: object = functools.reduce(getattr, function.__qualname__.split("."), module)
     except (KeyError, AttributeError):
         return function
-    if isinstance(owner, Wrapper) and owner.__wrapped__ is function:
-        return owner._undecorated
+    # Stacked decorators, as `@grad` over `@vmap`, each hold the function under the same name.
+    if isinstance(owner, Wrapper) and isinstance(function, FunctionType):
+        return owner._undecorated if owner._innermost is function else function
     return function
 
 

@@ -1,17 +1,16 @@
-"""`jit` and the derivatives. Each works as a decorator, bare or with options."""
+"""`jit`, `vmap` and the derivatives. Each works as a decorator, bare or with options."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from unspool.api.compiled import Compiled, derive
-from unspool.dispatch.recipes import DenseJacobian, Gradient, Pullback, Step, Tangent, Wrt
 from unspool.dispatch.tracebacks import without_frames
+from unspool.staging.steps import TRANSFORMATIONS, Wrt
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Steps = Callable[[Wrt], tuple[Step, ...]]
 
 
 class Options(TypedDict, total=False):
@@ -38,17 +37,25 @@ class _PullsBack(Protocol):
     def __call__(self, f: Callable[P, R], /) -> Compiled[P, tuple[R, Callable[[Any], Any]]]: ...
 
 
-class _TakesTangents(Protocol):
+class _ChangesArguments(Protocol):
     def __call__(self, f: Callable[..., Any], /) -> Compiled[..., Any]: ...
 
 
 @without_frames
-def _transform(f: Any, steps: Steps, options: Options) -> Any:
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"unknown option `{min(unknown)}`: there are `wrt`, `device` and `memory`")
+def _transform(name: str, f: Any, options: Mapping[str, Any]) -> Any:
+    transformation = TRANSFORMATIONS[name]
+    if unknown := options.keys() - transformation.options:
+        legal = ", ".join(f"`{option}`" for option in transformation.options)
+        raise TypeError(f"unknown option `{min(unknown)}`: there are {legal}")
 
     def decorate(f: Callable[..., Any]) -> Compiled[..., Any]:
-        return derive(f, steps, **options)
+        return derive(
+            f,
+            lambda wrt: transformation.steps(wrt, bool(options.get("has_aux"))),
+            options.get("wrt", options.get("over")),
+            options.get("device"),
+            options.get("memory"),
+        )
 
     return decorate if f is None else decorate(f)
 
@@ -59,7 +66,7 @@ def jit(f: Callable[P, R], *, device: str | None = None) -> Compiled[P, R]: ...
 def jit(*, device: str | None = None) -> Keeps: ...
 def jit(f: Any = None, *, device: str | None = None) -> Any:
     """Compile `f`. Calling the result gives what `f` gives."""
-    return _transform(f, lambda _: (), {"device": device})
+    return _transform("jit", f, {"device": device})
 
 
 @overload
@@ -68,7 +75,7 @@ def grad(f: Callable[P, Any], **options: Unpack[Options]) -> Compiled[P, Any]: .
 def grad(**options: Unpack[Options]) -> _Derives: ...
 def grad(f: Any = None, **options: Unpack[Options]) -> Any:
     """The gradient of `f`'s float result with respect to the parameters `wrt`."""
-    return _transform(f, lambda wrt: (Gradient(wrt, with_value=False, has_aux=False),), options)
+    return _transform("grad", f, options)
 
 
 @overload
@@ -79,7 +86,7 @@ def value_and_grad(
 def value_and_grad(*, has_aux: bool = False, **options: Unpack[Options]) -> _Pairs: ...
 def value_and_grad(f: Any = None, *, has_aux: bool = False, **options: Unpack[Options]) -> Any:
     """`(value, gradient)`. With `has_aux`, `f` returns `(loss, aux)` and that pair is the value."""
-    return _transform(f, lambda wrt: (Gradient(wrt, True, bool(has_aux)),), options)
+    return _transform("value_and_grad", f, {**options, "has_aux": has_aux})
 
 
 @overload
@@ -93,29 +100,25 @@ def vjp(f: Any = None, **options: Unpack[Options]) -> Any:
 
     The cotangent has the form of the result. The pullback keeps its own copy of the arguments.
     """
-    return _transform(f, lambda wrt: (Pullback(wrt),), options)
+    return _transform("vjp", f, options)
 
 
 @overload
 def jvp(f: Callable[..., R], **options: Unpack[Options]) -> Compiled[..., tuple[R, Any]]: ...
 @overload
-def jvp(**options: Unpack[Options]) -> _TakesTangents: ...
+def jvp(**options: Unpack[Options]) -> _ChangesArguments: ...
 def jvp(f: Any = None, **options: Unpack[Options]) -> Any:
     """`(result, tangent)`. The call also takes `tangents=`, in the form of `wrt`."""
-    return _transform(f, lambda wrt: (Tangent(wrt, with_value=True),), options)
+    return _transform("jvp", f, options)
 
 
 @overload
 def hvp(f: Callable[..., Any], **options: Unpack[Options]) -> Compiled[..., Any]: ...
 @overload
-def hvp(**options: Unpack[Options]) -> _TakesTangents: ...
+def hvp(**options: Unpack[Options]) -> _ChangesArguments: ...
 def hvp(f: Any = None, **options: Unpack[Options]) -> Any:
     """The Hessian of `f`'s float result times the call's `tangents=`, both in the form of `wrt`."""
-
-    def steps(wrt: Wrt) -> tuple[Step, ...]:
-        return Gradient(wrt, with_value=False, has_aux=False), Tangent(wrt, with_value=False)
-
-    return _transform(f, steps, options)
+    return _transform("hvp", f, options)
 
 
 @overload
@@ -124,4 +127,27 @@ def jacobian(f: Callable[P, Any], **options: Unpack[Options]) -> Compiled[P, Any
 def jacobian(**options: Unpack[Options]) -> _Derives: ...
 def jacobian(f: Any = None, **options: Unpack[Options]) -> Any:
     """The dense Jacobian, of shape `result.shape + argument.shape`, in the cheaper mode."""
-    return _transform(f, lambda wrt: (DenseJacobian(wrt),), options)
+    return _transform("jacobian", f, options)
+
+
+@overload
+def hessian(f: Callable[P, Any], **options: Unpack[Options]) -> Compiled[P, Any]: ...
+@overload
+def hessian(**options: Unpack[Options]) -> _Derives: ...
+def hessian(f: Any = None, **options: Unpack[Options]) -> Any:
+    """The dense Hessian of `f`'s float result, which is `jacobian(grad(f))`."""
+    return _transform("hessian", f, options)
+
+
+@overload
+def vmap(
+    f: Callable[..., Any], *, over: Wrt | None = None, device: str | None = None
+) -> Compiled[..., Any]: ...
+@overload
+def vmap(*, over: Wrt | None = None, device: str | None = None) -> _ChangesArguments: ...
+def vmap(f: Any = None, *, over: Wrt | None = None, device: str | None = None) -> Any:
+    """`f` on each row of the parameters `over`, as one parallel loop, with its results stacked.
+
+    `over` has the form of `wrt`, and the same default. A struct is batched leaf by leaf.
+    """
+    return _transform("vmap", f, {"over": over, "device": device})

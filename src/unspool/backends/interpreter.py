@@ -10,15 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from unspool import ad
 from unspool.errors import HistoryOverflow, Location
 from unspool.ir import nodes
 from unspool.ir.core import Apply, Block, Const, Function, Op, Value
+from unspool.ir.traverse import walk_module
 
 _FRAMES_PER_CALL = 300  # Three for each of the blocks round a call, which Python nests to 100.
 
 
 def interpret(function: Function, arguments: Sequence[Any], memory: int = sys.maxsize) -> list[Any]:
     """Run `function` on arrays and numbers, and return what it yields."""
+    if any(isinstance(op, nodes.Derive) for op in walk_module(function.body.ops)):
+        function = ad.carry_out(function, checkpointed=True)  # `ad` is what gives it a meaning.
     typed = [
         argument if param.is_array else param.scalar.dtype.type(argument)
         for param, argument in zip(function.body.params, arguments, strict=True)

@@ -70,8 +70,8 @@ class Bridged(Wrapper, ABC):
         return Leaf(Array(leaf.type, ()))
 
     @property
-    def __unspool_inline__(self) -> Callable[..., Any] | None:
-        return self._compiled.__unspool_inline__
+    def __unspool_parts__(self) -> tuple[Any, ...]:
+        return self._compiled.__unspool_parts__
 
     def __set_name__(self, owner: type, name: str) -> None:
         """Dynamo follows only methods that are made of functions."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from unspool.analysis.effects import written_parameters
-from unspool.dispatch.stages import Derived, Variant
+from unspool.dispatch.stages import Stage, Variant
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Function, Value
 from unspool.ir.traverse import Rewriter
@@ -14,8 +15,8 @@ from unspool.ir.types import Array, Scalar, Type
 _MISFIT = nodes.Failure(RuntimeError, "a result has length {}, but {} was foreseen")
 
 
-@dataclass(frozen=True)
-class Buffered(Derived):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Buffered(Stage):
     """Takes a dense array of each element type: first the inputs, then the outputs to fill.
 
     A scalar is an array without axes. Numbers are converted where the element types differ.
@@ -23,16 +24,12 @@ class Buffered(Derived):
 
     elements: tuple[Scalar, ...]
 
-    @property
-    def arity(self) -> int:
-        return len(self.elements)
-
-    @property
-    def floats(self) -> tuple[bool, ...]:
-        return ()
+    @cached_property
+    def key(self) -> str:
+        return f"{super().key} {self.elements}"
 
     def build(self, variant: Variant) -> Function:
-        function = self.inner.build(variant)
+        function = super().build(variant)
         params, yields = function.body.params, function.body.yields
         written = written_parameters(function)
 

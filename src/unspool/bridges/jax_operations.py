@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from unspool.bridges import xla
 from unspool.bridges.operations import Operation
 from unspool.bridges.shapes import Shape
-from unspool.dispatch.stages import Positions
+from unspool.staging.derivatives import Positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ def _run(*operands: Any, call: _Binding) -> list[jax.Array]:
 
 def _types(*operands: Any, call: _Binding) -> tuple[Any, Any]:
     """Tracing the call compiles it, which a pushforward that is only transposed never needs."""
-    prints = xla.prints(call.operation)
+    prints = call.operation.stage.prints
     effects = jax.make_jaxpr(partial(_run, call=call))(*operands).effects if prints else no_effects
     outputs = xla.outputs_of(call.operation, call.shapes)
     return [jax.core.ShapedArray(output.shape, output.dtype) for output in outputs], effects
@@ -95,14 +95,36 @@ def _transposed(cotangents: Sequence[Any], *operands: Any, call: _Binding) -> li
 
 
 def _batched(operands: Any, axes: Any, *, call: _Binding) -> tuple[Any, list[int]]:
-    """One run for each member of the batch: each run is parallel already."""
     pairs = enumerate(zip(operands, axes, strict=True))
     batches = {k: jax.numpy.moveaxis(v, axis, 0) for k, (v, axis) in pairs if axis is not None}
 
     def member(own: dict[int, Any]) -> Any:
         return _primitive.bind(*(own.get(k, v) for k, v in enumerate(operands)), call=call)
 
-    return jax.lax.map(member, batches), [0] * len(call.shapes)
+    size, first = len(next(iter(batches.values()))), [0] * len(call.shapes)
+    operands = [batches.get(k, v) for k, v in enumerate(operands)]
+    shapes = [jax.numpy.shape(v)[k in batches :] for k, v in enumerate(operands)]
+    if call.operation.runs_better_in_turn(size, shapes):
+        return jax.lax.map(member, batches), first
+    marks = call.inputs([k in batches for k in range(len(operands))])
+    over = tuple(place for place, mark in enumerate(marks) if mark is True)
+    return _apply_batched(call, over, size, operands), first
+
+
+def _apply_batched(call: _Binding, over: Positions, size: int, operands: Sequence[Any]) -> Any:
+    inputs, shapes = call.inputs(operands), [(size, *shape) for shape in call.shapes]
+    if call.tangent_of is None:
+        return apply(call.operation.batched(over), shapes, inputs)
+    # It has to stay a pushforward, for its transpose to be known: that of the batched operation.
+    operation, seeded = call.tangent_of
+    count = len(inputs) - len(seeded)
+    wanted = {*over, *seeded, *range(count, len(inputs))}
+    for place in wanted.difference(over):
+        inputs[place] = jax.numpy.broadcast_to(
+            inputs[place], (size, *jax.numpy.shape(inputs[place]))
+        )
+    whole = operation.batched(tuple(sorted(place for place in wanted if place < count)))
+    return apply(whole.pushforward(seeded), shapes, inputs, (whole, seeded))
 
 
 _primitive = Primitive("unspool")

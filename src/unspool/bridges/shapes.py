@@ -16,7 +16,7 @@ from unspool.errors import CompileError
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Function, Primitive, Value
 from unspool.ir.traverse import callees, definitions
-from unspool.ir.types import BOOL, I64
+from unspool.ir.types import BOOL, I64, rank_of
 
 Shape = tuple[Any, ...]
 
@@ -105,6 +105,8 @@ class _Facts:
                 return self.chosen(op, op.results.index(value), axis)
             case nodes.Loop():
                 return self.carried(op, value, axis)
+            case nodes.Derive():
+                return self.derived(op, value, axis)
         raise _Unknown(value)
 
     def chosen(self, op: nodes.If, place: int, axis: int | None) -> Any:
@@ -116,6 +118,15 @@ class _Facts:
                 raise
             condition = True
         return self.of(yes if condition else no, axis)
+
+    def derived(self, op: nodes.Derive, value: Value, axis: int | None) -> Any:
+        same = dict(zip(op.body.params + op.results, op.inputs + op.body.yields, strict=False))
+        if value in same:
+            return self.of(same[value], axis)
+        if axis is None:
+            raise _Unknown(value)
+        models = nodes.shaped_like(op.mode, op.body, op.of)[op.derivatives.index(value)]
+        return self.of(*[(v, k) for v in models for k in range(rank_of(v.type))][axis])
 
     def carried(self, op: nodes.Loop, value: Value, axis: int | None) -> Any:
         if value is op.trips and op.stop is FALSE:

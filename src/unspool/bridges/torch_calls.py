@@ -26,6 +26,7 @@ from unspool.bridges.torch_operations import (
     wrapped,
 )
 from unspool.dispatch.arguments import overlap_error, snapshot, write_back
+from unspool.dispatch.stages import Stage
 from unspool.dispatch.tracebacks import without_frames
 from unspool.errors import CompileError
 
@@ -94,7 +95,8 @@ def _runner(kernel: TracedOperation, given: Sequence[Any], arguments: list[Any])
     """Of the function as it was written, with its effects."""
     runners, home = _runners.setdefault(kernel, {}), home_of(given)
     if home not in runners:
-        runners[home] = Runner(kernel.plan.stage, kernel.recipe, kernel.parameters, arguments)
+        stage = Stage(kernel.plan.function)
+        runners[home] = Runner(stage, kernel.recipe, kernel.parameters, arguments)
     return runners[home]
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -113,7 +112,7 @@ _in_graphs: dict[str, Operation] = {}
 
 def _name(operation: Operation) -> str:
     """Equal in every process, because PyTorch caches graphs on disk."""
-    identity = (operation.stage, operation.recipe.device, operation.recipe.memory)
+    identity = (operation.stage.key, operation.recipe.device, operation.recipe.memory)
     name = hashlib.sha256(repr(identity).encode()).hexdigest()
     _in_graphs.setdefault(name, operation)
     return name
@@ -232,16 +231,28 @@ class _AutogradFunction(torch.autograd.Function):
 def _batched(
     operation: Operation, shapes: Shapes, inputs: Sequence[Any], axes: Sequence[Any], size: int
 ) -> tuple[torch.Tensor, ...]:
-    """One run for each member of the batch: each run is parallel already."""
+    over = tuple(place for place, axis in enumerate(axes) if isinstance(axis, int))
+    inputs = [v.movedim(axes[k], 0) if k in over else v for k, v in enumerate(inputs)]
+    members = [trees.shape_of(v)[k in over :] for k, v in enumerate(inputs)]
+    if not size or operation.runs_better_in_turn(size, members):
+        return _in_turn(operation, shapes, inputs, over, size)
+    types = operation.inputs
+    given = [v.to(dtype_of(types[k])) if k in over else v for k, v in enumerate(inputs)]
+    stacked = shapes and [(size, *shape) for shape in shapes]
+    return tuple(apply(operation.batched(over), stacked, given))
 
-    def member(value: Any, axis: Any, k: int) -> Any:
-        if not isinstance(axis, int):
-            return value
+
+def _in_turn(
+    operation: Operation, shapes: Shapes, inputs: Sequence[Any], over: Sequence[int], size: int
+) -> tuple[torch.Tensor, ...]:
+    def member(batch: torch.Tensor, k: int) -> torch.Tensor:
         # An empty batch gets its shapes from a member of zeros.
-        return value.select(axis, k) if size else value.sum(axis, dtype=value.dtype)
+        return batch[k] if size else batch.sum(0, dtype=batch.dtype)
 
-    members = (list(map(member, inputs, axes, repeat(k))) for k in range(max(size, 1)))
-    runs = [apply(operation, shapes, given) for given in members]
+    runs = [
+        apply(operation, shapes, [member(v, k) if n in over else v for n, v in enumerate(inputs)])
+        for k in range(max(size, 1))
+    ]
     return tuple(torch.stack(outputs)[:size] for outputs in zip(*runs, strict=True))
 
 

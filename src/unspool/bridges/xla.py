@@ -21,9 +21,8 @@ from unspool.bridges.shapes import Shape
 from unspool.bridges.xla_handler import MESSAGE_BYTES, HandlerSite, Recover, VariantEntry
 from unspool.dispatch import devices
 from unspool.dispatch.program import Program
-from unspool.dispatch.stages import Quiet, Variant
+from unspool.dispatch.stages import Variant
 from unspool.errors import HistoryOverflow, WrongAssumption
-from unspool.ir import nodes
 from unspool.ir.types import Array, scalar_of
 
 
@@ -50,21 +49,18 @@ def outputs_of(operation: Operation, shapes: Sequence[Shape]) -> list[jax.ShapeD
     ]
 
 
-def prints(operation: Operation) -> bool:
-    return not isinstance(operation.stage, Quiet) and operation.stage.source.holds(nodes.Print)
-
-
 def call(operation: Operation, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[jax.Array]:
     outputs = outputs_of(operation, shapes)
     buffers = tuple((np.dtype(v.dtype), tuple(v.shape)) for v in (*inputs, *outputs))
-    stage = Buffered(operation.stage, tuple(scalar_of(dtype) for dtype, _ in buffers))
-    key = (repr(stage), operation.recipe.memory, buffers)
+    elements = tuple(scalar_of(dtype) for dtype, _ in buffers)
+    stage = Buffered(operation.stage.function, operation.stage.quiet, elements=elements)
+    key = (operation.stage.key, operation.recipe.memory, buffers)
     if key not in _calls:
         _calls[key] = _CustomCall(
             Program(stage, devices.named("cpu"), operation.recipe.memory), buffers
         )
         xla_handler.keep_for_good(_calls[key])
-    run = jax.ffi.ffi_call(_target(), outputs, has_side_effect=prints(operation))
+    run = jax.ffi.ffi_call(_target(), outputs, has_side_effect=stage.prints)
     operands = (
         v.array.reshape(-1).view(np.uint8) if isinstance(v, Constant) else v for v in inputs
     )

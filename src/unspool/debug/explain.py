@@ -16,9 +16,9 @@ from unspool.dispatch.code import compiling
 from unspool.dispatch.dispatcher import Dispatcher
 from unspool.dispatch.program import Program
 from unspool.dispatch.specialization import Specialization
-from unspool.dispatch.stages import Quiet, Source, Stage, Variant
+from unspool.dispatch.stages import Stage, Variant
 from unspool.errors import HistoryOverflow, Location
-from unspool.ir.core import Note
+from unspool.ir.core import Function, Note
 from unspool.ir.types import Array, holds_floats
 
 
@@ -49,11 +49,12 @@ def _history(
     specialization: Specialization, program: Program, variant: Variant, given: list[Any]
 ) -> str:
     """Measured by a run on copies, since trip counts can depend on the data."""
+    quiet = replace(program.stage, quiet=True)
     with compiling():
-        function = Quiet(program.stage).finished(Variant(checkpointed=variant.checkpointed))
+        function = quiet.finished(Variant(checkpointed=variant.checkpointed))
         if not keeps_history(function):
             return "0 bytes"
-        meter = Source(metered(function))
+        meter = Stage(metered(function))
     arguments = specialization.marshaller.admit(given)[0]
     arguments = arguments + _seeds(specialization, arguments)
     run = specialization.device.code(meter, Variant()).run
@@ -71,13 +72,17 @@ def _seeds(specialization: Specialization, arguments: list[Any]) -> list[Any]:
     if plan.tangents is not None:
         seeds += _ones(plan.tangents.structure, [arguments[k] for k in plan.tangents.places])
     if plan.pullback is not None:
-        results = _run_once(specialization, plan.stage, arguments + seeds)
+        results = _run_once(specialization, plan.function, arguments + seeds)
         seeds += _ones(plan.result, [results[k] for k in plan.float_results])
     return seeds
 
 
-def _run_once(specialization: Specialization, stage: Stage, arguments: list[Any]) -> list[Any]:
-    program = Program(Quiet(stage), specialization.device, specialization.recipe.memory)
+def _run_once(
+    specialization: Specialization, function: Function, arguments: list[Any]
+) -> list[Any]:
+    program = Program(
+        Stage(function, quiet=True), specialization.device, specialization.recipe.memory
+    )
     return program(specialization.spare(arguments))
 
 

@@ -11,17 +11,16 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import keeps_history, written_parameters
 from unspool.backends import sites
 from unspool.backends.protocol import Artifact, Backend, Executable
 from unspool.dispatch import cache
 from unspool.dispatch.stages import Stage, Variant
-from unspool.errors import CompileError, InfiniteSlope, WrongAssumption
+from unspool.errors import CompileError, InfiniteSlope, SettingError, WrongAssumption
 from unspool.ir.core import Function
 
 _RAISED_BY_PASSES = (WrongAssumption, InfiniteSlope)
-_REFUSALS = (CompileError, MemoryError, RuntimeError)
+_REFUSALS = (CompileError, SettingError, MemoryError, RuntimeError)
 
 _compiler = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -55,7 +54,6 @@ class LoadedVariant:
     run: Executable
     overflows: bool  # Whether it can raise `HistoryOverflow`.
     written: list[int]  # The parameters that it writes.
-    returned: list[int]  # The parameters that a result may share memory with.
 
 
 _loaded: WeakValueDictionary[Any, LoadedVariant] = WeakValueDictionary()
@@ -63,8 +61,8 @@ _loaded: WeakValueDictionary[Any, LoadedVariant] = WeakValueDictionary()
 
 def load(stage: Stage, variant: Variant, backend: Backend) -> LoadedVariant:
     with compiling():
-        key = cache.key(repr(stage), repr(variant), backend.identity())
-        raisable = sites.raisable(stage.source.function)
+        key = cache.key(stage.key, repr(variant), backend.identity())
+        raisable = sites.raisable(stage.function)
         raisable |= {f"{kind.__module__}.{kind.__name__}": kind for kind in _RAISED_BY_PASSES}
         identity = (key, id(backend), *raisable.values())
         if (code := _loaded.get(identity)) is None:
@@ -93,10 +91,7 @@ def _entry(key: str, stage: Stage, variant: Variant, backend: Backend) -> Artifa
 
 
 def _facts(function: Function) -> dict[str, Any]:
-    aliases = Aliases(function)
-    roots = {root for v in function.body.yields if v.is_array for root in aliases.roots(v)}
     return {
         "overflows": keeps_history(function) and not function.checkpointed,
         "written": written_parameters(function),
-        "returned": [k for k, param in enumerate(function.body.params) if param in roots],
     }

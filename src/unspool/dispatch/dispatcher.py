@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from unspool import trees
 from unspool.dispatch import devices
 from unspool.dispatch.binding import Binder
-from unspool.dispatch.recipes import Recipe, Tangent
+from unspool.dispatch.recipes import Recipe
 from unspool.dispatch.scanning import Scanner
 from unspool.dispatch.specialization import Flattened, Specialization
+from unspool.staging.steps import Tangent
 
 # A caller that passes a new lambda each time must not fill the memory with old ones.
 _MOST_KEYS = 128

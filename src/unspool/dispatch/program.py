@@ -13,24 +13,21 @@ from unspool.dispatch.code import LoadedVariant
 from unspool.dispatch.devices import Device
 from unspool.dispatch.stages import Stage, Variant
 from unspool.errors import HistoryOverflow, InfiniteSlope, WrongAssumption
-from unspool.ir import nodes
 
 # Hardly any history fits a budget below this, so storing it all is not worth a compilation.
 _TINY_BUDGET = 4096
 
 
 class Program:
-    """Runs the leanest variant that works: one that stores all history, until that overflows.
-
-    Arguments beyond those of the traced function are tangents and cotangents, and stay untouched.
-    """
+    """Runs the leanest variant that works: one that stores all history, until that overflows."""
 
     def __init__(self, stage: Stage, device: Device, memory: int | None) -> None:
         self.stage = stage
         self.device = device
+        memory = stage.memory if memory is None else memory
         self.memory = device.default_memory if memory is None else memory
         # A second attempt would print again.
-        cautious = self.memory < _TINY_BUDGET or stage.source.holds(nodes.Print)
+        cautious = self.memory < _TINY_BUDGET or stage.prints
         self.variant = Variant(
             checkpointed=cautious and stage.reverses, optimistic=True, finite_slopes=device.is_host
         )
@@ -76,17 +73,11 @@ class _Attempt:
     def __init__(self, stage: Stage, variant: Variant, device: Device) -> None:
         self.variant = variant
         self.code = code = device.code(stage, variant)
-        first_seed = stage.source.arity
-        # Tangents and cotangents that a run writes or gives back. It gets copies of those.
-        self.spent = sorted({k for k in code.written + code.returned if k >= first_seed})
         backed_up = code.overflows and device.is_host  # A GPU's driver keeps its own backups.
-        self.restored = [k for k in code.written if k < first_seed and backed_up]
-        self.run: Executable = self._guarded if self.spent or self.restored else code.run
+        self.restored = code.written if backed_up else []
+        self.run: Executable = self._guarded if self.restored else code.run
 
     def _guarded(self, arguments: Sequence[Any], memory: int) -> list[Any]:
-        arguments = list(arguments)
-        for place in self.spent:
-            arguments[place] = arguments[place].copy()
         saved = [arguments[place].copy() for place in self.restored]
         try:
             return self.code.run(arguments, memory)

@@ -9,8 +9,8 @@ import numpy as np
 
 from unspool import structure, trees
 from unspool.dispatch.devices import Device, adopted
-from unspool.dispatch.recipes import in_words
 from unspool.ir.types import Array, holds_floats
+from unspool.staging.steps import in_words
 from unspool.structure import Leaf, Node, Structure
 
 

@@ -15,13 +15,14 @@ from unspool.dispatch.binding import as_called
 from unspool.dispatch.code import compiling
 from unspool.dispatch.devices import Device
 from unspool.dispatch.program import Program
-from unspool.dispatch.recipes import Plan, Recipe, choose
+from unspool.dispatch.recipes import Recipe
 from unspool.dispatch.seeds import seeds
-from unspool.dispatch.stages import Source
+from unspool.dispatch.stages import Stage
 from unspool.dispatch.tracebacks import without_frames
 from unspool.errors import describe
 from unspool.frontend.trace import Trace, trace
 from unspool.ir.types import F64, Scalar
+from unspool.staging.steps import Plan, choose
 from unspool.structure import Structure
 
 
@@ -71,7 +72,7 @@ class Traced:
         returns = places.last_return(recipe.function)
         numbers = {name: number for number, name in enumerate(call.structures)}
         returned = {path: numbers[name] for path, name in self.trace.returned.items()}
-        self.plan = Plan(Source(self.trace.function), self.trace.result, returns, returned)
+        self.plan = Plan(self.trace.function, self.trace.result, returns, returned)
         for step, choice in zip(recipe.steps, choices, strict=True):
             self.plan = step.apply(self.plan, choice)
         self._captured, self._lengths = self.trace.captured, self.trace.lengths
@@ -115,7 +116,7 @@ class Specialization(Traced):
         super().__init__(recipe, call)
         self.device = device
         self.marshaller = Marshaller(self.parameters, device)
-        self.program = Program(self.plan.stage, device, recipe.memory)
+        self.program = Program(Stage(self.plan.function), device, recipe.memory)
         self._result = results.builder(self.plan.result, self.plan.arguments)
         if self.plan.pullback is not None:
             self._gradient = results.builder(self.plan.pullback.result, {})
@@ -155,7 +156,7 @@ class Specialization(Traced):
     @cached_property
     def pullback_program(self) -> Program:
         assert self.plan.pullback is not None
-        return Program(self.plan.pullback.stage, self.device, self.recipe.memory)
+        return Program(Stage(self.plan.pullback.function), self.device, self.recipe.memory)
 
 
 def _example(length: Any) -> int:

@@ -1,14 +1,13 @@
 """Python source to IR, by running the program on symbolic values.
 
-`trace` is the way in, and `results` takes apart what the function returns. Each folder imports only
-those above it:
+`trace` is the way in. Each folder imports only those above it:
 
     syntax       a function's syntax tree, and the liveness of its names
     symbolic     what an expression stands for: numbers, views and lazy arrays
     library      what operators, `math` and NumPy do to those
     variables    parameters, captured values, and the variables of each path
     flow         paths that fork and meet
-    semantics    calls, structs, indexing and iteration, on any object
+    semantics    calls, derivatives, structs, indexing and iteration, on any object
     evaluation   the walk over statements and expressions
 """
 

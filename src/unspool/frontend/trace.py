@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 from unspool.analysis.aliases import Aliases
 from unspool.errors import CompileError, Location
 from unspool.frontend.evaluation import expressions, statements
-from unspool.frontend.results import Result
 from unspool.frontend.semantics import calls
+from unspool.frontend.semantics.results import Result
 from unspool.frontend.symbolic.assumptions import Assumptions, Need, Restart
 from unspool.frontend.symbolic.copies import noticeable
 from unspool.frontend.symbolic.values import Object
@@ -23,7 +23,7 @@ from unspool.frontend.variables.state import Tracer
 from unspool.ir.core import Block, Function, Value, at
 from unspool.ir.traverse import definitions
 from unspool.ir.types import Scalar
-from unspool.ir.verifier import verify, verifying
+from unspool.ir.verifier import Level, verify, verifying
 from unspool.structure import Leaf, Structure
 
 
@@ -148,7 +148,7 @@ def _attempt(
         cx.location.function, Block(tuple(params.values()), code, tuple(result.yields))
     )
     if verifying():
-        verify(traced)
+        verify(traced, Level.TRACED)
     _check_guesses(cx, traced)
     cx.assumptions.confirm()
     lengths = tuple(

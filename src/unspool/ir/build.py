@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,6 +25,8 @@ from unspool.ir.core import (
     is_const,
 )
 from unspool.ir.types import I64, Array, Scalar, Type
+
+_MOST_UNROLLED = 36
 
 Values = tuple[Value, ...]
 Body = Callable[..., Sequence[Value] | None]
@@ -186,7 +190,17 @@ def each(extents: Sequence[Operand], body: Body, in_kernel: bool) -> None:
     elif in_kernel:
         for_(extents[0], (), lambda i: each(extents[1:], lambda *rest: body(i, *rest), True))
     else:
-        parallel(extents, body)
+        over(tuple(map(i64, extents)), body)
+
+
+def over(lengths: Sequence[Value], body: Body) -> None:
+    """Run `body(*indices)` over a grid in parallel. A small one is unrolled, so arrays dissolve."""
+    known = [n for n in _static(tuple(lengths)) if n is not None]
+    if len(known) < len(lengths) or math.prod(known) > _MOST_UNROLLED:
+        parallel(lengths, body)
+        return
+    for indices in itertools.product(*map(range, known)):
+        body(*map(i64, indices))
 
 
 def copy_into(target: Value, source: Value, in_kernel: bool = False) -> None:

@@ -15,6 +15,7 @@ from typing import ClassVar, dataclass_transform
 from unspool.errors import Location, describe
 from unspool.ir.core import FALSE, Block, Op, Primitive, Value, is_const
 from unspool.ir.effects import NO_EFFECTS, Effects, Flow, Via, arrays_among, pairwise
+from unspool.ir.types import Array, Type, dense, element_of, holds_floats
 
 ENDLESS = 2**63 - 1  # The limit of a loop that only its stop flag ends.
 MAX_DEPTH = 10_000  # How many calls of one recursion can be running at once.
@@ -346,6 +347,7 @@ class Derive(_DataclassOp):
     mode: Mode
     of: tuple[int, ...] = ()
     quiet: bool = False  # Whether it repeats a run whose prints the user has seen.
+    memory: int | None = None  # The budget for history that the user gave this derivative.
 
     @property
     def body(self) -> Block:
@@ -380,13 +382,43 @@ class Derive(_DataclassOp):
         )
 
 
+def shaped_like(mode: Mode, body: Block, of: Sequence[int]) -> list[tuple[Value, ...]]:
+    """For each derivative that a `Derive` gives, the values whose axes it has, in order."""
+    if mode is Mode.FORWARD:
+        return [(value,) for value in body.yields if holds_floats(value.type)]
+    if mode is Mode.REVERSE:
+        return [(param,) for param in body.params]
+    return [(body.yields[place], param) for place in of for param in body.params]
+
+
+def derivative_types(mode: Mode, body: Block, of: Sequence[int]) -> list[Type]:
+    def type_of(models: Sequence[Value]) -> Type:
+        shape = tuple(length for value in arrays_among(models) for length in value.array.shape)
+        if mode is not Mode.JACOBIAN:
+            return dense(models[0].type)
+        return Array(element_of(models[-1].type), shape) if shape else element_of(models[-1].type)
+
+    return list(map(type_of, shaped_like(mode, body, of)))
+
+
+def seed_types(mode: Mode, body: Block, of: Sequence[int]) -> list[Type]:
+    seeded = {Mode.FORWARD: body.params, Mode.REVERSE: [body.yields[place] for place in of]}
+    return [dense(value.type) for value in seeded.get(mode, ())]
+
+
+def may_reverse(op: Op) -> bool:
+    return isinstance(op, Derive) and op.mode is not Mode.FORWARD
+
+
 class Custom(_DataclassOp):
-    """Give the outputs of a helper, whose own gradient is stopped, a derivative by the user's rule.
+    """Give the outputs of a helper, whose own gradient is stopped, a derivative by rules.
 
     Operands (*inputs, *outputs) are float scalars and arrays; the arrays are fresh, and no input is
-    written later. Results: the scalar outputs, unchanged. The block does not run with the program:
-    it takes a cotangent for each output and then the results, and yields a gradient for each input,
-    in its shape. It may read whatever is in scope, and writes only its own arrays.
+    written later. Results: the scalar outputs, unchanged. The blocks do not run with the program.
+    The first takes a cotangent for each output and then the results, and yields a gradient for each
+    input, in its shape. The second, if there is one, takes a tangent for each input and then the
+    results, and yields one for each output. They may read whatever is in scope, and write only
+    their own arrays.
     """
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -73,5 +73,17 @@ class Array:
 Type = Scalar | Array
 
 
+def element_of(type: Type) -> Scalar:
+    return type.element if isinstance(type, Array) else type
+
+
+def rank_of(type: Type) -> int:
+    return type.rank if isinstance(type, Array) else 0
+
+
 def holds_floats(type: Type) -> bool:
-    return (type.element if isinstance(type, Array) else type).is_float
+    return element_of(type).is_float
+
+
+def dense(type: Type) -> Type:
+    return replace(type, strided=False) if isinstance(type, Array) else type

@@ -10,7 +10,7 @@ from enum import Enum
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Value
 from unspool.ir.traverse import callees
-from unspool.ir.types import BOOL, I64, Array, Scalar, Type, holds_floats
+from unspool.ir.types import BOOL, I64, Array, Scalar, Type, element_of, holds_floats, rank_of
 
 
 class InvalidIR(Exception):
@@ -140,6 +140,8 @@ class _Verifier:
                 self.handle(op)
             case nodes.If() | nodes.Repeat() | nodes.Custom() | nodes.Reverse() | nodes.Replay():
                 self.control(op)
+            case nodes.Derive():
+                self.derive(op)
             case nodes.Call():
                 _expect(op.operands, _types(op.callee.body.params), "the arguments of a call")
                 _expect(op.results, _types(op.callee.body.yields), "the results of a call")
@@ -199,6 +201,15 @@ class _Verifier:
         else:
             _require(not made.strided, "a new shape is strided")
             _expect(op.operands[isinstance(op, nodes.Reshape) :], [I64] * made.rank, "lengths")
+
+    def derive(self, op: nodes.Derive) -> None:
+        _require(all(map(holds_floats, _types(op.operands))), "operands must be floats")
+        _expect(op.inputs, _types(op.body.params), "the inputs of a derivative")
+        seeds = nodes.seed_types(op.mode, op.body, op.of)
+        kinds = [[(element_of(t), rank_of(t)) for t in each] for each in (_types(op.seeds), seeds)]
+        _require(kinds[0] == kinds[1], f"seeds have types {_types(op.seeds)}, not {seeds}")
+        derivatives = nodes.derivative_types(op.mode, op.body, op.of)
+        _expect(op.results, _types(op.body.yields) + derivatives, "the results of a derivative")
 
     def control(self, op: Op) -> None:
         results = _types(op.results)

@@ -53,6 +53,7 @@ __all__ = [
     "finish",
     "legalize_kernels",
     "optimize",
+    "optimize_kernel_code",
     "remove_calls",
     "strip_prints",
 ]
@@ -79,6 +80,16 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     function = _stage(function, reuse_loads, hoist_invariants)
     function = _stage(function, cancel_squared_roots)
     function = _stage(function, merge_writes, carry_fixed_addresses, multiply_by_inverse_roots)
+    return _run(function, remove_dead_code)
+
+
+def optimize_kernel_code(function: Function) -> Function:
+    """As `optimize`, for code that is going into a kernel, where other iterations add to arrays."""
+    function = _run(function, flatten_branches, simplify)
+    function = _stage(function, unroll_short_loops, dissolve_small_arrays)
+    function = _stage(function, remove_dead_code, dissolve_small_arrays, flatten_branches)
+    function = _stage(function, reuse_loads, hoist_invariants)
+    function = _stage(function, cancel_squared_roots, multiply_by_inverse_roots)
     return _run(function, remove_dead_code)
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from unspool.ad import arrays
 from unspool.ad.reverse.sweep import Sweep
+from unspool.ad.rules import RuleInliner
 from unspool.errors import CompileError
 from unspool.ir import build, nodes
 from unspool.ir.core import Op, Value, collect
-from unspool.ir.traverse import Rewriter, block_captures
+from unspool.ir.traverse import block_captures
 
 
 @Sweep.rule(nodes.Custom)
@@ -23,7 +24,7 @@ def _custom(sweep: Sweep, op: nodes.Custom) -> list[Op]:
                 hint="pass the helper a copy of the part that it needs",
             )
     with collect() as forward:
-        rule = Rewriter({array: sweep.snapshot(array) for array in stale})
+        rule = RuleInliner({array: sweep.snapshot(array) for array in stale})
     scalar_inputs = sweep.active_scalars(op.inputs)
 
     def cotangent_array(output: Value, like: Value) -> Value:

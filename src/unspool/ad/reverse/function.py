@@ -23,7 +23,11 @@ def gradient(function: Function, wrt: Sequence[int], of: int, checkpointed: bool
 
 
 def pullback(
-    function: Function, wrt: Sequence[int], of: Sequence[int], checkpointed: bool
+    function: Function,
+    wrt: Sequence[int],
+    of: Sequence[int],
+    checkpointed: bool,
+    in_kernel: bool = False,
 ) -> Function:
     """As `gradient`, with a further parameter for the cotangent of each result in `of`."""
     results = [function.body.yields[place] for place in of]
@@ -32,7 +36,9 @@ def pullback(
         for v in results
     )
     seeds = dict(zip(of, cotangents, strict=True))
-    return _reverse(ShadowedFunction(function, wrt, of, checkpointed), wrt, seeds, cotangents)
+    return _reverse(
+        ShadowedFunction(function, wrt, of, checkpointed, in_kernel), wrt, seeds, cotangents
+    )
 
 
 def _reverse(
@@ -45,7 +51,7 @@ def _reverse(
     inputs = [source.params[place] for place in wrt]
     scalars = [value for value in inputs if not value.is_array]
     seeded = [(source.yields[place], seed) for place, seed in seeds.items()]
-    reversal = Sweep(program, source, Setting()).reverse(
+    reversal = Sweep(program, source, Setting(program.in_kernel)).reverse(
         [(result, seed) for result, seed in seeded if not result.is_array], scalars
     )
     with collect() as backward:

@@ -31,7 +31,12 @@ class ShadowedFunction:
     """What every sweep over the function knows. A *shadow* is the gradient array of an array."""
 
     def __init__(
-        self, function: Function, wrt: Sequence[int], of: Sequence[int], checkpointed: bool
+        self,
+        function: Function,
+        wrt: Sequence[int],
+        of: Sequence[int],
+        checkpointed: bool,
+        in_kernel: bool = False,
     ) -> None:
         def activity(function: Function) -> set[Value]:
             inputs = [function.body.params[place] for place in wrt]
@@ -55,12 +60,14 @@ class ShadowedFunction:
         self.active = {shadows[value] for value in active}
         self.shadows = {shadows[old]: shadow for old, shadow in shadows.shadows.items()}
         self.checkpointed = checkpointed
+        self.in_kernel = in_kernel  # Whether the function is going to be inlined into a kernel.
         self.aliases = Aliases(self.function)
         self.definitions = definitions(self.function.body.ops)
         self.notes: list[Note] = []
 
         everything = list(walk(self.function.body.ops))
-        kernels = [op for op in everything if isinstance(op, nodes.Parallel)]
+        kernels = [op for op in self.function.body.ops if in_kernel]
+        kernels += [op for op in everything if isinstance(op, nodes.Parallel)]
         self.prints = any(isinstance(op, nodes.Print) for op in everything)
         self.local = {op.result for op in walk(kernels) if isinstance(op, nodes.Alloc)}
         merged = [handle for handle, copy in self.aliases.graph.handles.items() if copy.op.blocks]

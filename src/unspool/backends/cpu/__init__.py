@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from unspool.backends.cpu.target import Target, native, thread_count
+from unspool.backends.cpu.target import Target, host_target, thread_count
 from unspool.backends.protocol import Artifact
 from unspool.ir.core import Function, Note
 
@@ -27,7 +27,7 @@ __all__ = ["Cpu", "export"]
 
 @dataclass(frozen=True)
 class Cpu:
-    target: Target = field(default_factory=native)
+    target: Target = field(default_factory=host_target)
 
     def identity(self) -> str:
         import llvmlite
@@ -56,4 +56,4 @@ def export(function: Function, target: Target | None = None) -> dict[str, str | 
     """The LLVM text of a function and of the runtime that it calls."""
     from unspool.backends.cpu.compiler import export_text
 
-    return dict(export_text(function, target or native()))
+    return dict(export_text(function, target or host_target()))

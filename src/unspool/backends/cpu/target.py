@@ -41,7 +41,7 @@ def describe(triple: str, cpu: str, features: str) -> Target:
 
 
 @cache
-def native() -> Target:
+def host_target() -> Target:
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # Some systems name only the processor.

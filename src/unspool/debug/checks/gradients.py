@@ -20,14 +20,15 @@ from unspool.debug.checks.origins import with_origins
 from unspool.dispatch.code import compiling
 from unspool.dispatch.dispatcher import Dispatcher
 from unspool.dispatch.program import Program
-from unspool.dispatch.recipes import choose
 from unspool.dispatch.specialization import Flattened, Specialization
-from unspool.dispatch.stages import Quiet, Source, Stage, last
+from unspool.dispatch.stages import Stage
 from unspool.errors import CheckError, describe
 from unspool.ir import nodes, ops
-from unspool.ir.core import Apply
+from unspool.ir.core import Apply, Function
 from unspool.ir.traverse import walk_module
 from unspool.ir.types import F32, Array
+from unspool.staging.derivatives import last
+from unspool.staging.steps import choose
 
 _ONE_BY_ONE = 256  # The most elements of one array that are checked singly.
 _GROUPS = 16
@@ -102,10 +103,10 @@ def _require_finite(
         if (bad := np.flatnonzero(~np.isfinite(gradient))).size == 0:
             continue
         with compiling():
-            stage = last(specialization.plan.stage, len(gradients))
+            stage = Stage(last(specialization.plan.function, len(gradients)))
             function, origins = with_origins(stage.build(specialization.program.variant))
         device = specialization.device.host
-        tags = Program(Source(function), device, 2**62)(specialization.spare(start))
+        tags = Program(Stage(function), device, 2**62)(specialization.spare(start))
         tag = np.ravel(tags[k])[bad[0]]
         line, was_read = origins[tag - 1] if tag else (None, False)
         reason = (
@@ -143,7 +144,7 @@ class _Loss:
         self.count = len(choose(derivative.recipe.steps[-1].wrt, wide.structures).places)
         steps = derivative.recipe.steps[:-1]
         plain = Specialization(replace(derivative.recipe, steps=steps), wide, given.device)
-        self._program = self._quiet(plain.plan.stage)
+        self._program = self._quiet(plain.plan.function)
         self.centre = self()
         function = self.both.trace.function
         narrow = any(
@@ -151,8 +152,8 @@ class _Loss:
         )
         self.epsilon = float(np.finfo(np.float32 if narrow else np.float64).eps)
 
-    def _quiet(self, stage: Stage) -> Program:
-        return Program(Quiet(stage), self.both.device, self.both.recipe.memory)
+    def _quiet(self, function: Function) -> Program:
+        return Program(Stage(function, quiet=True), self.both.device, self.both.recipe.memory)
 
     def __call__(self) -> float:
         try:
@@ -161,7 +162,7 @@ class _Loss:
             return math.nan  # The step has left the function's domain.
 
     def gradients(self) -> list[np.ndarray]:
-        program = self._quiet(last(self.both.plan.stage, self.count))
+        program = self._quiet(last(self.both.plan.function, self.count))
         return [np.asarray(result) for result in program(self.both.spare(self.point))]
 
     def moved(self, place: int, elements: range, change: Any) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from unspool.ad.shadows import ShadowRewriter
+from unspool.analysis.effects import touched
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk_module
@@ -24,7 +25,17 @@ class Serializer(Rewriter):
                 return self.map(output for output in op.outputs if not output.is_array)
             case nodes.Print():
                 return ()
+            case nodes.Derive():
+                return self.derive(op)
         return self.copy(op)
+
+    def derive(self, op: nodes.Derive) -> Sequence[Value]:
+        """The derivatives come from a run on copies, which nothing watches. Then the block runs."""
+        copier = Rewriter(self.mapping)
+        for array in touched([op], nodes.Write):
+            copier.mapping[array] = build.retype(build.dense_copy(self[array]), array.array)
+        derivatives = copier.copy(replace(op, quiet=True))[len(op.body.yields) :]
+        return [*self.inline(op.body, self.map(op.inputs)), *derivatives]
 
 
 class Shadowed(ShadowRewriter):
@@ -50,7 +61,17 @@ class Shadowed(ShadowRewriter):
         return replace(made, zeroed=True, history=False) if isinstance(made, nodes.Alloc) else made
 
     def enter(self, function: Function, params: Sequence[Value]) -> None:
-        for old, new in zip(function.body.params, params, strict=True):
+        self.begin(function.body.params, params)
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if not isinstance(op, nodes.Derive):
+            return super().rewrite(op)
+        results = Rewriter(self.mapping).copy(op)
+        self.begin(op.results, results)
+        return results
+
+    def begin(self, values: Sequence[Value], copies: Sequence[Value]) -> None:
+        for old, new in zip(values, copies, strict=True):
             if old.is_array and old in self.chosen:
                 lengths = (*build.shape(new), build.i64(self.width))
                 self.shadows[old] = build.alloc(self.element, lengths, zeroed=True)

@@ -21,7 +21,7 @@ from unspool.analysis.effects import touched
 from unspool.debug.checks.instrumentation import Serializer, Shadowed, all_values
 from unspool.dispatch.program import Program
 from unspool.dispatch.specialization import Specialization
-from unspool.dispatch.stages import Source
+from unspool.dispatch.stages import Stage
 from unspool.errors import CheckError, describe
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Block, Function, Op, Value
@@ -59,7 +59,7 @@ class RaceWatch:
         function = serial.function(remove_calls(marked, share=False))
         indices = serial.indices
         watcher = _Watcher(function, indices)
-        self.program = Program(Source(watcher.function(function)), specialization.device.host, None)
+        self.program = Program(Stage(watcher.function(function)), specialization.device.host, None)
         self.sites = watcher.sites
         self.spare = specialization.spare
 

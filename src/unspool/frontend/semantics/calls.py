@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType, MethodType
 
@@ -13,10 +12,16 @@ from unspool.frontend import library
 from unspool.frontend.flow.merging import choose_among
 from unspool.frontend.library.operands import MissingAxis, UnknownAxis
 from unspool.frontend.library.registry import Builtin
-from unspool.frontend.semantics import containers, custom, operators, structs
-from unspool.frontend.semantics.inlining import arguments_of, inline
+from unspool.frontend.semantics import batches, containers, custom, derivatives, operators, structs
+from unspool.frontend.semantics.inlining import arguments_of, inline, is_foreign
 from unspool.frontend.semantics.intrinsics import INTRINSICS
 from unspool.frontend.semantics.iteration import Items, Range, listed
+from unspool.frontend.semantics.transformed import (
+    Transformed,
+    as_transformed,
+    is_transformation,
+    transform,
+)
 from unspool.frontend.symbolic.context import ArgumentError
 from unspool.frontend.symbolic.indexing import as_index
 from unspool.frontend.symbolic.values import (
@@ -41,17 +46,16 @@ from unspool.ir import build, ops
 from unspool.ir.nodes import Failure
 from unspool.ir.types import I64
 from unspool.language import RULE_ATTRIBUTE
+from unspool.staging.steps import Batch
 
 _STORES_ITS_ARGUMENTS = (structs.initialise, structs.replaced, containers.appended)
 _OPERATORS = frozenset(operators.FUNCTIONS.values())
 _PROTOCOLS: Mapping[Hashable, str] = {abs: "__abs__", float: "__float__", int: "__int__"}
-_NUMERICAL_PACKAGES = {"numpy", "scipy", "torch", "jax", "pandas"}
 _REWRITE = "write it in Python from the functions that the manual's page on the language lists"
 _INSTEAD = {  # By the start of a module's name.
     ("numpy.random", "random"): "draw from `unspool.random`",
     ("numpy.fft", "scipy.fft", "cmath"): "keep real and imaginary parts in two arrays",
 }
-_STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
 
 
 def is_builtin(function: Object) -> bool:
@@ -71,6 +75,12 @@ def call(
         return call(cx, function.function, (*function.args, *args), {**function.kwargs, **kwargs})
     if isinstance(function, Intrinsic):
         return _call_intrinsic(cx, function.implementation, "this function", args, kwargs)
+    if isinstance(function, Transformed):
+        apply = batches.call if isinstance(function.step, Batch) else derivatives.call
+        return apply(cx, function, args, kwargs)
+    if is_transformation(function):
+        name = function.__name__
+        return _call_intrinsic(cx, transform, f"`{name}`", (name, *args), kwargs)
     hashable = isinstance(function, Hashable) and not isinstance(function, Closure | tuple)
     if hashable and function in INTRINSICS:
         return _call_intrinsic(cx, INTRINSICS[function], f"`{function.__name__}`", args, kwargs)
@@ -94,7 +104,7 @@ def _call_ruled(
     depth = cx.rules.count(helper)
     if depth >= 2 and depth >= cx.order:
         return call(cx, helper, args, kwargs)
-    plain = getattr(helper, "__unspool_inline__", helper)
+    plain = as_transformed(cx, helper)
     if not isinstance(plain, FunctionType | Closure):
         raise cx.error("only a Python function can have a custom gradient", "wrap it in one")
     name, given, keyword_only = arguments_of(cx, plain, args, kwargs)
@@ -212,15 +222,13 @@ def _call_python(
 ) -> Object:
     if isinstance(function, Closure):
         return inline(cx, function, args, kwargs)
-    if isinstance(function, FunctionType) and not _is_foreign(function):
+    if isinstance(function, FunctionType) and not is_foreign(function):
         return inline(cx, function, args, kwargs)
     method = structs.special(cx, function, "__call__")
     if method is not None:
         return call(cx, method, args, kwargs)
-    if hasattr(type(function), "__unspool_inline__"):
-        if function.__unspool_inline__ is None:
-            raise cx.error("compiled code cannot call a derivative", "call it from Python")
-        return call(cx, function.__unspool_inline__, args, kwargs)
+    if (parts := as_transformed(cx, function)) is not function:
+        return call(cx, parts, args, kwargs)
     if isinstance(function, type) and structs.can_construct(function):
         return structs.construct(cx, function, args, kwargs)
     if not callable(function):
@@ -236,11 +244,3 @@ def _call_python(
     raise cx.error(
         reason, f"{hint}, or call it outside the compiled function and pass in its result"
     )
-
-
-def _is_foreign(function: FunctionType) -> bool:
-    """Whether it belongs to a library whose inner workings would only give confusing errors."""
-    file = function.__code__.co_filename
-    standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    package = str(function.__globals__.get("__name__")).partition(".")[0]
-    return standard or file.startswith("<frozen") or package in _NUMERICAL_PACKAGES

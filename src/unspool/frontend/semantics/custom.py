@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from unspool.analysis.effects import touched
 from unspool.frontend import library
-from unspool.frontend.semantics import structs
+from unspool.frontend.semantics import pytrees
+from unspool.frontend.semantics.pytrees import Numeric, handle, map_floats
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Composite,
     Lazy,
     Number,
     Object,
-    Struct,
     kind_of,
 )
 from unspool.frontend.symbolic.views import View
@@ -25,7 +25,6 @@ from unspool.ir.core import Block, Op, Value, collect, emit, emit_all
 from unspool.ir.traverse import captures
 from unspool.ir.types import holds_floats
 
-_Floats = Number | ArrayValue
 _Body = Callable[..., Object]
 
 
@@ -37,102 +36,71 @@ class Ruled(Composite):
     rule: Object
 
 
-def _children(cx: Tracer, thing: Object) -> dict[Object, Object] | None:
-    if isinstance(thing, Struct):
-        return structs.fields(cx, thing)
-    if isinstance(thing, tuple | list):
-        return dict(enumerate(thing))
-    return thing if isinstance(thing, dict) else None
-
-
-def _is_float(thing: Object) -> bool:
-    if isinstance(thing, Number | ArrayValue):
-        return (thing.type if isinstance(thing, Number) else thing.element).is_float
-    return False
-
-
-def _map_floats(cx: Tracer, thing: Object, change: Callable[[_Floats], Object]) -> Object:
-    thing = objects.ready(cx, thing)
-    children = _children(cx, thing)
-    if children is None:
-        return change(thing) if _is_float(thing) else thing
-    mapped = {key: _map_floats(cx, child, change) for key, child in children.items()}
-    if isinstance(thing, Struct):
-        return Struct(thing.cls, mapped).standing_for([thing])
-    return mapped if isinstance(thing, dict) else type(thing)(mapped.values())
-
-
-def _stopped(thing: _Floats) -> _Floats:
+def _stopped(thing: Numeric) -> Numeric:
     if isinstance(thing, Number):
         return Number(ops.stop_gradient(thing.value), thing.weak)
     return Lazy(thing.shape, thing.element, lambda at: ops.stop_gradient(thing.at(at)), thing.reads)
 
 
 def stop_gradient(cx: Tracer, value: Object) -> Object:
-    def stop(thing: _Floats) -> Object:
+    def stop(thing: Numeric) -> Object:
         stopped = _stopped(thing)
         if isinstance(thing, View) and isinstance(stopped, Lazy):
             reason = "an array is changed while the result of `stop_gradient` on it is still in use"
             stopped.stands_for = (thing, cx.error(reason, "write `stop_gradient(a.copy())`"))
         return stopped if thing is value else cx.force(stopped)
 
-    return _map_floats(cx, value, stop)
-
-
-def _handle(thing: _Floats) -> Value:
-    assert isinstance(thing, Number | View)
-    return thing.value if isinstance(thing, Number) else thing.places[0].base
+    return map_floats(cx, value, stop)
 
 
 def call_with_rule(
     cx: Tracer, name: str, helper: _Body, rule: _Body, args: Sequence[Object]
 ) -> Object:
     """`helper(*args)`, under a `Custom` whose block is the rule."""
-    inputs: list[_Floats] = []
+    inputs: list[Numeric] = []
 
-    def take(thing: _Floats) -> Object:
-        whole = isinstance(thing, Number) or (isinstance(thing, View) and thing.whole)
-        inputs.append(thing if whole or isinstance(thing, Number) else cx.copy(thing))
+    def take(thing: Numeric) -> Object:
+        inputs.append(thing if isinstance(thing, Number) else pytrees.whole(cx, thing))
         return inputs[-1]
 
-    given = _map_floats(cx, tuple(args), take)
-    outputs: list[_Floats] = []
+    given = map_floats(cx, tuple(args), take)
+    outputs: list[Numeric] = []
 
-    def give(thing: _Floats) -> Object:
+    def give(thing: Numeric) -> Object:
         outputs.append(cx.force(_stopped(thing)))
         return outputs[-1]
 
     code: list[Op] = cx.new_path({}).ops
     try:
         with collect(code):
-            result = _map_floats(cx, helper(*given), give)
+            result = map_floats(cx, helper(*given), give)
     finally:
         emit_all(code)
     _refuse_side_channels(cx, name, code, inputs)
-    kept: list[_Floats] = []
+    kept: list[Numeric] = []
 
-    def keep(thing: _Floats) -> Object:
+    def keep(thing: Numeric) -> Object:
         # Nothing overwrites a copy, so the rule and its derivatives find it as it was at the call.
         kept.append(thing if isinstance(thing, Number) else cx.copy(thing))
         return kept[-1]
 
-    block = _rule_block(cx, name, rule, _map_floats(cx, given, keep), result, outputs)
+    block = _rule_block(cx, name, rule, map_floats(cx, given, keep), result, outputs)
     scalars = [output for output in outputs if isinstance(output, Number)]
     results = build.fresh([number.value for number in scalars])
-    operands = tuple(map(_handle, kept + outputs))
+    operands = tuple(map(handle, kept + outputs))
     emit(nodes.Custom(operands=operands, blocks=(block,), results=results))
     return _with_scalars(cx, result, results)
 
 
 def _with_scalars(cx: Tracer, result: Object, scalars: Sequence[Value]) -> Object:
     passed = iter(scalars)
-    return _map_floats(
+    return map_floats(
         cx, result, lambda x: Number(next(passed), x.weak) if isinstance(x, Number) else x
     )
 
 
 def _refuse_side_channels(
-    cx: Tracer, name: str, code: Sequence[Op], inputs: Sequence[_Floats]
+    cx: Tracer, name: str, code: Sequence[Op], inputs: Sequence[Numeric]
 ) -> None:
     if touched(code, nodes.Write):
         raise cx.error(
@@ -141,7 +109,7 @@ def _refuse_side_channels(
         )
     constants = cx.parameters.captured()
     for value in captures(code):
-        if holds_floats(value.type) and value not in (*map(_handle, inputs), *constants):
+        if holds_floats(value.type) and value not in (*map(handle, inputs), *constants):
             taken = f"`{value.name}`" if value.name else "a float"
             raise cx.error(
                 f"`{name}` has a custom gradient, but takes {taken} from a closure",
@@ -155,14 +123,14 @@ def _rule_block(
     rule: _Body,
     given: Sequence[Object],
     result: Object,
-    outputs: Sequence[_Floats],
+    outputs: Sequence[Numeric],
 ) -> Block:
-    params = [Value(_handle(output).type, "cotangent") for output in outputs]
+    params = [Value(handle(output).type, "cotangent") for output in outputs]
     if not cx.in_kernel:
         cx.on_host.update(params)
     fresh = iter(params)
 
-    def cotangent(output: _Floats) -> Object:
+    def cotangent(output: Numeric) -> Object:
         if isinstance(output, Number):
             return Number(next(fresh), output.weak)
         assert isinstance(output, View)
@@ -173,7 +141,7 @@ def _rule_block(
     with collect(cx.new_path({}).ops) as code:
         try:
             seen = _with_scalars(cx, result, results)
-            gradients = rule(*given, seen, _map_floats(cx, result, cotangent))
+            gradients = rule(*given, seen, map_floats(cx, result, cotangent))
         except Unreachable:
             raise cx.error(f"the rule of `{name}` always raises", "return its gradients") from None
         yields = tuple(
@@ -187,9 +155,9 @@ def _rule_block(
 
 def _gradients(cx: Tracer, name: str, argument: Object, gradient: Object) -> Iterator[Value]:
     """The rule's gradient for each float in `argument`, in that float's type and shape."""
-    gradient, children = objects.ready(cx, gradient), _children(cx, argument)
+    gradient, children = objects.ready(cx, gradient), pytrees.children(cx, argument)
     if children is not None:
-        parts = dict.fromkeys(children) if gradient is None else _children(cx, gradient)
+        parts = dict.fromkeys(children) if gradient is None else pytrees.children(cx, gradient)
         if parts is None or parts.keys() != children.keys():
             raise cx.error(
                 f"the rule of `{name}` gives {kind_of(gradient)} for {kind_of(argument)}",
@@ -197,7 +165,7 @@ def _gradients(cx: Tracer, name: str, argument: Object, gradient: Object) -> Ite
             )
         for key, child in children.items():
             yield from _gradients(cx, name, child, parts[key])
-    elif _is_float(argument):
+    elif pytrees.is_float(argument):
         rank = gradient.rank if isinstance(gradient, ArrayValue) else 0
         wanted = argument.rank if isinstance(argument, View) else 0
         if gradient is not None and (
@@ -208,7 +176,7 @@ def _gradients(cx: Tracer, name: str, argument: Object, gradient: Object) -> Ite
         yield _gradient(cx, argument, gradient)
 
 
-def _gradient(cx: Tracer, argument: Number | View, gradient: _Floats | None) -> Value:
+def _gradient(cx: Tracer, argument: Number | View, gradient: Numeric | None) -> Value:
     if isinstance(argument, Number):
         if gradient is None:
             return build.zero(argument.type)
@@ -219,4 +187,4 @@ def _gradient(cx: Tracer, argument: Number | View, gradient: _Floats | None) -> 
     )
     if gradient is not None:
         library.assign(cx, made, gradient)
-    return _handle(made)
+    return handle(made)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import inspect
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import FunctionType
 
@@ -16,9 +18,19 @@ from unspool.frontend.variables.state import RESULT, Closure, Exit, Frame, Path,
 Callee = FunctionType | Closure
 
 _MOST_RECURSIVE = 24
+_NUMERICAL_PACKAGES = {"numpy", "scipy", "torch", "jax", "pandas"}
+_STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
 
 
-def _definition(cx: Tracer, callee: Callee) -> tuple[str, Definition, Callable[[str], Object]]:
+def is_foreign(function: FunctionType) -> bool:
+    """Whether it belongs to a library whose inner workings would only give confusing errors."""
+    file = function.__code__.co_filename
+    standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    return standard or file.startswith("<frozen") or package in _NUMERICAL_PACKAGES
+
+
+def definition_of(cx: Tracer, callee: Callee) -> tuple[str, Definition, Callable[[str], Object]]:
     """Its name, its source, and the default of a parameter, which raises KeyError for none."""
     if isinstance(callee, Closure):
         node, default = callee.node, callee.defaults.__getitem__
@@ -32,7 +44,7 @@ def arguments_of(
     cx: Tracer, callee: Callee, args: Sequence[Object], kwargs: Mapping[str, Object]
 ) -> tuple[str, list[Object], list[str]]:
     """Its name, every argument in order, and the names of the last ones, which need keywords."""
-    name, node, default = _definition(cx, callee)
+    name, node, default = definition_of(cx, callee)
     given, declared = _bind(cx, name, node.args, args, kwargs, default), node.args
     rest = given[declared.vararg.arg] if declared.vararg else ()
     named = {arg.arg: given[arg.arg] for arg in declared.kwonlyargs}
@@ -44,7 +56,7 @@ def arguments_of(
 def inline(
     cx: Tracer, callee: Callee, args: Sequence[Object], kwargs: Mapping[str, Object]
 ) -> Object:
-    name, node, default = _definition(cx, callee)
+    name, node, default = definition_of(cx, callee)
     parent = callee.frame if isinstance(callee, Closure) else None
     function = callee.frame.function if isinstance(callee, Closure) else callee
     scope, caller = scopes.scope_of(node), cx.location if cx.active else None

@@ -87,7 +87,7 @@ def member_of(cx: Tracer, struct: Struct, cls: type, name: str) -> Object:
             f"`{name}` is a cached property that is not set yet", "read it once in Python"
         )
     found = cx.captures.attribute(cls, name)
-    takes_self = isinstance(member, FunctionType) or hasattr(member, "__unspool_inline__")
+    takes_self = isinstance(member, FunctionType) or hasattr(member, "__unspool_parts__")
     return Bound(found, (struct,)) if takes_self else found
 
 

@@ -215,6 +215,15 @@ class Tracer(Context):
         if root.exit is Exit.RAISE:
             raise Unreachable
 
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """What is traced inside will be differentiated once more than the code around it."""
+        self._order += 1
+        try:
+            yield
+        finally:
+            self._order -= 1
+
     def fail(self, failure: nodes.Failure, *details: Value) -> NoReturn:
         build.check(FALSE, failure, *details)
         raise Unreachable

@@ -1,10 +1,10 @@
-"""Taking apart what the traced function returns."""
+"""Taking apart what a traced function returns."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from unspool.frontend.semantics import structs
+from unspool.frontend.semantics import pytrees, structs
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Bound,
@@ -17,7 +17,6 @@ from unspool.frontend.symbolic.values import (
     Struct,
     kind_of,
 )
-from unspool.frontend.symbolic.views import View
 from unspool.frontend.variables import objects
 from unspool.frontend.variables.state import Closure, Tracer
 from unspool.ir.core import Value
@@ -29,6 +28,7 @@ class Result:
         self.cx, self.arguments = cx, arguments
         self.structure: Structure = Static(None)
         self.yields: list[Value] = []
+        self.shapes: dict[Value, tuple[Value, ...]] = {}  # Of the yields.
         self.returned: dict[tuple[int, ...], str] = {}
 
     def take(self, thing: Object, way: tuple[int, ...]) -> Structure:
@@ -42,10 +42,11 @@ class Result:
         thing = objects.ready(cx, thing)
         if isinstance(thing, Number):
             self.yields.append(thing.value)
+            self.shapes[thing.value] = ()
             return Leaf(thing.type, thing.weak)
         if isinstance(thing, ArrayValue):
-            whole = thing if isinstance(thing, View) and thing.whole else cx.copy(thing)
-            self.yields.append(whole.places[0].base)
+            self.yields.append(pytrees.handle(pytrees.whole(cx, thing)))
+            self.shapes[self.yields[-1]] = thing.shape
             return Leaf(self.yields[-1].type)
         if isinstance(thing, Struct | dict | tuple | list):
             return self._container(thing, way)

@@ -1,0 +1,184 @@
+"""Removing `Derive`, innermost first.
+
+    y, g = derive[reverse] x, c (x) { ... a ... }   ->   the operations of pullback(f)(x, a, c)
+
+The block is closed over what it captures, which makes a function `f`. That is expanded in turn,
+optimised and differentiated, and the result is inlined. Only its parameters are perturbed, and an
+outer derivative sees nothing but ordinary code, so the two cannot be confused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from unspool import passes
+from unspool.ad import arrays, symmetry
+from unspool.ad.forward import forward
+from unspool.ad.jacobian import jacobian
+from unspool.ad.reverse import pullback
+from unspool.analysis.effects import written_parameters
+from unspool.ir import nodes
+from unspool.ir.core import Block, Function, Note, Op, Value
+from unspool.ir.nodes import Mode
+from unspool.ir.traverse import Rewriter, block_captures, walk
+from unspool.passes.loops.serialize import serial_loops
+from unspool.passes.lowering import as_kernel_code
+
+_SERIAL = "runs serially, because a derivative in it needs arrays that a kernel cannot have"
+
+
+@dataclass(frozen=True)
+class _Surroundings:
+    checkpointed: bool
+    optimistic: bool = False  # Whether nothing has happened yet, so that the call can start again.
+    in_kernel: bool = False
+    outer: tuple[Mode, ...] = ()  # The derivatives that are still to come, the next one first.
+
+    def under(self, mode: Mode) -> _Surroundings:
+        return replace(self, outer=(mode, *self.outer))
+
+    def after(self, mode: Mode) -> _Surroundings:
+        """For a rule, which the first such derivative puts to use and the later ones meet."""
+        return replace(self, optimistic=False, outer=self.outer[self.outer.index(mode) + 1 :])
+
+
+class _NeedsHost(Exception):
+    """A derivative cannot be written as the code of a kernel."""
+
+
+def carry_out(function: Function, checkpointed: bool, optimistic: bool = False) -> Function:
+    """`function` without `Call` or `Derive`, and ready for `passes.finish`."""
+    function, around = passes.remove_calls(function), _Surroundings(checkpointed, optimistic)
+    # Optimising a plain derivative again would find little that `finish` does not.
+    return _expanded(function, around) if _only_derives(function) else _prepared(function, around)
+
+
+def _only_derives(function: Function) -> bool:
+    """Whether it is a derivative that Python calls, with none of the user's code around it."""
+    code = function.body.ops
+    return all(op.location is None for op in code) and any(map(_is_derive, code))
+
+
+def _is_derive(op: Op) -> bool:
+    return isinstance(op, nodes.Derive)
+
+
+def _prepared(function: Function, around: _Surroundings) -> Function:
+    """`function`, ready to be differentiated."""
+    optimistic = around.optimistic and not _only_derives(function)
+    function = _expanded(function, around)
+    if not around.in_kernel:
+        return passes.optimize(function, optimistic)
+    if (code := as_kernel_code(function)) is None:
+        raise _NeedsHost
+    return passes.optimize_kernel_code(code)
+
+
+def _expanded(function: Function, around: _Surroundings) -> Function:
+    if not any(map(_is_derive, walk(function.body.ops))):
+        return function
+    around = replace(around, optimistic=around.optimistic and _only_derives(function))
+    expander = _Expander(function, around)
+    body = expander.block(function.body)
+    notes = tuple(dict.fromkeys([*function.notes, *expander.notes]))
+    return Function(function.name, body, function.checkpointed or expander.checkpointed, notes)
+
+
+class _Expander(Rewriter):
+    def __init__(self, function: Function, around: _Surroundings) -> None:
+        super().__init__()
+        self.around = around
+        self.notes: list[Note] = []
+        self.checkpointed = False
+        self.passed_on = _handles_passed_on(function.body)
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, nodes.Derive):
+            pairs = zip(op.results, self.derive(op), strict=True)
+            return [arrays.as_type(v, old.type) if old in self.passed_on else v for old, v in pairs]
+        if isinstance(op, nodes.Parallel | nodes.Custom) and any(map(_is_derive, walk([op]))):
+            return self.parallel(op) if isinstance(op, nodes.Parallel) else self.custom(op)
+        return self.copy(op)
+
+    def copy_in(self, around: _Surroundings, op: Op) -> Sequence[Value]:
+        before, self.around = self.around, around
+        try:
+            return self.copy(op)
+        finally:
+            self.around = before
+
+    def parallel(self, op: nodes.Parallel) -> Sequence[Value]:
+        if self.around.in_kernel:
+            return self.copy(op)
+        try:
+            return self.copy_in(replace(self.around, in_kernel=True), op)
+        except _NeedsHost:
+            self.notes.append(Note(op.location, _SERIAL))
+            return self.rewrite(serial_loops(op))[1:]
+
+    def custom(self, op: nodes.Custom) -> Sequence[Value]:
+        """A derivative inside the user's rule."""
+        if not self.around.outer:
+            return self.map(output for output in op.outputs if not output.is_array)
+        return self.copy_in(self.around.after(self.around.outer[0]), op)
+
+    def derive(self, op: nodes.Derive) -> Sequence[Value]:
+        captured = block_captures(op.body)
+        body = Rewriter().block(Block((*op.body.params, *captured), op.body.ops, op.body.yields))
+        function, wrt = Function("", body), tuple(range(len(op.inputs)))
+        if op.mode is Mode.FORWARD:
+            made = forward(_prepared(function, self.around.under(Mode.FORWARD)), wrt)
+        elif op.mode is Mode.REVERSE:
+            made = self.reverse(function, wrt, op.of)
+        else:
+            made = self.jacobian(function, wrt, op.of)
+        self.notes += made.notes
+        self.checkpointed |= made.checkpointed
+        pairs = zip(self.map([*op.inputs, *captured, *op.seeds]), made.body.params, strict=True)
+        arguments = [arrays.as_type(value, param.type) for value, param in pairs]
+        return Rewriter().inline((passes.strip_prints(made) if op.quiet else made).body, arguments)
+
+    def reverse(self, function: Function, wrt: tuple[int, ...], of: tuple[int, ...]) -> Function:
+        around = self.around
+
+        def pullback_of(function: Function) -> tuple[Function, bool]:
+            prepared = _prepared(function, around.under(Mode.REVERSE))
+            made = pullback(prepared, wrt, of, around.checkpointed, around.in_kernel)
+            return made, symmetry.is_needed(prepared, made)
+
+        made, needs_symmetry = pullback_of(function)
+        if Mode.REVERSE not in around.outer:
+            return made
+        if not needs_symmetry:
+            return symmetry.as_ordinary_code(made)
+        if around.in_kernel and written_parameters(function):
+            raise _NeedsHost  # It is going to copy what it writes, which others may write too.
+        rules = symmetry.Rules(
+            around.outer, around.in_kernel, lambda f, mode: _expanded(f, around.after(mode))
+        )
+        return rules.pullback(function, wrt, of, made, lambda pure: pullback_of(pure)[0])
+
+    def jacobian(self, function: Function, wrt: tuple[int, ...], of: tuple[int, ...]) -> Function:
+        """By rows only where that puts no reverse sweep inside another."""
+        around = self.around
+        prepared = _prepared(function, around.under(Mode.FORWARD))
+        nested = Mode.REVERSE in around.outer or any(
+            map(nodes.may_reverse, walk(function.body.ops))
+        )
+
+        def by_rows() -> Function:
+            return pullback(prepared, wrt, of, around.checkpointed, around.in_kernel)
+
+        return jacobian(prepared, wrt, of, None if nested else by_rows)
+
+
+def _handles_passed_on(body: Block) -> set[Value]:
+    """The arrays whose exact type matters, since more is done with them than reading them."""
+    found: set[Value] = set()
+    for op in walk(body.ops):
+        if not isinstance(op, nodes.Load | nodes.Dim):
+            found.update(op.operands, *(block.yields for block in op.blocks))
+        if isinstance(op, nodes.Derive):
+            found.update(block_captures(op.body))
+    return found

@@ -1,0 +1,171 @@
+"""Reverse mode over reverse mode, by the symmetry of second derivatives.
+
+The tape has no adjoint. So a pullback that uses one is hidden from the derivatives around it, under
+a `Custom` whose rules are pullbacks again. With g = J'c, each reverses the tangent Jv:
+
+    reverse    for a cotangent v of g, v.g = c.(Jv), whose gradient is wanted
+    forward    for tangents v of x and d of c, that of g is the gradient of c.(Jv) + d.y
+
+The outer sweep then stores only the arguments of the inner one, and none of its history.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from unspool.ad import arrays
+from unspool.analysis.effects import written_parameters
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Apply, Block, Function, Op, Value, emit
+from unspool.ir.nodes import Mode
+from unspool.ir.traverse import Rewriter, walk
+from unspool.ir.types import dense, holds_floats
+from unspool.staging.derivatives import Positions, differentiated, float_places
+from unspool.staging.purity import without_effects
+
+
+def is_needed(function: Function, pullback: Function) -> bool:
+    """Whether reverse mode cannot simply go through `pullback`, which was made of `function`."""
+    # Second derivatives at repeated singular values are right only if forward mode comes first.
+    reads_tangents = any(
+        isinstance(op, Apply) and op.primitive is ops.tangent for op in walk(function.body.ops)
+    )
+    return reads_tangents or any(isinstance(op, nodes.Push) for op in walk(pullback.body.ops))
+
+
+def as_ordinary_code(pullback: Function) -> Function:
+    """Its gradient arrays become plain ones, so that no other sweep takes them as its own."""
+    return _Ordinary().function(pullback)
+
+
+class _Ordinary(Rewriter):
+    def block(self, block: Block) -> Block:
+        return build.block(_plain(block.params), lambda *params: self.inline(block, params))
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        operands, blocks = self.map(op.operands), tuple(map(self.block, op.blocks))
+        if isinstance(op, nodes.Accumulate):
+            return emit(nodes.AddTo(operands=operands)).results
+        results = _plain(op.results)
+        return emit(replace(op, operands=operands, blocks=blocks, results=results)).results
+
+
+def _plain(values: Sequence[Value]) -> tuple[Value, ...]:
+    return tuple(
+        Value(replace(v.array, gradient=False) if v.is_array else v.type, v.name) for v in values
+    )
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Makes pullbacks that the derivatives `outer` can pass. `expand` readies a rule for a mode."""
+
+    outer: tuple[Mode, ...]
+    in_kernel: bool
+    expand: Callable[[Function, Mode], Function]
+
+    def pullback(
+        self,
+        function: Function,
+        wrt: Positions,
+        of: Positions,
+        made: Function,
+        make: Callable[[Function], Function],
+    ) -> Function:
+        """`made` is the plain pullback of `function`, and `make` gives that of any other."""
+        body, written = function.body, written_parameters(function)
+        if written:
+            function = without_effects(function, [*body.yields, *(body.params[k] for k in written)])
+        hidden = as_ordinary_code(make(function) if written else made)
+
+        def with_rules(*params: Value) -> list[Value]:
+            results = self.call(function, wrt, of, hidden, params)
+            for place, content in zip(written, results[len(body.yields) :], strict=False):
+                build.copy_into(params[place], content)
+            return [*results[: len(body.yields)], *results[len(results) - len(wrt) :]]
+
+        return replace(hidden, body=build.block(build.fresh(hidden.body.params), with_rules))
+
+    def call(
+        self,
+        function: Function,
+        wrt: Positions,
+        of: Positions,
+        hidden: Function,
+        given: Sequence[Value],
+    ) -> list[Value]:
+        # Arrays that can take each other's place are active together, so host code gets its own.
+        apart = [_stopped(v) if v.is_array and not self.in_kernel else v for v in given]
+        results = list(map(_stopped, Rewriter().inline(hidden.body, apart)))
+        if Mode.REVERSE in self.outer[:-1]:  # A later derivative may meet the `Custom` in a replay.
+            given = [_copied(value) if value.is_array else value for value in given]
+        count = len(function.body.params)
+        rules = _RuleWriter(function, wrt, of, given[:count], given[count:], self.expand)
+        inputs = [value for value in given if holds_floats(value.type)]
+        outputs = [value for value in results if holds_floats(value.type)]
+        scalars = [value for value in outputs if not value.is_array]
+
+        def block(seeds: Sequence[Value], rule: Callable[..., Sequence[Value]]) -> Block:
+            params = [Value(dense(value.type)) for value in seeds]
+            return build.block([*params, *build.fresh(scalars)], lambda *_: rule(params))
+
+        blocks = [block(outputs, rules.reverse)]
+        if Mode.FORWARD in self.outer:
+            blocks.append(block(inputs, rules.forward))
+        custom = nodes.Custom(
+            operands=(*inputs, *outputs), blocks=tuple(blocks), results=build.fresh(scalars)
+        )
+        return list(Rewriter(dict(zip(scalars, emit(custom).results, strict=True))).map(results))
+
+
+@dataclass(frozen=True)
+class _RuleWriter:
+    """For the pullback of `function` at `arguments`, with `cotangents` for the results `of`."""
+
+    function: Function
+    wrt: Positions
+    of: Positions
+    arguments: Sequence[Value]
+    cotangents: Sequence[Value]
+    expand: Callable[[Function, Mode], Function]
+
+    @property
+    def tangents_of(self) -> Positions:
+        """Where forward mode puts the tangents of the results `of`."""
+        yields = self.function.body.yields
+        return tuple(len(yields) + float_places(yields).index(place) for place in self.of)
+
+    def run(
+        self, mode: Mode, along: Positions, wrt: Positions, of: Positions, seeds: Sequence[Value]
+    ) -> Sequence[Value]:
+        """Emit the pullback of the tangents `along` some parameters."""
+        tangents = differentiated(self.function, Mode.FORWARD, along)
+        both = differentiated(tangents, Mode.REVERSE, wrt, (*of, *self.tangents_of), quiet=True)
+        arguments = [*self.arguments, *seeds, *self.cotangents]
+        return Rewriter().inline(self.expand(both, mode).body, arguments)
+
+    def reverse(self, seeds: Sequence[Value]) -> list[Value]:
+        body = self.function.body
+        inputs, values = float_places(body.params), float_places(body.yields)
+        of_values, of_gradients = seeds[: len(values)], seeds[len(values) :]
+        results = self.run(Mode.REVERSE, self.wrt, inputs, values, [*of_gradients, *of_values])
+        return [*results[len(results) - len(inputs) :], *(results[k] for k in self.tangents_of)]
+
+    def forward(self, tangents: Sequence[Value]) -> Sequence[Value]:
+        body = self.function.body
+        results = self.run(Mode.FORWARD, float_places(body.params), self.wrt, self.of, tangents)
+        return results[len(body.yields) :]
+
+
+def _stopped(value: Value) -> Value:
+    if not holds_floats(value.type):
+        return value
+    return _copied(value, ops.stop_gradient) if value.is_array else ops.stop_gradient(value)
+
+
+def _copied(array: Value, change: Callable[[Value], Value] = lambda element: element) -> Value:
+    lengths = build.shape(array)
+    copy = arrays.allocate(array.array, lengths, name=array.name)
+    build.over(lengths, lambda *at: build.store(copy, at, change(build.load(array, at))))
+    return copy

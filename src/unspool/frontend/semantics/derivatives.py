@@ -1,0 +1,249 @@
+"""Calling a derivative: the function is traced on fresh values, as the block of a `Derive`.
+
+The steps that make the `Derive` are those of a call from Python, so the two mean the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from unspool import trees
+from unspool.analysis.effects import touched
+from unspool.frontend import library
+from unspool.frontend.flow import merging
+from unspool.frontend.semantics import pytrees
+from unspool.frontend.semantics.pytrees import Numeric, handle
+from unspool.frontend.semantics.results import Result
+from unspool.frontend.semantics.transformed import Arguments, Transformed
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Bound,
+    Intrinsic,
+    Lazy,
+    Number,
+    Object,
+    clock,
+    integer,
+    kind_of,
+)
+from unspool.frontend.symbolic.views import View
+from unspool.frontend.variables import objects
+from unspool.frontend.variables.state import Tracer, Unreachable
+from unspool.ir import build, nodes, ops
+from unspool.ir.build import Values
+from unspool.ir.core import TRUE, Apply, Block, Function, Op, Value, collect, emit, emit_all
+from unspool.ir.traverse import Rewriter, block_captures, definitions
+from unspool.ir.types import Array, holds_floats
+from unspool.staging.steps import Plan, Step, Tangent, choose, in_words
+from unspool.structure import Leaf, Node, Structure, leaves
+
+
+def call(
+    cx: Tracer, derivative: Transformed, args: Sequence[Object], kwargs: Mapping[str, Object]
+) -> Object:
+    step, arguments = derivative.step, Arguments(cx, derivative.function, args, kwargs)
+    assert isinstance(step, Step)
+    tangents = arguments.pop_tangents() if isinstance(step, Tangent) else None
+    chosen = arguments.named(step.wrt, "wrt")
+    structures = {name: pytrees.structure_of(cx, thing) for name, thing in chosen.items()}
+    choice = choose(step.wrt, structures, cx.location)
+    traced = _TracedCall(cx, arguments, chosen)
+    plan = step.apply(Plan(traced.function, traced.result.structure, cx.location), choice)
+    if plan.pullback is not None:
+        return traced.with_pullback(plan.pullback)
+    shapes = [traced.shapes[traced.function.body.params[place]] for place in choice.places]
+    seeds = _seeds(cx, tangents, choice.structure, shapes, "tangents") if plan.tangents else []
+    return traced.derive(plan, seeds, derivative.memory)
+
+
+class _TracedCall:
+    """A call as a function of the leaves of the `chosen` arguments. It captures all else."""
+
+    def __init__(self, cx: Tracer, arguments: Arguments, chosen: Mapping[str, Object]) -> None:
+        self.cx, self.result = cx, Result(cx, {})
+        self.inputs: list[Value] = []
+        self.params: list[Value] = []
+        self.shapes: dict[Value, Values] = {}
+        self.views: dict[Value, tuple[View, View]] = {}  # Of array parameters: as given, and whole.
+        given = {
+            name: pytrees.map_leaves(cx, v, self.parameter, name) for name, v in chosen.items()
+        }
+        before, birth = dict(cx.path.variables), next(clock)
+        code: list[Op] = cx.new_path({}).ops
+        try:
+            with collect(code), cx.differentiating():
+                self.result.structure = self.result.take(arguments.call(given), ())
+        except Unreachable:
+            self.run(code)
+            raise
+        for _, name in merging.changed_keys(before, [cx.path], birth):
+            reason = f"a function that is differentiated assigns `{name}`, which lives outside it"
+            raise cx.error(reason, "return the new value instead")
+        self.function = Function(
+            "", Block(tuple(self.params), tuple(code), tuple(self.result.yields))
+        )
+        self.shapes |= self.result.shapes
+        self.written = touched(code, nodes.Write)
+        self.refuse_overlaps()
+
+    def parameter(self, leaf: Numeric, name: str) -> Object:
+        given = leaf if isinstance(leaf, Number) else pytrees.whole(self.cx, leaf)
+        param = Value(handle(given).type, name)
+        self.inputs.append(handle(given))
+        self.params.append(param if pytrees.is_float(leaf) else handle(given))
+        if not pytrees.is_float(leaf):
+            return leaf
+        if isinstance(given, Number):
+            self.shapes[param] = ()
+            return Number(param, given.weak)
+        assert isinstance(leaf, View)
+        self.shapes[param], self.views[param] = given.shape, (leaf, given)
+        return View.of(param, given.shape)
+
+    def refuse_overlaps(self) -> None:
+        """As in a call from Python: which of two names gets the gradient would be unclear."""
+        arrays = [v for v in (*self.views, *block_captures(self.function.body)) if v.is_array]
+        read = {*touched(self.function.body.ops, nodes.Load), *self.written}
+        with collect():
+            views = {v: self.views[v][0] if v in self.views else View.of(v) for v in arrays}
+        for target in self.written:
+            for other in (v for v in arrays if v is not target and v in read):
+                if self.cx.overlaps(views[target], views[other]):
+                    raise self.cx.error(
+                        f"the function writes `{target.name}`, which may share memory with "
+                        f"`{other.name}`, so it cannot be differentiated",
+                        "pass a copy of one of them",
+                    )
+
+    def run(self, code: Sequence[Op]) -> None:
+        """Emit the call itself."""
+        for param, given in zip(self.params, self.inputs, strict=True):
+            if param is not given and param.is_array:
+                emit(nodes.Retype(operands=(given,), results=(param,)))
+            elif param is not given:
+                emit(Apply(primitive=ops.select, operands=(TRUE, given, given), results=(param,)))
+        emit_all(code)
+
+    def write_back(self) -> None:
+        for param, (given, whole) in self.views.items():
+            if param in self.written and whole is not given:
+                library.assign(self.cx, given, whole)
+
+    def derive(self, plan: Plan, seeds: Sequence[Value], memory: int | None) -> Object:
+        """Emit the operations of `plan` themselves, since the tracer knows them by identity."""
+        body = plan.function.body
+        given = Rewriter(dict(zip(body.params, [*self.inputs, *seeds], strict=True)))
+        *setup, op = body.ops
+        assert isinstance(op, nodes.Derive)
+        emit_all(setup)
+        emit(replace(op, operands=given.map(op.operands), memory=memory))
+        self.write_back()
+        inside = definitions([replace(op, results=())])
+        models = [(value,) for value in op.body.yields] + nodes.shaped_like(op.mode, op.body, op.of)
+        models_of = dict(zip(op.results, models, strict=True))
+
+        def leaf(value: Value) -> Value | View:
+            if not value.is_array:
+                return value
+            lengths = enumerate(n for model in models_of[value] for n in self.shapes[model])
+            return View.of(value, [build.dim(value, k) if n in inside else n for k, n in lengths])
+
+        return pytrees.unflatten(plan.result, map(leaf, body.yields))
+
+    def with_pullback(self, plan: Plan) -> Object:
+        """The pullback is a closure over copies of all that the call used."""
+        body = self.function.body
+        captured = block_captures(body)
+        saved = tuple(_held(_copied(value)) for value in (*self.inputs, *captured))
+        self.run(body.ops)
+        self.write_back()
+        shapes = tuple(
+            tuple(map(integer, self.shapes[v])) for v in body.yields if holds_floats(v.type)
+        )
+
+        def pullback(
+            cx: Tracer,
+            saved: Sequence[Numeric],
+            shapes: Sequence[Sequence[Number]],
+            cotangent: Object,
+        ) -> Object:
+            lengths = [tuple(length.value for length in shape) for shape in shapes]
+            seeds = _seeds(cx, cotangent, self.result.structure, lengths, "cotangent")
+            names = zip((*self.params, *captured), map(handle, saved), strict=True)
+            given = [_as(name, _copied(v) if name in self.written else v) for name, v in names]
+            copier = Rewriter(dict(zip(captured, given[len(self.params) :], strict=True)))
+            arguments = [*given[: len(self.params)], *seeds]
+            return pytrees.unflatten(
+                plan.result, iter(copier.inline(plan.function.body, arguments))
+            )
+
+        values = (View.of(v, self.shapes[v]) if v.is_array else v for v in body.yields)
+        result = pytrees.unflatten(self.result.structure, values)
+        return result, Bound(Intrinsic(pullback), (saved, shapes))
+
+
+def _held(value: Value) -> Numeric:
+    return View.of(value) if value.is_array else Number(value)
+
+
+def _copied(value: Value) -> Value:
+    return build.dense_copy(value) if value.is_array else value
+
+
+def _as(like: Value, value: Value) -> Value:
+    return build.retype(value, like.array) if value.is_array else value
+
+
+def _seeds(
+    cx: Tracer, given: Object, structure: Structure, shapes: Sequence[Values], name: str
+) -> list[Value]:
+    """One for each float leaf of `structure`, whose shapes these are."""
+    found = zip(_matched(cx, given, structure, name), shapes, strict=True)
+    return [_seed(cx, thing, leaf, shape, path) for (thing, leaf, path), shape in found]
+
+
+def _matched(
+    cx: Tracer, given: Object, structure: Structure, path: str
+) -> Iterator[tuple[Object, Leaf, str]]:
+    if not any(holds_floats(leaf.type) for _, leaf in leaves(structure)):
+        return
+    given = objects.ready(cx, given)
+    if isinstance(structure, Leaf):
+        yield given, structure, path
+        return
+    assert isinstance(structure, Node)
+    parts = pytrees.children(cx, given) or {}
+    if issubclass(structure.cls, tuple | list) and len(parts) == len(structure.keys):
+        parts = dict(zip(structure.keys, parts.values(), strict=True))
+    if parts.keys() != set(structure.keys):
+        reason = f"`{path}` must match {in_words(structure)}, and {kind_of(given)} does not"
+        raise cx.error(reason, "give it the same parts")
+    for key, child in zip(structure.keys, structure.children, strict=True):
+        yield from _matched(cx, parts[key], child, trees.path_of(path, structure.cls, key))
+
+
+def _seed(cx: Tracer, thing: Object, leaf: Leaf, shape: Values, path: str) -> Value:
+    if isinstance(thing, tuple | list):
+        thing = cx.call(np.array, thing)
+    rank = thing.rank if isinstance(thing, ArrayValue) else 0
+    if not isinstance(thing, Number | ArrayValue) or rank != len(shape):
+        reason = f"`{path}` must be {in_words(leaf)}, not {kind_of(thing)}"
+        raise cx.error(reason, "give it the shape of the value that it belongs to")
+    if not isinstance(leaf.type, Array):
+        return build.cast(thing.value if isinstance(thing, Number) else thing.at(()), leaf.type)
+    for axis, length in enumerate(thing.shape if isinstance(thing, ArrayValue) else ()):
+        message = f"axis {axis} of `{path}` must have length ".replace("{", "{{").replace("}", "}}")
+        failure = nodes.Failure(ValueError, message + "{0}, not {1}")
+        build.check(ops.eq(length, shape[axis]), failure, shape[axis], length)
+    is_dense = isinstance(thing, View) and thing.whole and not handle(thing).array.strided
+    if is_dense and handle(thing).array.element is leaf.type.element:
+        return handle(thing)
+    seed = cx.allocate(leaf.type.element, shape)
+    source = (
+        thing if isinstance(thing, Number) else Lazy(shape, thing.element, thing.at, thing.reads)
+    )
+    library.assign(cx, seed, source)
+    return handle(seed)

@@ -1,0 +1,9 @@
+"""Transformations written down as IR, for the optimiser and `ad` to carry out later.
+
+All of it is cheap, so the cache can be asked for the result before either of them is imported.
+
+    steps         what `grad`, `jvp` and the rest do to a function, its arguments and its result
+    derivatives   a function under a `Derive`
+    batching      a function in a parallel loop, with its results stacked
+    purity        a function that works on copies of the arrays that it writes
+"""

@@ -1,0 +1,230 @@
+"""What each transformation does to a function, and to the structure of its result."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from unspool import structure
+from unspool.errors import Location, describe
+from unspool.ir.core import Function
+from unspool.ir.nodes import Mode
+from unspool.ir.types import Array, Scalar, Type, holds_floats
+from unspool.staging.derivatives import Positions, differentiated, float_places, last
+from unspool.structure import Leaf, Node, Static, Structure
+
+Wrt = str | tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The arguments that a derivative is taken with respect to."""
+
+    structure: Structure  # As `wrt` is: one argument, or a tuple of them.
+    places: Positions  # Of its float leaves, among the program's parameters.
+
+    @property
+    def gradient(self) -> Structure:
+        return derivative_of(self.structure)
+
+
+def choose(wrt: Wrt, parameters: Mapping[str, Structure], at: Location | None = None) -> Choice:
+    """The leaves of `parameters` are numbered in order."""
+    found: dict[str, list[int]] = {name: [] for name in parameters}
+    every = ((name, leaf) for name, s in parameters.items() for _, leaf in structure.leaves(s))
+    for place, (name, leaf) in enumerate(every):
+        if holds_floats(leaf.type):
+            found[name].append(place)
+    names = wrt if isinstance(wrt, tuple) else (wrt,)
+    if problem := next(_problems(names, parameters, found), None):
+        legal = ", ".join(f"`{name}`" for name in found if found[name])
+        hint = f"`wrt` can name {legal}" if legal else "pass a float, or an array of floats"
+        raise TypeError(describe(problem, at, hint=hint))
+    chosen = _tuple(*(parameters[name] for name in names))
+    places = tuple(place for name in names for place in found[name])
+    return Choice(chosen if isinstance(wrt, tuple) else chosen.children[0], places)
+
+
+def _problems(
+    names: tuple[str, ...], parameters: Mapping[str, Structure], floats: Mapping[str, Any]
+) -> Iterator[str]:
+    if not names:
+        yield "`wrt` names no parameter"
+    for name in names:
+        if not isinstance(name, str) or name not in parameters:
+            yield f"`wrt` names {name!r}, which is not a parameter"
+        elif not floats[name]:
+            yield f"`{name}` is {in_words(parameters[name])}, which has no gradient"
+        elif names.count(name) > 1:
+            yield f"`wrt` names `{name}` twice"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A function, and how a call meets it."""
+
+    function: Function
+    result: Structure
+    returns: Location | None  # For errors about the result.
+    # The structs and containers in the result that are arguments: their paths, and their numbers.
+    arguments: Mapping[tuple[int, ...], int] = field(default_factory=dict)
+    tangents: Choice | None = None  # What the call's `tangents=` stand for.
+    pullback: Plan | None = None  # For `vjp`: takes a cotangent for each float result as well.
+
+    def giving(self, function: Function, derivative: Structure, with_value: bool) -> Plan:
+        """`function` gives this plan's results and then the leaves of `derivative`."""
+        if with_value:
+            arguments = {(0, *path): number for path, number in self.arguments.items()}
+            result = _tuple(self.result, derivative)
+            return replace(self, function=function, result=result, arguments=arguments)
+        function = last(function, len(list(structure.leaves(derivative))))
+        return replace(self, function=function, result=derivative, arguments={})
+
+    @property
+    def float_results(self) -> Positions:
+        self.require_floats()
+        return float_places(self.function.body.yields)
+
+    def require_floats(self) -> None:
+        if not float_places(self.function.body.yields):
+            reason = f"the function returns {in_words(self.result)}, which has no derivative"
+            hint = "return floats; if the function fills an array `out`, end it with `return out`"
+            raise TypeError(describe(reason, self.returns, hint=hint))
+
+
+@dataclass(frozen=True)
+class Step(ABC):
+    """One transformation."""
+
+    wrt: Wrt
+
+    @abstractmethod
+    def apply(self, plan: Plan, choice: Choice) -> Plan: ...
+
+
+@dataclass(frozen=True)
+class Gradient(Step):
+    with_value: bool
+    has_aux: bool
+
+    def apply(self, plan: Plan, choice: Choice) -> Plan:
+        self._require_loss(plan)
+        function = differentiated(plan.function, Mode.REVERSE, choice.places, (0,), unit=True)
+        return plan.giving(function, choice.gradient, self.with_value)
+
+    def _require_loss(self, plan: Plan) -> None:
+        result = plan.result
+        pair = isinstance(result, Node) and issubclass(result.cls, tuple) and len(result.keys) == 2
+        loss = result.children[0] if isinstance(result, Node) and pair and self.has_aux else result
+        if isinstance(loss, Leaf) and _is_one_float(loss.type) and pair == self.has_aux:
+            return
+        if self.has_aux:
+            wanted, hint = "a pair (float, aux)", "return `loss, aux`, or leave out `has_aux`"
+        elif pair:
+            wanted, hint = "one float", "for `loss, aux` use `value_and_grad` with `has_aux=True`"
+        else:
+            wanted, hint = "one float", "reduce it to a float, or use `vjp` or `jacobian`"
+        reason = f"a gradient needs {wanted}, but the function returns {in_words(result)}"
+        raise TypeError(describe(reason, plan.returns, hint=hint))
+
+
+@dataclass(frozen=True)
+class Tangent(Step):
+    with_value: bool
+
+    def apply(self, plan: Plan, choice: Choice) -> Plan:
+        plan.require_floats()
+        function = differentiated(plan.function, Mode.FORWARD, choice.places)
+        plan = plan.giving(function, derivative_of(plan.result), self.with_value)
+        return replace(plan, tangents=choice)
+
+
+@dataclass(frozen=True)
+class Pullback(Step):
+    def apply(self, plan: Plan, choice: Choice) -> Plan:
+        wrt, of = choice.places, plan.float_results
+        both = differentiated(plan.function, Mode.REVERSE, wrt, of, quiet=True)
+        return replace(plan, pullback=Plan(last(both, len(wrt)), choice.gradient, plan.returns))
+
+
+@dataclass(frozen=True)
+class DenseJacobian(Step):
+    def apply(self, plan: Plan, choice: Choice) -> Plan:
+        def blocks(y: Leaf) -> Structure:
+            return _map_floats(choice.structure, lambda x: _block(y, x))
+
+        function = differentiated(plan.function, Mode.JACOBIAN, choice.places, plan.float_results)
+        return plan.giving(function, _map_floats(plan.result, blocks), with_value=False)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What `vmap` does. It changes what the function is traced on, so the front end applies it."""
+
+    over: Wrt
+
+
+@dataclass(frozen=True)
+class Transformation:
+    """A public function. `steps` takes `wrt` or `over`, and `has_aux`."""
+
+    steps: Callable[[Wrt, bool], tuple[Step | Batch, ...]]
+    options: tuple[str, ...] = ("wrt", "device", "memory")
+
+
+def _gradient(wrt: Wrt) -> Gradient:
+    return Gradient(wrt, with_value=False, has_aux=False)
+
+
+TRANSFORMATIONS = {
+    "jit": Transformation(lambda wrt, _: (), ("device",)),
+    "grad": Transformation(lambda wrt, _: (_gradient(wrt),)),
+    "value_and_grad": Transformation(
+        lambda wrt, aux: (Gradient(wrt, True, aux),), ("wrt", "has_aux", "device", "memory")
+    ),
+    "vjp": Transformation(lambda wrt, _: (Pullback(wrt),)),
+    "jvp": Transformation(lambda wrt, _: (Tangent(wrt, with_value=True),)),
+    "hvp": Transformation(lambda wrt, _: (_gradient(wrt), Tangent(wrt, with_value=False))),
+    "jacobian": Transformation(lambda wrt, _: (DenseJacobian(wrt),)),
+    "hessian": Transformation(lambda wrt, _: (_gradient(wrt), DenseJacobian(wrt))),
+    "vmap": Transformation(lambda over, _: (Batch(over),), ("over", "device")),
+}
+
+
+def _block(y: Leaf, x: Leaf) -> Leaf:
+    shape = (None,) * sum(leaf.type.rank for leaf in (y, x) if isinstance(leaf.type, Array))
+    element = x.type.element if isinstance(x.type, Array) else x.type
+    return Leaf(Array(element, shape)) if shape else Leaf(element, x.weak)
+
+
+def derivative_of(form: Structure) -> Structure:
+    """The same form, with None for whatever is not a float."""
+    return _map_floats(form, lambda leaf: leaf)
+
+
+def _map_floats(form: Structure, change: Callable[[Leaf], Structure]) -> Structure:
+    if isinstance(form, Node):
+        return replace(form, children=tuple(_map_floats(part, change) for part in form.children))
+    return change(form) if isinstance(form, Leaf) and holds_floats(form.type) else Static(None)
+
+
+def _tuple(*children: Structure) -> Node:
+    return Node(tuple, tuple(range(len(children))), children)
+
+
+def _is_one_float(type: Type) -> bool:
+    return holds_floats(type) and (isinstance(type, Scalar) or type.rank == 0)
+
+
+def in_words(form: Structure) -> str:
+    if isinstance(form, Static):
+        return "None" if form.value is None else f"a {type(form.value).__name__}"
+    if isinstance(form, Node):
+        if form.cls is tuple:
+            return f"a tuple ({', '.join(map(in_words, form.children))})"
+        return f"a {form.cls.__name__}"
+    if isinstance(form.type, Array):
+        return f"a {form.type.rank}-dimensional array of {form.type.element.dtype}"
+    return {"b": "a bool", "f": "a float"}.get(form.type.kind, "an integer")
