@@ -15,7 +15,7 @@ from unspool.errors import Location
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Value, at, const
 from unspool.ir.types import F64, I64, Array
-from unspool.ir.verifier import verify
+from unspool.ir.verifier import Level, verify
 
 PROGRAMS = int(os.environ.get("RANDOM_CALL_PROGRAMS", 6))
 VECTOR, PAIR = Array(F64, (None,)), Array(F64, (2,))
@@ -155,8 +155,8 @@ def repetitive(rng):
 
     for callee in leaves:
         define(callee, leaf)
-    define(middle, lambda *params: run(leaves, 10, *params))
-    return closed(lambda *params: run([middle], 4, *params))
+    define(middle, lambda *params: run(leaves, 8, *params))
+    return closed(lambda *params: run([middle], 3, *params))
 
 
 def arguments(n):
@@ -164,7 +164,7 @@ def arguments(n):
 
 
 def check(raw, depths):
-    verify(raw)
+    verify(raw, Level.TRACED)
     optimized = passes.optimize(raw)
     assert count(nodes.Call, optimized) == 0
     value = passes.finish(optimized)
@@ -194,4 +194,4 @@ def test_runs_of_calls_share_their_code(seed):
     assert count(nodes.Op, passes.remove_calls(raw)) < count(
         nodes.Op, passes.remove_calls(raw, share=False)
     )
-    check(raw, [1, 2])
+    check(raw, [1, 52, 58])

@@ -38,6 +38,7 @@ def site_of(op: nodes.Check | nodes.Index | nodes.Print) -> Site:
         "hint": op.failure.hint,
         "details": details,
         "location": op.location and asdict(op.location),
+        "selectors": op.failure.selectors,
     }
 
 
@@ -45,11 +46,12 @@ def exception_at(
     site: Site, details: Sequence[Any], raisable: Mapping[str, type[BaseException]]
 ) -> BaseException:
     kind = raisable.get(site["kind"]) or getattr(builtins, site["kind"].removeprefix("builtins."))
-    failure = nodes.Failure(kind, site["message"], site["hint"])
+    failure = nodes.Failure(kind, site["message"], site["hint"], site["selectors"])
     return failure.exception(details, _location(site["location"]))
 
 
 def _location(fields: dict[str, Any] | None) -> Location | None:
     if fields is None:
         return None
-    return Location(fields["file"], fields["line"], fields["function"], _location(fields["caller"]))
+    caller, choices = _location(fields["caller"]), tuple(map(_location, fields["choices"]))
+    return Location(fields["file"], fields["line"], fields["function"], caller, choices)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import ClassVar, dataclass_transform
+from typing import ClassVar, SupportsInt, cast, dataclass_transform
 
 from unspool.errors import Location, describe
 from unspool.ir.core import FALSE, Block, Op, Primitive, Value, is_const
@@ -34,8 +34,11 @@ class Failure:
     kind: type[BaseException]
     message: str
     hint: str | None = None
+    selectors: int = 0  # How many of the last details are trips, for `Location.chosen`.
 
     def exception(self, details: Sequence[object], at: Location | None) -> BaseException:
+        if at is not None and self.selectors:
+            at = at.chosen([int(cast(SupportsInt, trip)) for trip in details[-self.selectors :]])
         return self.kind(describe(self.message.format(*details), at, hint=self.hint))
 
 

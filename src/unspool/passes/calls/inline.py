@@ -10,7 +10,7 @@ from copy import copy
 from dataclasses import replace
 
 from unspool.errors import Location
-from unspool.ir import build, nodes
+from unspool.ir import build, nodes, ops
 from unspool.ir.core import Op, Value, at
 from unspool.ir.traverse import Rewriter
 
@@ -49,6 +49,14 @@ class Inliner(Rewriter):
                 inside = copy(self)
                 inside.repeats = True
                 return inside.copy(op)
+            case nodes.Check() if self.counters:
+                self.check(op, *self.map(op.operands))
+                return ()
+            case nodes.Index() if self.counters and not self.repeats:
+                # In a loop it stays as it is, for the optimiser to remove, and names all its sites.
+                position, length = self.map(op.operands)
+                self.check(op, (position >= -length) & (position < length), position, length)
+                return [ops.wrap(position, length)]
         return self.copy(op)
 
     def site_loop(self, op: SiteLoop) -> Sequence[Value]:
@@ -59,3 +67,8 @@ class Inliner(Rewriter):
 
         with at(op.location):
             return build.loop(self[op.limit], self.map(op.operands[1:]), trip)
+
+    def check(self, op: nodes.Check | nodes.Index, condition: Value, *details: Value) -> None:
+        failure = replace(op.failure, selectors=op.failure.selectors + len(self.counters))
+        with at(op.location):
+            build.check(condition, failure, *details, *self.counters)
