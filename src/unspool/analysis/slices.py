@@ -27,7 +27,7 @@ class Slices:
         self._sources = self.aliases.graph.sources(*vias, memory=self.aliases.roots)
 
     def affecting_control(self, apart_from: Container[Primitive] = ()) -> set[Hashable]:
-        """What affects control flow: all from which a comparison, an integer or a jump is computed.
+        """The floats that affect control flow: a comparison, an integer or a jump is computed.
 
         A pass that changes how only the other values round leaves every branch, index and trip
         count as it was. So a replay takes the path of the run that it repeats.
@@ -36,7 +36,7 @@ class Slices:
             op for op in self._ops if isinstance(op, Apply) and op.primitive not in apart_from
         )
         abrupt = (op for op in applies if op.primitive in _ABRUPT or not op.result.scalar.is_float)
-        return self.upstream(value for op in abrupt for value in op.operands)
+        return self.upstream(v for op in abrupt for v in op.operands if v.scalar.is_float)
 
     def upstream(self, values: Iterable[Value]) -> set[Hashable]:
         return reachable(values, self._sources)

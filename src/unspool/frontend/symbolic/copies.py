@@ -22,6 +22,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
 from unspool.ir.core import Block, Function, Op, Value
 
@@ -99,11 +100,11 @@ class _Timeline:
             if isinstance(op, nodes.Alloc):
                 life = self.lives[op.result]
                 life.birth, life.earliest = self.now, loops[0][0] - 1 if loops else sys.maxsize
-            for life in self._reached(op.array) if isinstance(op, nodes.Access) else ():
-                if isinstance(op, nodes.Load):
-                    life.reads.append((self.now, loops))
-                else:
-                    life.writes.append(self.now)
+            effects = effects_of(op)
+            for life in (life for array in effects.reads for life in self._reached(array)):
+                life.reads.append((self.now, loops))
+            for life in (life for array in effects.writes for life in self._reached(array)):
+                life.writes.append(self.now)
             if op in self.filled:
                 self._born(self.filled[op])
 

@@ -69,9 +69,8 @@ def fuse_multiply_adds(function: Function) -> Function:
     if not products:
         return function
     slices = Slices(function)
-    affects_control = slices.affecting_control(
-        apart_from=[ops.isnan]
-    )  # No last bit makes a NaN of a number.
+    # No last bit makes a NaN of a number.
+    affects_control = slices.affecting_control(apart_from=[ops.isnan])
     restricted = _results_of(function, *_POSITIVE).values()
     sign_matters = slices.upstream(op.operands[0] for op in restricted)
 
