@@ -10,7 +10,7 @@ from unspool import random
 from unspool.frontend.library.broadcasting import elementwise
 from unspool.frontend.library.registry import implements
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import Number, Object, integer
+from unspool.frontend.symbolic.values import Number, Object, expect, integer
 from unspool.ir import build
 from unspool.ir.types import I64, U32
 
@@ -23,8 +23,8 @@ def _word(cx: Context, number: Number) -> Number:
 def _draw(function: Callable[..., Any], cx: Context, *numbers: Number) -> Number:
     if any(number.type.is_float for number in numbers):
         raise cx.error("`unspool.random` takes integers, not floats", "convert with `int(...)`")
-    drawn: Number = cx.call(function, *(integer(build.cast(n.value, I64)) for n in numbers))
-    return Number(drawn.value, weak=True)
+    drawn = cx.call(function, *(integer(build.cast(n.value, I64)) for n in numbers))
+    return Number(expect(Number, drawn).value, weak=True)
 
 
 @implements(random.uniform)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from unspool.frontend.library.broadcasting import as_array, elementwise
 from unspool.frontend.library.registry import composes, implements
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import Number, Object
+from unspool.frontend.symbolic.values import Number, Object, expect
 from unspool.language import parallel
 
 
@@ -117,11 +117,13 @@ def _horner(coefficients: Any, x: Any) -> Any:
     return total
 
 
-def _at_each(cx: Context, source: Callable[..., Any], tables: list[Object], x: Object) -> Object:
+def _at_each(
+    cx: Context, source: Callable[..., Any], tables: Sequence[Object], x: Object
+) -> Object:
     """`source(*tables, number)` for each number in `x`."""
 
     def rule(cx: Context, number: Number) -> Number:
-        return Number(cx.call(source, *tables, number).value)
+        return Number(expect(Number, cx.call(source, *tables, number)).value)
 
     return cx.force(elementwise(cx, rule, x))
 

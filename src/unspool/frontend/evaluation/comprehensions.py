@@ -14,8 +14,17 @@ import numpy as np
 
 from unspool.errors import CompileError
 from unspool.frontend import library
+from unspool.frontend.library.broadcasting import as_operand
 from unspool.frontend.semantics import inlining, iteration, operators
-from unspool.frontend.symbolic.values import UNBOUND, ArrayValue, Number, Object, known_length
+from unspool.frontend.symbolic.values import (
+    UNBOUND,
+    ArrayValue,
+    Number,
+    Object,
+    Operand,
+    expect,
+    known_length,
+)
 from unspool.frontend.symbolic.views import View
 from unspool.frontend.syntax import scopes
 from unspool.frontend.variables import objects
@@ -241,22 +250,22 @@ def built(cx: Tracer, node: Comprehension, for_library: bool = False) -> Object:
         if for_library and long and _is_simple(node):
             return _filled(cx, node, items)
         found = list(_unrolled(cx, node, node.generators, items))
-    return dict(found) if isinstance(node, ast.DictComp) else found
+    return dict(expect(tuple, pair) for pair in found) if isinstance(node, ast.DictComp) else found
 
 
 def _filled(cx: Tracer, node: Comprehension, items: iteration.Items) -> View:
-    def item(k: Value) -> Number | ArrayValue:
+    def item(k: Value) -> Operand:
         before = dict(cx.path.variables)
         cx.bind(node.generators[0].target, items.at(k))
         inner = getattr(node, "elt", None)
         thing = built(cx, inner, True) if isinstance(inner, ast.ListComp) else _item(cx, node)
-        is_plain = isinstance(thing, Number | ArrayValue)
-        found: Number | ArrayValue = thing if is_plain else cx.call(np.array, thing)
+        if not isinstance(thing, Number | ArrayValue):
+            thing = as_operand(cx, cx.call(np.array, thing))
         changed = (key for key, old in before.items() if cx.path.variables.get(key) is not old)
         if any(owner is not cx.frame for owner, _ in changed):
             raise cx.error("this comprehension assigns to outer variables", "write a `for` loop")
         cx.path.variables = before
-        return found
+        return thing
 
     count = ops.maximum(items.count, 0)
     if cx.in_kernel:

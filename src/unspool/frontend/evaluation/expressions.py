@@ -6,6 +6,7 @@ import ast
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from unspool.frontend.evaluation import comprehensions
 from unspool.frontend.flow import merging
 from unspool.frontend.semantics import access, calls, operators
 from unspool.frontend.semantics.iteration import listed
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Text, kind_of
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Text, expect, kind_of
 from unspool.frontend.syntax.source import Definition
 from unspool.frontend.variables import names, objects
 from unspool.frontend.variables.captures import adopt
@@ -49,7 +50,7 @@ def condition(cx: Tracer, node: ast.expr) -> Value:
             rest = functools.partial(_truth_as_number, cx, part)
             decided = functools.partial(cx.literal, isinstance(node.op, ast.Or))
             arms = (rest, decided) if isinstance(node.op, ast.And) else (decided, rest)
-            outcome = merging.choose(cx, outcome, *arms).value
+            outcome = expect(Number, merging.choose(cx, outcome, *arms)).value
         return outcome
     return operators.truth(cx, value_of(cx, node))
 
@@ -179,7 +180,9 @@ def _(node: ast.ListComp | ast.DictComp, cx: Tracer) -> Object:
 @_value.register
 def _(node: ast.Slice, cx: Tracer) -> Object:
     parts = (node.lower, node.upper, node.step)
-    return slice(*(part and evaluate(cx, part) for part in parts))
+    # mypy would try every triple of the union on the overloads of `slice`, which takes minutes.
+    bounds: list[Any] = [None if part is None else evaluate(cx, part) for part in parts]
+    return slice(*bounds)
 
 
 @_value.register
@@ -275,7 +278,7 @@ def _(node: ast.JoinedStr, cx: Tracer) -> Object:
                 format(thing, spec) if isinstance(thing, str) and not spec else (thing, spec)
             )
         else:
-            pieces.append(evaluate(cx, part))
+            pieces.append(expect(str, evaluate(cx, part)))
     literal = [piece for piece in pieces if isinstance(piece, str)]
     return "".join(literal) if len(literal) == len(pieces) else Text(tuple(pieces))
 

@@ -13,8 +13,17 @@ from typing import TypeAlias
 
 from unspool.frontend.flow import merging, paths
 from unspool.frontend.flow.abstract_types import AbstractMaybe, AbstractNumber, Fixed, common_type
-from unspool.frontend.flow.joins import AbstractType, Arrival, Join, parts
-from unspool.frontend.symbolic.values import ANYTHING, Invalid, Key, Number, Object, Struct, clock
+from unspool.frontend.flow.joins import AbstractType, Arrival, Join, Part, parts
+from unspool.frontend.symbolic.values import (
+    ANYTHING,
+    Invalid,
+    Key,
+    Number,
+    Object,
+    Struct,
+    clock,
+    expect,
+)
 from unspool.frontend.symbolic.views import AffineIndex, IndexMap, View
 from unspool.frontend.syntax.scopes import LoopFacts
 from unspool.frontend.variables.state import RESULT, Exit, Path, Tracer, Unreachable
@@ -99,7 +108,7 @@ class _LoopJoin(Join):
         return moved[base][1]
 
 
-def _places(thing: Object) -> list[IndexMap]:
+def _places(thing: Part) -> list[IndexMap]:
     if isinstance(thing, View):
         return list(thing.places)
     if isinstance(thing, Struct) and not thing.external:
@@ -184,7 +193,7 @@ class _TracedBody:
         }
         return [exit for exit, can in possible.items() if can]
 
-    def emit(self, forms: Forms) -> Forms:
+    def emit(self, forms: Forms) -> dict[Key, Object]:
         """Emit the `Loop`, and give what each carried variable holds after it."""
         join = self.join
         types = [param.type for param in self.params]
@@ -251,7 +260,7 @@ def run_serial(cx: Tracer, loop: SerialLoop) -> None:
         cx.loops.pop()
     start.variables.update(attempt.emit(forms))
     cx.path = start
-    taken = {exit: start.variables.pop(key).value for exit, key in flags.items()}
+    taken = {exit: expect(Number, start.variables.pop(key)).value for exit, key in flags.items()}
     outcomes = attempt.outcomes()
     if not outcomes:
         raise Unreachable

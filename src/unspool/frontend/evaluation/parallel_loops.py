@@ -21,12 +21,13 @@ from unspool.frontend.symbolic.values import (
     Object,
     Shared,
     clock,
+    expect,
     integer,
 )
 from unspool.frontend.symbolic.views import IndexMap, View
 from unspool.frontend.syntax import scopes
 from unspool.frontend.variables.reductions import (
-    identity_term,
+    contribution,
     not_a_reduction,
     private_to_iteration,
 )
@@ -150,8 +151,8 @@ def _reduction(cx: Tracer, key: Key, outer: Object, end: Shared) -> _Reduction:
     if isinstance(outer, Shared):
         if outer.key != key:
             raise not_a_reduction(cx, outer)
-        outer = outer.term or identity_term(outer.outer, end.combiner)
-    return _Reduction(end.combiner, library.convert(outer, end.term.type), end.term)
+        outer = contribution(outer, end.combiner)
+    return _Reduction(end.combiner, library.convert(expect(Number, outer), end.term.type), end.term)
 
 
 def _emit(

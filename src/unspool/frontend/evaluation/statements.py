@@ -230,7 +230,7 @@ def _(node: ast.Assert, cx: Tracer) -> None:
 @_execute.register
 def _(node: ast.Raise, cx: Tracer) -> None:
     made = node.exc if isinstance(node.exc, ast.Call) else None
-    kind = node.exc and evaluate(cx, made.func if made else node.exc)
+    kind = None if node.exc is None else evaluate(cx, made.func if made else node.exc)
     if not (isinstance(kind, type) and issubclass(kind, Exception) and _takes_a_message(kind)):
         raise cx.error(
             f"compiled code cannot raise {kind_of(kind)}",

@@ -12,7 +12,7 @@ import numpy as np
 from unspool.frontend.flow.joins import AbstractType, Join, Label
 from unspool.frontend.flow.paths import Row, placeholder
 from unspool.frontend.symbolic.context import SHORT
-from unspool.frontend.symbolic.values import Lazy, Object, positions, small_shape
+from unspool.frontend.symbolic.values import Lazy, Object, expect, positions, small_shape
 from unspool.frontend.symbolic.views import ZERO, AffineIndex, IndexMap, View
 from unspool.ir import build, ops
 from unspool.ir.build import Values, i64
@@ -75,9 +75,10 @@ class AbstractElements(AbstractType):
     def types(self) -> Sequence[Type]:
         return [self.element] * math.prod(self.shape)
 
-    def _flatten(self, join: Join, thing: View) -> Row:
-        join.note_source(self.label, thing)
-        return [build.cast(thing.at(at), self.element) for at in positions(self.shape)]
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        view = expect(View, thing)
+        join.note_source(self.label, view)
+        return [build.cast(view.at(at), self.element) for at in positions(self.shape)]
 
     def build(self, join: Join, values: Iterator[Value]) -> View:
         with collect() as emitted:
@@ -182,13 +183,13 @@ class AbstractView(AbstractType):
         held += [limit for limits in self.limits for limit in limits or ()]
         return self if all(isinstance(v, Const) or not isinstance(v, Value) for v in held) else None
 
-    def _flatten(self, join: Join, thing: View) -> Row:
-        view = thing
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        view = given = expect(View, thing)
         if view.element is not self.element:
             with collect() as emitted:
-                view = _widened(join, thing, self.element)
+                view = _widened(join, given, self.element)
             emit_all(emitted)
-            join.note_conversion(self.label, thing, view, emitted[-1])
+            join.note_conversion(self.label, given, view, emitted[-1])
         join.note_source(self.label, view)
         places = [join.keep(p, flattening=True) if join.cx.in_kernel else p for p in view.places]
         lengths = [] if self.whole else _varying(self.shape, view.shape)

@@ -10,7 +10,7 @@ operands, and after the join the type builds one object from them:
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,15 +32,19 @@ from unspool.frontend.symbolic.values import (
     OneOf,
     Shared,
     Struct,
+    all_are,
+    class_of,
+    expect,
+    items_by_key,
     kind_of,
 )
 from unspool.frontend.symbolic.views import View
 from unspool.frontend.variables.reductions import (
-    identity_term,
+    contribution,
     not_a_reduction,
     private_to_iteration,
 )
-from unspool.frontend.variables.state import RESULT, Closure
+from unspool.frontend.variables.state import RESULT, Closure, Path
 from unspool.ir import build, ops
 from unspool.ir.core import FALSE, TRUE, Primitive, Value
 from unspool.ir.types import BOOL, I64, U64, Scalar, Type, scalar_of
@@ -93,8 +97,9 @@ class AbstractNumber(AbstractType):
     def types(self) -> Sequence[Type]:
         return (self.type,)
 
-    def _flatten(self, join: Join, thing: Number | View) -> Row:
-        return (build.cast(thing.value if isinstance(thing, Number) else thing.at(()), self.type),)
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        value = thing.at(()) if isinstance(thing, View) else expect(Number, thing).value
+        return (build.cast(value, self.type),)
 
     def build(self, join: Join, values: Iterator[Value]) -> Number:
         return Number(next(values), self.weak)
@@ -168,7 +173,7 @@ class AbstractItems(AbstractType):
     """
 
     cls: type
-    keys: tuple[Hashable, ...]
+    keys: tuple[Any, ...]
     items: tuple[AbstractType, ...]
     lasting: frozenset[Struct]
     sources: tuple[Struct, ...] = field(default=(), compare=False)
@@ -180,8 +185,7 @@ class AbstractItems(AbstractType):
     def as_guess(self, first: Object) -> AbstractType | None:
         """The old sources stay, so that variables that shared one are still known as twins."""
         structs = [first] if isinstance(first, Struct) else []
-        content = dict(enumerate(first)) if isinstance(first, tuple | list) else first
-        content = first.fields if structs else content if isinstance(content, dict) else {}
+        content = first.fields if isinstance(first, Struct) else items_by_key(first) or {}
         pairs = zip(self.keys, self.items, strict=True)
         items = [
             guess for key, item in pairs if (guess := item.as_guess(content.get(key, ANYTHING)))
@@ -192,7 +196,8 @@ class AbstractItems(AbstractType):
         return replace(self, items=tuple(items), lasting=frozenset(structs), sources=sources)
 
     def _flatten(self, join: Join, thing: Object) -> Row:
-        content: Any = join.fields(thing, join.path) if isinstance(thing, Struct) else thing
+        content = _contents(join, thing, join.path)
+        assert content is not None
         pairs = zip(self.keys, self.items, strict=True)
         return [value for key, item in pairs for value in item.flatten(join, content[key])]
 
@@ -223,7 +228,7 @@ class AbstractOneOf(AbstractType):
         held = {self.kinds.index(_kind(option)): option for option in _options(thing)}
         *others, tag = map(build.i64, held)
         for position, other in enumerate(others):
-            tag = ops.select(ops.eq(thing.tag, position), other, tag)
+            tag = ops.select(ops.eq(expect(OneOf, thing).tag, position), other, tag)
         rows = (form.flatten(join, held.get(n, ANYTHING)) for n, form in enumerate(self.options))
         return [tag, *(value for row in rows for value in row)]
 
@@ -261,7 +266,7 @@ class AbstractShared(AbstractType):
     """A reduction in progress."""
 
     key: Key
-    outer: Number
+    outer: Object
     combiner: Primitive
     term: AbstractNumber
 
@@ -274,8 +279,8 @@ class AbstractShared(AbstractType):
             replace(self, key=first.key, outer=first.outer) if isinstance(first, Shared) else None
         )
 
-    def _flatten(self, join: Join, thing: Shared) -> Row:
-        return self.term.flatten(join, thing.term or identity_term(self.outer, self.combiner))
+    def _flatten(self, join: Join, thing: Object) -> Row:
+        return self.term.flatten(join, contribution(expect(Shared, thing), self.combiner))
 
     def build(self, join: Join, values: Iterator[Value]) -> Shared:
         return Shared(self.key, self.outer, self.combiner, self.term.build(join, values))
@@ -300,16 +305,13 @@ def common_type(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstra
 
 def _shared_form(join: Join, things: Sequence[Object]) -> AbstractType:
     first = next(thing for thing in things if isinstance(thing, Shared) and thing.combiner)
-    if not all(
-        isinstance(thing, Shared)
-        and thing.key == first.key
-        and thing.combiner in (None, first.combiner)
-        for thing in things
+    if not all_are(things, Shared) or any(
+        thing.key != first.key or thing.combiner not in (None, first.combiner) for thing in things
     ):
         error = not_a_reduction(join.cx, first)
         return Fixed(Invalid(lambda: error))
     assert first.combiner is not None
-    terms = [thing.term or identity_term(first.outer, first.combiner) for thing in things]
+    terms = [contribution(thing, first.combiner) for thing in things]
     return AbstractShared(
         first.key, first.outer, first.combiner, common_number_type(terms, join.cx.precision)
     )
@@ -326,6 +328,7 @@ def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstra
         otherwise = _missing(lacking[0])
         if isinstance(otherwise, Shared):
             otherwise = private_to_iteration(join.cx, otherwise.key[1], join.cx.location)
+        assert otherwise is None or isinstance(otherwise, Absent)
         content = common_type(join, label, contents)
         if isinstance(content, Fixed) and isinstance(content.thing, Invalid):
             return content
@@ -337,42 +340,34 @@ def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstra
 
 def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
     things = [arrival.thing for arrival in arrivals]
-    if all(isinstance(t, View) for t in things) and len({view.rank for view in things}) == 1:
+    if all_are(things, View) and len({view.rank for view in things}) == 1:
         return common_array_type(join, label, things)
     numbers = [
         Number(Value(t.element)) if isinstance(t, View) and not t.rank else t for t in things
     ]
-    if all(isinstance(number, Number) for number in numbers):
+    if all_are(numbers, Number):
         return common_number_type(numbers, join.cx.precision)
     return _items_form(join, label, arrivals) or _one_of_form(join, label, arrivals)
 
 
 def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
-    contents = [content for arrival in arrivals if (content := _contents(join, arrival))]
-    layouts = {(cls, tuple(held)) for cls, held in contents}
-    if len(contents) < len(arrivals) or len(layouts) > 1:
+    pairs = [(a, held) for a in arrivals if (held := _contents(join, a.thing, a.path)) is not None]
+    layouts = {(class_of(arrival.thing), tuple(held)) for arrival, held in pairs}
+    if len(pairs) < len(arrivals) or len(layouts) > 1:
         return None
-    cls, first = contents[0]
-    pairs = [(arrival, held) for arrival, (_, held) in zip(arrivals, contents, strict=True)]
+    cls, keys = class_of(arrivals[0].thing), tuple(pairs[0][1])
     items = tuple(
         common_type(
             join, (*label, key), [replace(arrival, thing=held[key]) for arrival, held in pairs]
         )
-        for key in first
+        for key in keys
     )
     sources = tuple(dict.fromkeys(a.thing for a in arrivals if isinstance(a.thing, Struct)))
-    return AbstractItems(
-        cls, tuple(first), items, frozenset(filter(join.survives, sources)), sources
-    )
+    return AbstractItems(cls, keys, items, frozenset(filter(join.survives, sources)), sources)
 
 
-def _contents(join: Join, arrival: Arrival) -> tuple[type, dict[Any, Object]] | None:
-    thing = arrival.thing
-    if isinstance(thing, Struct):
-        return thing.cls, join.fields(thing, arrival.path)
-    if isinstance(thing, dict):
-        return dict, thing
-    return (type(thing), dict(enumerate(thing))) if isinstance(thing, tuple | list) else None
+def _contents(join: Join, thing: Object, path: Path) -> Mapping[Any, Object] | None:
+    return join.fields(thing, path) if isinstance(thing, Struct) else items_by_key(thing)
 
 
 def _conflict(join: Join, arrivals: Sequence[Arrival]) -> Invalid:

@@ -29,9 +29,10 @@ from unspool.ir.core import Op, Value
 from unspool.ir.types import Type
 
 Label: TypeAlias = tuple[Hashable, ...]  # A variable's name, then a way to a part of it.
+Part: TypeAlias = "Object | Value | IndexMap | Frame"
 
 
-def parts(thing: Object) -> Sequence[Object]:
+def parts(thing: Part) -> Sequence[Part]:
     """The objects and IR values that `thing` is made of."""
     match thing:
         case Number():
@@ -79,7 +80,7 @@ class Join(ABC):
     def keep(self, place: IndexMap, flattening: bool) -> IndexMap:
         """In a kernel: the same elements, in an array that is still there after the join."""
 
-    def survives(self, thing: Object) -> bool:
+    def survives(self, thing: Part) -> bool:
         if isinstance(thing, Value):
             return thing not in self.inside
         if isinstance(thing, Struct | Frame):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 from unspool.frontend.flow import paths
 from unspool.frontend.flow.abstract_types import common_type
@@ -14,6 +16,8 @@ from unspool.ir import nodes
 from unspool.ir.core import FALSE, TRUE, Const, Value, collect
 
 _CHOSEN = "<chosen>"
+
+_Item = TypeVar("_Item", bound=Object)
 
 
 def content(path: Path, key: Key) -> Object:
@@ -145,9 +149,13 @@ def choose(
     if isinstance(condition, Const):
         return then() if condition.value else otherwise()
     key = (Owner(), _CHOSEN)
+
+    def run(action: Callable[[], Object]) -> None:
+        cx.store(key, cx.force(action()))
+
     with cx.region() as root:
         for arm, action in zip(paths.fork(cx, root, condition), (then, otherwise), strict=True):
-            cx.follow(arm, lambda action=action: cx.store(key, cx.force(action())))  # type: ignore[misc]
+            cx.follow(arm, partial(run, action))
         gather(cx, root)
     return cx.path.variables.pop(key)
 
@@ -155,8 +163,8 @@ def choose(
 def choose_among(
     cx: Tracer,
     position: Value,
-    items: Sequence[Object],
-    use: Callable[[Object], Object] = lambda item: item,
+    items: Sequence[_Item],
+    use: Callable[[_Item], Object] = lambda item: item,
     first: int = 0,
 ) -> Object:
     """`use(items[position - first])`, where the position is known to be in range."""

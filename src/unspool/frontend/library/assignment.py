@@ -8,7 +8,6 @@ from typing import Any
 
 from unspool.frontend.library.arithmetic import OPERATORS
 from unspool.frontend.library.broadcasting import (
-    Operand,
     alike,
     as_array,
     as_operand,
@@ -20,7 +19,14 @@ from unspool.frontend.library.broadcasting import (
 from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.library.registry import FUNCTIONS
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import ArrayValue, Number, Object, positions, small_shape
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Number,
+    Object,
+    Operand,
+    positions,
+    small_shape,
+)
 from unspool.frontend.symbolic.views import View
 from unspool.ir.build import Values
 from unspool.ir.core import Const, Value

@@ -9,15 +9,21 @@ from unspool.frontend.library.operands import require_shapes, specialise
 from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.unswitching import broadcast_flag
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, kind_of, known_length
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Lazy,
+    Number,
+    Object,
+    Operand,
+    kind_of,
+    known_length,
+)
 from unspool.frontend.symbolic.views import ZERO, View
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, TRUE, Const, Value, collect, is_const
 from unspool.ir.core import at as attributed_to
 from unspool.ir.types import Scalar
-
-Operand = Number | ArrayValue
 
 _MISMATCH = "operands could not be broadcast together with shapes {} {}"
 _UNEVEN = "the items of an array must have one shape, but they have {} and {}"

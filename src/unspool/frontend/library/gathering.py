@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -45,6 +45,7 @@ from unspool.frontend.symbolic.values import (
     Lazy,
     Number,
     Object,
+    Operand,
     integer,
     positions,
     small_shape,
@@ -100,7 +101,7 @@ def _entries(cx: Context, indices: Sequence[Object]) -> list[Object]:
     return list(map(entry, indices))
 
 
-def _is_mask(index: Object) -> bool:
+def _is_mask(index: Object) -> TypeGuard[ArrayValue]:
     return isinstance(index, ArrayValue) and index.element is BOOL
 
 
@@ -149,7 +150,7 @@ def _require_mask(cx: Context, mask: ArrayValue, lengths: Values) -> None:
 
 def gather(
     cx: Context, array: ArrayValue, indices: Sequence[Object], name: str = "array"
-) -> Object:
+) -> Operand:
     chosen = _select(cx, cx.force(array), indices, name, writing=False).lazy()
     return chosen if chosen.rank else Number(chosen.at(()))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def _items_joined(items: Any, axis: Any) -> Any:
     return _items_stacked(items, along).reshape(merged)
 
 
-def _is_array(items: Object, least_rank: int) -> bool:
+def _is_array(items: Object, least_rank: int) -> TypeGuard[ArrayValue]:
     return isinstance(items, ArrayValue) and items.rank >= least_rank
 
 
@@ -154,7 +154,7 @@ _SOURCES: dict[str, Callable[[Value, Value], Value]] = {  # For an index beyond 
 def _margins(cx: Context, pad_width: Object, rank: int) -> list[tuple[Value, Value]]:
     """The width before and after each axis."""
     nested = any(isinstance(item, tuple | list) for item in as_tuple(pad_width))
-    pairs = [as_shape(cx, pair) for pair in (pad_width if nested else [pad_width])]
+    pairs = [as_shape(cx, pair) for pair in (as_tuple(pad_width) if nested else [pad_width])]
     if len(pairs) not in (1, rank) or any(len(pair) not in (1, 2) for pair in pairs):
         raise cx.error("`pad_width` does not fit the array", "give (before, after) for each axis")
     return [(pair[0], pair[-1]) for pair in pairs] * (rank if len(pairs) == 1 else 1)

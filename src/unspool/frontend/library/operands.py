@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -142,10 +143,10 @@ def as_shape(cx: Context, thing: Object) -> Values:
 def as_element(cx: Context, dtype: Object, default: Scalar) -> Scalar:
     if dtype is None:
         return default
-    try:
-        return SCALARS[np.dtype(dtype)]
-    except (KeyError, TypeError):
-        name = getattr(dtype, "__name__", None) or kind_of(dtype)
-        name = dtype if isinstance(dtype, str | np.dtype) else name
-        hint = "use " + ", ".join(supported.name for supported in SCALARS)
-        raise cx.error(f"the dtype {name} is not supported", hint) from None
+    if isinstance(dtype, str | type | np.dtype):
+        with contextlib.suppress(KeyError, TypeError):
+            return SCALARS[np.dtype(dtype)]
+    name = getattr(dtype, "__name__", None) or kind_of(dtype)
+    name = dtype if isinstance(dtype, str | np.dtype) else name
+    hint = "use " + ", ".join(supported.name for supported in SCALARS)
+    raise cx.error(f"the dtype {name} is not supported", hint)

@@ -14,7 +14,6 @@ import numpy as np
 
 from unspool.frontend.library import arithmetic, reductions
 from unspool.frontend.library.broadcasting import (
-    Operand,
     all_of,
     as_array,
     as_rows,
@@ -41,7 +40,7 @@ from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.shapes import diagonal, ravel, rearranged, with_new_axes
 from unspool.frontend.library.ufuncs import RULES, deliver
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, known_length
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Operand, known_length
 from unspool.frontend.symbolic.views import AffineIndex
 from unspool.ir import build, ops
 from unspool.ir.build import Values

@@ -9,7 +9,6 @@ import numpy as np
 
 from unspool.frontend.library import arithmetic
 from unspool.frontend.library.broadcasting import (
-    Operand,
     as_array,
     as_rows,
     converted,
@@ -23,7 +22,7 @@ from unspool.frontend.library.scalars import truth
 from unspool.frontend.library.shapes import flatten, with_new_axes
 from unspool.frontend.library.ufuncs import RULES, deliver, isclose
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Operand
 from unspool.frontend.symbolic.views import plus, times
 from unspool.ir import build, ops
 from unspool.ir.build import Values

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -51,7 +51,7 @@ _SUBSCRIPTS: dict[int, Implementation] = {}  # By the identity of what is subscr
 _PREFIXES = {"builtins": "", "_operator": "operator."}
 
 
-def _spelling(function: Object) -> str:
+def _spelling(function: Any) -> str:
     if isinstance(function, np.ufunc):
         return f"np.{function.__name__}"
     if isinstance(getattr(function, "__self__", None), np.ufunc):

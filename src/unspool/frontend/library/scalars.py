@@ -150,7 +150,7 @@ def _result_type(cx: Context, first: Object, /, *rest: Object) -> Object:
     return common_type(cx, [typed(thing) for thing in (first, *rest)]).dtype
 
 
-def _limits(describe: Callable[[Any], Any], cx: Context, dtype: Object, /) -> Object:
+def _limits(describe: Callable[[Any], Object], cx: Context, dtype: Object, /) -> Object:
     try:
         return describe(as_element(cx, dtype, cx.precision).dtype)
     except ValueError as error:

@@ -15,7 +15,7 @@ from unspool.frontend.library.reductions import extreme, quantified, total
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.scalars import truth
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, kind_of
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, expect, kind_of
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Primitive, Value, const
@@ -39,7 +39,7 @@ def _vector(cx: Context, array: ArrayValue, name: str) -> ArrayValue:
 
 def _total(combiner: Primitive, cx: Context, iterable: Object, /, start: Object = None) -> Object:
     combine = FUNCTIONS[operator.add if combiner is ops.add else operator.mul]
-    first = cx.literal(int(combiner is ops.mul)) if start is None else start
+    first: Object = cx.literal(int(combiner is ops.mul)) if start is None else start
     if not isinstance(iterable, ArrayValue):
         items = _items(cx, iterable)
         if start is None and items and isinstance(items[0], Number) and items[0].type.is_float:
@@ -88,12 +88,13 @@ def _sorted(
 ) -> Object:
     if isinstance(iterable, ArrayValue):
         specialise(cx, iterable.shape)
-    items = list(cx.call(list, iterable))
+    items = list(expect(tuple, cx.call(tuple, iterable)))
     if len(items) > _LONGEST_SORTED:
         raise cx.error(f"`sorted` takes up to {_LONGEST_SORTED} items", "use `np.sort` on an array")
     for end in reversed(range(len(items))):
         for k in range(end):
-            items[k : k + 2] = cx.call(_in_order, *items[k : k + 2], key or _itself, reverse)
+            pair = cx.call(_in_order, *items[k : k + 2], key or _itself, reverse)
+            items[k : k + 2] = expect(tuple, pair)
     return items
 
 
@@ -118,7 +119,8 @@ def _extreme(
         raise cx.error("an empty sequence has no least or greatest item", "give it an item")
     if key is not None or isinstance(_items(cx, items)[0], tuple | list):
         return cx.call(_best, cx.force(items), key or _itself, combiner is ops.maximum)
-    numbers = [as_number(cx, item, f"use `np.{combiner.name}` on arrays") for item in items]
+    hint = f"use `np.{combiner.name}` on arrays"
+    numbers = [as_number(cx, item, hint) for item in _items(cx, items)]
     type, weak = choice_type(cx, numbers)
 
     def pick(held: Value, challenger: Value) -> Value:

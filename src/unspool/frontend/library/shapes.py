@@ -35,7 +35,7 @@ from unspool.frontend.library.ufuncs import RULES
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.indexing import subscript
 from unspool.frontend.symbolic.reshaping import reshaped
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, integer
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Operand, integer
 from unspool.frontend.symbolic.views import ONE, ZERO, AffineIndex, View, plus, times
 from unspool.ir import build, ops
 from unspool.ir.build import Values
@@ -64,7 +64,7 @@ def _size(cx: Context, a: Object) -> Number:
 
 
 @implements(attribute="dtype")
-def _dtype(cx: Context, a: Object) -> Object:
+def _dtype(cx: Context, a: Operand) -> np.dtype[Any]:
     return sample(a).type.dtype
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from unspool.frontend.library import arithmetic, formulas
 from unspool.frontend.library.arithmetic import OPERATORS, Rule
 from unspool.frontend.library.assignment import assign
-from unspool.frontend.library.broadcasting import Operand, elementwise
+from unspool.frontend.library.broadcasting import as_operand, elementwise
 from unspool.frontend.library.operands import as_number
 from unspool.frontend.library.promotion import common_type, float_type, nonzero, unify
 from unspool.frontend.library.registry import FUNCTIONS, Implementation, implements
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import Number, Object, kind_of
+from unspool.frontend.symbolic.values import Number, Object, Operand, kind_of
 from unspool.frontend.symbolic.views import View
 from unspool.ir import build, ops
 from unspool.ir.core import Primitive, Value
@@ -47,13 +47,13 @@ def deliver(cx: Context, result: Operand, out: Object) -> Operand:
     return out
 
 
-def _deliver_where(cx: Context, result: Object, out: Object, where: Object) -> Object:
+def _deliver_where(cx: Context, result: Operand, out: Object, where: Object) -> Object:
     if where is None:
         return deliver(cx, result, out)
     if out is None:
         reason = "without `out`, the elements that `where` leaves out have no value"
         raise cx.error(reason, "pass `out` as well, or use `np.where`")
-    return deliver(cx, FUNCTIONS[np.where](cx, where, result, out), out)
+    return deliver(cx, as_operand(cx, FUNCTIONS[np.where](cx, where, result, out)), out)
 
 
 def on_arrays(rule: Rule, arity: int) -> Implementation:

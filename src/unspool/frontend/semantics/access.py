@@ -92,7 +92,8 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
         if key not in container:
             hint = f"its keys are {', '.join(map(repr, container))}"
             raise cx.misuse(container, f"`{name}` has no key {key!r}", hint)
-        return container[key]
+        item: Object = container[key]
+        return item
     if isinstance(container, Range):
         count = ops.maximum(container.count, 0)
         if isinstance(index, slice):
@@ -168,8 +169,7 @@ def _writable(cx: Tracer, container: Object, name: str) -> View:
     if not isinstance(container, ArrayValue):
         reason = f"`{name}` is {kind_of(container)}, whose items compiled code cannot assign"
         raise cx.misuse(container, reason, _instead(container))
-    view: View = cx.force(container)
-    return view
+    return cx.force(container)
 
 
 def update_item(
@@ -244,14 +244,14 @@ def get_attribute(cx: Tracer, owner: Object, name: str) -> Object:
         return Intrinsic(functools.partial(text.formatted, owner))
     if isinstance(owner, OneOf):
         return merging.for_each_option(cx, [owner], lambda one: get_attribute(cx, one[0], name))
-    is_namespace = isinstance(owner, ModuleType | type | FunctionType)
-    if is_namespace and hasattr(owner, name):
-        return objects.bound(cx, cx.captures.attribute(owner, name), name)
+    namespace = owner if isinstance(owner, ModuleType | type | FunctionType) else None
+    if namespace is not None and hasattr(namespace, name):
+        return objects.bound(cx, cx.captures.attribute(namespace, name), name)
     if isinstance(owner, _PLAIN) and hasattr(owner, name):
         return adopt(cx, getattr(owner, name))
     if isinstance(owner, list | dict) and hasattr(owner, name):
         raise cx.error(f"compiled code cannot use `.{name}` of {kind_of(owner)}", _instead(owner))
-    subject = f"`{owner.__name__}`" if is_namespace else kind_of(owner)
+    subject = kind_of(owner) if namespace is None else f"`{namespace.__name__}`"
     reason = f"{subject} has no attribute `{name}` in compiled code"
     hint = "the manual's page on the language lists what is supported"
     if isinstance(owner, Number | ArrayValue) and hasattr(np.ndarray, name):

@@ -8,7 +8,7 @@ from functools import partial
 from unspool.frontend.flow import merging
 from unspool.frontend.semantics.iteration import listed
 from unspool.frontend.symbolic.indexing import as_index, escaped
-from unspool.frontend.symbolic.values import Number, Object
+from unspool.frontend.symbolic.values import Number, Object, expect
 from unspool.frontend.variables import objects
 from unspool.frontend.variables.state import Tracer
 from unspool.ir import build, nodes, ops
@@ -24,15 +24,16 @@ def with_item(cx: Tracer, container: Object, index: Object, thing: Object, name:
     thing = objects.storable(cx, thing)
     if isinstance(container, dict):
         return container | {objects.constant(cx, index, f"a key of `{name}`"): thing}
+    items = expect(list, container)
     position = as_index(cx, index, f"an index of `{name}`")
-    if not all(isinstance(item, Number) for item in (thing, *container)):
+    if not all(isinstance(item, Number) for item in (thing, *items)):
         cx.unroll_for(position)
-    position = build.index(position, build.i64(len(container)), out_of_range(name))
+    position = build.index(position, build.i64(len(items)), out_of_range(name))
 
     def item(place: int, old: Object) -> Object:
         return merging.choose(cx, ops.eq(position, place), lambda: thing, lambda: old)
 
-    return [item(place, old) for place, old in enumerate(container)]
+    return [item(place, old) for place, old in enumerate(items)]
 
 
 def appended(cx: Tracer, items: list[Object], item: Object, /) -> Object:
@@ -44,7 +45,7 @@ def extended(cx: Tracer, items: list[Object], more: Object, /) -> Object:
 
 
 def _updated(cx: Tracer, table: dict[Object, Object], /, *more: Object, **named: Object) -> Object:
-    return table | cx.call(dict, *more, **named)
+    return table | expect(dict, cx.call(dict, *more, **named))
 
 
 METHODS: Mapping[tuple[type, str], Callable[..., Object]] = {

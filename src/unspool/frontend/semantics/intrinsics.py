@@ -8,7 +8,8 @@ import functools
 import itertools
 import numbers
 import typing
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from unspool.frontend.symbolic.values import (
     OneOf,
     Struct,
     Text,
+    class_of,
+    expect,
     integer,
     kind_of,
 )
@@ -56,10 +59,10 @@ def _type(cx: Tracer, thing: Object, /) -> type:
     for kind, cls in ((ArrayValue, np.ndarray), (iteration.Range, range), (Text, str)):
         if isinstance(thing, kind):
             return cls
-    return thing.cls if isinstance(thing, Struct) else type(thing)
+    return class_of(thing)
 
 
-def _isinstance(cx: Tracer, thing: Object, classes: Object, /) -> bool:
+def _isinstance(cx: Tracer, thing: Object, classes: Any, /) -> bool:
     try:
         return issubclass(_type(cx, thing), classes)
     except TypeError as refusal:
@@ -84,17 +87,20 @@ def _getattr(cx: Tracer, thing: Object, name: Object, /, *default: Object) -> Ob
 def _print(
     cx: Tracer, *things: Object, sep: Object = " ", end: Object = "\n", flush: Object = False
 ) -> None:
-    text.write(cx, Text(((text.joined(things, sep), ""), (end, ""))))
+    ending = "\n" if end is None else end
+    text.write(cx, Text(((text.joined(things, " " if sep is None else sep), ""), (ending, ""))))
 
 
-def _sequence(cls: type, cx: Tracer, iterable: Object = (), /) -> Object:
+def _sequence(
+    cls: Callable[[Iterable[Object]], Object], cx: Tracer, iterable: Object = (), /
+) -> Object:
     return cls(objects.storable(cx, item) for item in iteration.listed(cx, iterable))
 
 
 def _dict(cx: Tracer, table: Object = (), /, **items: Object) -> Object:
-    pairs = table.items() if isinstance(table, dict) else iteration.listed(cx, table)
-    first = {objects.constant(cx, key, "a key"): item for key, item in pairs}
-    return {key: objects.storable(cx, item) for key, item in (first | items).items()}
+    given = table.items() if isinstance(table, dict) else iteration.listed(cx, table)
+    pairs = [*(iteration.unpacked(cx, pair, 2) for pair in given), *items.items()]
+    return {objects.constant(cx, key, "a key"): objects.storable(cx, item) for key, item in pairs}
 
 
 def _super(cx: Tracer) -> structs.Parent:
@@ -102,7 +108,9 @@ def _super(cx: Tracer) -> structs.Parent:
     if "__class__" not in code.co_freevars or cx.frame.parent is not None:
         raise cx.error("`super()` stands outside a method", "call the base's function by its name")
     struct = cx.path.variables[cx.frame, code.co_varnames[0]]
-    return structs.Parent(cx.captures.name(function, "__class__"), struct)
+    if not isinstance(struct, Struct):
+        raise cx.error("`super()` needs an instance", "call the base's function by its name")
+    return structs.Parent(expect(type, cx.captures.name(function, "__class__")), struct)
 
 
 def _copy(cx: Tracer, thing: Object, /) -> Object:
@@ -112,14 +120,16 @@ def _copy(cx: Tracer, thing: Object, /) -> Object:
 
 
 def _set_field(cx: Tracer, struct: Object, name: Object, value: Object, /) -> None:
-    if not isinstance(struct, Struct):
-        access.set_attribute(cx, struct, name, value)
-    structs.set_field(cx, struct, str(objects.constant(cx, name, "the name of a field")), value)
+    field = str(objects.constant(cx, name, "the name of a field"))
+    if isinstance(struct, Struct):
+        structs.set_field(cx, struct, field, value)
+    else:
+        access.set_attribute(cx, struct, field, value)
 
 
 def _partial(cx: Tracer, function: Object, /, *args: Object, **kwargs: Object) -> Bound:
     kept = {name: objects.storable(cx, thing) for name, thing in kwargs.items()}
-    return Bound(function, objects.storable(cx, args), kept)
+    return Bound(function, expect(tuple, objects.storable(cx, args)), kept)
 
 
 def _reduce(cx: Tracer, function: Object, iterable: Object, /, *initial: Object) -> Object:

@@ -21,6 +21,8 @@ from unspool.frontend.symbolic.values import (
     Composite,
     Number,
     Object,
+    Struct,
+    expect,
     integer,
     kind_of,
     known_length,
@@ -87,7 +89,7 @@ def make_grid(cx: Tracer, *bounds: Object) -> Grid:
 
 def as_sequence(cx: Tracer, thing: Object) -> Sequence[Object] | None:
     """The items of a tuple or the like, whose length is part of its type."""
-    if structs.is_named_tuple(thing):
+    if isinstance(thing, Struct) and structs.is_named_tuple(thing):
         return list(structs.fields(cx, thing).values())
     if isinstance(thing, tuple | list):
         return thing
@@ -99,11 +101,11 @@ def items_of(cx: Tracer, thing: Object) -> Items:
     if sequence is not None:
         return Items(i64(len(sequence)), lambda k: sequence[known_length(k) or 0], len(sequence))
     if isinstance(thing, range):
-        thing = make_range(cx, *adopt(cx, (thing.start, thing.stop, thing.step)))
+        thing = make_range(cx, *(adopt(cx, n) for n in (thing.start, thing.stop, thing.step)))
     if isinstance(thing, Range):
         return Items(thing.count, lambda k: integer(thing.at(k)))
     if isinstance(thing, ArrayValue) and thing.rank:
-        view: View = cx.force(thing)
+        view = cx.force(thing)
         return Items(view.shape[0], view.item if view.rank > 1 else lambda k: Number(view.at([k])))
     if isinstance(thing, Items):
         return thing
@@ -180,7 +182,11 @@ def backwards(cx: Tracer, sequence: Object) -> Items:
 
 def mapped(cx: Tracer, function: Object, *iterables: Object) -> Items:
     items = zipped(cx, *iterables)
-    return Items(items.count, lambda k: cx.force(cx.call(function, *items.at(k))), items.most)
+
+    def at(k: Value) -> Object:
+        return cx.force(cx.call(function, *expect(tuple, items.at(k))))
+
+    return Items(items.count, at, items.most)
 
 
 def _as_it_is_now(cx: Tracer, iterable: Object) -> Object:
@@ -190,7 +196,7 @@ def _as_it_is_now(cx: Tracer, iterable: Object) -> Object:
 
 def product(cx: Tracer, *iterables: Object, repeat: Object = 1) -> Items:
     """One loop over all the combinations, the last changing fastest."""
-    copies = adopt(cx, repeat).known
+    copies = known_length(as_index(cx, adopt(cx, repeat), "`repeat`"))
     if copies is None:
         raise cx.error("`repeat` must be known while compiling", "write it as a literal")
     every = [items_of(cx, _as_it_is_now(cx, iterable)) for iterable in iterables] * copies
@@ -217,11 +223,11 @@ def grid_indices(cx: Tracer, *shape: Object) -> Items:
 
 
 def indexed_elements(cx: Tracer, array: Object) -> Items:
-    view: View = cx.force(cx.call(np.asarray, array))
+    view = expect(View, cx.force(cx.call(np.asarray, array)))
     indices = grid_indices(cx, *map(integer, view.shape))
 
     def at(k: Value) -> Object:
-        index = indices.at(k)
+        index = expect(tuple, indices.at(k))
         return index, Number(view.at([number.value for number in index]))
 
     return Items(indices.count, at)
@@ -245,7 +251,7 @@ def combinations(cx: Tracer, iterable: Object, r: Object) -> Items:
     def at(k: Value) -> Object:
         # Counted from the end, the pairs make a triangle with rows of 1, 2, 3 and so on.
         rest = total - 1 - k
-        row = (cx.call(math.isqrt, integer(8 * rest + 1)).value - 1) // 2
+        row = (expect(Number, cx.call(math.isqrt, integer(8 * rest + 1))).value - 1) // 2
         return items.at(size - 2 - row), items.at(size - 1 - (rest - row * (row + 1) // 2))
 
     return Items(total, at)

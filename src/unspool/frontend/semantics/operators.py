@@ -27,6 +27,7 @@ from unspool.frontend.symbolic.values import (
     Shared,
     Struct,
     Text,
+    expect,
     kind_of,
 )
 from unspool.frontend.symbolic.views import View
@@ -64,6 +65,7 @@ FUNCTIONS: Mapping[type[ast.AST], Operator] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_DECLINED: Object = NotImplemented
 _ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _GROWING = (operator.add, operator.sub, operator.mul, operator.pow, operator.lshift, operator.neg)
@@ -87,8 +89,8 @@ def truth(cx: Tracer, thing: Object) -> Value:
     if isinstance(thing, Range):
         return thing.count > 0
     if isinstance(thing, OneOf):
-        outcome: Number = for_each_option(cx, [thing], lambda one: Number(truth(cx, one[0])))
-        return outcome.value
+        outcome = for_each_option(cx, [thing], lambda one: Number(truth(cx, one[0])))
+        return expect(Number, outcome).value
     return library.truth(cx, thing)
 
 
@@ -105,7 +107,7 @@ def apply(cx: Tracer, function: Operator, *operands: Object) -> Object:
     numeric = [isinstance(operand, Number | ArrayValue) for operand in operands]
     if not all(numeric):
         special = _overloaded(cx, function, operands)
-        if special is not NotImplemented:
+        if special is not _DECLINED:
             return special
         operands = tuple(_numeric(cx, function, operand, operands) for operand in operands)
     implementation = library.lookup(function)
@@ -115,9 +117,10 @@ def apply(cx: Tracer, function: Operator, *operands: Object) -> Object:
 
 def _exactly(cx: Tracer, function: Operator, operands: tuple[Object, ...]) -> Object | None:
     """Python's arithmetic on literal ints, since `2**64 - 1` passes beyond 64 bits on its way."""
-    values = [x.known if isinstance(x, Number) and x.weak else x for x in operands]
+    known = [x.known if isinstance(x, Number) and x.weak else x for x in operands]
+    values = [value for value in known if type(value) is int]
     beyond = any(type(operand) is int for operand in operands)
-    if not all(type(value) is int for value in values) or not (beyond or function in _GROWING):
+    if len(values) < len(operands) or not (beyond or function in _GROWING):
         return None
     if function in (operator.pow, operator.lshift) and not 0 <= values[1] <= 1100:
         return None
@@ -149,12 +152,12 @@ def _overloaded(cx: Tracer, function: Operator, operands: tuple[Object, ...]) ->
     attempts = [(name, operands), (reflected, operands[::-1])][: len(operands)]
     for attempt, (owner, *rest) in attempts:
         method = structs.special(cx, owner, attempt)
-        result = NotImplemented if method is None else cx.call(method, *rest)
-        if result is not NotImplemented:
+        result = _DECLINED if method is None else cx.call(method, *rest)
+        if result is not _DECLINED:
             return result
     with_array = any(isinstance(operand, ArrayValue) for operand in operands)
     if len(operands) == 1 or (with_array and not isinstance(operands[0], str)):
-        return NotImplemented
+        return _DECLINED
     if function in (operator.eq, operator.ne):
         equal = _equal(cx, *operands)
         return Number(equal if function is operator.eq else ~equal, weak=True)
@@ -170,7 +173,8 @@ def _ordered(relation: Any, a: Any, b: Any) -> Any:
 
 def _on_sequences(cx: Tracer, function: Operator, a: Object, b: Object) -> Object:
     if function is operator.add and type(a) is type(b) and isinstance(a, tuple | list | str):
-        return a + b
+        joined: Object = function(a, b)
+        return joined
     if function in _ORDERINGS and type(a) is type(b) and isinstance(a, tuple | list):
         return cx.call(_ordered, function, a, b)
     if function is operator.add and isinstance(a, str | Text) and isinstance(b, str | Text):
@@ -184,7 +188,7 @@ def _on_sequences(cx: Tracer, function: Operator, a: Object, b: Object) -> Objec
         times = objects.constant(cx, b, "the number of repeats")
         if isinstance(times, int) and len(a) * times <= 4096:
             return a * times
-    return NotImplemented
+    return _DECLINED
 
 
 def _equal(cx: Tracer, a: Object, b: Object) -> Value:

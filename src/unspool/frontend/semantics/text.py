@@ -25,10 +25,10 @@ from unspool.ir import build, nodes
 from unspool.ir.core import Value, emit
 
 
-def joined(things: Iterable[Object], separator: str) -> Text:
+def joined(things: Iterable[Object], separator: Object) -> Text:
     pieces: list[str | tuple[Object, str]] = []
     for thing in things:
-        pieces += [separator, (thing, "")] if pieces else [(thing, "")]
+        pieces += [(separator, ""), (thing, "")] if pieces else [(thing, "")]
     return Text(tuple(pieces))
 
 

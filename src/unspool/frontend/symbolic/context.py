@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 from unspool.errors import CompileError, Location
 from unspool.frontend.symbolic.assumptions import Assumptions, Need, Site
@@ -19,6 +19,7 @@ from unspool.frontend.symbolic.values import (
     Lazy,
     Number,
     Object,
+    Operand,
     kind_of,
     known_length,
     positions,
@@ -160,6 +161,12 @@ class Context(ABC):
             self.lengths_of[base] = tuple(shape)
         return replace(View.of(base, shape), whole=not uneven)
 
+    @overload
+    def force(self, thing: ArrayValue) -> View: ...
+    @overload
+    def force(self, thing: Operand) -> Number | View: ...
+    @overload
+    def force(self, thing: Object) -> Object: ...
     def force(self, thing: Object) -> Object:
         """Give an array expression memory of its own. Anything else is returned as it is."""
         if not isinstance(thing, Lazy):
@@ -175,8 +182,7 @@ class Context(ABC):
         return made
 
     def copy(self, array: ArrayValue) -> View:
-        made: View = self.force(Lazy(array.shape, array.element, array.at))
-        return made
+        return self.force(Lazy(array.shape, array.element, array.at))
 
     def origins(self, value: Value) -> list[Value]:
         """The values from which `value` is computed by pure operations and merges."""

@@ -1,18 +1,21 @@
-"""What a Python expression stands for while it is being compiled.
+"""The tracer's symbolic values: what a Python expression stands for while it is being compiled.
 
-Numbers and arrays are the classes below. Tuples, lists, dicts and slices are Python's own, with
-such objects inside, and are never changed. None, strings, dtypes, classes, modules and functions
-stand for themselves.
+`Object`, below the classes, is the union of them all.
 """
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from types import EllipsisType, ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeGuard, TypeVar
+
+import numpy as np
 
 from unspool.errors import CompileError
 from unspool.ir.build import Values
@@ -21,8 +24,6 @@ from unspool.ir.types import I64, Scalar
 
 if TYPE_CHECKING:
     from unspool.frontend.symbolic.views import View
-
-Object: TypeAlias = Any
 
 SMALL = 36  # Arrays of a fixed size up to this many elements are handled element by element.
 
@@ -238,6 +239,55 @@ class Shared:
     outer: Object
     combiner: Primitive | None = None
     term: Number | None = None
+
+
+Operand: TypeAlias = Number | ArrayValue
+
+# Python's own objects, which stand for themselves. A number is here only if it is too large for a
+# `Number`, or is the default of a library function's parameter. Callables include classes, and the
+# `Closure` of a function that compiled code defines.
+_Literal: TypeAlias = int | float | str | bytes | range | enum.Enum | EllipsisType | None
+_OfNumPy: TypeAlias = np.dtype | np.finfo | np.iinfo
+Constant: TypeAlias = _Literal | _OfNumPy | os.PathLike[str] | ModuleType | Callable[..., Any]
+# Python's own tuples, lists, dicts and slices, with objects inside. They are never changed.
+Container: TypeAlias = Sequence["Object"] | Mapping[Any, "Object"] | slice
+# What only a variable can hold. `variables.objects` checks these away before a use.
+Pending: TypeAlias = Invalid | Absent | Maybe | Shared
+
+Object: TypeAlias = (
+    Operand | Struct | Bound | Intrinsic | Composite | OneOf | Pending | Container | Constant
+)
+
+_T = TypeVar("_T")
+
+
+def expect(kind: type[_T], thing: Object) -> _T:
+    """`thing`, which the compiler itself has made a `kind`. A user's mistake needs `cx.misuse`."""
+    assert isinstance(thing, kind), f"expected {kind.__name__}, not {kind_of(thing)}"
+    return thing
+
+
+def all_are(things: Sequence[Object], kind: type[_T]) -> TypeGuard[Sequence[_T]]:
+    return all(isinstance(thing, kind) for thing in things)
+
+
+def class_of(container: Object) -> type:
+    return container.cls if isinstance(container, Struct) else type(container)
+
+
+def items_by_key(thing: Object) -> Mapping[Any, Object] | None:
+    """The items of a tuple, a list or a dict, and None for anything else."""
+    if isinstance(thing, tuple | list):
+        return dict(enumerate(thing))
+    return thing if isinstance(thing, dict) else None
+
+
+def map_items(change: Callable[[Object], Object], items: Sequence[Object]) -> Sequence[Object]:
+    """A tuple or a list with each item changed. It keeps its identity if no item does change."""
+    changed = [change(item) for item in items]
+    if all(new is old for new, old in zip(changed, items, strict=True)):
+        return items
+    return changed if isinstance(items, list) else tuple(changed)
 
 
 def with_article(noun: str) -> str:

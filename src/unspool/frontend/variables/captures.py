@@ -26,7 +26,15 @@ import numpy as np
 
 from unspool import trees
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import Bound, Invalid, Number, Object, Struct
+from unspool.frontend.symbolic.values import (
+    Bound,
+    Invalid,
+    Number,
+    Object,
+    Struct,
+    expect,
+    map_items,
+)
 from unspool.frontend.variables.parameters import Parameters
 from unspool.ir.core import const
 from unspool.ir.types import SCALARS
@@ -55,10 +63,9 @@ def adopt(cx: Context, value: Any) -> Object:
     if isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
         return cx.literal(value)
     if type(value) in (tuple, list):
-        items = [adopt(cx, item) for item in value]
-        changed = any(new is not old for new, old in zip(items, value, strict=True))
-        return type(value)(items) if changed else value
-    return value
+        return map_items(functools.partial(adopt, cx), value)
+    constant: Object = value
+    return constant
 
 
 @dataclass
@@ -190,7 +197,8 @@ class Captures:
             return Bound(self._take(self._attribute(source, "__func__"), value.__func__), (owner,))
         if isinstance(value, functools.partial):
             parts = [(name, getattr(value, name)) for name in ("func", "args", "keywords")]
-            return Bound(*(self._take(self._attribute(source, n), part) for n, part in parts))
+            function, args, kwargs = (self._take(self._attribute(source, n), p) for n, p in parts)
+            return Bound(function, expect(tuple, args), expect(dict, kwargs))
         if isinstance(value, bool | int | np.bool_ | np.integer):
             return self._integer(source, value)
         if (
@@ -236,7 +244,7 @@ class Captures:
         if not isinstance(leaf, Leaf):
             test = "==" if isinstance(value, str | range) else "is"
             self._require(f"{variable} {test} {self._constant(value)}")
-            return value
+            return adopt(cx, value)
         if id(value) in self._arrays:
             first, view = self._arrays[id(value)]
             self._require(f"{variable} is {first}")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from unspool.frontend.symbolic.values import (
     ANYTHING,
@@ -19,6 +20,7 @@ from unspool.frontend.symbolic.values import (
     Shared,
     Text,
     kind_of,
+    map_items,
 )
 from unspool.frontend.variables.reductions import not_a_reduction
 from unspool.frontend.variables.state import Tracer, Unreachable
@@ -69,11 +71,8 @@ def ready(cx: Tracer, thing: Object) -> Object:
 
 
 def all_ready(cx: Tracer, thing: Object) -> Object:
-    if type(thing) in (tuple, list):
-        items = [all_ready(cx, item) for item in thing]
-        return (
-            thing if all(a is b for a, b in zip(items, thing, strict=True)) else type(thing)(items)
-        )
+    if isinstance(thing, tuple | list):
+        return map_items(partial(all_ready, cx), thing)
     return ready(cx, thing)
 
 
@@ -83,19 +82,20 @@ def storable(cx: Tracer, thing: Object) -> Object:
         raise cx.error("an iterator cannot be kept for later", "write it in the `for` that uses it")
     if isinstance(thing, Invalid):
         thing.refuse()
-    if type(thing) in (tuple, list) and any(
-        isinstance(t, ArrayValue | tuple | list) for t in thing
-    ):
-        items = [item if isinstance(item, Invalid) else storable(cx, item) for item in thing]
-        return (
-            thing if all(a is b for a, b in zip(items, thing, strict=True)) else type(thing)(items)
-        )
+    if isinstance(thing, tuple | list):
+        return _storable_items(cx, thing)
     if isinstance(thing, Bound):
-        return replace(thing, args=storable(cx, thing.args))
+        return replace(thing, args=tuple(_storable_items(cx, thing.args)))
     return cx.force(thing)
 
 
-def constant(cx: Tracer, thing: Object, what: str) -> Hashable:
+def _storable_items(cx: Tracer, items: Sequence[Object]) -> Sequence[Object]:
+    if not any(isinstance(item, ArrayValue | tuple | list) for item in items):
+        return items
+    return map_items(lambda item: item if isinstance(item, Invalid) else storable(cx, item), items)
+
+
+def constant(cx: Tracer, thing: Object, what: str) -> Object:
     """The Python value of something that must be known while compiling."""
     if isinstance(thing, tuple):
         return tuple(constant(cx, item, what) for item in thing)
@@ -104,7 +104,7 @@ def constant(cx: Tracer, thing: Object, what: str) -> Hashable:
         return "".join(format(constant(cx, part, what), spec) for part, spec in pieces)
     if isinstance(thing, Number):
         cx.unroll_for(thing.value)
-    value: Hashable = thing.known if isinstance(thing, Number) else thing
+    value: Object = thing.known if isinstance(thing, Number) else thing
     unknown = isinstance(thing, Number) and value is None
     if unknown or isinstance(thing, ArrayValue | Composite | OneOf | list | dict):
         reason = f"{what} must be known while compiling, but is {kind_of(thing)} that is not"

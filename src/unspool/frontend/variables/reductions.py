@@ -10,7 +10,16 @@ import numpy as np
 
 from unspool.errors import CompileError, Location
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import Absent, ArrayValue, Number, Object, Shared, kind_of
+from unspool.frontend.symbolic.values import (
+    Absent,
+    ArrayValue,
+    Number,
+    Object,
+    Shared,
+    all_are,
+    expect,
+    kind_of,
+)
 from unspool.ir import build, ops
 from unspool.ir.core import Primitive, is_const
 from unspool.ir.types import BOOL, I64
@@ -22,15 +31,18 @@ _COMBINERS: Sequence[tuple[tuple[object, ...], Primitive]] = (
 )
 
 
-def identity_term(outer: Number, combiner: Primitive) -> Number:
-    """What an iteration contributes if it does nothing. An extreme can be counted twice."""
+def contribution(shared: Shared, combiner: Primitive) -> Number:
+    """This iteration's term so far. It starts as zero, or as an extreme's value before the loop."""
+    if shared.term is not None:
+        return shared.term
+    outer = expect(Number, shared.outer)
     return Number(build.zero(outer.type), outer.weak) if combiner is ops.add else outer
 
 
 def combine(cx: Context, function: Object, operands: Sequence[Object]) -> Shared:
     """`function(*operands)`, where one operand is an outer variable."""
-    position = next(n for n, operand in enumerate(operands) if isinstance(operand, Shared))
-    shared, others = operands[position], [*operands[:position], *operands[position + 1 :]]
+    position, shared = next((n, x) for n, x in enumerate(operands) if isinstance(x, Shared))
+    others = [*operands[:position], *operands[position + 1 :]]
     combiner = next(
         (c for spellings, c in _COMBINERS if any(function is f for f in spellings)), None
     )
@@ -40,17 +52,17 @@ def combine(cx: Context, function: Object, operands: Sequence[Object]) -> Shared
         name = shared.key[1]
         reason = f"`{name}` is a number, but this combines it with {kind_of(arrays[0])}"
         raise cx.misuse(arrays[0], reason, f"take one element, or start `{name}` from `np.zeros`")
-    numbers = all(isinstance(thing, Number) for thing in (shared.outer, *others))
-    if combiner is None or shared.combiner not in (None, combiner) or subtracted or not numbers:
+    if combiner is None or shared.combiner not in (None, combiner) or subtracted:
         raise not_a_reduction(cx, shared)
-    so_far = shared.term or identity_term(shared.outer, combiner)
-    term = cx.call(function, *operands[:position], so_far, *operands[position + 1 :])
+    if not (isinstance(shared.outer, Number) and all_are(others, Number)):
+        raise not_a_reduction(cx, shared)
+    so_far = contribution(shared, combiner)
+    term = expect(Number, cx.call(function, *others[:position], so_far, *others[position:]))
     if function is operator.add and is_const(so_far.value, 0):
         term = replace(term, value=build.cast(others[0].value, term.type))
     if term.type is BOOL:
         term = Number(build.cast(term.value, I64), term.weak)
-    updated: Shared = replace(shared, combiner=combiner, term=term)
-    return updated
+    return replace(shared, combiner=combiner, term=term)
 
 
 def not_a_reduction(cx: Context, shared: Shared) -> CompileError:

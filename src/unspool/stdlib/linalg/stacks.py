@@ -39,14 +39,14 @@ _SINGULAR = Failure(np.linalg.LinAlgError, "Singular matrix")
 
 
 class EighResult(NamedTuple):
-    eigenvalues: Object
-    eigenvectors: Object
+    eigenvalues: View
+    eigenvectors: View
 
 
 class SVDResult(NamedTuple):
-    U: Object
-    S: Object
-    Vh: Object
+    U: View
+    S: View
+    Vh: View
 
 
 def _matrices(
@@ -80,7 +80,7 @@ def _over_stacks(
     cx: Context,
     operands: Sequence[ArrayValue],
     shapes: Sequence[Values],
-    compute: Callable[..., Sequence[Object]],
+    compute: Callable[..., Sequence[Matrix | Object]],
 ) -> list[View]:
     """Apply `compute` to each set of matrices. It gives registers or arrays, of these `shapes`."""
     batch = broadcast_shape(cx, *(array.shape[:-2] for array in operands))
@@ -105,7 +105,7 @@ def _over_stacks(
 
 @implements(np.linalg.det)
 def _det(cx: Context, a: Object) -> Object:
-    def compute(matrix: ArrayValue) -> list[Object]:
+    def compute(matrix: ArrayValue) -> list[Matrix | Object]:
         entries = _load(matrix)
         if entries is None:
             return [cx.call(elimination.determinant, cx.force(matrix))]
@@ -125,7 +125,7 @@ def _solve(cx: Context, a: Object, b: Object) -> ArrayValue:
     shape = (left.shape[-1], right.shape[-1])
     right = Lazy(right.shape[:-2] + shape, type, right.at, right.reads)
 
-    def compute(matrix: ArrayValue, sides: ArrayValue) -> list[Object]:
+    def compute(matrix: ArrayValue, sides: ArrayValue) -> list[Matrix | Object]:
         known = _load(sides)
         entries = None if known is None else _load(matrix)
         if known is None or entries is None:
@@ -150,7 +150,7 @@ def _inv(cx: Context, a: Object) -> ArrayValue:
 
 @implements(np.linalg.cholesky)
 def _cholesky(cx: Context, a: Object, /) -> ArrayValue:
-    def compute(matrix: ArrayValue) -> list[Object]:
+    def compute(matrix: ArrayValue) -> list[Matrix | Object]:
         return [cx.call(elimination.cholesky, cx.force(matrix))]
 
     array = _matrices(cx, a)
@@ -176,7 +176,7 @@ def _eigen(cx: Context, a: Object, triangle: Object) -> list[View]:
     if triangle not in ("L", "U"):
         raise cx.error("`UPLO` must be 'L' or 'U'", "write it as a literal")
 
-    def compute(matrix: ArrayValue) -> Sequence[Object]:
+    def compute(matrix: ArrayValue) -> Sequence[Matrix | Object]:
         def entry(*place: int) -> Value:
             return matrix.at([*map(build.i64, sorted(place, reverse=triangle == "L"))])
 
@@ -203,7 +203,7 @@ def _svd(cx: Context, a: Object, full_matrices: Object = True, compute_uv: Objec
     full = as_literal(cx, full_matrices, "`full_matrices`")
     shapes = [(rows, rows if full else rank), (rank,), (columns if full else rank, columns)]
 
-    def compute(matrix: ArrayValue) -> Sequence[Object]:
+    def compute(matrix: ArrayValue) -> Sequence[Matrix | Object]:
         entries = _load(matrix)
         assert entries is not None
         # Columns of zeros make a tall matrix square, and never mix with the others.
