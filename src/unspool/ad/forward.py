@@ -19,6 +19,7 @@ from unspool.ad.rules import RuleInliner
 from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.effects import written_parameters
 from unspool.ir import build, nodes, ops
+from unspool.ir.array_ops import Window, windows_of
 from unspool.ir.core import Apply, Function, Op, Value, const, emit
 from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import holds_floats
@@ -100,6 +101,8 @@ class _Tangents(ShadowRewriter):
                 if isinstance(op, nodes.Store) or op.value in self.chosen:
                     array, value = self.shadow(op.array), self.shadow(op.value)
                     emit(replace(op, operands=(array, *self.map(op.indices), value)))
+            case nodes.ArrayOp() if not self.chosen.isdisjoint(op.outputs):
+                return self.array_op(op)
             case nodes.Push():
                 build.push(op.slot, self.use_with(op.operands, self.records[op.slot]))
                 return ()
@@ -123,6 +126,21 @@ class _Tangents(ShadowRewriter):
         if terms:
             self.shadows[op.result] = reduce(operator.add, terms)
         return result
+
+    def array_op(self, op: nodes.ArrayOp) -> Sequence[Value]:
+        def tangents(arrays: Sequence[Value], windows: Sequence[Window]) -> list[Window | None]:
+            pairs = zip(arrays, windows, strict=True)
+            return [
+                w.on(self.shadow(array)) if array in self.chosen else None for array, w in pairs
+            ]
+
+        self.copy(op)
+        inputs, outputs = windows_of(op, self.__getitem__)
+        into = tangents(op.outputs, outputs)
+        for window in () if op.operation.adds else filter(None, into):
+            window.clear()
+        op.operation.forward(inputs, outputs, tangents(op.inputs, inputs), into)
+        return ()
 
     def parallel(self, op: nodes.Parallel) -> Sequence[Value]:
         marks = self.marks(op.results)

@@ -13,6 +13,7 @@ import numpy as np
 from unspool import ad
 from unspool.errors import HistoryOverflow, Location
 from unspool.ir import nodes
+from unspool.ir.array_ops import Window, windows_of
 from unspool.ir.core import Apply, Block, Const, Function, Op, Value
 from unspool.ir.traverse import walk_module
 
@@ -61,6 +62,8 @@ class Interpreter:
                 return [op.primitive.evaluate(op.result.scalar, *operands)]
             case nodes.Access():
                 return self.access(op, operands)
+            case nodes.ArrayOp():
+                self.array_op(op)
             case nodes.Index():
                 position, length = operands
                 if not -length <= position < length:
@@ -134,6 +137,21 @@ class Interpreter:
             operands[-1] + array[element] if isinstance(op, nodes.AddTo) else operands[-1]
         )
         return ()
+
+    def array_op(self, op: nodes.ArrayOp) -> None:
+        inputs, outputs = (list(map(self.elements, windows)) for windows in windows_of(op))
+        results = op.operation.numpy(*(array[indices] for array, indices in inputs))
+        for (array, indices), result in zip(outputs, results, strict=True):
+            if op.operation.adds:
+                np.add.at(array, indices, result)
+            else:
+                array[indices] = result
+
+    def elements(self, window: Window) -> tuple[np.ndarray, tuple[Any, ...]]:
+        """Its array, and the indices in that of all its elements."""
+        (array,), grid = self.read([window.array]), np.indices(self.read(window.shape))
+        axes = map(self.read, zip(window.origin, *window.steps, strict=True))
+        return array, tuple(origin + np.tensordot(steps, grid, 1) for origin, *steps in axes)
 
     def loop(self, op: nodes.Loop, limit: int, carried: list[Any]) -> list[Any]:
         trips = 0

@@ -10,12 +10,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import ClassVar, SupportsInt, cast, dataclass_transform
+from typing import TYPE_CHECKING, ClassVar, SupportsInt, cast, dataclass_transform
 
 from unspool.errors import Location, describe
 from unspool.ir.core import FALSE, Block, Op, Primitive, Value, is_const
 from unspool.ir.effects import NO_EFFECTS, Effects, Flow, Via, arrays_among, pairwise
 from unspool.ir.types import Array, Type, dense, element_of, holds_floats
+
+if TYPE_CHECKING:
+    from unspool.ir.array_ops import ArrayOperation
 
 ENDLESS = 2**63 - 1  # The limit of a loop that only its stop flag ends.
 MAX_DEPTH = 10_000  # How many calls of one recursion can be running at once.
@@ -192,6 +195,37 @@ class AddTo(Write):
 
 class Accumulate(AddTo):
     """An `AddTo` made by differentiation. It type-checks only on a gradient array."""
+
+
+class ArrayOp(_DataclassOp):
+    """An entry of `ir.array_ops`, such as the matrix product, on windows of arrays.
+
+    Operands: the arrays of the inputs and then of the outputs, and then the numbers that place a
+    window of each of the `ranks` in them. `array_ops.windows_of` takes them apart.
+    """
+
+    operation: ArrayOperation
+    ranks: tuple[int, ...]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands[: len(self.ranks) - self.operation.outputs]
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.operands[len(self.inputs) : len(self.ranks)]
+
+    def flows(self) -> Sequence[Flow]:
+        numbers = self.operands[len(self.ranks) :]
+        return [
+            *((Via.COMPUTE, output, self.inputs) for output in self.outputs),
+            *((Via.ADDRESS, output, numbers) for output in self.outputs),
+        ]
+
+    def effects(self) -> Effects:
+        if self.operation.adds:
+            return Effects(reads=self.inputs, adds=self.outputs)
+        return Effects(reads=self.inputs, stores=self.outputs)
 
 
 class If(_DataclassOp):

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields
 
 from unspool.ir import nodes
-from unspool.ir.core import Apply, Block, Const, Function, Op, Value
+from unspool.ir.array_ops import Window, windows_of
+from unspool.ir.core import Apply, Block, Const, Function, Op, Value, is_const
 from unspool.ir.traverse import callees
 
 _SHARED_FIELDS = {field.name for field in fields(Op)}
@@ -54,6 +55,8 @@ class _Printer:
     def title(self, op: Op) -> str:
         if isinstance(op, Apply):
             return op.primitive.name
+        if isinstance(op, nodes.ArrayOp):
+            return repr(op.operation)
         attributes = ", ".join(
             f"{field.name}={self.attribute(getattr(op, field.name))}"
             for field in fields(op)
@@ -61,11 +64,31 @@ class _Printer:
         )
         return type(op).__name__.lower() + (f"[{attributes}]" if attributes else "")
 
+    def operands(self, op: Op) -> str:
+        if not isinstance(op, nodes.ArrayOp):
+            return self.used(op.operands)
+        return " -> ".join(", ".join(map(self.window, windows)) for windows in windows_of(op))
+
+    def window(self, window: Window) -> str:
+        """As in `%a[i0, 1:i64 + i1 for i0 < %m, i1 < %n]`."""
+        columns = zip(window.origin, *window.steps, strict=True)
+        place = ", ".join(self.affine(origin, steps) for origin, *steps in columns)
+        grid = ", ".join(f"i{axis} < {self.value(n)}" for axis, n in enumerate(window.shape))
+        return f"{self.value(window.array)}[{place} for {grid}]"
+
+    def affine(self, origin: Value, steps: Iterable[Value]) -> str:
+        terms = [
+            f"i{axis}" if is_const(step, 1) else f"{self.value(step)} * i{axis}"
+            for axis, step in enumerate(steps)
+            if not is_const(step, 0)
+        ]
+        return " + ".join(terms if terms and is_const(origin, 0) else [self.value(origin), *terms])
+
     def block(self, block: Block, indent: str) -> Iterator[str]:
         yield f"{indent}({self.defined(block.params)}) {{"
         for op in block.ops:
             results = f"{self.defined(op.results)} = " if op.results else ""
-            yield f"{indent}  {results}{self.title(op)} {self.used(op.operands)}".rstrip()
+            yield f"{indent}  {results}{self.title(op)} {self.operands(op)}".rstrip()
             for inner in op.blocks:
                 yield from self.block(inner, indent + "  ")
         if block.yields:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from unspool.ir import nodes, ops
-from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Value
+from unspool.ir.array_ops import windows_of
+from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Value, collect
 from unspool.ir.traverse import callees
 from unspool.ir.types import BOOL, I64, Array, Scalar, Type, element_of, holds_floats, rank_of
 
@@ -145,6 +146,8 @@ class _Verifier:
             case nodes.Call():
                 _expect(op.operands, _types(op.callee.body.params), "the arguments of a call")
                 _expect(op.results, _types(op.callee.body.yields), "the results of a call")
+            case nodes.ArrayOp():
+                self.array_op(op)
             case nodes.Check():
                 _expect(op.operands[:1], [BOOL], "conditions")
                 _scalars(op.operands, "details")
@@ -182,6 +185,18 @@ class _Verifier:
             _require(array.element is not BOOL, "bools cannot be added")
         if isinstance(op, nodes.Accumulate):
             _require(array.gradient, f"a gradient is accumulated into {op.array}")
+
+    def array_op(self, op: nodes.ArrayOp) -> None:
+        arrays, numbers = op.inputs + op.outputs, op.operands[len(op.ranks) :]
+        pairs = zip(map(_array, arrays), op.ranks, strict=True)
+        count = sum(rank + (1 + rank) * array.rank for array, rank in pairs)
+        _expect(numbers, [I64] * count, "the numbers of windows")
+        _require(set(op.inputs).isdisjoint(op.outputs), "an output is also an input")
+        inputs, outputs = windows_of(op)
+        with collect():
+            wanted = [(element, len(shape)) for element, shape in op.operation.shapes(inputs)]
+        found = [(window.element, len(window.shape)) for window in outputs]
+        _require(found == wanted, f"the outputs have elements and ranks {found}, not {wanted}")
 
     def handle(self, op: Op) -> None:
         if isinstance(op, nodes.Dim):

@@ -3,6 +3,7 @@
 The sweep walks a scope backwards, and calls the rule of each operation:
 
     elements   arithmetic, loads and writes
+    array_ops  the matrix product, and the other operations on whole arrays
     control    branches and serial loops; `checkpoints`, `schedule` and `footprint` bound their tape
     parallel   parallel loops; `preserve` and `regions` keep what their replay reads
     custom     helpers with a `custom_gradient`
@@ -10,7 +11,7 @@ The sweep walks a scope backwards, and calls the rule of each operation:
 A rule only asks for the forward values that it needs. `storage` serves them all, by a `mincut`.
 """
 
-from unspool.ad.reverse import control, custom, elements, parallel  # noqa: F401 (they register rules)
+from unspool.ad.reverse import array_ops, control, custom, elements, parallel  # noqa: F401 (rules)
 from unspool.ad.reverse.function import gradient, pullback
 
 __all__ = ["gradient", "pullback"]

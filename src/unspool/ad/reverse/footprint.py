@@ -84,5 +84,7 @@ def sweeps_over(loop: nodes.Loop, arrays: Sequence[Value]) -> bool:
             for op in accesses
         )
 
-    saves_arrays = any(isinstance(op, nodes.Parallel | nodes.Alloc) for op in walk([loop]))
+    saves_arrays = any(
+        isinstance(op, nodes.Parallel | nodes.ArrayOp | nodes.Alloc) for op in walk([loop])
+    )
     return not saves_arrays and is_bounded(loop, set())

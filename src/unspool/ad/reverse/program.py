@@ -73,8 +73,8 @@ class ShadowedFunction:
         merged = [handle for handle, copy in self.aliases.graph.handles.items() if copy.op.blocks]
         # The arrays that outlive their block, or that a loop carries.
         self.escaping = {root for handle in merged for root in self.aliases.roots(handle)}
-        writes = [op for op in everything if isinstance(op, nodes.Write)]
-        self._writes = Counter(root for op in writes for root in self.aliases.roots(op.array))
+        written = (array for op in everything for array in op.effects().writes)
+        self._writes = Counter(root for array in written for root in self.aliases.roots(array))
         self._first_writes = set(self._initialisers(self.function.body.ops, set()))
 
     def _initialisers(self, ops: Sequence[Op], unwritten: set[Value]) -> Iterator[Op]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.effects import touched
 from unspool.ir import build, nodes
+from unspool.ir.array_ops import emit_body
 from unspool.ir.core import Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk_module
 from unspool.ir.types import Array, Scalar
@@ -21,6 +22,9 @@ class Serializer(Rewriter):
         match op:
             case nodes.Parallel():
                 return self.copy(serial_loops(op))[1:]
+            case nodes.ArrayOp():
+                emit_body(op, True, self.__getitem__)
+                return ()
             case nodes.Custom():
                 return self.map(output for output in op.outputs if not output.is_array)
             case nodes.Print():

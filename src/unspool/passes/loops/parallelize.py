@@ -73,4 +73,4 @@ def _suits_a_kernel(loop: nodes.Loop) -> bool:
 
 
 def _launches(op: Op) -> bool:
-    return any(isinstance(inner, nodes.Parallel) for inner in walk([op]))
+    return any(isinstance(inner, nodes.Parallel | nodes.ArrayOp) for inner in walk([op]))

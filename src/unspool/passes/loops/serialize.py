@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from unspool.ir import build, nodes
+from unspool.ir.array_ops import emit_body
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Op, Value, at, collect, emit, emit_all
 from unspool.ir.traverse import edited
@@ -35,9 +36,13 @@ def serial_loops(loop: nodes.Parallel) -> nodes.Loop:
 
 
 def all_serial(ops: Iterable[Op]) -> tuple[Op, ...]:
-    """`ops`, with every parallel loop at any depth made serial."""
+    """`ops`, with every parallel loop and array operation, at any depth, made serial loops."""
 
     def change(op: Op) -> list[Op] | None:
+        if isinstance(op, nodes.ArrayOp):
+            with at(op.location), collect() as body:
+                emit_body(op, in_kernel=True)
+            return body
         return [serial_loops(serial_inside(op))] if isinstance(op, nodes.Parallel) else None
 
     return edited(ops, change)

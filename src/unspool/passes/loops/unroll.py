@@ -28,7 +28,7 @@ def _is_short(loop: nodes.Loop, limit: Value) -> bool:
 
 
 def _size(op: Op) -> int:
-    if isinstance(op, nodes.Parallel | nodes.Custom | nodes.Call):
+    if isinstance(op, nodes.Parallel | nodes.ArrayOp | nodes.Custom | nodes.Call):
         return _LARGEST_RESULT  # A copy of a kernel or a call costs compile time and gains nothing.
     inner = sum(_size(each) for block in op.blocks for each in block.ops)
     if not isinstance(op, nodes.Loop):

@@ -1,0 +1,70 @@
+"""Lowering of array operations to loops over elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from unspool.ir import nodes
+from unspool.ir.array_ops import Contraction, emit_body, windows_of
+from unspool.ir.core import Const, Function, Op, Value
+from unspool.ir.traverse import walk
+from unspool.passes.array_ops.tiling import tiled_contraction
+from unspool.passes.editing import edit
+
+_MOST_ELEMENTS = 81
+
+
+def lower_small_array_ops(function: Function) -> Function:
+    """Make serial loops of the array operations in kernels, and of those on small fixed sizes.
+
+    parallel i: y = m @ x[i]   ->   parallel i: loop j: y[j] = loop k: m[j, k] * x[i, k]
+
+    These gain more from the optimiser than from their own derivative rules.
+    """
+    chosen = _in_kernels(function).union(filter(_is_small, _array_ops(function.body.ops)))
+
+    def change(op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, nodes.ArrayOp) or op not in chosen:
+            return None
+        emit_body(op, in_kernel=True)
+        return ()
+
+    return edit(function, change) if chosen else function
+
+
+def lower_array_ops(function: Function) -> Function:
+    """Make parallel loops of the rest. The result is not meant to be differentiated."""
+
+    def change(op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, nodes.ArrayOp):
+            return None
+        inputs, outputs = windows_of(op)
+        if isinstance(op.operation, Contraction) and op.operation.summed:
+            tiled_contraction(op.operation, inputs, outputs[0])
+        else:
+            op.operation.body(inputs, outputs, in_kernel=False)
+        return ()
+
+    if not _array_ops(function.body.ops):
+        return function
+    return edit(lower_small_array_ops(function), change)
+
+
+def _array_ops(ops: Sequence[Op]) -> list[nodes.ArrayOp]:
+    return [op for op in walk(ops) if isinstance(op, nodes.ArrayOp)]
+
+
+def _in_kernels(function: Function) -> set[nodes.ArrayOp]:
+    return set(_array_ops([op for op in walk(function.body.ops) if isinstance(op, nodes.Parallel)]))
+
+
+def _is_small(op: nodes.ArrayOp) -> bool:
+    inputs, outputs = windows_of(op)
+    return all(
+        math.prod(
+            int(n.value) if isinstance(n, Const) else _MOST_ELEMENTS + 1 for n in window.shape
+        )
+        <= _MOST_ELEMENTS
+        for window in inputs + outputs
+    )

@@ -1,0 +1,183 @@
+"""Each entry of the table of array operations, against NumPy and finite differences."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from support.optimizer import numbers
+
+from unspool import ad, passes
+from unspool.ad.symmetry import as_ordinary_code
+from unspool.backends.interpreter import interpret
+from unspool.ir import build, nodes, ops
+from unspool.ir.array_ops import ARRAY_OPERATIONS, ArrayOperation, Contraction, Window, emit_body
+from unspool.ir.printer import show
+from unspool.ir.types import F64, Array
+from unspool.ir.verifier import InvalidIR, verify
+from unspool.passes.editing import edit
+
+
+@dataclass(frozen=True)
+class Exponentials(ArrayOperation):
+    """exp(x) and exp(-x): an entry with two outputs, which its rules read."""
+
+    outputs = 2
+
+    def shapes(self, inputs):
+        return [(F64, inputs[0].shape)] * 2
+
+    def numpy(self, x):
+        return np.exp(x), np.exp(-x)
+
+    def body(self, inputs, outputs, in_kernel):
+        def element(*at):
+            for output, sign in zip(outputs, (1, -1), strict=True):
+                output.store(at, ops.exp(sign * inputs[0].load(at)))
+
+        build.each(inputs[0].shape, element, in_kernel)
+
+    def forward(self, inputs, outputs, tangents, into):
+        self.scale(outputs, [*tangents] * 2, into)
+
+    def transpose(self, inputs, outputs, cotangents, into):
+        self.scale(outputs, cotangents, [*into] * 2)
+
+    def scale(self, outputs, sources, targets):
+        def element(*at):
+            for y, source, target, sign in zip(outputs, sources, targets, (1, -1), strict=True):
+                if source and target:
+                    target.add_to(at, sign * y.load(at) * source.load(at))
+
+        build.each(outputs[0].shape, element, in_kernel=False)
+
+
+# For each entry: settings, the same in NumPy, and the shapes of the inputs.
+EXAMPLES = {
+    Exponentials: [(Exponentials(), lambda x: (np.exp(x), np.exp(-x)), [(3,)])],
+    Contraction: [
+        (Contraction("ik,kj->ij"), np.matmul, [(5, 3), (3, 2)]),
+        (Contraction("ik,k->i"), np.matmul, [(2, 3), (3,)]),
+        (Contraction("abik,bkj->abij"), np.matmul, [(3, 2, 2, 2), (2, 2, 1)]),
+        (Contraction("ikl,klj->ij"), np.tensordot, [(2, 3, 2), (3, 2, 2)]),
+        (Contraction("ik,ik->i"), np.vecdot, [(2, 3), (2, 3)]),
+        (Contraction("ik,kj->ij"), np.matmul, [(2, 0), (0, 3)]),
+    ],
+}
+CASES = [example for entry in ARRAY_OPERATIONS for example in EXAMPLES[entry]]
+every_case = pytest.mark.parametrize(
+    ("operation", "oracle", "shapes"), CASES, ids=[str(case[0]) for case in CASES]
+)
+
+
+def as_it_is(function):
+    return function
+
+
+def by_its_body(function):
+    def change(op):
+        return emit_body(op, in_kernel=False) or () if isinstance(op, nodes.ArrayOp) else None
+
+    return edit(function, change)
+
+
+def as_compiled(function):
+    return passes.finish(passes.optimize(function))
+
+
+def applying(operation, shapes):
+    def body(*arrays):
+        inputs = (Window.of(array, build.shape(array)) for array in arrays)
+        return [output.array for output in operation(*inputs)]
+
+    return build.function("f", [Array(F64, (None,) * len(shape)) for shape in shapes], body)
+
+
+def inputs_of(shapes, seed=0):
+    return [numbers(*shape, seed=seed + place) for place, shape in enumerate(shapes)]
+
+
+def slopes(function, point, direction, step=1e-5):
+    """Of every result, by central differences."""
+    ahead, behind = (
+        interpret(function, [x + sign * step * v for x, v in zip(point, direction, strict=True)])
+        for sign in (1, -1)
+    )
+    return [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
+
+
+def dot(first, second):
+    return sum(np.vdot(a, b) for a, b in zip(first, second, strict=True))
+
+
+def forward(function, point):
+    """The derivative, and a point for it."""
+    tangents = inputs_of([x.shape for x in point], seed=10)
+    return ad.forward(function, range(len(point))), point + tangents
+
+
+def reverse(function, point):
+    cotangents = inputs_of([y.shape for y in interpret(function, point)], seed=20)
+    derivative = ad.pullback(function, range(len(point)), range(len(cotangents)), False)
+    return as_ordinary_code(derivative), point + cotangents
+
+
+MODES = [[forward], [reverse], *itertools.product([forward, reverse], repeat=2)]  # Inner first.
+
+
+@every_case
+@pytest.mark.parametrize("form", [as_it_is, by_its_body, as_compiled])
+def test_it_computes_what_numpy_does(operation, oracle, shapes, form):
+    function, point = form(applying(operation, shapes)), inputs_of(shapes)
+    verify(function)
+    wanted = oracle(*point)
+    wanted = wanted if isinstance(wanted, tuple) else [wanted]
+    for got, right in zip(interpret(function, point), wanted, strict=True):
+        np.testing.assert_allclose(got, right, strict=True)
+
+
+@every_case
+@pytest.mark.parametrize("modes", MODES, ids=lambda modes: "-".join(m.__name__ for m in modes))
+def test_its_derivatives_match_differences_to_second_order(operation, oracle, shapes, modes):
+    *earlier, mode = modes
+    function, point = applying(operation, shapes), inputs_of(shapes)
+    for first in earlier:
+        function, point = first(function, point)
+    derivative, arguments = mode(function, point)
+    verify(derivative)
+    seeds = arguments[len(point) :]
+    for form in (derivative, passes.finish(derivative)):
+        found = interpret(form, arguments)[len(function.body.yields) :]
+        if mode is forward:
+            for got, wanted in zip(found, slopes(function, point, seeds), strict=True):
+                np.testing.assert_allclose(got, wanted, rtol=1e-6)
+        else:
+            direction = inputs_of([x.shape for x in point], seed=30)
+            wanted = dot(seeds, slopes(function, point, direction))
+            assert dot(found, direction) == pytest.approx(wanted, rel=1e-6)
+
+
+def test_a_rule_sees_an_output_as_it_was_before_a_later_write():
+    def body(x):
+        grown, _ = Exponentials()(Window.of(x, build.shape(x)))
+        first = grown.load([build.i64(0)])
+        grown.clear()
+        return [first]
+
+    function = build.function("f", [Array(F64, (None,))], body)
+    _, gradient = interpret(ad.gradient(function, [0], 0, False), [np.array([2.0, 3.0])])
+    np.testing.assert_allclose(gradient, [np.exp(2), 0])
+
+
+def test_it_prints_with_its_windows():
+    text = show(applying(Contraction("ik,k->i"), [(2, 3), (3,)]))
+    assert "%0[i0, i1 for i0 < %2, i1 < %3], %1[i0 for i0 < %4] -> %5[i0 for i0 < %2]" in text
+
+
+def test_the_verifier_holds_it_to_its_shapes():
+    def body(x):
+        matrix = Window.of(x, build.shape(x))
+        Contraction("ik,kj->ij").emit([matrix, matrix], [Window.new(F64, matrix.shape[:1])])
+
+    with pytest.raises(InvalidIR, match="ranks"):
+        verify(build.function("f", [Array(F64, (None, None))], body))
