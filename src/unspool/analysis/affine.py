@@ -1,4 +1,4 @@
-"""Each i64 value as a literal plus multiples of *atoms*: values that are not sums themselves."""
+"""Affine forms: each i64 value as a literal plus multiples of *atoms*, which are not such sums."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Affine:
 
 
 class Affines:
-    """`forms[value]` equals the value modulo 2**64: `ranges` knows when nothing wraps round."""
+    """The affine form of each value, modulo 2**64. `Ranges.exact` also rules out overflow."""
 
     def __init__(self, function: Function | None = None) -> None:
         self._forms: dict[Value, Affine] = {}

@@ -1,4 +1,4 @@
-"""Which array handles can refer to the same memory."""
+"""Alias analysis: which array handles can refer to the same memory."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Aliases:
         return self._verdicts[a, b]
 
     def _distinct(self, a: Value, b: Value, assumed: set[tuple[Value, Value]]) -> bool:
-        """A proof by induction over trips: a pair met again holds if all else does."""
+        """Prove that two handles differ, by induction over trips: a pair met again is assumed."""
         a, b = sorted(map(self.underlying, (a, b)), key=self._order.__getitem__)
         if a is b:
             return False
@@ -87,7 +87,7 @@ class Aliases:
         return all(self._distinct(a, source, assumed) for source in self._sources[b])
 
     def _choose_alike(self, a: Value, b: Value) -> bool:
-        """Whether one choice of arm, trip or record gives both handles their sources."""
+        """Whether the same arm, trip or tape record decides the source of both handles."""
         first, second = self._copies[a], self._copies[b]
         together = first.op is second.op and (a in first.op.results) == (b in first.op.results)
         return together and not first.is_view and not second.is_view

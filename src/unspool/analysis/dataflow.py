@@ -16,7 +16,7 @@ from unspool.ir.traverse import walk
 _COMPUTING = (Apply, nodes.Access)  # Most operations are these, and they pass no value on.
 
 
-class Copy(NamedTuple):
+class PassedOn(NamedTuple):
     """How a value is only passed on: the operation that does it, and the values that it can be."""
 
     op: Op
@@ -54,9 +54,9 @@ class DataFlow:
         return edges
 
     @cached_property
-    def copies(self) -> dict[Value, Copy]:
+    def copies(self) -> dict[Value, PassedOn]:
         """The values that are only passed on, in program order. A pop's sources are its pushes'."""
-        found: dict[Value, Copy] = {}
+        found: dict[Value, PassedOn] = {}
         pushed: dict[Hashable, tuple[Value, ...]] = defaultdict(tuple)
         for op in self.ops:
             if isinstance(op, _COMPUTING):
@@ -65,7 +65,7 @@ class DataFlow:
                 if via is Via.COPY or via is Via.VIEW:
                     values = tuple(cast(Sequence[Value], sources))
                     if isinstance(target, Value):
-                        found[target] = Copy(op, via is Via.VIEW, values)
+                        found[target] = PassedOn(op, via is Via.VIEW, values)
                     else:
                         pushed[target] += values
         for value, copy in list(found.items()):
@@ -77,7 +77,7 @@ class DataFlow:
         return found
 
     @cached_property
-    def handles(self) -> dict[Value, Copy]:
+    def handles(self) -> dict[Value, PassedOn]:
         return {value: copy for value, copy in self.copies.items() if value.is_array}
 
     def behind(self, handle: Value) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Whether two accesses can meet at one element, and whether the trips of a loop can."""
+"""Dependence analysis: whether two accesses, or two trips of a loop, can touch one element."""
 
 from __future__ import annotations
 

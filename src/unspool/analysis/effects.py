@@ -1,4 +1,4 @@
-"""Which arrays a piece of code reads and writes, and whether it keeps history."""
+"""Side-effect analysis: which arrays a piece of code reads and writes, and if it uses the tape."""
 
 from __future__ import annotations
 

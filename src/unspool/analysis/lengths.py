@@ -1,4 +1,4 @@
-"""Where the length of an array comes from, through swaps, choices and the tape."""
+"""Shape propagation: where the length of an array comes from, through branches and the tape."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class Lengths:
         return found if lasting or (len(found) == 1 and not taped) else []
 
     def _steps_back(self, place: Origin) -> list[Origin] | None:
-        """None at an origin, and no steps where the trail is lost."""
+        """The immediate sources of a length: None at an origin, and empty if they are unknown."""
         if isinstance(place, Value):
             return self._copies.get(place)
         array, number = place

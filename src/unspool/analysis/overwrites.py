@@ -1,4 +1,4 @@
-"""Whether what an array holds at some point is still there when a block ends."""
+"""Overwrite analysis: whether an array still holds its present contents when a block ends."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""What is known of the integers at one point of a program, and what follows from it.
+"""Range analysis: proving inequalities between integers, by Fourier-Motzkin elimination.
 
-A *fact* is an affine form that is not negative. It is filed under its newest atom, so a proof
-replaces atoms by their bounds from the innermost loop outwards. With `k <= n - 2` on file,
+A *fact* is an affine form that is known to be at least 0. Facts are indexed by the atom that was
+defined last. A proof replaces the goal's latest atom by a bound from one of its facts, and so works
+from the innermost loop outwards. Given the fact `k <= n - 2`,
 
     n - (k + 1) - 1 >= 0   follows from   n - (n - 2 + 1) - 1 >= 0.
 """
@@ -43,7 +44,7 @@ Assumable = Callable[[Affine], bool]
 
 
 class Ranges:
-    """Follows a walk in program order: `inside` each block, and `learn` after each operation."""
+    """The facts at one point of a walk. Enter blocks with `inside`, and `learn` each operation."""
 
     def __init__(self) -> None:
         self.forms = Affines()
@@ -141,7 +142,7 @@ class Ranges:
     # Learning
 
     def walk(self, function: Function) -> Iterator[Op]:
-        """Every operation, each at a moment when this knows what holds just before it."""
+        """Each operation in order. When one is given, the facts are those that hold before it."""
         with self.inside(None, function.body):
             yield from self._walk(function.body)
 
@@ -262,7 +263,7 @@ class Ranges:
                 self.know(self.exact(op.limit) - self.exact(op.trips))
 
     def _learn_short_circuits(self, op: nodes.If) -> None:
-        """A bool that differs from the literal which one arm yields came from the other arm."""
+        """For `r = x if c else False`, note that r implies c. Likewise for other literal arms."""
         for arm, taken in zip(op.blocks, (True, False), strict=True):
             for result, yielded in zip(op.results, arm.yields, strict=True):
                 if isinstance(yielded, Const) and yielded.type is BOOL:

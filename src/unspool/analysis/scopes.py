@@ -1,4 +1,4 @@
-"""A table for a walk through nested blocks."""
+"""A scoped symbol table, for a walk through nested blocks."""
 
 from __future__ import annotations
 

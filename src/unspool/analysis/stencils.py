@@ -1,4 +1,4 @@
-"""Recognising a kernel that adds to an array at literal offsets from its own indices."""
+"""Stencil recognition: a kernel that adds to an array at literal offsets from its own indices."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Stencil:
 
 
 def stencils_of(kernel: nodes.Parallel, known: Dependences) -> Iterator[Stencil]:
-    """Those in which two iterations can add to one element."""
+    """The stencils of a kernel in which two iterations can add to one element."""
     footprint = known.footprint(kernel)
     for array in footprint.written:
         if array not in footprint.inside and footprint.only_adds_to(array):

@@ -22,7 +22,7 @@ from unspool.staging.derivatives import Positions
 
 
 @dataclass(frozen=True, eq=False)
-class _Binding:
+class _BoundOperation:
     operation: Operation
     shapes: Sequence[Shape]  # Of the outputs.
     constants: Sequence[xla.Constant | None]  # For each input. The others are the operands.
@@ -43,17 +43,17 @@ def apply(
     tangent_of: tuple[Operation, Positions] | None = None,
 ) -> Sequence[jax.Array]:
     constants = [value if isinstance(value, xla.Constant) else None for value in inputs]
-    call = _Binding(operation, shapes, constants, tangent_of)
+    call = _BoundOperation(operation, shapes, constants, tangent_of)
     outputs: Sequence[jax.Array] = _primitive.bind(*call.operands(inputs), call=call)
     return outputs
 
 
-def _run(*operands: Any, call: _Binding) -> list[jax.Array]:
+def _run(*operands: Any, call: _BoundOperation) -> list[jax.Array]:
     arrays = [jax.numpy.asarray(operand) for operand in operands]  # Some are plain numbers.
     return xla.call(call.operation, call.inputs(arrays), call.shapes)
 
 
-def _types(*operands: Any, call: _Binding) -> tuple[Any, Any]:
+def _types(*operands: Any, call: _BoundOperation) -> tuple[Any, Any]:
     """Tracing the call compiles it, which a pushforward that is only transposed never needs."""
     prints = call.operation.stage.prints
     effects = jax.make_jaxpr(partial(_run, call=call))(*operands).effects if prints else no_effects
@@ -61,7 +61,7 @@ def _types(*operands: Any, call: _Binding) -> tuple[Any, Any]:
     return [jax.core.ShapedArray(output.shape, output.dtype) for output in outputs], effects
 
 
-def _forward(operands: Any, tangents: Any, *, call: _Binding) -> tuple[Any, Any]:
+def _forward(operands: Any, tangents: Any, *, call: _BoundOperation) -> tuple[Any, Any]:
     operation, outputs = call.operation, _primitive.bind(*operands, call=call)
     moving = enumerate(call.inputs(tangents))
     seeds = {k: t for k, t in moving if not isinstance(t, ad.Zero | xla.Constant) and _is_float(t)}
@@ -78,7 +78,7 @@ def _is_float(value: Any) -> bool:
     return bool(jax.typeof(value).dtype.kind == "f")
 
 
-def _transposed(cotangents: Sequence[Any], *operands: Any, call: _Binding) -> list[Any]:
+def _transposed(cotangents: Sequence[Any], *operands: Any, call: _BoundOperation) -> list[Any]:
     if call.tangent_of is None:
         raise TypeError("JAX cannot know that this function is linear\nhint: use `jax.vjp`")
     operation, seeded = call.tangent_of
@@ -94,7 +94,7 @@ def _transposed(cotangents: Sequence[Any], *operands: Any, call: _Binding) -> li
     return [None] * (len(operands) - len(seeded)) + list(map(gradients.get, seeded))
 
 
-def _batched(operands: Any, axes: Any, *, call: _Binding) -> tuple[Any, list[int]]:
+def _batched(operands: Any, axes: Any, *, call: _BoundOperation) -> tuple[Any, list[int]]:
     pairs = enumerate(zip(operands, axes, strict=True))
     batches = {k: jax.numpy.moveaxis(v, axis, 0) for k, (v, axis) in pairs if axis is not None}
 
@@ -111,7 +111,9 @@ def _batched(operands: Any, axes: Any, *, call: _Binding) -> tuple[Any, list[int
     return _apply_batched(call, over, size, operands), first
 
 
-def _apply_batched(call: _Binding, over: Positions, size: int, operands: Sequence[Any]) -> Any:
+def _apply_batched(
+    call: _BoundOperation, over: Positions, size: int, operands: Sequence[Any]
+) -> Any:
     inputs, shapes = call.inputs(operands), [(size, *shape) for shape in call.shapes]
     if call.tangent_of is None:
         return apply(call.operation.batched(over), shapes, inputs)

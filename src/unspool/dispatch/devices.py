@@ -67,7 +67,7 @@ class _CpuDevice(Device):
         return f"{self.backend.target.cpu}, {thread_count()} threads"
 
 
-class _Gpu(Device):
+class _GpuDevice(Device):
     backend: GpuBackend
     is_host = False
 
@@ -102,7 +102,7 @@ def named(name: str) -> Device:
         return Device()
     if name == "cpu":
         return _cpu()
-    return _Gpu(_gpu_backend(name))
+    return _GpuDevice(_gpu_backend(name))
 
 
 @functools.cache
@@ -138,7 +138,7 @@ def for_call(name: str | None, leaves: Sequence[Any], paths: Sequence[str]) -> D
             f"`{path}` is on {array.device}, but the function was told to run on {name}\n"
             "hint: leave out `device=`, or move the array with `unspool.to_device`"
         )
-    return _Gpu(array.backend)
+    return _GpuDevice(array.backend)
 
 
 def adopted(array: Any, path: str) -> Any:

@@ -77,12 +77,12 @@ def expand(function: Function, keep: Collection[Primitive] = ()) -> Function:
 
     rsqrt(x)   ->   1 / sqrt(x)
     """
-    return _Expander({p: rule for p, rule in EXPANSIONS.items() if p not in keep}).function(
-        function
-    )
+    return _PrimitiveExpander(
+        {p: rule for p, rule in EXPANSIONS.items() if p not in keep}
+    ).function(function)
 
 
-class _Expander(Rewriter):
+class _PrimitiveExpander(Rewriter):
     def __init__(self, table: Mapping[Primitive, Expansion]) -> None:
         super().__init__()
         self.table = table

@@ -1,4 +1,4 @@
-"""Tests of the arguments that stand in for many checks further on.
+"""Speculative bounds-check elimination: a few guards on entry replace many checks further on.
 
 Both passes begin the function with checks that raise `WrongAssumption`. They only guess, and a bad
 guess costs only time: it is `simplify` that then removes what it can prove from those checks.
@@ -24,7 +24,7 @@ _MODERATE = Interval(-(2**40), 2**40)  # Sums of such integers do not wrap round
 
 
 def assume_equal_lengths(function: Function) -> Function:
-    """Guess that no axis is stretched by broadcasting, and that rotating buffers have one shape.
+    """Guess that no axis of length 1 is broadcast, and that rotating buffers have one shape.
 
     check(n == m or n == 1 or m == 1)   ->   check(n == m) on entry
     """
@@ -150,7 +150,7 @@ class _IndexGuesser(Ranges):
         return super().newest(Affine(late) if late else form)
 
     def learn_index(self, op: nodes.Index) -> None:
-        """Unlike the real check this teaches nothing, or one array would set another's length."""
+        """Guess that this index is in range, but add no fact: it would tie two arrays' lengths."""
         if op not in self.repeated:
             return
         position, length = map(self.exact, op.operands)
@@ -170,7 +170,7 @@ class _IndexGuesser(Ranges):
             self.forms.equate(op.result, position)
 
     def is_plausible(self, goal: Affine) -> bool:
-        """`-radius >= 0` would mean that the user counts on negative indices."""
+        """Reject a guess such as `-radius >= 0`, where the user clearly means negative indices."""
         return self.entry.knows(goal.terms) and max(goal.terms.values()) > 0
 
     def emit_checks(self) -> None:

@@ -1,4 +1,4 @@
-"""Remove what can change neither a result, an argument, the output nor an error.
+"""Dead-code elimination: remove what can change no result, argument, output or error.
 
 a = alloc; store a, x; b = loop(s, t): yield f(s), t + 1   ->   b = loop(s): yield f(s)
 """
@@ -25,7 +25,7 @@ def remove_dead_code(function: Function) -> Function:
 
 def prune(block: Block) -> Block:
     """Writes to arrays from outside `block` stay. Values keep their identity."""
-    return _Liveness(block).block(block, block.params, block.yields)
+    return _LiveNodes(block).block(block, block.params, block.yields)
 
 
 _Item = TypeVar("_Item")
@@ -34,7 +34,7 @@ _CONTENTS = "contents"
 _TRIMMED = (nodes.If, nodes.Repeat, nodes.Replay, nodes.Push, nodes.Pop)
 
 
-class _Liveness:
+class _LiveNodes:
     """Reachability in the data-flow graph, from the yields and from all that can be observed."""
 
     def __init__(self, block: Block) -> None:

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from unspool.ad.reverse.mincut import Price, cheapest
 from unspool.ad.reverse.program import ShadowedFunction
-from unspool.ad.reverse.regions import Region
+from unspool.ad.reverse.regions import ArrayRegion
 from unspool.ad.reverse.storage import describe
 from unspool.analysis.dataflow import underlying
 from unspool.ir import build, nodes, ops
@@ -45,7 +45,7 @@ def preserve_reads(
         op = reads.inside[value]
         program.note(op, f"stores {describe(value, op)} for each iteration")
     for region in snapshots:
-        part = "" if region == Region.whole(region.array) else "a slice of "
+        part = "" if region == ArrayRegion.whole(region.array) else "a slice of "
         program.note(loop, f"copies {part}`{region.array.name}`, which is overwritten later")
 
     def read_what_was_kept(op: Op) -> list[Op] | None:
@@ -160,19 +160,19 @@ class _Reads:
                 self.shared_indices[op.operands] = ops.wrap(*op.operands)
         return self.shared_indices[op.operands]
 
-    def region(self, load: nodes.Load) -> Region:
+    def region(self, load: nodes.Load) -> ArrayRegion:
         if load.array in self.inside:
-            return Region.whole(self.captured(load.array))
-        return Region(load.array, tuple(map(self._shared_index, load.indices)))
+            return ArrayRegion.whole(self.captured(load.array))
+        return ArrayRegion(load.array, tuple(map(self._shared_index, load.indices)))
 
-    def _demands(self) -> tuple[dict[Value, Op], list[Value | Region]]:
+    def _demands(self) -> tuple[dict[Value, Op], list[Value | ArrayRegion]]:
         """The values that could be stored, with their operations, and those that must be at hand.
 
         Candidates are the saved loads outside loops and the arithmetic on them. A saved load in a
         loop can only be served by its region.
         """
         derived: dict[Value, Op] = {}
-        required: list[Value | Region] = list(self.body.yields)
+        required: list[Value | ArrayRegion] = list(self.body.yields)
         for op in walk(self.body.ops):
             inherits = isinstance(op, Apply) and not derived.keys().isdisjoint(op.operands)
             if (op in self.saved or inherits) and op.result in self.once:
@@ -181,17 +181,19 @@ class _Reads:
             required += [*op.operands, *(v for block in op.blocks for v in block.yields)]
             if isinstance(op, nodes.Load) and op in self.saved:
                 required.append(self.region(op))
-        return derived, [item for item in required if isinstance(item, Region) or item in derived]
+        return derived, [
+            item for item in required if isinstance(item, ArrayRegion) or item in derived
+        ]
 
-    def choose(self) -> tuple[list[Value], list[Region]]:
+    def choose(self) -> tuple[list[Value], list[ArrayRegion]]:
         """The values to store for each iteration, and the regions to copy."""
         derived, needed = self._demands()
 
-        def price(item: Value | Region) -> Price[Value | Region]:
-            if isinstance(item, Region):
+        def price(item: Value | ArrayRegion) -> Price[Value | ArrayRegion]:
+            if isinstance(item, ArrayRegion):
                 return Price(_SNAPSHOT * _BYTE * item.array.array.element.bytes)
             op = derived[item]
-            inputs: list[Value | Region] = [v for v in op.operands if v in derived]
+            inputs: list[Value | ArrayRegion] = [v for v in op.operands if v in derived]
             to_store = _BYTE * item.scalar.bytes
             if isinstance(op, Apply):
                 return Price(to_store, op.primitive.cost, inputs)
@@ -203,7 +205,7 @@ class _Reads:
         stored, _ = cheapest(needed, price)
         return (
             [item for item in stored if isinstance(item, Value)],
-            [item for item in stored if isinstance(item, Region)],
+            [item for item in stored if isinstance(item, ArrayRegion)],
         )
 
 

@@ -10,14 +10,14 @@ from unspool.ir.core import TRUE, Value
 
 
 @dataclass(frozen=True)
-class Region:
+class ArrayRegion:
     """For each axis an index that all iterations share, or None for the whole axis."""
 
     array: Value
     fixed: tuple[Value | None, ...]
 
     @classmethod
-    def whole(cls, array: Value) -> Region:
+    def whole(cls, array: Value) -> ArrayRegion:
         return cls(array, (None,) * array.array.rank)
 
     def free(self, indices: Sequence[Value]) -> list[Value]:

@@ -25,7 +25,7 @@ Origin = tuple[Location | None, bool]
 def with_origins(function: Function) -> tuple[Function, list[Origin]]:
     """A program that gives tags in place of results, and the origins that tags from 1 stand for."""
     function = Serializer().function(remove_calls(function, share=False))
-    tagger = _Tagger({value for value in all_values(function) if holds_floats(value.type)})
+    tagger = _OriginTagger({value for value in all_values(function) if holds_floats(value.type)})
 
     def body(*params: Value) -> list[Value]:
         tagger.enter(function, params)
@@ -36,7 +36,7 @@ def with_origins(function: Function) -> tuple[Function, list[Origin]]:
     return tagged, list(tagger.origins)
 
 
-class _Tagger(Shadowed):
+class _OriginTagger(Shadowed):
     element, width = I32, 1
 
     def __init__(self, chosen: set[Value]) -> None:

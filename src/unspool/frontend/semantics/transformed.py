@@ -70,7 +70,7 @@ def _no_default(name: str) -> Object:
 
 
 @dataclass(frozen=True)
-class _Signature:
+class _DeclaredParameters:
     positional: tuple[str, ...]
     rest: str | None = None  # The name of `*args`.
     keyword_only: tuple[str, ...] = ()
@@ -81,7 +81,7 @@ class _Signature:
         return (*self.positional, *([self.rest] if self.rest else []), *self.keyword_only)
 
 
-def _signature(cx: Tracer, function: Object) -> _Signature:
+def _signature(cx: Tracer, function: Object) -> _DeclaredParameters:
     function = as_transformed(cx, objects.ready(cx, function))
     if isinstance(function, MethodType | partial):
         function = cx.captures.held(function, "function")
@@ -108,12 +108,14 @@ def _signature(cx: Tracer, function: Object) -> _Signature:
             return _signature(cx, function.__wrapped__)
         positional = tuple(arg.arg for arg in (*declared.posonlyargs, *declared.args))
         keyword_only = tuple(arg.arg for arg in declared.kwonlyargs)
-        return _Signature(
+        return _DeclaredParameters(
             positional, declared.vararg.arg if declared.vararg else None, keyword_only, default
         )
     if not callable(function):
         raise cx.error(f"expected a function, not {kind_of(function)}", "options go by keyword")
-    return _Signature(("x",))  # A library's function, of which only the first argument is named.
+    return _DeclaredParameters(
+        ("x",)
+    )  # A library's function, of which only the first argument is named.
 
 
 class Arguments:

@@ -41,7 +41,7 @@ class SavedArray:
         return size if size is not None and size <= _MOST_ELEMENTS_IN_FRAME else None
 
 
-class Frame:
+class StackFrame:
     """The layout of what one call site saves."""
 
     def __init__(self, scalars: Sequence[Value], arrays: Sequence[SavedArray]) -> None:
@@ -70,7 +70,7 @@ class Stack:
     `push` and `pop` emit code on the registers, and give the moves that end it.
     """
 
-    def __init__(self, frames: Sequence[Frame], outer: int) -> None:
+    def __init__(self, frames: Sequence[StackFrame], outer: int) -> None:
         self.outer = outer
         widths: Counter[Scalar] = Counter()
         for frame in frames:
@@ -83,7 +83,7 @@ class Stack:
             type: (Value(Array(type, (None,))), Value(I64)) for type in dict.fromkeys(large)
         }
 
-    def push(self, frame: Frame, row: Value) -> dict[Value, Value]:
+    def push(self, frame: StackFrame, row: Value) -> dict[Value, Value]:
         sizes = {size: build.dim(memory, 0) for memory, size in frame.sizes.items()}
         for value in frame.scalars:
             build.store(
@@ -102,7 +102,9 @@ class Stack:
                 arenas[type] = arena, top
         return self._moves(arenas)
 
-    def pop(self, frame: Frame, row: Value, returned: Mapping[Value, Value]) -> dict[Value, Value]:
+    def pop(
+        self, frame: StackFrame, row: Value, returned: Mapping[Value, Value]
+    ) -> dict[Value, Value]:
         """`returned` has what the callee handed back for each handle that it was passed."""
         saved = {v: build.load(self.rows[v.scalar], (row, frame.columns[v])) for v in frame.scalars}
         now = saved | dict(returned)
@@ -134,7 +136,7 @@ class Stack:
             own &= ops.ne(now.get(other, other), identity)
         return own
 
-    def _size(self, frame: Frame, array: SavedArray, now: Mapping[Value, Value]) -> Value:
+    def _size(self, frame: StackFrame, array: SavedArray, now: Mapping[Value, Value]) -> Value:
         (size,) = array.memory.array.shape
         return now[frame.sizes[array.memory]] if size is None else build.i64(size)
 
@@ -148,7 +150,7 @@ class Stack:
 
     def _restore(
         self,
-        frame: Frame,
+        frame: StackFrame,
         array: SavedArray,
         now: Mapping[Value, Value],
         row: Value,

@@ -30,7 +30,7 @@ _PASSING_ON = (nodes.If, nodes.Loop, nodes.Reshape, nodes.Retype)
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _PointerParts:
     """What a value can be, and so which parts it needs."""
 
     outer: tuple[Value, ...]  # Arguments of the outermost call.
@@ -53,7 +53,7 @@ class _Layout:
 
 
 @dataclass(frozen=True)
-class _Pointer:
+class _FatPointer:
     identity: Value
     memory: Value | None
     lengths: tuple[Value, ...] | None
@@ -90,7 +90,7 @@ class Pointers(Rewriter):
         self.tracked = reachable((value for value in exposed if value.is_array), self.sources)
         self.layout = cache(self._layout)
 
-        self.pointers = {v: _Pointer(build.i64(k), None, None) for k, v in enumerate(arguments)}
+        self.pointers = {v: _FatPointer(build.i64(k), None, None) for k, v in enumerate(arguments)}
         self.identities: dict[Value, Value] = {}  # Of each flat handle.
         self.roots: dict[Value, frozenset[Value]] = {}  # What each flat handle can be.
         self.serial = build.alloc(I64, ())
@@ -121,11 +121,11 @@ class Pointers(Rewriter):
                     exposed += self.survey(inner, holds_call(op))
         return exposed
 
-    def _layout(self, value: Value) -> _Layout:
+    def _layout(self, value: Value) -> _PointerParts:
         behind = reachable([value], self.sources)
         outer = tuple(argument for argument in self.arguments if argument in behind)
         made = frozenset(behind - self.sources.keys()).difference(outer)
-        return _Layout(outer, made, not behind.isdisjoint(self.reshapes))
+        return _PointerParts(outer, made, not behind.isdisjoint(self.reshapes))
 
     # Parts
 
@@ -154,7 +154,7 @@ class Pointers(Rewriter):
                 ]
         return found
 
-    def view(self, memory: Value, pointer: _Pointer, layout: _Layout) -> Value:
+    def view(self, memory: Value, pointer: _FatPointer, layout: _PointerParts) -> Value:
         """`memory` as it is passed. Each flat handle must have an identity of its own."""
         if pointer.memory is not None and memory.type == layout.memory:
             return memory
@@ -184,7 +184,7 @@ class Pointers(Rewriter):
                 shape = value.array.shape
                 lengths = tuple(Value(I64) if n is None else build.i64(n) for n in shape)
                 found += [n for n, known in zip(lengths, shape, strict=True) if known is None]
-            self.pointers[value] = _Pointer(identity, memory, lengths)
+            self.pointers[value] = _FatPointer(identity, memory, lengths)
         return tuple(found)
 
     def handle(self, value: Value) -> Value:
@@ -315,10 +315,10 @@ class Pointers(Rewriter):
         blocks = tuple(map(copy, op.blocks))
         emit(replace(op, operands=operands, blocks=blocks, results=taken(op.results)))
 
-    def new_array(self, value: Value, lengths: tuple[Value, ...]) -> _Pointer:
+    def new_array(self, value: Value, lengths: tuple[Value, ...]) -> _FatPointer:
         identity = build.load(self.serial, ())
         build.store(self.serial, (), identity + 1)
         dense = build.dense_copy(self[value]) if value.array.strided else self[value]
         memory = build.reshape(dense, [build.product(lengths)])
         self.identities[memory], self.roots[memory] = identity, frozenset([value])
-        return _Pointer(identity, memory, lengths)
+        return _FatPointer(identity, memory, lengths)

@@ -21,7 +21,7 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.core import Block, Function, Note, Op, Value, at, collect, emit_all
 from unspool.ir.traverse import Rewriter, walk
 from unspool.ir.types import I32, I64, Type
-from unspool.passes.calls.frames import Frame, SavedArray, Stack, new_stack
+from unspool.passes.calls.frames import SavedArray, Stack, StackFrame, new_stack
 from unspool.passes.calls.graph import calls_in
 from unspool.passes.calls.handles import Pointers
 from unspool.passes.calls.inline import called_from
@@ -171,14 +171,14 @@ class _Recursion:
             copier.bind(list(segment.moves), copier.map(segment.moves.values()))
         return segment in self.endings and copier.map(self.endings[segment].returned) == results
 
-    def frame(self, segment: Segment, depth: Sequence[Value]) -> Frame:
+    def frame(self, segment: Segment, depth: Sequence[Value]) -> StackFrame:
         live = [value for value in self.live.across(segment) if value in self.assigned]
         earlier, arrays = list(self.calls[segment].operands), []
         for memory in (value for value in live if value.is_array):
             rivals = tuple((v, self.identities[v]) for v in earlier if self.may_share(v, memory))
             arrays.append(SavedArray(memory, self.identities[memory], rivals))
             earlier.append(memory)
-        return Frame([*depth, *(value for value in live if not value.is_array)], arrays)
+        return StackFrame([*depth, *(value for value in live if not value.is_array)], arrays)
 
     def run(
         self, entry: nodes.Callee, given: Sequence[Value], notes: list[Note]

@@ -1,4 +1,4 @@
-"""Multiplying gradients by slopes without the test for zero, and checking afterwards."""
+"""Speculation that slopes are finite: no test for a zero gradient, but one for NaN at the end."""
 
 from __future__ import annotations
 

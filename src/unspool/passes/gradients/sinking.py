@@ -1,4 +1,4 @@
-"""Skipping the reverse code of terms that the forward code skipped."""
+"""Code sinking: skip the reverse code of the terms that the forward code skipped."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LOOK_AHEAD = 200  # In operations.
 
 
 def sink_into_branches(function: Function) -> Function:
-    """Move into the other arm whatever only passes on a gradient that one arm makes zero.
+    """If one arm of a branch makes a gradient zero, move its linear uses into the other arm.
 
     g = if skipped: 0 else: f()          if not skipped:
     d[j] += mulz(g, slope)         ->        d[j] += mulz(f(), slope)
@@ -94,7 +94,7 @@ def _with_followers(branch: nodes.If, idle: int, followers: Sequence[Op]) -> nod
 
 
 def _when_idle(branch: nodes.If, arm: Block, followers: Sequence[Op]) -> tuple[Value, ...]:
-    """The zero that each follower gives, with its sign."""
+    """What each of those operations gives when the gradient is zero: 0.0 or -0.0."""
     folder = Rewriter(dict(zip(branch.results, arm.yields, strict=True)))
     applies = [op for op in followers if isinstance(op, Apply)]
     for op in applies:

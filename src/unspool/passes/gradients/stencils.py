@@ -1,4 +1,4 @@
-"""Turning a scatter to neighbouring elements, such as the adjoint of a stencil, into a gather."""
+"""Scatter-to-gather conversion, as in Halide's autodiff: a stencil's adjoint is a stencil again."""
 
 from __future__ import annotations
 
@@ -71,12 +71,12 @@ def _earliest(values: Sequence[Value], around: _Around) -> list[Op]:
 
 
 def _sources(terms: Sequence[Term]) -> dict[tuple[Value, Block], Term]:
-    """Terms that run together and have one source share a buffer. This has one term for each."""
+    """One term for each buffer. Terms share one if they have the same source and block."""
     return {(term.source, term.home): term for term in terms}
 
 
 def _without_centre(stencil: Stencil) -> Stencil:
-    """One offset can stay in the kernel, as it meets no other: the one that saves most buffers."""
+    """Leave one offset in the kernel, where alone it cannot race. Choose to save most buffers."""
     centres = [None, *dict.fromkeys(term.shifts for term in stencil.terms)]
     if any(axis.period is not None for axis in stencil.axes):  # Any other would still wrap round.
         centres = [None, tuple(stencil.axes[number].span // 2 for number in stencil.grid)]

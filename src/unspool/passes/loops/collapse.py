@@ -1,4 +1,4 @@
-"""Merging a serial loop into the parallel loop around it."""
+"""Loop collapsing: merging a serial loop into the parallel loop around it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fusing parallel loops that follow one another over the same grid."""
+"""Loop fusion of parallel loops that follow one another over the same grid."""
 
 from __future__ import annotations
 

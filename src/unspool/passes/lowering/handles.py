@@ -40,10 +40,10 @@ def without_merged_handles(
     code: Block, lengths: Mapping[Value, Values], capacities: Mapping[Value, Capacity]
 ) -> Block:
     """`code` has explicit `lengths`, and `capacities` covers the arrays of its nested blocks."""
-    return _Tagger(_Layout(code, capacities), lengths).block(code)
+    return _HandleTagger(_RootStorage(code, capacities), lengths).block(code)
 
 
-class _Layout:
+class _RootStorage:
     """Where each *root*, an array that is allocated or comes from outside, keeps its elements."""
 
     def __init__(self, code: Block, capacities: Mapping[Value, Capacity]) -> None:
@@ -134,8 +134,8 @@ class _Reference(NamedTuple):
     slot: Value = i64(0)
 
 
-class _Tagger(Rewriter):
-    def __init__(self, layout: _Layout, lengths: Mapping[Value, Values]) -> None:
+class _HandleTagger(Rewriter):
+    def __init__(self, layout: _RootStorage, lengths: Mapping[Value, Values]) -> None:
         super().__init__()
         self.layout, self.lengths = layout, lengths
         self.references: dict[Value, _Reference] = {}

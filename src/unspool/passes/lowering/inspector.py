@@ -34,7 +34,7 @@ class _Guard(NamedTuple):
     truth: bool
 
 
-class _Sweep(NamedTuple):
+class _InspectedLoop(NamedTuple):
     counter: Value
     limit: Value
     parallel: bool
@@ -45,12 +45,12 @@ class Inspection(NamedTuple):
     """The branches and loops that lead to the evaluations of a form."""
 
     form: Affine
-    steps: tuple[_Guard | _Sweep, ...]
+    steps: tuple[_Guard | _InspectedLoop, ...]
 
     @property
     def may_give_up(self) -> bool:
         """Whether the result can be the greatest int, because a loop was too long to follow."""
-        return any(isinstance(step, _Sweep) and step.capped for step in self.steps)
+        return any(isinstance(step, _InspectedLoop) and step.capped for step in self.steps)
 
 
 class Inspector:
@@ -118,7 +118,7 @@ class Inspector:
         nest = max(nests, key=len) if nest is None else nest
         if counters is None or any(each != nest[: len(each)] for each in nests):
             return None
-        steps: list[_Guard | _Sweep] = []
+        steps: list[_Guard | _InspectedLoop] = []
         certain = True  # Whether the kernel is sure to get here whenever the inspector does.
         for op, block in nest:
             if isinstance(op, nodes.Repeat):
@@ -127,7 +127,9 @@ class Inspector:
                 for counter, limit in zip(block.params, counts_of(op), strict=False):
                     short = isinstance(limit, Const) and limit.value <= _MOST_TRIPS
                     if counter in counters:
-                        steps.append(_Sweep(counter, limit, parallel, not (certain or short)))
+                        steps.append(
+                            _InspectedLoop(counter, limit, parallel, not (certain or short))
+                        )
             elif isinstance(op, nodes.If):
                 deciding = self.counters([op.condition])
                 if deciding is not None and deciding <= counters:
@@ -143,7 +145,7 @@ class Inspector:
         return self._measured[inspection]
 
     def _search(
-        self, form: Affine, steps: Sequence[_Guard | _Sweep], known: dict[Value, Value]
+        self, form: Affine, steps: Sequence[_Guard | _InspectedLoop], known: dict[Value, Value]
     ) -> Value:
         if not steps:
             terms = (self._foresee(atom, known) * factor for atom, factor in form.terms.items())
@@ -157,7 +159,7 @@ class Inspector:
                 lambda: [i64(0)],
             )[0]
         if step.parallel:
-            grid = [each for each in steps if isinstance(each, _Sweep) and each.parallel]
+            grid = [each for each in steps if isinstance(each, _InspectedLoop) and each.parallel]
 
             def iteration(*indices: Value) -> list[Value]:
                 given = {each.counter: index for each, index in zip(grid, indices, strict=True)}

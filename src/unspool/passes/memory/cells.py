@@ -1,4 +1,4 @@
-"""Keeping array elements in SSA values: what the two promotion passes have in common."""
+"""Register promotion: what the two passes that keep array elements in SSA values share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Promotion of the elements that a loop updates again and again."""
+"""Loop scalar promotion: an element that every trip updates stays in a register."""
 
 from __future__ import annotations
 

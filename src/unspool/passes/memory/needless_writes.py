@@ -1,4 +1,4 @@
-"""Removing the first and the last writes of an array's life, where nothing sees them."""
+"""Dead-store elimination, of an array's initial zeros and of writes that nothing reads."""
 
 from __future__ import annotations
 

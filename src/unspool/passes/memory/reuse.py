@@ -1,4 +1,4 @@
-"""Removing loads whose value is at hand, and writes that a later one can absorb."""
+"""Store-to-load forwarding, redundant-load elimination, and the merging of writes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Staging the row that an iteration goes through many times."""
+"""Array packing: copying a row that an iteration reads many times into a local array."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ class _RowFinder:
         return _Row(access.array, tuple(first), axis, length, isinstance(access, nodes.AddTo)), step
 
     def greatest_limit(self, counter: Value) -> Affine | None:
-        """How far a counter can go, in terms that all iterations share. A guess will do."""
+        """An estimate of how far a counter can go, in values that all iterations share."""
         loop = self.inside.get(counter)
         if not isinstance(loop, nodes.Loop) or counter is not loop.counter:
             return None

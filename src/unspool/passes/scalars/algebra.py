@@ -1,4 +1,4 @@
-"""Identities of the primitives. Each holds for every operand, NaN and infinities included.
+"""Algebraic simplification. Each identity holds for every operand, NaN and infinities included.
 
 A rule gets the operands and gives a simpler value, or None. Of commutative operands, a literal
 comes last.

@@ -1,4 +1,4 @@
-"""Folding, common subexpressions and checks that cannot fail, in one sweep."""
+"""Constant folding, value numbering and the removal of checks that cannot fail, in one sweep."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def simplify(function: Function) -> Function:
 
 
 class _Simplifier(Rewriter):
-    """Everything that this knows is about the new values."""
+    """Its tables and facts are all keyed by the rewritten values, never the original ones."""
 
     def __init__(self, function: Function) -> None:
         super().__init__()
@@ -126,7 +126,7 @@ class _Simplifier(Rewriter):
         return self.once(key, op, operands)
 
     def sum(self, op: Apply, operands: tuple[Value, ...], form: Affine) -> Value:
-        """Equal sums are one value however they are written, and what cancels is left out."""
+        """Give equal affine sums one value, however written, and drop the terms that cancel."""
         parts = [self.known.forms[value] for value in operands]
         cancels = any(atom not in form.terms for part in parts for atom in part.terms)
         two_literals = op.primitive is not ops.mul and sum(part.offset != 0 for part in parts) == 2
