@@ -5,7 +5,8 @@ lengths      the lengths of arrays as scalars
 capacities   room for each local array, worked out before the kernel
 inspector    hoisted lengths, and loops that measure those which vary
 bounds       symbolic bounds on the others
-handles      tags and rotating buffers in place of chosen and carried arrays
+layout       where each array keeps its elements
+handles      tags and slots in place of chosen and carried arrays
 """
 
 from unspool.passes.lowering.kernels import as_kernel_code, legalize_kernels

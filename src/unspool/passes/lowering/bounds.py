@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from unspool.analysis.affine import Affine, Affines
 from unspool.ir import nodes, ops
-from unspool.ir.core import FALSE, Apply, Const, Value
+from unspool.ir.core import FALSE, Apply, Const, Value, collect, emit
 from unspool.ir.types import BOOL, I64
 from unspool.passes.editing import counts_of
 from unspool.passes.lowering.inspector import Inspector
@@ -66,12 +66,24 @@ class Bounds:
         for value in inspector.ages:
             self.forms.learn(inspector.definitions[value])
         self._found: dict[_Query, _Limits | None] = {}
+        self._degrees: dict[Value, int] = {}
         self._steps_left = self._depth = 0
 
     def upper(self, value: Value, measuring: Measuring, facts: _Facts = ()) -> Value | None:
         """Emit what is at least `value`, and at least 0. `facts` hold wherever that matters."""
         self._steps_left = _MOST_STEPS
-        return self._ceiling(_Query(self.form(value), measuring, facts))
+        with collect() as emitted:
+            bound = self._ceiling(_Query(self.form(value), measuring, facts))
+        for op in emitted:
+            if isinstance(op, Apply):
+                combine = sum if op.primitive is ops.mul else max
+                self._degrees[op.result] = combine(map(self.degree, op.operands))
+            emit(op)
+        return bound
+
+    def degree(self, bound: Value) -> int:
+        """How many run-time values it multiplies together."""
+        return 0 if isinstance(bound, Const) else self._degrees.get(bound, 1)
 
     def form(self, value: Value) -> Affine:
         """`value` as a sum, in which the atoms that do not vary have been hoisted."""
@@ -102,9 +114,11 @@ class Bounds:
 
     def _ceiling(self, query: _Query) -> Value | None:
         limits = self._limits(query)
-        return (
-            _greatest([*limits, _ZERO]) if limits is not None and self._is_outside(limits) else None
-        )
+        if limits is None:
+            return None
+        for length in query.kept & self.lengths:
+            limits = [form.without(length) if form.factor(length) < 0 else form for form in limits]
+        return _greatest([*limits, _ZERO]) if self._is_outside(limits) else None
 
     def _inside(self, form: Affine) -> list[Value]:
         return [atom for atom in form.terms if atom in self.inspector.ages]
@@ -304,11 +318,14 @@ class Bounds:
             return _pruned(starts)
         if not (self._is_outside(steps) and self._limit_is_telling(loop)):
             return None
-        trips = self._ceiling(query._replace(form=self.form(loop.limit)))
-        if trips is None:
+        step, count = _greatest([*steps, _ZERO]), query._replace(form=self.form(loop.limit))
+        if isinstance(step, Const) and (counts := self._limits(count)) is not None:
+            growths = [_ZERO, *(form * int(step.value) for form in counts)]
+        elif (trips := self._ceiling(count)) is not None:
+            growths = [_atom(trips * step)]
+        else:
             return None
-        growth = _atom(trips * _greatest([*steps, _ZERO]))
-        return [form + growth for form in _pruned(starts)]
+        return _pruned([form + growth for form in starts for growth in growths])
 
 
 def _atom(value: Value) -> Affine:

@@ -24,6 +24,7 @@ class Capacity(NamedTuple):
     lengths: Values
     size: Value  # Their product.
     exact: bool
+    doubtful: bool  # Whether it is a product of estimates, and so can be vastly too large.
 
 
 class Illegal(Exception):
@@ -39,35 +40,49 @@ def capacities(
     """Emit what each array inside `kernel` is allocated with. `lengths` are never negative."""
     inspector = Inspector(kernel, is_written)
     bounds = Bounds(inspector, lengths)
-
-    def room(length: Value, alloc: nodes.Alloc) -> Value:
-        hoisted = inspector.hoist(length)
-        if hoisted is not None:
-            return hoisted
-        bound = bounds.upper(length, Measuring.NONE)
-        if isinstance(bound, Const) and bound.value <= AFFORDABLE:
-            return bound
-        nest = inspector.nests[alloc.result]
-        plan = inspector.plan(bounds.form(length), nest)
-        if plan is not None and not plan.may_give_up:
-            return inspector.greatest(plan)
-        bound = bounds.upper(length, Measuring.ANY)
-        if bound is None:
-            bound = bounds.upper(length, Measuring.ANY, tuple(_facts(bounds, nest, alloc)))
-        if bound is None:
-            array = f"`{alloc.result.name}`" if alloc.result.name else "an array"
-            raise Illegal(alloc, f"the size of {array} cannot be bounded before the loop")
-        return bound
-
     found = {}
     for op in walk(op for block in kernel.blocks for op in block.ops):
         if isinstance(op, nodes.Alloc):
             with at(op.location):
-                exact = inspector.counters(op.operands) == frozenset()
+                known = [_known_room(bounds, op, length) for length in op.operands]
+                rooms = [
+                    _estimated_room(bounds, op, length) if room is None else room
+                    for length, room in zip(op.operands, known, strict=True)
+                ]
                 # The kernel may refuse a negative length, or never reach the array.
-                shape = tuple(ops.maximum(room(length, op), 0) for length in op.operands)
-                found[op.result] = Capacity(shape, build.product(shape), exact)
+                shape = tuple(ops.maximum(room, 0) for room in rooms)
+                estimates = (n for n, room in zip(rooms, known, strict=True) if room is None)
+                found[op.result] = Capacity(
+                    shape,
+                    build.product(shape),
+                    exact=inspector.counters(op.operands) == frozenset(),
+                    doubtful=sum(map(bounds.degree, estimates)) > 1,
+                )
     return found
+
+
+def _known_room(bounds: Bounds, alloc: nodes.Alloc, length: Value) -> Value | None:
+    """The length itself, a small literal, or the greatest value that the length takes."""
+    inspector = bounds.inspector
+    hoisted = inspector.hoist(length)
+    if hoisted is not None:
+        return hoisted
+    bound = bounds.upper(length, Measuring.NONE)
+    if isinstance(bound, Const) and bound.value <= AFFORDABLE:
+        return bound
+    plan = inspector.plan(bounds.form(length), inspector.nests[alloc.result])
+    return None if plan is None or plan.may_give_up else inspector.greatest(plan)
+
+
+def _estimated_room(bounds: Bounds, alloc: nodes.Alloc, length: Value) -> Value:
+    bound = bounds.upper(length, Measuring.ANY)
+    if bound is None:
+        facts = _facts(bounds, bounds.inspector.nests[alloc.result], alloc)
+        bound = bounds.upper(length, Measuring.ANY, tuple(facts))
+    if bound is None:
+        array = f"`{alloc.result.name}`" if alloc.result.name else "an array"
+        raise Illegal(alloc, f"the size of {array} cannot be bounded before the loop")
+    return bound
 
 
 def _facts(bounds: Bounds, nest: Nest, alloc: nodes.Alloc) -> Iterator[Affine]:

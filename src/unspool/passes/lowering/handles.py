@@ -5,11 +5,12 @@ A chosen handle becomes a tag, and the arrays that it can be are allocated befor
     p = if c: a else: alloc(n)   ->   b = alloc(n); tag = if c: 0 else: 1
     p[i]                              if tag == 0: a[i] else: b[i]
 
-An array that outlives the trip which makes it gets a rotating buffer (double buffering). Each time
-its `Alloc` runs, it takes a slot that no variable of a loop holds, so nothing is ever copied:
+A carried handle becomes a slot of a rotating buffer (double buffering). An `Alloc` takes a slot
+that no variable of a loop holds, so nothing is ever copied:
 
-    loop(k, u) v:                ->   buffer = alloc(2, n)
-        w = alloc(n); ...; w          loop(k, tag, slot): free = 1 - slot; ...; 1, free
+    u = alloc(n)                      buffer = alloc(3, n)
+    loop(m, u) v:                ->   loop(m, 0) slot:
+        w = alloc(n); ...; w              free = 2 if slot == 1 else 1; ...; free
 
 An array with room to spare uses a corner of it. If it is ever reshaped it has one axis instead, and
 its accesses do their own address arithmetic.
@@ -23,123 +24,46 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from unspool.analysis.aliases import Aliases
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values, i64
-from unspool.ir.core import Block, Const, Function, Op, Value, collect, emit, emit_all, is_const
-from unspool.ir.traverse import Rewriter, block_captures, definitions, walk
+from unspool.ir.core import Block, Const, Op, Value, collect, emit, emit_all
+from unspool.ir.traverse import Rewriter
 from unspool.ir.types import I64, Array
 from unspool.passes.loops.serialize import all_serial
-from unspool.passes.lowering.capacities import Capacity, Illegal
+from unspool.passes.lowering.capacities import Capacity
+from unspool.passes.lowering.layout import RootStorage, RotatingBuffer
+from unspool.passes.lowering.lengths import rules_of
 
 _OUTGROWN = nodes.Failure(ValueError, "this size is {0}, but was foreseen to be at most {1}")
-_UNDERSTOOD = nodes.Access | nodes.Reshape | nodes.Retype | nodes.If | nodes.Loop | nodes.Custom
 
 
 def without_merged_handles(
     code: Block, lengths: Mapping[Value, Values], capacities: Mapping[Value, Capacity]
 ) -> Block:
     """`code` has explicit `lengths`, and `capacities` covers the arrays of its nested blocks."""
-    return _HandleTagger(_RootStorage(code, capacities), lengths).block(code)
-
-
-class _RootStorage:
-    """Where each *root*, an array that is allocated or comes from outside, keeps its elements."""
-
-    def __init__(self, code: Block, capacities: Mapping[Value, Capacity]) -> None:
-        self.aliases = Aliases(Function("", code))
-        self.capacities = dict(capacities)
-        self.definitions = definitions(code.ops)
-        every = (*block_captures(code), *code.params, *self.definitions)
-        self.tags = {array: tag for tag, array in enumerate(v for v in every if v.is_array)}
-        self.lifted: dict[Op, list[nodes.Alloc]] = defaultdict(list)  # To before these operations.
-        self.holders: dict[Value, list[Value]] = {}  # What can hold the older arrays of a buffer.
-        self.merged: set[Value] = set()
-        self.reshaped: set[Value] = set()
-        self.twins: dict[Value, Value] = {}  # A rule's arrays are laid out as its operands are.
-        self._visit(code.ops, ())
-        for op in walk(code.ops):
-            if isinstance(op, nodes.Custom):
-                self._tie(op)
-        for op in walk(code.ops):
-            arrays = (value for value in op.operands if value.is_array)
-            if not isinstance(op, _UNDERSTOOD) and not all(map(self.is_plain, arrays)):
-                raise Illegal(op, "an array whose size or identity varies is needed whole")
-
-    def _visit(self, code: Sequence[Op], around: tuple[Op, ...]) -> None:
-        for op in code:
-            if isinstance(op, nodes.If | nodes.Loop):
-                self.merged.update(v for v in (*op.results, *op.blocks[0].params) if v.is_array)
-            elif isinstance(op, nodes.Reshape):
-                self.reshaped |= self.aliases.roots(op.result)
-            elif isinstance(op, nodes.Alloc):
-                self._place(op, around)
-            elif any(v.is_array for v in op.results) and not isinstance(op, nodes.Retype):
-                raise Illegal(op, "an array outlives its block")
-            for block in op.blocks:
-                self._visit(block.ops, (*around, op))
-
-    def _place(self, alloc: nodes.Alloc, around: Sequence[Op]) -> None:
-        def holding(values: Values) -> list[Value]:
-            return [v for v in values if v.is_array and alloc.result in self.options(v)]
-
-        left = [op for op in around if holding(op.results)]
-        if left:
-            self.lifted[left[0]].append(alloc)
-        loops = (op for op in left if isinstance(op, nodes.Loop))
-        if holders := [param for loop in loops for param in holding(loop.body.params)]:
-            self.holders[alloc.result] = holders
-
-    def _tie(self, op: nodes.Custom) -> None:
-        pairs = [*zip(op.cotangents, op.outputs, strict=True)]
-        for twin, operand in (*pairs, *zip(op.rule.yields, op.inputs, strict=True)):
-            if not operand.is_array or (self.is_plain(operand) and self.is_plain(twin)):
-                continue
-            whole = twin in op.cotangents or twin in self.capacities
-            if not (whole and operand in self.capacities) or {twin, operand} & self.holders.keys():
-                raise Illegal(op, "a custom gradient takes an array whose size or identity varies")
-            self.twins[twin] = operand
-            self.capacities[twin] = self.capacities[operand]
-            if not self.reshaped.isdisjoint([twin, operand]):
-                self.reshaped |= {twin, operand}
-
-    def options(self, handle: Value) -> list[Value]:
-        """The roots that an access through `handle` can reach."""
-
-        def is_empty(root: Value) -> bool:
-            made = self.definitions.get(root)
-            return isinstance(made, nodes.Alloc) and any(is_const(n, 0) for n in made.operands)
-
-        roots = (root for root in self.aliases.roots(handle) if not is_empty(root))
-        return sorted(roots, key=self.tags.__getitem__)
-
-    def is_rebuilt(self, root: Value) -> bool:
-        return root in self.holders or (root in self.capacities and not self.capacities[root].exact)
-
-    def is_plain(self, handle: Value) -> bool:
-        """Whether the handle can stay as it is."""
-        behind = self.aliases.underlying(handle)
-        return behind not in self.merged and not self.is_rebuilt(behind)
-
-    def fields(self, handle: Value) -> tuple[bool, bool]:
-        """Whether a merged handle needs a tag, and whether it needs a slot."""
-        options = self.options(handle)
-        return len(options) > 1, any(root in self.holders for root in options)
+    return _HandleTagger(RootStorage(code, capacities), lengths).block(code)
 
 
 class _Reference(NamedTuple):
-    """What stands for a handle: which root it is, and where in that root's rotating buffer."""
+    """What stands for a handle: which root or buffer it is, and which slot."""
 
     tag: Value
     slot: Value = i64(0)
 
 
 class _HandleTagger(Rewriter):
-    def __init__(self, layout: _RootStorage, lengths: Mapping[Value, Values]) -> None:
+    def __init__(self, layout: RootStorage, lengths: Mapping[Value, Values]) -> None:
         super().__init__()
         self.layout, self.lengths = layout, lengths
         self.references: dict[Value, _Reference] = {}
-        self.early = {alloc for allocs in layout.lifted.values() for alloc in allocs}
+        self.unsized: dict[Op, list[RotatingBuffer]] = defaultdict(list)  # By kernel.
+        for buffer in dict.fromkeys(layout.buffers.values()):
+            self.unsized[layout.kernels[buffer.name]].append(buffer)
+        self.rooms: dict[RotatingBuffer, Values] = {}
+        self.due: dict[Op, list[Value]] = defaultdict(list)  # What is allocated before each.
+        for root, home in layout.homes.items():
+            if root not in layout.buffers or layout.buffers[root].name is root:
+                self.due[home].append(root)
 
     def reference(self, handle: Value) -> _Reference:
         behind = self.layout.aliases.underlying(handle)
@@ -147,8 +71,11 @@ class _HandleTagger(Rewriter):
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         layout = self.layout
-        for alloc in layout.lifted.get(op, ()):
-            self.mapping[alloc.result] = self.allocate(alloc)
+        for buffer in self.unsized.get(op, ()):
+            axes = zip(*(self.map(layout.room(root)) for root in buffer.first_slots), strict=True)
+            self.rooms[buffer] = (i64(buffer.slots), *(reduce(ops.maximum, n) for n in axes))
+        for root in self.due.get(op, ()):
+            self.mapping[root] = self.allocate(root)
         match op:
             case nodes.Alloc() if op.result in layout.capacities:
                 return [self.alloc(op)]
@@ -159,26 +86,28 @@ class _HandleTagger(Rewriter):
             case nodes.If() | nodes.Loop() if not layout.merged.isdisjoint(op.results):
                 return self.merge(op)
             case nodes.Custom():
-                for cotangent, output in zip(op.cotangents, op.outputs, strict=True):
-                    self.mapping[cotangent] = Value(self[output].type, cotangent.name)
-                params = self.map(op.cotangents) + build.fresh(op.results)
-                blocks = (build.block(params, lambda *_: self.inline(op.rule, params)),)
+                blocks = tuple(self.rule(rule, seeded) for rule, seeded, _ in rules_of(op))
                 operands, results = self.map(op.operands), build.fresh(op.results)
                 return emit(replace(op, operands=operands, blocks=blocks, results=results)).results
         return self.copy(op)
 
+    def rule(self, rule: Block, seeded: Values) -> Block:
+        params = build.fresh(self.map(seeded) + rule.params[len(seeded) :])
+        return build.block(params, lambda *_: self.inline(rule, params))
+
     # Allocation
 
-    def allocate(self, op: nodes.Alloc) -> Value:
-        layout, root = self.layout, op.result
-        room, type = self.map(layout.capacities[root].lengths), root.array
+    def allocate(self, root: Value) -> Value:
+        layout, type = self.layout, root.array
+        op, buffer = layout.definitions[root], layout.buffers.get(root)
+        assert isinstance(op, nodes.Alloc)
+        room = self.map(layout.capacities[root].lengths)
         if layout.is_rebuilt(root):
-            room = (self[layout.capacities[root].size],) if root in layout.reshaped else room
-            room = (i64(len(layout.holders[root]) + 1), *room) if root in layout.holders else room
+            room = self.map(layout.room(root)) if buffer is None else self.rooms[buffer]
             shape = tuple(int(n.value) if isinstance(n, Const) else None for n in room)
             type = Array(type.element, shape, gradient=type.gradient)
         # A rule's gradient is added to that of its input, spare room and all.
-        zeroed = root in layout.twins or (op.zeroed and root not in layout.holders)
+        zeroed = root in layout.twins or (op.zeroed and buffer is None)
         results = (Value(type, root.name),)
         return emit(replace(op, operands=room, results=results, zeroed=zeroed)).result
 
@@ -188,18 +117,18 @@ class _HandleTagger(Rewriter):
         for length, room in zip(lengths, self.map(capacity.lengths), strict=True):
             if not capacity.exact and not isinstance(length, Const):
                 build.check(length <= room, _OUTGROWN, length, room)
-        array = self[root] if op in self.early else self.allocate(op)
-        if root in layout.holders:
-            taken = [self.references[param].slot for param in layout.holders[root]]
-            slot = i64(0)
-            for _ in taken:
-                slot += build.cast(reduce(ops.or_, [ops.eq(slot, other) for other in taken]), I64)
-            self.references[root] = _Reference(i64(layout.tags[root]), slot)
-            if op.zeroed:
-                _clear(
-                    array, slot, [build.product(lengths)] if root in layout.reshaped else lengths
-                )
-        return array
+        buffer = layout.buffers.get(root)
+        if buffer is None:
+            return self[root]
+        taken = [self.references[param].slot for param in layout.holders[root]]
+        slot = i64(buffer.first_slots[root])
+        for _ in taken:
+            slot += build.cast(reduce(ops.or_, [ops.eq(slot, other) for other in taken]), I64)
+        self.references[root] = _Reference(i64(layout.tags[buffer.name]), slot)
+        if op.zeroed:
+            used = [build.product(lengths)] if root in layout.reshaped else lengths
+            _clear(self[buffer.name], slot, used)
+        return self[buffer.name]
 
     # Access
 
@@ -213,7 +142,7 @@ class _HandleTagger(Rewriter):
                 at = (_flat_index(indices, self.map(self.lengths[op.array])),)
                 if not self.layout.is_rebuilt(root) and array.array.rank != 1:
                     array = build.reshape(array, [build.product(build.shape(array))])
-            at = (slot, *at) if root in self.layout.holders else at
+            at = (slot, *at) if root in self.layout.buffers else at
             operands, results = (array, *at, *value), build.fresh(op.results)
             return emit(replace(op, operands=operands, results=results)).results
 
@@ -248,10 +177,15 @@ class _HandleTagger(Rewriter):
         emit(replace(op, operands=operands, blocks=blocks, results=tuple(self.receive(op.results))))
         return self.map(op.results)
 
+    def fields(self, handle: Value) -> tuple[bool, bool]:
+        """Whether a merged handle needs a tag, and whether it needs a slot."""
+        options = self.layout.options(handle)
+        return len(options) > 1, any(root in self.layout.buffers for root in options)
+
     def send(self, values: Values, targets: Values) -> Iterator[Value]:
         for value, target in zip(values, targets, strict=True):
             if value.is_array:
-                pairs = zip(self.reference(value), self.layout.fields(target), strict=True)
+                pairs = zip(self.reference(value), self.fields(target), strict=True)
                 yield from (field for field, needed in pairs if needed)
             else:
                 yield self[value]
@@ -262,7 +196,7 @@ class _HandleTagger(Rewriter):
                 self.mapping[value] = value.fresh()
                 yield self[value]
                 continue
-            tagged, slotted = self.layout.fields(value)
+            tagged, slotted = self.fields(value)
             only = [self.layout.tags[root] for root in self.layout.options(value)] or [0]
             tag = Value(I64, value.name) if tagged else i64(only[0])
             slot = Value(I64, value.name) if slotted else i64(0)
@@ -279,5 +213,5 @@ def _flat_index(indices: Values, lengths: Values) -> Value:
 
 def _clear(buffer: Value, slot: Value, lengths: Sequence[Value]) -> None:
     with collect() as loops:
-        build.each(lengths, lambda *at: build.store(buffer, (slot, *at), 0), in_kernel=False)
+        build.over(lengths, lambda *at: build.store(buffer, (slot, *at), 0))
     emit_all(all_serial(loops))

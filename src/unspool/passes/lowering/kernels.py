@@ -9,7 +9,8 @@ from dataclasses import replace
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import touched
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Apply, Block, Const, Function, Op, Value, collect, emit
+from unspool.ir.build import Values
+from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, collect, emit
 from unspool.ir.traverse import definitions, edited, walk
 from unspool.passes.editing import Notes, noted
 from unspool.passes.loops.serialize import all_serial, serial_inside, serial_loops
@@ -18,6 +19,8 @@ from unspool.passes.lowering.handles import without_merged_handles
 from unspool.passes.lowering.lengths import serial_copy, with_explicit_lengths
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
 from unspool.passes.scalars.simplify import simplify
+
+_MOST_DOUBTFUL = 2**20  # Elements of an array whose capacity may be vastly more than it needs.
 
 
 def legalize_kernels(function: Function) -> Function:
@@ -29,35 +32,56 @@ def legalize_kernels(function: Function) -> Function:
                                                    loop(sizes[i]) j: ...
 
     A loop becomes serial if the size of one of its arrays cannot be bounded before it. The parallel
-    loops inside it are then the outermost.
+    loops inside it are then the outermost. If a bound may be useless, run time decides.
     """
     kernels = _outermost_kernels(function.body.ops)
     if _unsettled(function, kernels):
         function = _with_plain_lengths(function)
     elif not any(_outermost_kernels(kernel.body.ops) for kernel in kernels):
         return function
-    aliases = functools.cache(lambda: Aliases(function))
-    unsettled = _unsettled(function, _outermost_kernels(function.body.ops))
-    notes: Notes = []
+    legalizer = _Legalizer(function)
+    body = replace(function.body, ops=edited(function.body.ops, legalizer.change))
+    return noted(replace(function, body=body), legalizer.notes)
 
-    def change(op: Op) -> Sequence[Op] | None:
+
+class _Legalizer:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.unsettled = _unsettled(function, _outermost_kernels(function.body.ops))
+        self.notes: Notes = []
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self.function)
+
+    def change(self, op: Op) -> Sequence[Op] | None:
         if not isinstance(op, nodes.Parallel):
             return None
-        if op not in unsettled:
+        if op not in self.unsettled:
             return [serial_inside(op)]
         try:
-            *before, kernel = _legalized(Block((), (serial_inside(op),), ()), aliases()).ops
+            code, doubts = _legalized(Block((), (serial_inside(op),), ()), self.aliases)
         except Illegal as illegal:
             where = f" (line {illegal.op.location.line})" if illegal.op.location else ""
-            notes.append(
-                (op.location, f"this parallel loop runs serially: {illegal.reason}{where}")
-            )
-            unsettled.update(_unsettled(function, _outermost_kernels(op.body.ops)))
-            return edited([serial_loops(op)], change)
-        return [*before, replace(kernel, results=op.results)]
+            return self.serial(op, f"runs serially: {illegal.reason}{where}")
+        *before, kernel = code.ops
+        if not doubts:
+            return [*before, replace(kernel, results=op.results)]
+        fallback = replace(op, results=build.fresh(op.results))
+        when = f"runs serially if the bound on one of its arrays passes {_MOST_DOUBTFUL:,} elements"
+        arms = (
+            Block((), (kernel,), kernel.results),
+            Block((), tuple(self.serial(fallback, when)), fallback.results),
+        )
+        with at(op.location), collect(before):
+            modest = functools.reduce(ops.maximum, doubts) <= _MOST_DOUBTFUL
+            emit(nodes.If(operands=(modest,), blocks=arms, results=op.results, likely=True))
+        return before
 
-    body = replace(function.body, ops=edited(function.body.ops, change))
-    return noted(replace(function, body=body), notes)
+    def serial(self, loop: nodes.Parallel, note: str) -> Sequence[Op]:
+        self.notes.append((loop.location, f"this parallel loop {note}"))
+        self.unsettled |= _unsettled(self.function, _outermost_kernels(loop.body.ops))
+        return edited([serial_loops(loop)], self.change)
 
 
 def as_kernel_code(function: Function) -> Function | None:
@@ -71,10 +95,13 @@ def as_kernel_code(function: Function) -> Function | None:
         return function
     function = _with_plain_lengths(function)
     body = _yielding_plain_arrays(function)
+    if body is None:
+        return None
     try:
-        return None if body is None else replace(function, body=_legalized(body, None))
+        body, doubts = _legalized(body, None)
     except Illegal:
         return None
+    return None if doubts else replace(function, body=body)
 
 
 def _outermost_kernels(code: Sequence[Op]) -> list[nodes.Parallel]:
@@ -142,8 +169,11 @@ def _yielding_plain_arrays(function: Function) -> Block | None:
     return Block(body.params, tuple(code), tuple(yields))
 
 
-def _legalized(code: Block, aliases: Aliases | None) -> Block:
-    """Treat each operation of `code` as a kernel. `aliases` knows the arrays that it captures."""
+def _legalized(code: Block, aliases: Aliases | None) -> tuple[Block, Values]:
+    """Treat each operation of `code` as a kernel. Gives the doubtful capacities too.
+
+    `aliases` knows the arrays that `code` captures, if there are any.
+    """
     code, lengths = with_explicit_lengths(code)
     known = aliases or Aliases(Function("", code))
     merges = (op for op in walk(code.ops) if isinstance(op, nodes.If | nodes.Loop))
@@ -160,4 +190,7 @@ def _legalized(code: Block, aliases: Aliases | None) -> Block:
 
                 found |= capacities(op, is_written, merged)
             emit(op)
-    return without_merged_handles(replace(code, ops=tuple(emitted)), lengths, found)
+    doubts = tuple(capacity.size for capacity in found.values() if capacity.doubtful)
+    sized = Block(code.params, tuple(emitted), code.yields + doubts)
+    legal, count = without_merged_handles(sized, lengths, found), len(code.yields)
+    return replace(legal, yields=legal.yields[:count]), legal.yields[count:]

@@ -7,7 +7,7 @@ After this, an array can be given more room than its lengths say, and nothing no
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from unspool.analysis.aliases import Aliases
@@ -30,12 +30,14 @@ def serial_copy(array: Value, lengths: Sequence[Value]) -> Value:
     copy = Value(replace(array.array, strided=False), array.name)
     emit(nodes.Alloc(operands=tuple(lengths), results=(copy,)))
     with collect() as loops:
-        if lengths:
-            build.parallel(lengths, lambda *at: build.store(copy, at, build.load(array, at)))
-        else:
-            build.store(copy, (), build.load(array, ()))
+        build.over(lengths, lambda *at: build.store(copy, at, build.load(array, at)))
     emit_all(all_serial(loops))
     return copy
+
+
+def rules_of(op: nodes.Custom) -> Iterator[tuple[Block, Values, Values]]:
+    """Each rule, the operands whose shapes its seeds have, and those whose shapes it yields."""
+    return zip(op.blocks, (op.outputs, op.inputs), (op.inputs, op.outputs), strict=False)
 
 
 def _open_axes(values: Iterable[Value]) -> list[tuple[int, int]]:
@@ -99,12 +101,16 @@ class _ExplicitLengths(Rewriter):
 
     def custom(self, op: nodes.Custom, operands: Values) -> Values:
         """A rule needs its outputs whole, so what goes on into a rotating buffer is a copy."""
-        params = build.fresh(op.rule.params)
-        for cotangent, output in zip(params, self.map(op.outputs), strict=False):
-            if output.is_array:
-                self.lengths[cotangent] = self.shape(output)
-        rule = build.block(params, lambda *_: self.inline(op.rule, params))
-        new = emit(replace(op, operands=operands, blocks=(rule,), results=build.fresh(op.results)))
+
+        def copied(rule: Block, seeded: Values) -> Block:
+            params = build.fresh(rule.params)
+            for seed, operand in zip(params, self.map(seeded), strict=False):
+                if operand.is_array:
+                    self.lengths[seed] = self.shape(operand)
+            return build.block(params, lambda *_: self.inline(rule, params))
+
+        blocks = tuple(copied(rule, seeded) for rule, seeded, _ in rules_of(op))
+        new = emit(replace(op, operands=operands, blocks=blocks, results=build.fresh(op.results)))
         for output in op.outputs:
             if output in self.carried:
                 lengths = self.shape(self[output])

@@ -11,7 +11,7 @@ from unspool.ir.core import Block, Const, Function, Op, Value
 from unspool.ir.traverse import walk
 from unspool.passes.memory.cells import CellRewriter, cell_of
 
-_MOST_ELEMENTS = 81
+MOST_ELEMENTS = 81
 
 
 def dissolve_small_arrays(function: Function) -> Function:
@@ -31,7 +31,7 @@ def dissolve_small_arrays(function: Function) -> Function:
 def _small_shape(alloc: nodes.Alloc) -> list[int] | None:
     shape = [int(length.value) for length in alloc.operands if isinstance(length, Const)]
     return (
-        shape if len(shape) == len(alloc.operands) and math.prod(shape) <= _MOST_ELEMENTS else None
+        shape if len(shape) == len(alloc.operands) and math.prod(shape) <= MOST_ELEMENTS else None
     )
 
 
