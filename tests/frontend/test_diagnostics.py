@@ -286,14 +286,6 @@ def row_is_unpacked_into_too_few(x, out, idx, n):
     return a + b + c
 
 
-@raises(CompileError, "`power` calls itself", "loop")
-def recursion(x, out, idx, n):
-    def power(v, k):
-        return 1.0 if k == 0 else v * power(v, k - 1)  # here
-
-    return power(x[0], n)  # here
-
-
 @raises(CompileError, "cannot call `id`")
 def unknown_function(x, out, idx, n):
     def smallest(values):

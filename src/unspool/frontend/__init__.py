@@ -7,6 +7,7 @@
     library      what operators, `math` and NumPy do to those
     variables    parameters, captured values, and the variables of each path
     flow         paths that fork and meet
+    procedures   helpers that are traced out of line: shared or recursive
     semantics    calls, derivatives, structs, indexing and iteration, on any object
     evaluation   the walk over statements and expressions
 """

@@ -5,23 +5,23 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from unspool.analysis.aliases import Aliases
 from unspool.errors import CompileError, Location
 from unspool.frontend.evaluation import expressions, statements
+from unspool.frontend.procedures.guesses import check_guesses
 from unspool.frontend.semantics import calls
 from unspool.frontend.semantics.results import Result
 from unspool.frontend.symbolic.assumptions import Assumptions, Need, Restart
-from unspool.frontend.symbolic.copies import noticeable
 from unspool.frontend.symbolic.values import Object
+from unspool.frontend.syntax.size import TooLarge
 from unspool.frontend.variables.captures import History, adopt
 from unspool.frontend.variables.state import Tracer
 from unspool.ir.core import Block, Function, Value, at
-from unspool.ir.traverse import definitions
 from unspool.ir.types import Scalar
 from unspool.ir.verifier import Level, verify, verifying
 from unspool.structure import Leaf, Structure
@@ -62,15 +62,40 @@ def trace(
     history = History()
     with contextlib.suppress(TypeError):  # Not every callable can be a key.
         history = _histories.setdefault(getattr(function, "__func__", function), history)
+    assumptions, start = Assumptions(), _start_of(function)
+    while True:
+        assumptions.begin_trace()
+        known = History() if assumptions.has(Need.CONSTANTS, None) else history
+        cx = _Evaluator(precision, order, assumptions, start, known)
+        try:
+            with _deep_stack():
+                return _attempt(cx, function, parameters, shapes)
+        except Restart:
+            pass
+        except CompileError as error:
+            # An error stands only if it comes from a trace with no wrong guess and no short cut.
+            if known.changing:
+                assumptions.hedge(Need.CONSTANTS, None)
+            if not (assumptions.stale or isinstance(error, TooLarge)):
+                assumptions.meet_hedges()
+            if not assumptions.stale:
+                raise
+        except RecursionError:
+            hint = "name some of its parts, or move them into helpers"
+            raise CompileError("this function is nested too deeply", start, hint=hint) from None
+
+
+@contextlib.contextmanager
+def _deep_stack() -> Iterator[None]:
+    """Each call that is traced takes some thirty of Python's frames."""
+    sys.setrecursionlimit(sys.getrecursionlimit() + _FRAMES)
     try:
-        return _settled(function, parameters, shapes, precision, order, history)
-    except CompileError:
-        if not history.changing:
-            raise
-    # An int that has changed may be one that the program needs to know while compiling.
-    return _settled(function, parameters, shapes, precision, order, History())
+        yield
+    finally:
+        sys.setrecursionlimit(sys.getrecursionlimit() - _FRAMES)
 
 
+_FRAMES = 1_000
 _histories: WeakKeyDictionary[object, History] = WeakKeyDictionary()
 
 
@@ -87,29 +112,6 @@ class _Evaluator(Tracer):
 
     def run(self, block: Sequence[ast.stmt]) -> None:
         statements.run(self, block)
-
-
-def _settled(
-    function: Callable[..., Any],
-    parameters: Mapping[str, Structure],
-    shapes: Sequence[tuple[int, ...]],
-    precision: Scalar,
-    order: int,
-    history: History,
-) -> Trace:
-    """Trace until nothing new is needed. What a stale trace gives is void, be it an error."""
-    assumptions, start = Assumptions(), _start_of(function)
-    while True:
-        assumptions.begin_trace()
-        cx = _Evaluator(precision, order, assumptions, start, history)
-        try:
-            return _attempt(cx, function, parameters, shapes)
-        except (Restart, CompileError):
-            if not assumptions.stale:
-                raise
-        except RecursionError:
-            hint = "name some of its parts, or move them into helpers"
-            raise CompileError("this function is nested too deeply", start, hint=hint) from None
 
 
 def _start_of(function: Any) -> Location:
@@ -149,7 +151,7 @@ def _attempt(
     )
     if verifying():
         verify(traced, Level.TRACED)
-    _check_guesses(cx, traced)
+    check_guesses(cx, traced)
     cx.assumptions.confirm()
     lengths = tuple(
         (leaf, axis, length)
@@ -167,23 +169,3 @@ def _attempt(
         result.returned,
         cx.needs_order,
     )
-
-
-def _check_guesses(cx: Tracer, function: Function) -> None:
-    if not cx.copies and not cx.assumed_apart:
-        return
-    aliases = Aliases(function)
-    present = {*function.body.params, *definitions(function.body.ops)}
-    overlapping = {
-        site
-        for site, a, b in cx.assumed_apart
-        if a in present and b in present and aliases.may_alias(a, b)
-    }
-    copied = noticeable(function, cx.copies, aliases)
-    refusals = [site for site in copied if isinstance(site, CompileError)]
-    if refusals and len(refusals) == len(copied):
-        raise min(refusals, key=str)
-    copied -= set(refusals)
-    cx.assumptions.note(Need.TEMPORARY, overlapping)
-    cx.assumptions.note(Need.REFERENCE, copied)
-    assert cx.assumptions.stale or not (overlapping or copied)

@@ -14,8 +14,9 @@ import numpy as np
 
 from unspool.errors import CompileError
 from unspool.frontend import library
+from unspool.frontend.flow import frames
 from unspool.frontend.library.broadcasting import as_operand
-from unspool.frontend.semantics import inlining, iteration, operators
+from unspool.frontend.semantics import iteration, operators
 from unspool.frontend.symbolic.values import (
     UNBOUND,
     ArrayValue,
@@ -181,7 +182,7 @@ def reduced(
 
     def run(template: Sequence[str]) -> Object:
         loop = _function(node, (function, template), lambda: body(template))
-        return inlining.enter(cx, _frame(cx, loop), variables)
+        return frames.enter(cx, _frame(cx, loop), variables)
 
     variables = {"<first>": cx.evaluate(node.generators[0].iter)}
     if rest:

@@ -12,12 +12,12 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from unspool.analysis.affine import Affine, before_wrapping
-from unspool.errors import CompileError
+from unspool.errors import CompileError, Location
 from unspool.frontend.symbolic.linear import linear
 from unspool.frontend.symbolic.values import known_length
-from unspool.ir import nodes
+from unspool.ir import build, nodes
 from unspool.ir.core import FALSE, Block, Op, Value
-from unspool.ir.traverse import definitions, walk
+from unspool.ir.traverse import Rewriter, definitions, walk
 
 _MOST_SAMPLES = 64
 
@@ -102,8 +102,33 @@ def _first_trips(body: Block, reaches: Sequence[_Reach]) -> list[_Reach]:
     ]
 
 
+class _Opener(Rewriter):
+    """Inlines calls, and of a recursion its first. A callee that is still being traced is left."""
+
+    def __init__(self, site: Location | None = None, running: Sequence[nodes.Callee] = ()) -> None:
+        super().__init__()
+        self.site, self.running = site, running
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if self.site is not None:
+            op = replace(
+                op, location=op.location.called_from(self.site) if op.location else self.site
+            )
+        callee = op.callee if isinstance(op, nodes.Call) else None
+        if callee and hasattr(callee, "body") and callee not in self.running:
+            inner = _Opener(op.location, (*self.running, callee))
+            return inner.inline(callee.body, self.map(op.operands))
+        return self.copy(op)
+
+
+def _without_calls(body: Block) -> Block:
+    if not any(isinstance(op, nodes.Call) for op in walk(body.ops)):
+        return body
+    return build.block(body.params, lambda *indices: _Opener().inline(body, indices))
+
+
 def refuse_races(body: Block, extents: Sequence[Value], outer: dict[Value, Op]) -> None:
-    analysed = _Body(body, outer)
+    analysed = _Body(_without_calls(body), outer)
     lengths = (known_length(extent) for extent in extents)
     grid = itertools.product(*(range(2 if n is None else min(n, 4)) for n in lengths))
     first: dict[Hashable, dict[type, tuple[int, _Reach]]] = {}

@@ -190,7 +190,6 @@ class AbstractView(AbstractType):
                 view = _widened(join, given, self.element)
             emit_all(emitted)
             join.note_conversion(self.label, given, view, emitted[-1])
-        join.note_source(self.label, view)
         places = [join.keep(p, flattening=True) if join.cx.in_kernel else p for p in view.places]
         lengths = [] if self.whole else _varying(self.shape, view.shape)
         return [*lengths, *self._chosen(view.tag, places, 0)]

@@ -196,7 +196,7 @@ class AbstractItems(AbstractType):
         return replace(self, items=tuple(items), lasting=frozenset(structs), sources=sources)
 
     def _flatten(self, join: Join, thing: Object) -> Row:
-        content = _contents(join, thing, join.path)
+        content = _contents(thing, join.path)
         assert content is not None
         pairs = zip(self.keys, self.items, strict=True)
         return [value for key, item in pairs for value in item.flatten(join, content[key])]
@@ -207,7 +207,7 @@ class AbstractItems(AbstractType):
         }
         if not self.sources:
             return items if self.cls is dict else self.cls(items.values())
-        return Struct(self.cls, items).standing_for(self.sources)
+        return join.stand_in(Struct(self.cls, items), self.sources)
 
 
 @dataclass(frozen=True)
@@ -351,7 +351,7 @@ def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstra
 
 
 def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
-    pairs = [(a, held) for a in arrivals if (held := _contents(join, a.thing, a.path)) is not None]
+    pairs = [(a, held) for a in arrivals if (held := _contents(a.thing, a.path)) is not None]
     layouts = {(class_of(arrival.thing), tuple(held)) for arrival, held in pairs}
     if len(pairs) < len(arrivals) or len(layouts) > 1:
         return None
@@ -366,8 +366,8 @@ def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstra
     return AbstractItems(cls, keys, items, frozenset(filter(join.survives, sources)), sources)
 
 
-def _contents(join: Join, thing: Object, path: Path) -> Mapping[Any, Object] | None:
-    return join.fields(thing, path) if isinstance(thing, Struct) else items_by_key(thing)
+def _contents(thing: Object, path: Path) -> Mapping[Any, Object] | None:
+    return path.fields(thing) if isinstance(thing, Struct) else items_by_key(thing)
 
 
 def _conflict(join: Join, arrivals: Sequence[Arrival]) -> Invalid:

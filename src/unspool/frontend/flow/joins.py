@@ -87,9 +87,9 @@ class Join(ABC):
             return thing.birth < self.birth or (isinstance(thing, Struct) and thing.external)
         return all(map(self.survives, parts(thing)))
 
-    def fields(self, struct: Struct, path: Path) -> dict[str, Object]:
-        assigned = {name: v for (owner, name), v in path.variables.items() if owner is struct}
-        return {**struct.fields, **assigned}
+    def stand_in(self, struct: Struct, sources: Sequence[Struct]) -> Struct:
+        """`struct` has come out of the join, where `sources` went in."""
+        return struct.standing_for(sources)
 
     def may_copy(self, label: Label) -> bool:
         return not self.cx.assumptions.has(Need.REFERENCE, (self.site, label))

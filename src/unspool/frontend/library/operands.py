@@ -49,6 +49,8 @@ def specialise(cx: Context, lengths: Sequence[Value]) -> None:
 
 def example(cx: Context, value: Value, depth: int = 8) -> int | None:
     """What an integer comes to in the call being traced, if the arguments' shapes decide that."""
+    if value in cx.actuals:
+        return example(cx, cx.actuals[value], depth)
     if value in cx.argument_axes:
         return cx.argument_axes[value][2]
     op = cx.definitions.get(value)

@@ -12,6 +12,7 @@ from types import FunctionType, ModuleType
 
 import numpy as np
 
+from unspool.analysis.effects import touched
 from unspool.frontend import library
 from unspool.frontend.flow import merging
 from unspool.frontend.library.shapes import rearranged
@@ -39,7 +40,6 @@ from unspool.frontend.variables.state import Tracer
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import i64
 from unspool.ir.core import Op, collect, emit_all
-from unspool.ir.traverse import walk
 
 
 def _instead(container: Object) -> str:
@@ -207,8 +207,7 @@ def update_item(
 
 
 def _writes(cx: Tracer, code: Sequence[Op], target: View) -> bool:
-    made = {op.result for op in walk(code) if isinstance(op, nodes.Alloc)}
-    written = {op.array for op in walk(code) if isinstance(op, nodes.Write)} - made
+    written = touched(code, nodes.Write)
     return any(cx.overlaps(target, View((), (IndexMap(base, ()),))) for base in written)
 
 

@@ -1,23 +1,26 @@
-"""Calling a function that is written in Python, by tracing its body in place."""
+"""Calling a function that is written in Python: binding its arguments, and tracing its body."""
 
 from __future__ import annotations
 
 import ast
 import inspect
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 
-from unspool.frontend.flow import merging, paths
-from unspool.frontend.symbolic.values import UNBOUND, ArrayValue, Bound, Invalid, Number, Object
+from unspool.frontend.procedures import recursion, sharing
+from unspool.frontend.symbolic.values import Object
 from unspool.frontend.syntax import scopes, source
 from unspool.frontend.syntax.source import Definition
 from unspool.frontend.variables import objects
-from unspool.frontend.variables.state import RESULT, Closure, Exit, Frame, Path, Tracer, is_internal
+from unspool.frontend.variables.state import (
+    Activation,
+    Closure,
+    Tracer,
+)
 
 Callee = FunctionType | Closure
 
-_MOST_RECURSIVE = 24
 _NUMERICAL_PACKAGES = {"numpy", "scipy", "torch", "jax", "pandas"}
 _STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
 
@@ -57,51 +60,18 @@ def inline(
     cx: Tracer, callee: Callee, args: Sequence[Object], kwargs: Mapping[str, Object]
 ) -> Object:
     name, node, default = definition_of(cx, callee)
-    parent = callee.frame if isinstance(callee, Closure) else None
-    function = callee.frame.function if isinstance(callee, Closure) else callee
-    scope, caller = scopes.scope_of(node), cx.location if cx.active else None
-    if scope.is_generator:
+    if scopes.scope_of(node).is_generator:
         raise cx.error(f"`{name}` is a generator", "fill an array in a loop, and return that")
     given = _bind(cx, name, node.args, args, kwargs, default)
-    variables = {key: objects.storable(cx, thing) for key, thing in given.items()}
-    known = (callee, len(cx.rules), *map(_known_part, variables.values()))
-    _refuse_recursion(cx, name, node, known, variables.values())
-    cx.calls += not is_internal(function)
-    cx.active.append((node, known))
-    try:
-        return enter(cx, Frame(name, scope, function, parent, caller, cx.site), variables)
-    finally:
-        cx.active.pop()
-
-
-def enter(cx: Tracer, frame: Frame, variables: Mapping[str, Object]) -> Object:
-    outer = getattr(cx, "frame", frame)
-    cx.frame = frame
-    try:
-        with cx.region() as root:
-            frame.root = root
-            for name in sorted(frame.scope.locals):
-                root.variables[frame, name] = variables.get(name, UNBOUND)
-            cx.follow(root, lambda: cx.run(frame.scope.body))
-            _return_none_at_the_end(cx, root)
-            merging.gather(cx, root)
-    finally:
-        cx.frame = outer
-    return cx.path.variables.pop((frame, RESULT))
-
-
-def _return_none_at_the_end(cx: Tracer, root: Path) -> None:
-    ends, key, name = paths.leaves(root), (cx.frame, RESULT), cx.frame.name
-    valued = any(path.exit is Exit.RETURN and path.variables[key] is not None for path in ends)
-    reason = f"`{name}` can end without a value"
-    hint = (
-        f"end every path through `{name}` with a `return`, or with `return None` if that is meant"
-    )
-    for path in ends:
-        if path.exit is Exit.NONE:
-            cx.path = path
-            cx.leave(Exit.RETURN, frozenset())
-            path.variables[key] = Invalid(lambda: cx.error(reason, hint)) if valued else None
+    arguments = {key: objects.storable(cx, given[key]) for key in scopes.parameters(node.args)}
+    caller = cx.location if cx.active else None
+    call = Activation(name, node, callee, arguments, cx.path, caller, cx.site, cx.mode, cx.steps)
+    earlier = [other for other in cx.active if other.node is node]
+    if earlier and (running := recursion.call_again(cx, call, earlier)):
+        return running.call(call)
+    if any(other.helper == callee for other in earlier):
+        return recursion.trace_call(cx, call)
+    return sharing.trace_call(cx, call)
 
 
 def _defaults(cx: Tracer, function: FunctionType) -> Callable[[str], Object]:
@@ -156,29 +126,3 @@ def _bind(
             except KeyError:
                 raise mismatch(f"is not given its argument `{key}`") from None
     return given
-
-
-def _known_part(thing: Object) -> Hashable:
-    """What is known of an argument while compiling."""
-    if isinstance(thing, Number):
-        return ("number", thing.known)
-    if isinstance(thing, ArrayValue):
-        return ("array", thing.rank)
-    if isinstance(thing, tuple | list):
-        return tuple(map(_known_part, thing))
-    return (id(thing.function), _known_part(thing.args)) if isinstance(thing, Bound) else id(thing)
-
-
-def _refuse_recursion(
-    cx: Tracer, name: str, node: Definition, known: object, given: Iterable[Object]
-) -> None:
-    """A function may call itself while something that is known makes progress."""
-    earlier = [facts for active, facts in cx.active if active is node]
-    if known in earlier or len(earlier) >= _MOST_RECURSIVE:
-        for thing in given:
-            if isinstance(thing, Number) and thing.type.is_integer:
-                cx.unroll_for(thing.value, _MOST_RECURSIVE)
-        raise cx.error(
-            f"`{name}` calls itself, and compiled code has no recursion of unknown depth",
-            "write it as a `for` or `while` loop, with an array for a stack if it needs one",
-        )

@@ -7,6 +7,8 @@ import enum
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
 
+from unspool.ir.core import Const
+
 # A place in the program once calls are inlined: the calls that lead to a node, then the node.
 Site: TypeAlias = tuple[ast.AST | int, ...]
 
@@ -18,7 +20,13 @@ class Need(enum.Enum):
     DENSE = enum.auto()  # A leaf: it arrives in C order.
     TEMPORARY = enum.auto()  # The site of an assignment: its two sides may overlap.
     REFERENCE = enum.auto()  # A site and a label: the arrays that pass there are not copied.
-    UNROLLING = enum.auto()  # A `for` statement: its counter is a literal.
+    UNROLLING = enum.auto()  # A `for` statement, or a recursive call: it is unrolled.
+    RECURSION = enum.auto()  # A call, and whether it has a choice: it starts a real recursion.
+    SHARING = enum.auto()  # A helper: it is traced once for each signature.
+    PARAMETER = enum.auto()  # A shared helper and a label: the literal there differs between sites.
+    LITERAL = enum.auto()  # The same: but it must be known while compiling.
+    INLINING = enum.auto()  # The whole function, as None: no helper is shared.
+    CONSTANTS = enum.auto()  # The same: global ints are compiled in, even if they have changed.
     ROOM = enum.auto()  # The site of a parallel loop: it writes what its arrays' sizes come from.
 
 
@@ -33,19 +41,41 @@ class Assumptions:
         self._needs: set[tuple[Need, Hashable]] = set()
         self.carried: dict[Site, Any] = {}  # The forms found for loops' variables.
         self.stale = False  # Whether the trace in progress will be discarded.
+        self.notes = 0  # How often a trace has been found stale.
+        # What shared helpers were first given, by helper and label: a literal, or else None.
+        self.first_literals: dict[Hashable, Const | None] = {}
+        self._hedges: set[tuple[Need, Hashable]] = set()
 
     def begin_trace(self) -> None:
         self.carried.clear()
+        self._hedges.clear()
         self.stale = False
 
     def has(self, need: Need, subject: Hashable) -> bool:
         return (need, subject) in self._needs
+
+    @property
+    def may_share(self) -> bool:
+        return not self.has(Need.INLINING, None)
+
+    def remember(self, need: Need, subjects: Iterable[Hashable]) -> None:
+        """For a need that this trace can still meet."""
+        self._needs.update((need, subject) for subject in subjects)
 
     def note(self, need: Need, subjects: Iterable[Hashable]) -> None:
         """Meet a need in the next trace. This one goes on, so that it finds all others too."""
         new = {(need, subject) for subject in subjects} - self._needs
         self._needs |= new
         self.stale |= bool(new)
+        self.notes += bool(new)
+
+    def hedge(self, need: Need, subject: Hashable) -> None:
+        """This trace has taken a short cut. If it is refused, the next one meets this need."""
+        self._hedges.add((need, subject))
+
+    def meet_hedges(self) -> None:
+        for need, subject in self._hedges:
+            self.note(need, [subject])
 
     def require(self, need: Need, subjects: Iterable[Hashable]) -> None:
         """Start again at once, unless the need is met. A stale trace is no evidence of one."""

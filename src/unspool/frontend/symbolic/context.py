@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, overload
@@ -53,6 +53,8 @@ class Context(ABC):
         self.argument_axes: dict[Value, tuple[Any, int, int]] = {}  # (leaf, axis, example length)
         self.arguments: dict[Value, Any] = {}  # The leaf behind each array parameter.
         self.first_values: dict[Value, Values] = {}  # What a merged length or handle comes from.
+        self.actuals: dict[Value, Value] = {}  # What a callee's first site gives each parameter.
+        self.literal_parameters: dict[Value, Hashable] = {}  # Those that it gives a literal.
         self.lengths_of: dict[Value, Values] = {}  # Of handles, where no operation says so.
         self.copies: list[Copy] = []
         self.upper_bounds: dict[Value, Value] = {}  # Of lengths.
@@ -186,14 +188,16 @@ class Context(ABC):
 
     def origins(self, value: Value) -> list[Value]:
         """The values from which `value` is computed by pure operations and merges."""
-        found, ends = [value], []
+        found, seen, ends = [value], {value}, []
         for current in found:
             op = self.definitions.get(current)
             sources = self.first_values.get(current, op.operands if op and op.pure else ())
+            sources = (self.actuals[current],) if current in self.actuals else sources
             if current in self.argument_axes or not sources:
                 ends.append(current)
             else:
-                found += [v for v in sources if v not in found and not isinstance(v, Const)]
+                found += [v for v in sources if v not in seen and not isinstance(v, Const)]
+                seen.update(sources)
         return ends
 
     def specialise(self, lengths: Sequence[Value], limit: int = SHORT) -> None:
@@ -208,8 +212,11 @@ class Context(ABC):
                     self.assumptions.note(Need.LENGTH, (axis[:2] for axis in axes if axis))
 
     def unroll_for(self, value: Value, most: int = MOST_UNROLLED) -> None:
-        """Start again, if to unroll loops of up to `most` trips would make `value` a literal."""
-        loops, pending = set(), [value]
+        """Start again, if to unroll loops of up to `most` trips would make `value` a literal.
+
+        Likewise if a shared helper could be given the literals that `value` comes from.
+        """
+        loops, literals, pending = set(), set(), [value]
         while pending:
             for origin in self.origins(pending.pop()):
                 if (
@@ -219,8 +226,11 @@ class Context(ABC):
                     loop, trips = self.counters[origin]
                     loops.add(loop)
                     pending.append(trips)
+                elif origin in self.literal_parameters:
+                    literals.add(self.literal_parameters[origin])
                 elif not isinstance(origin, Const):
                     return
+        self.assumptions.require(Need.LITERAL, literals)
         self.assumptions.require(Need.UNROLLING, loops)
 
     def overlaps(self, a: View, b: View) -> bool:

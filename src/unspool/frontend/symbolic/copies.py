@@ -18,7 +18,7 @@ import math
 import operator
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from unspool.analysis.aliases import Aliases
@@ -27,6 +27,7 @@ from unspool.ir import nodes
 from unspool.ir.core import Block, Function, Op, Value
 
 _Loops = tuple[list[int], ...]  # The start and the end of each loop around an operation.
+_Lent = Mapping[Op, Sequence[Value]]  # The arrays that each call passes by value.
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class Copy:
 
     At the head of a loop it can also stand for one of the `earlier` arrays, from the last trip.
     `site` names the join that can do without the copy. If nothing can, it is the error to raise.
+    The result of a call has a frozen set of these, from inside its callee.
     """
 
     site: Hashable
@@ -72,9 +74,13 @@ class _Life:
 
 
 class _Timeline:
-    def __init__(self, function: Function, copies: Sequence[Copy], aliases: Aliases) -> None:
-        self.aliases = aliases
-        self.filled = {copy.filled_by: copy for copy in copies}
+    def __init__(
+        self, function: Function, copies: Sequence[Copy], aliases: Aliases, lent: _Lent
+    ) -> None:
+        self.aliases, self.lent = aliases, lent
+        self.filled: dict[Op, list[Copy]] = defaultdict(list)
+        for copy in copies:
+            self.filled[copy.filled_by].append(copy)
         self.copies: dict[Value, Copy] = {}
         self.lives: dict[Value, _Life] = defaultdict(lambda: _Life(0, 0))
         self.now = 0
@@ -97,16 +103,18 @@ class _Timeline:
             for inner in op.blocks:
                 self._block(inner, (*loops, span) if isinstance(op, nodes.Repeat) else loops)
             span[1] = self.now
-            if isinstance(op, nodes.Alloc):
-                life = self.lives[op.result]
-                life.birth, life.earliest = self.now, loops[0][0] - 1 if loops else sys.maxsize
             effects = effects_of(op)
-            for life in (life for array in effects.reads for life in self._reached(array)):
-                life.reads.append((self.now, loops))
-            for life in (life for array in effects.writes for life in self._reached(array)):
-                life.writes.append(self.now)
-            if op in self.filled:
-                self._born(self.filled[op])
+            for array in effects.allocates:
+                life = self.lives[array]
+                life.birth, life.earliest = self.now, loops[0][0] - 1 if loops else sys.maxsize
+            for array in (*effects.reads, *self.lent.get(op, ())):
+                for life in self._reached(array):
+                    life.reads.append((self.now, loops))
+            for array in effects.writes:
+                for life in self._reached(array):
+                    life.writes.append(self.now)
+            for copy in self.filled.get(op, ()):
+                self._born(copy)
 
     def _born(self, copy: Copy) -> None:
         self.copies[copy.handle] = copy
@@ -143,21 +151,28 @@ class _Timeline:
         roots = (root for handle in handles for root in self.aliases.roots(handle))
         return [root for root in roots if root in self.lives]
 
-    def sites(self, roots: Iterable[Value]) -> set[Hashable]:
-        """Where these arrays, and those that they stand for, were copied."""
-        found = {root for root in roots if root in self.copies}
-        pending = list(found)
-        while pending:
-            copy = self.copies[pending.pop()]
-            new = (self.copies.keys() & self._roots([*copy.sources, *copy.earlier])) - found
-            found |= new
-            pending += new
-        return {self.copies[root].site for root in found}
+
+def ancestry(roots: Iterable[Value], copies: Mapping[Value, Copy], aliases: Aliases) -> set[Value]:
+    """These arrays, and all that they can stand for."""
+    found = list(dict.fromkeys(roots))
+    for root in found:
+        if root in copies:
+            handles = (*copies[root].sources, *copies[root].earlier)
+            found += {root for handle in handles for root in aliases.roots(handle)} - set(found)
+    return set(found)
 
 
-def noticeable(function: Function, copies: Sequence[Copy], aliases: Aliases) -> set[Hashable]:
+def sites_of(roots: Iterable[Value], copies: Mapping[Value, Copy]) -> set[Hashable]:
+    """Where those of the arrays that are copies were made."""
+    sites = (copies[root].site for root in roots if root in copies)
+    return {one for site in sites for one in (site if isinstance(site, frozenset) else [site])}
+
+
+def noticeable(
+    function: Function, copies: Sequence[Copy], aliases: Aliases, lent: _Lent
+) -> set[Hashable]:
     """The sites of the copies that could change what the function computes."""
-    timeline = _Timeline(function, copies, aliases)
+    timeline = _Timeline(function, copies, aliases, lent)
     lives, origins = timeline.lives, timeline.origins()
     involved = set()
     for root, life in lives.items():
@@ -168,4 +183,4 @@ def noticeable(function: Function, copies: Sequence[Copy], aliases: Aliases) -> 
             distinct = twin is not root or life.start < life.birth
             if origins[root] & origins[twin] and distinct and life.disturbs(lives[twin]):
                 involved |= {root, twin}
-    return timeline.sites(involved)
+    return sites_of(ancestry(involved, timeline.copies, aliases), timeline.copies)

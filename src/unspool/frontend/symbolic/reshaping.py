@@ -35,8 +35,7 @@ def _flattened(cx: Context, view: View) -> View | None:
     fixed = len(tracks) - view.rank
     first = tracks[fixed]
     rows = all(
-        tracks[fixed + axis] == AffineIndex(axis=axis)
-        and _is_length(cx, length, base, fixed + axis)
+        tracks[fixed + axis] == AffineIndex(axis=axis) and is_length(cx, length, base, fixed + axis)
         for axis, length in enumerate(view.shape[1:], 1)
     )
     in_order = first == AffineIndex(first.offset, 0) and not any(t.terms for t in tracks[:fixed])
@@ -57,7 +56,7 @@ def _is_dense(cx: Context, base: Value) -> bool:
     return not base.array.strided
 
 
-def _is_length(cx: Context, length: Value, base: Value, axis: int) -> bool:
+def is_length(cx: Context, length: Value, base: Value, axis: int) -> bool:
     if isinstance(length, Const):
         return known_length(length) == base.array.shape[axis]
     if base in cx.lengths_of:

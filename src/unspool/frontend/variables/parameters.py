@@ -20,6 +20,11 @@ class Parameters:
     def __init__(self, cx: Context, prologue: list[Op]) -> None:
         self.cx, self.prologue = cx, prologue
         self.values: dict[Hashable, Value] = {}
+        self._defined: set[Value] = set()
+
+    def __contains__(self, value: Value) -> bool:
+        """Whether it is a parameter or the length of one, and so in scope everywhere."""
+        return value in self._defined
 
     def add(self, key: Hashable, name: str, leaf: Leaf, example: Sequence[int]) -> Number | View:
         cx, type = self.cx, leaf.type
@@ -32,10 +37,12 @@ class Parameters:
             type = replace(type, shape=shape, strided=strided)
         self.values[key] = value = Value(type, name)
         cx.on_host.add(value)
+        self._defined.add(value)
         if not value.is_array:
             return Number(value, leaf.weak)
         with collect(self.prologue), at(None):
             view = View.of(value)
+        self._defined.update(view.shape)
         cx.arguments[value], cx.lengths_of[value] = key, view.shape
         for axis, length in enumerate(view.shape):
             if value.array.shape[axis] is None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import enum
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -14,7 +15,8 @@ from typing import NoReturn
 from unspool.errors import Location
 from unspool.frontend.symbolic.assumptions import Assumptions, Site
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import Key, Object, Owner, clock
+from unspool.frontend.symbolic.procedures import Passing
+from unspool.frontend.symbolic.values import Key, Object, Owner, Struct, clock
 from unspool.frontend.syntax.scopes import Scope
 from unspool.frontend.syntax.size import MOST_CALLS, MOST_STEPS, too_large
 from unspool.frontend.syntax.source import Definition
@@ -31,6 +33,17 @@ RESULT = "<result>"
 
 class Unreachable(Exception):
     """The program has raised, so nothing more runs on this path."""
+
+
+class Recursive(Exception):
+    """The call `first` starts a recursion that cannot be unrolled, or `by_choice` will not be."""
+
+    def __init__(self, first: Activation, by_choice: bool = False) -> None:
+        self.first, self.by_choice = first, by_choice
+
+
+class Unshareable(Exception):
+    """No signature can express this call of a shared helper, so it is traced in place."""
 
 
 class Exit(enum.Enum):
@@ -54,6 +67,10 @@ class Path:
     fork: Fork | None = None
     depth: int = 0  # The number of forks above it.
     holds: frozenset[Value] = frozenset()  # Conditions that are true wherever it runs.
+
+    def fields(self, struct: Struct) -> dict[str, Object]:
+        assigned = {name: v for (owner, name), v in self.variables.items() if owner is struct}
+        return {**struct.fields, **assigned}
 
 
 @dataclass(eq=False)
@@ -107,6 +124,25 @@ class Closure:
         raise TypeError("only compiled code can call this function")
 
 
+@dataclass(eq=False)
+class Activation:
+    """One call of a helper, and where tracing stood when it was made."""
+
+    name: str
+    node: Definition
+    helper: FunctionType | Closure
+    arguments: Mapping[str, Object]
+    path: Path
+    caller: Location | None
+    site: Site
+    mode: Hashable
+    steps: int
+    shared: bool = False  # Whether its body is being traced for other sites too.
+    repeats: int = 0  # The calls of its recursion that have been unrolled.
+    recursion: object = None  # The real recursion that it has started.
+    contents: list[Object] | None = None  # The helper, the arguments and all their parts.
+
+
 class _Recorder(list[Op]):
     """A list of operations that tells the tracer about each."""
 
@@ -140,7 +176,11 @@ class Tracer(Context):
         self.path = self.new_path({})
         self.parameters = Parameters(self, _Recorder(self))
         self.captures = Captures(self, self.parameters, history)
-        self.active: list[tuple[Definition, object]] = []  # Calls, and what they know.
+        self.active: list[Activation] = []
+        self.costs: dict[Definition, dict[Site, int]] = defaultdict(dict)  # Of helpers, in steps.
+        self.signatures: dict[Definition, dict[Hashable, object]] = {}  # Shared helpers' traces.
+        self.shared: dict[nodes.Callee, object] = {}  # The same, by their callees.
+        self.passings: dict[Op, Passing] = {}
         self.rules: list[Object] = []  # The helpers whose custom gradients are being traced.
         self.loops: list[int] = []  # When each loop in progress began.
         self.parallels: dict[Value, Value] = {}
@@ -159,6 +199,15 @@ class Tracer(Context):
     @abstractmethod
     def run(self, block: Sequence[ast.stmt]) -> None:
         """Trace statements from `self.path`, which ends as the path that goes on, if any does."""
+
+    @property
+    def mode(self) -> Hashable:
+        """All that the trace of a helper depends on, beside what the helper is given."""
+        return self.in_kernel, self._order, *map(id, self.rules)
+
+    def note_parameters(self, params: Sequence[Value]) -> None:
+        if not self.in_kernel:
+            self.on_host.update(params)
 
     def new_path(self, variables: Mapping[Key, Object], depth: int = 0) -> Path:
         return Path(_Recorder(self), dict(variables), depth=depth)
@@ -181,9 +230,14 @@ class Tracer(Context):
     def _count_step(self) -> None:
         self.steps += 1
         self._effort += 1
-        if max(self.steps, self._effort // 2) > MOST_STEPS or self.calls > MOST_CALLS:
+        large = max(self.steps, self._effort // 2) > MOST_STEPS or self.calls > MOST_CALLS
+        deep = len(self.active) + len(self.loops) > MOST_NESTED
+        for call in self.active if large or deep else ():
+            if call.repeats:
+                raise Recursive(call)
+        if large:
             raise too_large(self.location)
-        if len(self.active) + len(self.loops) > MOST_NESTED:
+        if deep:
             raise self.error(
                 f"loops and calls are nested more than {MOST_NESTED} deep",
                 "flatten the nest, for example into one loop over all the indices",
