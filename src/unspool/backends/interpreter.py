@@ -110,7 +110,7 @@ class Interpreter:
         return ()
 
     def location(self, op: Op) -> Location | None:
-        return op.location and op.location.called_from(self.site)
+        return op.location.called_from(self.site) if op.location else self.site
 
     def call(self, op: nodes.Call, operands: list[Any]) -> list[Any]:
         outer = self.values, self.running, self.site
