@@ -3,6 +3,6 @@
 Data flow   dataflow, summaries, slices
 Integers    affine, ranges, lengths
 Memory      aliases, effects, overwrites, dependence
-Patterns    reductions, stencils, uniformity
+Patterns    reductions, stencils, uniformity, hot_additions
 Tools       graphs, scopes
 """

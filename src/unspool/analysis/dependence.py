@@ -8,6 +8,7 @@ from functools import cached_property
 
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.effects import keeps_history
 from unspool.analysis.reductions import only_reduces
 from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
@@ -118,6 +119,11 @@ class Dependences:
     @cached_property
     def forms(self) -> Affines:
         return Affines(self._function)
+
+    @cached_property
+    def replays(self) -> bool:
+        """Whether some code runs again in reverse, and must then round as it did."""
+        return keeps_history(self._function)
 
     def footprint(self, region: Op) -> Footprint:
         if region not in self._footprints:

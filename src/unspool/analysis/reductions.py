@@ -49,6 +49,10 @@ def only_reduces(loop: nodes.Loop) -> bool:
     return not ordered and all(combiner(loop, carry) for carry in loop.carries)
 
 
+def flush_of(loop: nodes.Loop) -> nodes.Flush | None:
+    return next((op for op in loop.body.ops[-1:] if isinstance(op, nodes.Flush)), None)
+
+
 class _Chain:
     """The `running` values: the variable, combined with some of a trip's terms."""
 
@@ -70,6 +74,9 @@ class _Chain:
                 kind, allowed = _LINKS.get(op.primitive, (None, ()))
                 self.combiners.add(kind)
                 return len(places) == 1 and places[0] in allowed
+            case nodes.Flush():
+                self.running.update(after for after, v in op.before.items() if v in self.running)
+                return True
             case nodes.If():
                 return not places and self._branch(op)
             case nodes.Loop() if places:

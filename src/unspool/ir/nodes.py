@@ -245,6 +245,27 @@ class If(_DataclassOp):
         return NO_EFFECTS
 
 
+class Flush(If):
+    """The last operation of a loop with blocked sums, each of which is a part plus a total.
+
+    Both blocks yield (*parts, *totals). The first moves each part into its total, and runs once in
+    `TRIPS` trips; the second changes nothing. Both give the same sums, so either may always run.
+    """
+
+    TRIPS: ClassVar[int] = 256  # A float32 sum of so many like terms is right to 4e-6.
+
+    @property
+    def before(self) -> dict[Value, Value]:
+        """For each result, the part or total that it comes from."""
+        return dict(zip(self.results, self.blocks[1].yields, strict=True))
+
+    @property
+    def pairs(self) -> list[tuple[Value, Value]]:
+        """Each part and its total, as they are before."""
+        values = self.blocks[1].yields
+        return list(zip(values, values[len(values) // 2 :], strict=False))
+
+
 class Repeat(_DataclassOp):
     """What serial and parallel loops share."""
 

@@ -28,12 +28,14 @@ from unspool.passes.gradients.strip import (
     strip_derivative_marks,
     strip_prints,
 )
+from unspool.passes.loops.blocked_sums import block_sums
 from unspool.passes.loops.collapse import collapse_nests
 from unspool.passes.loops.fusion import fuse_parallel_loops
 from unspool.passes.loops.hoist import hoist_invariants
 from unspool.passes.loops.parallelize import parallelize_host_loops
 from unspool.passes.loops.unroll import unroll_short_loops
 from unspool.passes.lowering import as_kernel_code, legalize_kernels
+from unspool.passes.memory.blocked_arrays import block_array_sums
 from unspool.passes.memory.fixed_addresses import carry_fixed_addresses
 from unspool.passes.memory.lazy_zeros import zero_stacks_lazily
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
@@ -107,8 +109,9 @@ def finish(function: Function, finite_slopes: bool = False) -> Function:
     function = _stage(function, dissolve_small_arrays, stage_rows, hoist_invariants)
     if finite_slopes:
         function = _run(function, assume_finite_slopes)
+    function = _stage(function, block_array_sums)
     function = _run(function, skip_zero_fills, fuse_multiply_adds, remove_dead_code)
-    return _run(function, spell_out_tangent_products)
+    return _run(function, spell_out_tangent_products, block_sums)
 
 
 def _stage(function: Function, *passes: Pass) -> Function:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from unspool.errors import Location
 from unspool.ir import nodes
 from unspool.ir.core import Block, Op, Primitive, Value
+from unspool.ir.effects import Effects
 
 GROUP_SIZE = 128
 SCALAR_BYTES = 8  # Each scalar parameter starts at a multiple of this.
@@ -41,6 +42,13 @@ class AtomicAdd(nodes.Write):
     """
 
     together: bool = False
+
+
+class AtomicTake(nodes.Load):
+    """Load a float32 element and leave zero in it, atomically."""
+
+    def effects(self) -> Effects:
+        return Effects(reads=self.operands[:1], stores=self.operands[:1])
 
 
 class CompareExchange(nodes.Write):

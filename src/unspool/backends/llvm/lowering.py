@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from unspool.backends.llvm import flow, primitives
-from unspool.backends.llvm.blocked_sums import BlockedSums
 from unspool.backends.llvm.instructions import below
 from unspool.backends.llvm.values import Reg, i64, literal, select
 from unspool.ir import nodes
@@ -67,30 +67,21 @@ class Lowering(ABC):
         return wrapped
 
     def if_(self, op: nodes.If) -> None:
-        then, otherwise = op.blocks
-        chosen = flow.if_(
-            self[op.condition], lambda: self.block(then), lambda: self.block(otherwise)
-        )
-        self.bind(op.results, chosen)
+        then, otherwise = (partial(self.block, arm) for arm in op.blocks)
+        rare = isinstance(op, nodes.Flush)
+        self.bind(op.results, flow.if_(self[op.condition], then, otherwise, rare))
 
     def loop(self, op: nodes.Loop) -> None:
         limit = self[op.limit]
         state = [flow.variable(reg) for reg in (i64(0), *self.read(op.operands[1:]))]
-        sums = BlockedSums([state[place] for place in self.free_sums(op)])
         with flow.when(limit > 0), flow.loop() as leave_if:
             done, *carried = [variable.get() for variable in state]
             self.bind(op.body.params, [limit - 1 - done if op.descending else done, *carried])
             stop, *carried = self.trip(op, done)
             for variable, reg in zip(state, (done + 1, *carried), strict=True):
                 variable.set(reg)
-            sums.after_trip(done + 1)
             leave_if(stop | (done + 1).eq(limit))
-        sums.finish()
         self.bind(op.results, [variable.get() for variable in state])
-
-    def free_sums(self, op: nodes.Loop) -> Sequence[int]:
-        """The places, among the operands of a loop, of the sums to keep in blocks."""
-        return ()
 
     def trip(self, op: nodes.Loop, done: Reg) -> list[Reg]:
         """Lower the body of a loop that has made `done` trips."""

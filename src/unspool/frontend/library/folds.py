@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from unspool.frontend.library.formulas import isfinite
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.unswitching import unswitched
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, known_length, positions, small_shape
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, positions, small_shape
 from unspool.ir import build, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Primitive, Value
-from unspool.ir.types import F32
-
-_BLOCK = 128  # How many float32 terms can be added one by one with a loss of a few ulp.
 
 _Term = Callable[[Values], Value]
 
@@ -71,22 +67,4 @@ def _serial(combiner: Primitive, start: Value, lengths: Sequence[Value], term: _
     def row(index: Value) -> Value:
         return _serial(combiner, start, lengths[1:], lambda rest: term((index, *rest)))
 
-    short = (known_length(lengths[0]) or _BLOCK + 1) <= _BLOCK
-    if combiner is ops.add and start.type is F32 and not short:
-        return _sum_in_blocks(lengths[0], row)
     return build.for_(lengths[0], [start], lambda k, total: [combiner(total, row(k))])[0]
-
-
-def _sum_in_blocks(length: Value, term: Callable[[Value], Value]) -> Value:
-    """Add up each block, and then the blocks, keeping what that second sum rounds away."""
-    zero = build.zero(F32)
-
-    def add_block(block: Value, total: Value, lost: Value) -> Values:
-        first = block * _BLOCK
-        count = ops.minimum(length - first, _BLOCK)
-        (part,) = build.for_(count, [zero], lambda k, part: [part + term(first + k)])
-        updated = total + part
-        return updated, lost + ops.stop_gradient(part - (updated - total))
-
-    total, lost = build.for_((length + (_BLOCK - 1)) // _BLOCK, [zero, zero], add_block)
-    return total + ops.select(isfinite(lost), lost, 0.0)

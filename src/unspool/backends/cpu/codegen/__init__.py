@@ -4,5 +4,6 @@ host, launch, kernel               the function, the start of a parallel loop, a
 serial, vector, packing            operations in one lane, across lanes, and in uneven rows
 group, arithmetic, permute         values across lanes, primitives on them, and moves among them
 views, memory, accumulate          arrays, their elements, and additions to shared ones
+sampling                           looking for hot float32 elements
 services, outline                  calls to the runtime, and to elementary functions
 """

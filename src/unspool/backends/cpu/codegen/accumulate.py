@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import reduce
+from functools import partial, reduce
 from operator import add, or_
 
 from unspool.backends.cpu.codegen import memory
 from unspool.backends.cpu.codegen.group import fold, stashed
 from unspool.backends.cpu.codegen.memory import LaneAddresses, update
+from unspool.backends.cpu.codegen.sampling import Sampler
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.views import ArrayDescriptor
 from unspool.backends.cpu.native.privatization import PrivateBuffers
@@ -67,20 +68,36 @@ def lanes_kept(schedule: Schedule, shared: SharedArray) -> int:
 class _Batch:
     """Additions deferred to the end of a block, so that they share one branch or lane loop."""
 
-    scattered: list[tuple[LaneAddresses, Reg]] = field(default_factory=list)
-    per_lane: list[tuple[LaneAddresses, Reg, Reg]] = field(
-        default_factory=list
-    )  # With terms and memory.
+    sampler: Sampler
+    scattered: dict[Op, tuple[LaneAddresses, Reg]] = field(default_factory=dict)
+    # Each addition, with its place, its terms and its per-lane buffer.
+    per_lane: list[tuple[Op, LaneAddresses, Reg, Reg]] = field(default_factory=list)
+
+    def defer(self, op: Op, place: LaneAddresses, terms: Reg) -> None:
+        stashed(terms)
+        self.scattered[op] = place, terms
+        if len(self.scattered) == _MOST_IN_ONE_PASS:
+            self.scatter()
+
+    def scatter(self) -> None:
+        writes = list(self.scattered.values())
+        sample = partial(self.sampler.scattered, list(self.scattered), writes[0][0].group)
+        memory.scatter(writes, adds=True, afterwards=sample)
+        self.scattered.clear()
 
     def add_per_lane(self) -> None:
-        for place, terms, per_lane in self.per_lane:
+        for op, place, terms, buffer in self.per_lane:
             strides = tuple(stride * terms.lanes for stride in place.view.strides)
-            spaced = replace(place.view, data=per_lane, strides=strides)
-            update(spaced.address([index.base for index in place.indices]), terms, adds=True)
+            spaced = replace(place.view, data=buffer, strides=strides)
+            self._add(op, spaced.address([index.base for index in place.indices]), terms)
 
     def add_across_lanes(self) -> None:
-        for place, terms, _ in self.per_lane:
-            update(place.start(), fold(add, terms), adds=True)
+        for op, place, terms, _ in self.per_lane:
+            self._add(op, place.start(), fold(add, terms))
+
+    def _add(self, op: Op, address: Reg, terms: Reg) -> None:
+        update(address, terms, adds=True)
+        self.sampler.adjacent(op, address, terms)
 
 
 class Accumulator:
@@ -133,8 +150,10 @@ class Accumulator:
         return flow.usually(~self.has_copy(op), lambda: value, lambda: value + own.load())
 
     def write(self, op: nodes.Write, place: LaneAddresses, value: Reg) -> None:
+        sampler = self.serial.sampler
         if op not in self.shared:
             place.write(value, isinstance(op, nodes.AddTo))
+            sampler.across_lanes(op, place, value)
             return
         shared, own, way = self.shared[op], self._own_place(op, place), self.ways.get(op)
         if way is None:
@@ -147,29 +166,22 @@ class Accumulator:
             total.set(place.group.blend(total.get() + value, total.get()))
         elif way is Way.PER_LANE:
             terms = fold(add, place.group.blend(value, 0), lanes_kept(self.schedule, shared))
-            self.batches[-1].per_lane.append((own, terms, self.per_lane[shared]))
+            self.batches[-1].per_lane.append((op, own, terms, self.per_lane[shared]))
         elif shared.can_wait and not own.compact:
-            self._put_off(own, splat(value, place.group.lanes))
+            self.batches[-1].defer(op, own, splat(value, place.group.lanes))
         else:
             own.write(value, adds=True)
-
-    def _put_off(self, place: LaneAddresses, value: Reg) -> None:
-        stashed(value)
-        waiting = self.batches[-1].scattered
-        waiting.append((place, value))
-        if len(waiting) == _MOST_IN_ONE_PASS:
-            memory.scatter(waiting, adds=True)
-            waiting.clear()
+            sampler.across_lanes(op, own, value)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        self.batches.append(batch := _Batch())
+        self.batches.append(batch := _Batch(self.serial.sampler))
         yield
         self.batches.pop()
         if batch.scattered:
-            memory.scatter(batch.scattered, adds=True)
+            batch.scatter()
         if batch.per_lane:
-            missing = reduce(or_, [per_lane.eq(0) for _, _, per_lane in batch.per_lane])
+            missing = reduce(or_, [per_lane.eq(0) for *_, per_lane in batch.per_lane])
             flow.if_(missing, batch.add_across_lanes, batch.add_per_lane)
 
     def end_row(self) -> None:

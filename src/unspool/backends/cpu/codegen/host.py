@@ -34,7 +34,7 @@ def result_offsets(function: Function) -> list[int]:
 
 class HostEmitter(ScalarEmitter):
     def __init__(self, services: Services, program: FunctionFacts, schedules: Schedules) -> None:
-        super().__init__(services)
+        super().__init__(services, schedules.sampled_on_host)
         self.program, self.schedules = program, schedules
         self.kernel_numbers = {loop: k for k, loop in enumerate(schedules.kernels)}
 
@@ -120,7 +120,7 @@ class HostEmitter(ScalarEmitter):
             case nodes.Parallel():
                 launch(self, op, self.schedules.kernels[op], f"kernel{self.kernel_numbers[op]}")
             case nodes.Loop() if op in self.schedules.host_loops:
-                Vector(self, self.schedules.host_loops[op], self.program, Direct()).across(op)
+                Vector(self, self.schedules.host_loops[op], self.program, Direct(self)).across(op)
             case nodes.HistoryUsed():
                 self.regs[op.result] = services.call.history + services.used()
             case nodes.HistoryBudget():

@@ -79,7 +79,7 @@ class KernelEmitter(ScalarEmitter):
     ) -> None:
         program = schedule.nest.program
         grain = program.target.register_bits // 8 if schedule.lanes > 1 else WORD
-        super().__init__(Services(context, registry, grain))
+        super().__init__(Services(context, registry, grain), schedule.sampled)
         self.op, self.schedule = loop, schedule
         outside = captured(loop, schedule)
         types = enumerate(views.types_of(outside))
@@ -111,10 +111,7 @@ class KernelEmitter(ScalarEmitter):
             self._row(index, begin * lanes, minimum(end * lanes, extent))
         self._hand_in_totals()
         self.services.publish()
-
-    def free_sums(self, op: nodes.Loop) -> Sequence[int]:
-        is_free_sum = self.schedule.nest.program.is_free_sum
-        return [place for place, carry in enumerate(op.carries, 1) if is_free_sum(op, carry)]
+        self.sampler.publish()
 
     def _bind_row(self, axes: Sequence[tuple[Value, Reg]], row: Reg) -> None:
         for index, extent in axes[:0:-1]:
@@ -190,7 +187,8 @@ class KernelEmitter(ScalarEmitter):
 
     def write(self, op: nodes.Write) -> None:
         if op in self.memory.ways:
-            update(self._own_address(op), self[op.value], adds=True)
+            update(address := self._own_address(op), self[op.value], adds=True)
+            self.sampler.adjacent(op, address, self[op.value])
             return
         super().write(op)
         if op in self.memory.shared:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import add
@@ -300,7 +300,14 @@ class LaneAddresses:
         _masked_store(start, value, group)
 
 
-def scatter(writes: Sequence[tuple[LaneAddresses, Reg]], adds: bool) -> None:
+LaneWrites = Callable[[Reg], Iterator[tuple[Reg, Reg]]]  # Gives a lane's addresses and values.
+
+
+def scatter(
+    writes: Sequence[tuple[LaneAddresses, Reg]],
+    adds: bool,
+    afterwards: Callable[[LaneWrites], None] = lambda _: None,
+) -> None:
     """Make several writes of one group in one pass over its lanes."""
     group, guard = writes[0][0].group, TRUE
     for place, _ in writes:
@@ -308,10 +315,15 @@ def scatter(writes: Sequence[tuple[LaneAddresses, Reg]], adds: bool) -> None:
     values = [stashed(value) for _, value in writes]
 
     def write_all(addresses: Sequence[Callable[[Reg], Reg]]) -> None:
-        with group.each() as which:
+        def of_lane(which: Reg) -> Iterator[tuple[Reg, Reg]]:
             for (place, _), address, value in zip(writes, addresses, values, strict=True):
                 term = load(place.element, offset(value, place.element, which))
-                update(address(which), term, adds)
+                yield address(which), term
+
+        with group.each() as which:
+            for address, term in of_lane(which):
+                update(address, term, adds)
+        afterwards(of_lane)
 
     def likely(place: LaneAddresses) -> Callable[[Reg], Reg]:
         address, offsets = place.scattered()

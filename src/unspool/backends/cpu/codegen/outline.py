@@ -46,7 +46,7 @@ def define(wanted: Outlined, target: Target, module: Module) -> None:
     program = expanded(build.function("outlined", types, apply_to_all), target)
     (loop,) = (op for op in program.ops if isinstance(op, nodes.Parallel))
     with wanted.symbol.define(module) as (context, operands):
-        serial = ScalarEmitter(Services(context, Registry()))
+        serial = ScalarEmitter(Services(context, Registry()), {})
         for k, param in enumerate(program.function.body.params):
             data = operands + k * OPERAND_BYTES
             serial.views[param] = views.dense(param.array.element, data, [i64(wanted.lanes)])
@@ -56,6 +56,6 @@ def define(wanted: Outlined, target: Target, module: Module) -> None:
         else:
             uniformity = Uniformity([loop], dict.fromkeys(loop.body.params, Linear(1)))
             vectors = Vectors([loop], uniformity, wanted.scalar.bits, wanted.lanes)
-            vector = Vector(serial, vectors, program, Direct())
+            vector = Vector(serial, vectors, program, Direct(serial))
             vector.bind(loop.body.params, [i64(0)])
             vector.block(loop.body)

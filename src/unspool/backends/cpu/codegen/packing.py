@@ -10,20 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import compress
 from operator import add
 
-from unspool.analysis import reductions
 from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
 from unspool.backends.cpu.codegen.permute import permute
-from unspool.backends.cpu.codegen.vector import Vector
+from unspool.backends.cpu.codegen.vector import PartialResults, Vector
 from unspool.backends.cpu.schedule.packing import row_start
 from unspool.backends.llvm import flow, primitives
-from unspool.backends.llvm.blocked_sums import BlockedSums
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import convert, lane, maximum, minimum, shuffle
-from unspool.backends.llvm.values import Reg, i64, literal, select
+from unspool.backends.llvm.values import Reg, literal, select
 from unspool.ir import nodes
 from unspool.ir.core import Op, Primitive, Value
 from unspool.ir.types import I32, I64
@@ -132,28 +129,24 @@ class PackingVector(Vector):
             return
         if op.descending:
             self.services.note_depth()
-        lanes, program = self.group.lanes, self.program
-        combiners = [c for v in op.carries if (c := reductions.combiner(op, v))]
-        totals = [flow.variable(self.carried(carry.init, None)) for carry in op.carries]
-        is_free = [program.is_free_sum(op, carry) for carry in op.carries]
-        blocked, packs = BlockedSums(list(compress(totals, is_free))), flow.variable(i64(0))
+        lanes = self.group.lanes
+        partials = PartialResults(op, self.program, lambda _, c: self.carried(c.init, None))
         limits = self.group.blend(maximum(self.group.vector(self[op.limit]), 0), 0)
         with _steps(fold(maximum, limits), 2**_ROUND_BITS, op.descending) as (skipped, _):
             round = _Round(self.group, limits, skipped)
             with _steps(round.total, lanes, op.descending) as (position, done):
                 self.services.during_trip(round.total, done, lanes)
                 pack = _Pack(self, op, round, position)
-                for combiner, carry in zip(combiners, op.carries, strict=True):
-                    pack.define(carry.param, identity(combiner, carry.param.scalar, lanes))
-                pack.block(op.body)
-                for total, combiner, carry in zip(totals, combiners, op.carries, strict=True):
-                    terms = pack.terms_by_owner(combiner, pack.carried(carry.next, None))
-                    total.set(primitives.binary(combiner)(total.get(), terms))
-                packs.set(packs.get() + 1)
-                blocked.after_trip(packs.get())
+                for kind, carry, _ in partials.reductions:
+                    pack.define(carry.param, identity(kind, carry.param.scalar, lanes))
+                pack.block(partials.body)
+                for kind, carry, held in partials.reductions:
+                    terms = pack.terms_by_owner(kind, pack.carried(carry.next, None))
+                    held.set(primitives.binary(kind)(held.get(), terms))
+                partials.after_step(pack)
             self.services.after_loop(round.total)
-        blocked.finish()
-        self.bind(op.results, [limits, *(total.get() for total in totals)])
+        self.serial.sampler.after_loop(op)
+        self.bind(op.results, [limits, *(held.get() for held in partials.held.values())])
 
 
 @contextmanager

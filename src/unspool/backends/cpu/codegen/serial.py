@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from unspool.analysis.hot_additions import Regions
 from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.arithmetic import apply_to_registers, is_outlined
 from unspool.backends.cpu.codegen.memory import update
+from unspool.backends.cpu.codegen.sampling import Sampler
 from unspool.backends.cpu.codegen.services import Services
 from unspool.backends.cpu.codegen.views import ArrayDescriptor
 from unspool.backends.llvm.instructions import load
@@ -17,9 +19,10 @@ from unspool.ir.core import Apply, Op, Value
 
 
 class ScalarEmitter(Lowering):
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, sampled: Regions) -> None:
         super().__init__()
         self.services = services
+        self.sampler = Sampler(services.context, sampled)
         self.views: dict[Value, ArrayDescriptor] = {}
 
     def read(self, values: Iterable[Value]) -> list[Reg]:
@@ -78,11 +81,13 @@ class ScalarEmitter(Lowering):
     def write(self, op: nodes.Write) -> None:
         address = self.views[op.array].address(self.read(op.indices))
         update(address, self[op.value], isinstance(op, nodes.AddTo))
+        self.sampler.adjacent(op, address, self[op.value])
 
     def loop(self, op: nodes.Loop) -> None:
         if op.descending:
             self.services.note_depth()
         super().loop(op)
+        self.sampler.after_loop(op)
         self.services.after_loop(self[op.trips])
 
     def trip(self, op: nodes.Loop, done: Reg) -> list[Reg]:

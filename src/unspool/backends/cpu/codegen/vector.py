@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial, reduce
-from itertools import compress, groupby
+from itertools import groupby
 from operator import and_
 from typing import Protocol
 
-from unspool.analysis.reductions import combiner
+from unspool.analysis.reductions import combiner, flush_of
 from unspool.analysis.uniformity import UNIFORM, Variation
 from unspool.backends.cpu.codegen import arithmetic
 from unspool.backends.cpu.codegen.group import Group, Lanes, Spread, at, fold
@@ -18,12 +19,11 @@ from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.schedule.costs import Vectors
 from unspool.backends.cpu.schedule.facts import FunctionFacts
 from unspool.backends.llvm import flow, primitives
-from unspool.backends.llvm.blocked_sums import BlockedSums
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import maximum, minimum
 from unspool.backends.llvm.values import TRUE, Reg, i64, literal, select
 from unspool.ir import nodes, ops
-from unspool.ir.core import FALSE, Apply, Block, Op, Value, is_const
+from unspool.ir.core import FALSE, Apply, Block, Op, Primitive, Value, is_const
 from unspool.ir.traverse import walk
 from unspool.ir.types import I64
 
@@ -40,11 +40,15 @@ class Accessor(Protocol):
 
 
 class Direct:
+    def __init__(self, serial: ScalarEmitter) -> None:
+        self.sampler = serial.sampler
+
     def load(self, op: nodes.Load, place: LaneAddresses) -> Reg:
         return place.load()
 
     def write(self, op: nodes.Write, place: LaneAddresses, value: Reg) -> None:
         place.write(value, isinstance(op, nodes.AddTo))
+        self.sampler.across_lanes(op, place, value)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -125,30 +129,28 @@ class Vector:
             step()
 
     def across(self, op: nodes.Loop) -> None:
-        """Run the trips of a serial loop across lanes, each lane with its own partial sums."""
-        combiners = [combiner(op, carry) for carry in op.carries]
-        pairs = [(c, carry) for c, carry in zip(combiners, op.carries, strict=True) if c]
+        """Run the trips of a serial loop across lanes, each lane with its own partial results."""
         lanes, limit = self.group.lanes, self.serial[op.limit]
-        sums = [flow.variable(arithmetic.identity(c, v.param.scalar, lanes)) for c, v in pairs]
-        is_free = [self.program.is_free_sum(op, carry) for _, carry in pairs]
-        blocked, groups = BlockedSums(list(compress(sums, is_free))), flow.variable(i64(0))
+        partials = PartialResults(
+            op, self.program, lambda kind, c: arithmetic.identity(kind, c.param.scalar, lanes)
+        )
 
         def trip() -> None:
-            before = [partial_sum.get() for partial_sum in sums]
-            self.bind(op.body.params[1:], before)
-            self.block(op.body)
-            for partial_sum, (_, carry), old in zip(sums, pairs, before, strict=True):
-                partial_sum.set(self.group.blend(self.register(carry.next), old))
-            groups.set(groups.get() + 1)
-            blocked.after_trip(groups.get())
+            before = [held.get() for _, _, held in partials.reductions]
+            self.bind([carry.param for _, carry, _ in partials.reductions], before)
+            self.block(partials.body)
+            for (_, carry, held), old in zip(partials.reductions, before, strict=True):
+                held.set(self.group.blend(self.register(carry.next), old))
+            partials.after_step(self)
 
         self.sweep(op.counter, i64(0), limit, trip, op.descending)
-        blocked.finish()
-        for partial_sum, (kind, carry) in zip(sums, pairs, strict=True):
+        self.serial.bind(op.results[1:], self.serial.read(op.operands[1:]))
+        for kind, carry, held in partials.reductions:
             combine = primitives.binary(kind)
-            total = fold(combine, partial_sum.get())
+            total = fold(combine, partials.with_total(carry, held))
             self.serial.regs[carry.result] = combine(self.serial[carry.init], total)
         self.serial.regs[op.trips] = maximum(limit, 0)
+        self.serial.sampler.after_loop(op)
         self.services.after_loop(self.serial[op.trips])
 
     def block(self, block: Block) -> None:
@@ -252,8 +254,9 @@ class Vector:
         return [self.carried(value, self.uniformity[result]) for value, result in pairs]
 
     def uniform_if(self, op: nodes.If) -> None:
+        rare = isinstance(op, nodes.Flush)
         then, otherwise = (partial(self.yields, arm, op.results) for arm in op.blocks)
-        self.bind(op.results, flow.if_(self.serial[op.condition], then, otherwise))
+        self.bind(op.results, flow.if_(self.serial[op.condition], then, otherwise, rare))
 
     def divergent_if(self, op: nodes.If) -> None:
         condition = self.register(op.condition)
@@ -296,6 +299,54 @@ class Vector:
         _MaskedLoop(self, op).run()
 
 
+class PartialResults:
+    """The reductions of a loop whose trips are spread over lanes, with a vector for each.
+
+    A lane makes only some of the trips, so the loop's `Flush` is left out of `body`, and runs
+    after every so many steps of the whole group instead.
+    """
+
+    def __init__(
+        self,
+        loop: nodes.Loop,
+        program: FunctionFacts,
+        start: Callable[[Primitive, nodes.Carry], Reg],
+    ) -> None:
+        self.flush, self.steps = flush_of(loop), flow.variable(i64(0))
+        before = self.flush.before if self.flush else {}
+        self.body = replace(loop.body, ops=tuple(program.own_work(loop.body.ops)))
+        self.reductions: list[tuple[Primitive, nodes.Carry, flow.Variable]] = []
+        self.totals: dict[Value, flow.Variable] = {}  # By the part that is flushed into each.
+        self.held: dict[Value, flow.Variable] = {}  # By what a trip yields, before any flush.
+        parts = {total: part for part, total in self.flush.pairs} if self.flush else {}
+        for carry in loop.carries:
+            kind, carry = (
+                combiner(loop, carry),
+                replace(carry, next=before.get(carry.next, carry.next)),
+            )
+            assert kind is not None
+            self.held[carry.next] = held = flow.variable(start(kind, carry))
+            if carry.param in parts:
+                self.totals[parts[carry.param]] = held
+            else:
+                self.reductions.append((kind, carry, held))
+
+    def after_step(self, vector: Vector) -> None:
+        if self.flush is None:
+            return
+        self.steps.set(self.steps.get() + 1)
+        inputs = list(self.flush.before.values())
+        with flow.when((self.steps.get() & self.flush.TRIPS - 1).eq(0), rare=True):
+            vector.bind(inputs, [self.held[value].get() for value in inputs])
+            outputs = vector.yields(self.flush.blocks[0], inputs)
+            for value, output in zip(inputs, outputs, strict=True):
+                self.held[value].set(output)
+
+    def with_total(self, carry: nodes.Carry, held: flow.Variable) -> Reg:
+        total = self.totals.get(carry.next)
+        return total.get() + held.get() if total else held.get()
+
+
 class _MaskedLoop:
     """An inner loop. The group makes as many trips as its busiest lane, and others sit some out."""
 
@@ -332,14 +383,8 @@ class _MaskedLoop:
                 return vector.group.where(vector.register(condition)), common
         return vector.group, limit
 
-    def _sums(self) -> list[flow.Variable]:
-        places = zip(self.carries, self.state, self.results, strict=True)
-        is_free_sum = self.vector.program.is_free_sum
-        return [held for c, held, result in places if result is held and is_free_sum(self.op, c)]
-
     def run(self) -> None:
         vector, op = self.vector, self.op
-        sums = BlockedSums([] if self.diverges else self._sums())
         anyone = self.entering.any() if self.entering is not vector.group else TRUE
         with flow.when(anyone & (self.limit > 0)), flow.loop() as leave_if:
             done = self.done.get()
@@ -351,11 +396,10 @@ class _MaskedLoop:
                 self.carry()
                 stop = self.stop(done + 1)
             self.done.set(done + 1)
-            sums.after_trip(done + 1)
             leave_if(
                 stop if self.limit.number == nodes.ENDLESS else stop | (done + 1).eq(self.limit)
             )
-        sums.finish()
+        vector.serial.sampler.after_loop(op)
         vector.services.after_loop(self.done.get())
         trips = self.trips.get() if self.stops else maximum(vector.register(op.limit), 0)
         results = [result.get() for result in self.results]

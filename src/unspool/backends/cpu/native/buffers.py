@@ -119,6 +119,14 @@ def take(size: Reg, zeroed: Reg) -> Reg:
     return data
 
 
+def take_zeroed(size: Operand) -> Reg:
+    """A buffer that holds zeros, or null."""
+    data = take(size, True)
+    with flow.when(data.ne(0)), flow.when(header(data).zeroed.eq(0)):
+        clear(data, header(data).capacity)
+    return data
+
+
 def take_tape() -> Reg:
     """An idle tape of any size, or null."""
     return _take_idle(_TAPE_BIN)

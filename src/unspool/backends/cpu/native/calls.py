@@ -33,8 +33,9 @@ def run(address: Reg, host: Reg, checkpointed: Reg, details: Reg) -> None:
     call.checkpointed, call.details, call.failed = checkpointed, details, contexts.NO_PART
     call.memory = minimum(call.memory, buffers.LARGEST)
     call.threads = minimum(call.threads, threads.MOST_THREADS)
-    context.call, context.fuel, context.allowance = address, contexts.FUEL, call.memory
+    context.start(address, call.memory)
     HOST.call_at(host, address, context.address)
+    context.restore_spills()
     call.peak_history = maximum(call.peak_history, context.deepest)
     arrays.release_all(call)
     tapes.close(context)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import system
+from unspool.backends.cpu.native.hot_elements import SampleClock, SpillTable, restore
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import WORD, Field, Record
 from unspool.backends.llvm import flow
@@ -40,6 +41,27 @@ class ThreadContext(Record):
     scratch = Field(PTR)  # Room for local arrays.
     partials = Field(PTR)  # A word for each reduction.
     private_buffers = Field(PTR)  # One for each array that is added to.
+    sampling = Field(words=SampleClock.size // WORD)
+    # Hot elements, to restore at the end of a kernel's part, and of a serial loop.
+    kernel_spills = Field(words=SpillTable.size // WORD)
+    loop_spills = Field(words=SpillTable.size // WORD)
+
+    @property
+    def clock(self) -> SampleClock:
+        return SampleClock(ThreadContext.sampling.of(self))
+
+    def spills(self, of_kernel: bool) -> SpillTable:
+        field = ThreadContext.kernel_spills if of_kernel else ThreadContext.loop_spills
+        return SpillTable(field.of(self))
+
+    def start(self, call: Reg, allowance: Reg) -> None:
+        self.call, self.allowance, self.fuel = call, allowance, FUEL
+        self.clock.start()
+
+    def restore_spills(self) -> None:
+        """A loop that failed has not restored its own."""
+        for of_kernel in (False, True):
+            restore(self.spills(of_kernel))
 
 
 def _main_thread() -> Reg:

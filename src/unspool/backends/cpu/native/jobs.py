@@ -32,9 +32,10 @@ _MERGE_WORK = 2  # For each element of a copy.
 _COPIES_WORK = 60_000  # A small scatter loses more by moving its data between caches than it gains.
 _PER_LANE_WORK = 40  # The least, for each element and part, that pays for a `per_lane` buffer.
 _TOTALS_WORK = 200  # Likewise for `totals`.
-_TOTALS_FROM = 2**14  # Iterations.
+_TOTALS_FROM = 2**9  # Iterations.
 _MOST_PER_LANE_BYTES = 2 << 20
-_MOST_COPIED_BYTES = 1 << 30
+# All private buffers together get this many times their arrays, and this share of the budget.
+_COPIES, _SHARE_OF_BUDGET, _MOST_FROM_BUDGET = 6, 8, 1 << 30
 _STRIPES = 16
 _MERGED_PER_PART = 4096
 
@@ -114,9 +115,9 @@ def _take_scratch(job: Job, context: ThreadContext) -> None:
 @routine(None, *threads.TASK.params)
 def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
     job, context, unsettled = Job(address), ThreadContext.on_stack(), flow.variable(i64(0))
-    context.call, context.part, context.allowance = job.call, part, job.allowance
+    context.start(job.call, job.allowance)
+    context.part = part
     context.partials, context.private_buffers = job.row(part), job.private_buffers(part).address
-    context.fuel = contexts.FUEL
     with flow.when(caller.ne(0)):  # Many short loops add up to a poll as well.
         context.fuel = ThreadContext(caller).fuel
     _take_scratch(job, context)
@@ -124,6 +125,7 @@ def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
         begin, end = threads.portion(job.units, stripe * job.parts + part, job.stripes * job.parts)
         late, seam = job.on_seams.ne(0), end - job.seam
         _run_blocks(job, context, select(late, seam, begin), select(late, end, seam), unsettled)
+    context.restore_spills()
     with flow.when(job.on_seams.ne(0) | job.seam.eq(0)):
         _settle(address, part)
     with flow.when(context.scratch.ne(0)):
@@ -145,10 +147,11 @@ def _merge_part(address: Reg, part: Reg, _: Reg) -> None:
             privatization.merge(target, job.private_buffers(source)[k], begin, end)
 
 
-def _choose_parts(job: Job, work: Reg) -> Reg:
+def _choose_parts(job: Job, work: Reg, room: Reg) -> Reg:
     """Set the parts and the seam, and give the number of elements that each part has to copy."""
     wanted = maximum(minimum(minimum(job.most_parts, job.units), work // _WORK_PER_PART), 1)
     copied, copied_bytes = flow.variable(i64(0)), flow.variable(i64(1))
+    part_bytes = flow.variable(i64(1))
     with job.each_target() as (target, _):
         with flow.when(target.reach > job.units // (4 * wanted)):
             target.reach = -1
@@ -156,9 +159,12 @@ def _choose_parts(job: Job, work: Reg) -> Reg:
         count = select(target.reach < 0, target.count, 0)
         copied.set(copied.get() + count)
         copied_bytes.set(copied_bytes.get() + count * target.element_bytes)
+        totals = select(work // _TOTALS_WORK >= count, target.has_totals * F64.bytes, 0)
+        part_bytes.set(part_bytes.get() + count * (target.element_bytes + totals))
     merging = select(copied.get() > 0, _COPIES_WORK + _MERGE_WORK * copied.get(), 0)
     repaid = (work - merging) // _WORK_PER_PART
-    affordable = 2 + i64(_MOST_COPIED_BYTES) // copied_bytes.get()
+    affordable = (room + _COPIES * copied_bytes.get()) // part_bytes.get()
+    affordable = select(copied.get() > 0, affordable, wanted)
     job.parts = maximum(minimum(wanted, minimum(repaid, affordable)), 1)
     job.seam = select(job.parts > 1, job.seam, 0)
     striped = job.stripes.ne(0) & job.seam.eq(0) & (job.parts > 1)
@@ -166,22 +172,21 @@ def _choose_parts(job: Job, work: Reg) -> Reg:
     return copied.get()
 
 
-def _choose_layers(job: Job, work: Reg, block_work: Reg) -> None:
+def _choose_layers(job: Job, work: Reg, block_work: Reg, room: Reg) -> None:
     """Give parts `per_lane` buffers and float64 totals only if the work pays for draining them."""
+    most_per_lane_bytes = minimum(room // job.parts, _MOST_PER_LANE_BYTES)
     with job.each_target() as (target, _):
         spare = work // job.parts // maximum(target.count, 1)
-        small = target.count * target.per_lane_bytes <= _MOST_PER_LANE_BYTES
+        small = target.count * target.per_lane_bytes <= most_per_lane_bytes
         with flow.when(~small | (spare < _PER_LANE_WORK) | (target.reach >= 0)):
             target.per_lane_bytes = 0
         few = job.units * job.lanes < _TOTALS_FROM
         with flow.when(few | (spare < _TOTALS_WORK) | (target.reach >= 0)):
             target.has_totals = 0
-        with flow.when(
-            target.has_totals.ne(0) | (target.per_lane_bytes.ne(0) & job.settle_every.ne(0))
-        ):
-            job.settle_every = maximum(
-                job.settle_every, 1 + _TOTALS_WORK * target.count // block_work
-            )
+        settles_anyway = target.per_lane_bytes.ne(0) & job.settle_every.ne(0)
+        with flow.when(target.has_totals.ne(0) | settles_anyway):
+            repaying = 1 + _TOTALS_WORK * target.count // block_work
+            job.settle_every = maximum(job.settle_every, repaying)
 
 
 @contextmanager
@@ -205,13 +210,13 @@ def launch(context_address: Reg, address: Reg) -> None:
     work = convert(minimum(job.unit_work * convert(job.units, F64), 2.0**56), I64)
     unit_work = maximum(work // job.units, 1)
     job.block = minimum(job.block, 1 + i64(_WORK_PER_BLOCK) // unit_work)
-    copied = _choose_parts(job, work)
-    _choose_layers(job, work, job.block * unit_work)
+    room = minimum(call.memory // _SHARE_OF_BUDGET, _MOST_FROM_BUDGET)
+    copied = _choose_parts(job, work, room)
+    _choose_layers(job, work, job.block * unit_work, room)
     job.call = call.address
     job.allowance = maximum(context.allowance - tapes.used(context), 0) // job.parts
-    job.row_bytes = (
-        job.partial_bytes + job.target_count * PrivateBuffers.size + CACHE_LINE - 1
-    ) & -CACHE_LINE
+    row_bytes = job.partial_bytes + job.target_count * PrivateBuffers.size
+    job.row_bytes = (row_bytes + CACHE_LINE - 1) & -CACHE_LINE
     job.rows = effect(PTR, 1, f"alloca i8, {job.parts * job.row_bytes}, align {CACHE_LINE}")
     with flow.count(0, job.parts) as part:
         system.memmove(job.row(part), job.partials, job.partial_bytes)

@@ -18,7 +18,7 @@ from unspool.backends.cpu.native.contexts import ThreadContext, abandon
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import Field, Record
 from unspool.backends.llvm import flow
-from unspool.backends.llvm.instructions import Symbol, clear, convert, load, store
+from unspool.backends.llvm.instructions import Symbol, convert, load, store
 from unspool.backends.llvm.values import NULL, PTR, Reg, literal, offset
 from unspool.ir.types import F32, F64, I64, Scalar
 
@@ -78,12 +78,9 @@ def _drain_totals(*arguments: Reg) -> None:
 def _zeros(context: Reg, size: Reg) -> Reg:
     with flow.when(size.eq(0)):
         flow.return_(NULL)
-    data = buffers.take(size, True)
+    data = buffers.take_zeroed(size)
     with flow.when(data.eq(0)):
         abandon(ThreadContext(context), Status.NO_MEMORY)
-        flow.return_(NULL)
-    with flow.when(buffers.header(data).zeroed.eq(0)):
-        clear(data, buffers.header(data).capacity)
     return data
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from unspool.analysis.hot_additions import Regions, hot_additions, serial_nests
 from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity, tile_numbers
 from unspool.backends.cpu.schedule import costs, independence, packing
 from unspool.backends.cpu.schedule.costs import Estimator, Vectors, Work
@@ -31,6 +32,7 @@ class Schedule:
     vectors: Vectors | None  # For the fastest axis, or for inner loops.
     work: Work  # Of one unit.
     shared: Sequence[SharedArray] = ()
+    sampled: Regions = field(default_factory=dict)
 
     @property
     def lanes(self) -> int:
@@ -89,7 +91,8 @@ def _completed(schedule: Schedule, loop: nodes.Parallel) -> Schedule:
     nest = schedule.nest
     vectors = schedule.vectors and _tuned(schedule.vectors, nest, loop.extents[schedule.order[-1]])
     shared = shared_arrays(nest, loop.body.params[schedule.order[0]])
-    return Schedule(nest, schedule.order, vectors, Estimator(nest, vectors).unit(), shared)
+    sampled = hot_additions(loop, nest.program)
+    return Schedule(nest, schedule.order, vectors, Estimator(nest, vectors).unit(), shared, sampled)
 
 
 def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Schedule]:
@@ -140,10 +143,11 @@ def _must_replay_exactly(nest: Nest) -> bool:
 def schedule_host_loops(program: FunctionFacts) -> dict[nodes.Loop, Vectors]:
     """The serial loops of the host that gain from lanes. Taped code must replay to the bit."""
     schedules = {}
-    taped = any(isinstance(op, nodes.Push) for op in program.ops) or program.history
     for loop in independence.independent_loops(program.function.body.ops, program):
         nest = Nest(loop, program)
-        if taped and (independence.sums_floats([loop]) or nest.holds((nodes.Push, nodes.Pop))):
+        if program.replays and (
+            independence.sums_floats([loop]) or nest.holds((nodes.Push, nodes.Pop))
+        ):
             continue
         vectors = _vectors([loop], [loop.counter], program)
         across, alone = (Estimator(nest, choice).unit().typical() for choice in (vectors, None))
@@ -166,7 +170,7 @@ def _vectors(
 
 
 def _tuned(vectors: Vectors, nest: Nest, extent: Value) -> Vectors:
-    size = costs.size(vectors.loops)
+    size = len(nest.program.own_work(walk(vectors.loops)))
     registers = _registers(vectors, nest) if nest.loop in vectors.loops else 1
     while registers > 1 and (
         size * registers > _MOST_INSTRUCTIONS
@@ -217,3 +221,6 @@ class Schedules:
         loops = (op for op in program.ops if isinstance(op, nodes.Parallel))
         self.kernels = {loop: schedule_kernel(loop, program) for loop in loops}
         self.host_loops = schedule_host_loops(program)
+        self.sampled_on_host: Regions = {}
+        for nest in serial_nests(program.function.body.ops):
+            self.sampled_on_host |= hot_additions(nest, program)

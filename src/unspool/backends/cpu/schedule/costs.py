@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from unspool.analysis.reductions import flush_of
 from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity
 from unspool.backends.cpu.schedule.facts import Nest, has_effects
 from unspool.ir import nodes, ops
@@ -122,7 +123,7 @@ class Estimator:
     def _add(
         self, work: Work, block: Sequence[Op], vectors: Vectors | None, share: float = 1
     ) -> None:
-        for op in block:
+        for op in self.nest.program.own_work(block):
             if isinstance(op, nodes.Loop) and vectors and vectors.packs(op):
                 self._add_packed(work, op, vectors.packed, share)
             elif isinstance(op, nodes.Loop):
@@ -146,7 +147,7 @@ class Estimator:
         lanes = 1
         if vectors is not around and vectors is not None:
             lanes = vectors.lanes
-            work.cycles += share * _ACROSS_LANES * len(op.carries)
+            work.cycles += share * _ACROSS_LANES * _reductions(op)
         elif around is not None and around.uniformity.diverges(op) and not self.nest.window(op):
             guess *= _IDLE_LANES if op.stop is not FALSE else _IDLE_LANES_IF_RAGGED
         surprising = not regular and guess >= lanes
@@ -154,7 +155,7 @@ class Estimator:
         work.loops.append(TripEstimate(op.limit if regular else None, guess, lanes, body))
 
     def _add_packed(self, work: Work, op: nodes.Loop, packs: Vectors | None, share: float) -> None:
-        body = Work(share * (_FINDING_OWNERS + _ACROSS_LANES * len(op.carries)))
+        body = Work(share * (_FINDING_OWNERS + _ACROSS_LANES * _reductions(op)))
         self._add(body, op.body.ops, packs, share)
         work.cycles += share * (2 * _ACROSS_LANES + _LOOP + _MISPREDICTION)
         work.loops.append(TripEstimate(None, usual_trips(op, self.nest) + 0.5, 1, body))
@@ -194,5 +195,6 @@ def _cycles(op: Op, vectors: Vectors | None) -> float:
     return _WRITE * registers if step in (-1, 1) else _SCATTER * vectors.lanes
 
 
-def size(block: Sequence[Op]) -> int:
-    return sum(1 for _ in walk(block))
+def _reductions(loop: nodes.Loop) -> int:
+    flush = flush_of(loop)
+    return len(loop.carries) - (len(flush.pairs) if flush else 0)

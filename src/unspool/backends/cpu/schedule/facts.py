@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from unspool.analysis.affine import Affine, before_wrapping
 from unspool.analysis.dataflow import underlying
 from unspool.analysis.dependence import Dependences
-from unspool.analysis.reductions import is_sum
-from unspool.analysis.slices import Slices
 from unspool.backends.cpu.target import Target
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Function, Op, Value
 from unspool.ir.traverse import definitions, walk
-from unspool.ir.types import F32
 
 
 class FunctionFacts(Dependences):
@@ -41,16 +38,15 @@ class FunctionFacts(Dependences):
         return {op.result for op in self.ops if isinstance(op, nodes.Alloc) and op.history}
 
     @cached_property
-    def affecting_control(self) -> set[Hashable]:
-        return Slices(self.function).affecting_control()
+    def _flushing(self) -> set[Op]:
+        """Each `Flush`, its contents, and its test of the counter."""
+        flushes = [op for op in self.ops if isinstance(op, nodes.Flush)]
+        tests = [self.producers[op.condition] for op in flushes]
+        return {*walk(flushes), *tests, *(self.producers[test.operands[0]] for test in tests)}
 
-    def is_free_sum(self, loop: nodes.Loop, carry: nodes.Carry) -> bool:
-        """Whether it is a float32 sum whose rounding decides no branch, so any order will do."""
-        return (
-            carry.param.type is F32
-            and is_sum(loop, carry)
-            and carry.param not in self.affecting_control
-        )
+    def own_work(self, ops: Iterable[Op]) -> list[Op]:
+        """`ops` without those that block sums. These cost little, and must not sway a schedule."""
+        return [op for op in ops if op not in self._flushing]
 
     def is_history(self, array: Value) -> bool:
         return not self.history.isdisjoint(self.aliases.roots(array))
@@ -62,7 +58,7 @@ class Nest:
     def __init__(self, loop: nodes.Repeat, program: FunctionFacts) -> None:
         self.loop = loop
         self.program = program
-        self.ops = list(walk(loop.body.ops))
+        self.ops = program.own_work(walk(loop.body.ops))
         self.inside = definitions([loop])
         self._invariant = self.computed_from(())
 

@@ -14,6 +14,7 @@ from unspool.backends.gpu.kernel import (
     SCALAR_BYTES,
     Abort,
     AtomicAdd,
+    AtomicTake,
     Features,
     Kernel,
     ThreadIndex,
@@ -121,6 +122,8 @@ class _KernelLowering(Lowering):
         element = op.array.array.element
         address = offset(array, element, index)
         match op:
+            case AtomicTake():
+                self.regs[op.result] = warps.take_atomically(address)
             case nodes.Load():
                 self.regs[op.result] = load(element, address)
             case nodes.Store():

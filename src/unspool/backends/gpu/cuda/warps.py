@@ -11,7 +11,7 @@ from unspool.backends.llvm.instructions import Symbol, bitcast, convert, load, s
 from unspool.backends.llvm.values import TRUE, Pointer, Reg, effect, offset
 from unspool.ir import ops
 from unspool.ir.core import Primitive
-from unspool.ir.types import I32, I64, U32, U64
+from unspool.ir.types import F32, I32, I64, U32, U64
 
 GLOBAL, _SHARED = Pointer("p", 64, 1), Pointer("p", 64, 3)
 
@@ -43,6 +43,10 @@ def _is_first_of_warp() -> Reg:
 def add_atomically(address: Reg, value: Reg) -> Reg:
     operation = "fadd" if value.scalar.is_float else "add"
     return effect(value.scalar, 1, f"atomicrmw {operation} {address}, {value} {_ORDERING}")
+
+
+def take_atomically(address: Reg) -> Reg:
+    return bitcast(effect(U32, 1, f"atomicrmw xchg {address}, i32 0 {_ORDERING}"), F32)
 
 
 def add_together(address: Reg, index: Reg, value: Reg) -> None:

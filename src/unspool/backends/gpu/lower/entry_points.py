@@ -10,6 +10,7 @@ from unspool.backends.gpu.kernel import (
     GROUP_SIZE,
     Abort,
     AtomicAdd,
+    AtomicTake,
     Buffer,
     CompareExchange,
     Kernel,
@@ -20,11 +21,11 @@ from unspool.backends.gpu.lower.parameters import KernelParameters, ProgramConte
 from unspool.backends.gpu.lower.thread import Thread
 from unspool.errors import Location
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Block, Op, Primitive, Value, emit
+from unspool.ir.core import Block, Op, Primitive, Value, collect, emit
 from unspool.ir.traverse import uses, walk
 from unspool.ir.types import I64, U32, U64
+from unspool.passes.loops.blocked_sums import float32_sums, in_blocks
 
-_SUMMED_IN_TURN = 128  # A thread adds this many terms in a row, then starts a new partial sum.
 _NOTHING = Block((), (), ())
 
 
@@ -120,23 +121,17 @@ def _share_of_iterations(
     extra = build.cast(index < parameters.scalar("remainder"), I64)
     trips = ops.select(index < thread.threads, parameters.scalar("rounds") + extra, 0)
 
-    def run(first: Value, count: Value, starts: Sequence[Value]) -> Sequence[Value]:
-        def trip(k: Value, *totals: Value) -> Sequence[Value]:
-            return _combine(combiners, totals, iteration((first + k) * thread.threads + index))
+    def trip(k: Value, *totals: Value) -> Sequence[Value]:
+        return _combine(combiners, totals, iteration(k * thread.threads + index))
 
-        return build.for_(count, starts, trip)
-
-    def batch(b: Value, *totals: Value) -> Sequence[Value]:
-        first = b * _SUMMED_IN_TURN
-        neutrals = [
-            build.neutral(c, start.scalar) for c, start in zip(combiners, starts, strict=True)
-        ]
-        sums = run(first, ops.minimum(trips - first, _SUMMED_IN_TURN), neutrals)
-        return _combine(combiners, totals, sums)
-
-    if any(c is ops.add and s.scalar.is_float for c, s in zip(combiners, starts, strict=True)):
-        return build.for_(_rounded_up(trips, _SUMMED_IN_TURN), starts, batch)
-    return run(build.i64(0), trips, starts)
+    with collect() as made:
+        totals = build.for_(trips, starts, trip)
+    (loop,) = made
+    assert isinstance(loop, nodes.Loop)
+    if sums := float32_sums(loop):
+        return in_blocks(loop, sums)[1:]
+    emit(loop)
+    return totals
 
 
 def _unflatten(flat: Value, extents: Sequence[Value]) -> list[Value]:
@@ -210,9 +205,9 @@ def _call(
     body, finish, on_abort = blocks
     outermost = [op for block in blocks for op in block.ops]
     used = {*body.yields, *(value for op in outermost for value in uses(op))}
-    writes = [op for op in walk(outermost) if isinstance(op, nodes.Write)]
+    writes = [op for op in walk(outermost) if isinstance(op, nodes.Write | AtomicTake)]
     written = {op.array for op in writes}
-    atomic = {op.array for op in writes if isinstance(op, AtomicAdd | CompareExchange)}
+    atomic = {op.array for op in writes if isinstance(op, AtomicAdd | AtomicTake | CompareExchange)}
     aliased = {a for a, b in overlapping if a in written or b in written}
     kept = parameters.among(used)
     buffers = [(source, value) for source, value in kept if value.is_array]

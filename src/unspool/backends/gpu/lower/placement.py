@@ -15,7 +15,10 @@ from unspool.ir import nodes
 from unspool.ir.core import Apply, Function, Op, Value
 from unspool.ir.traverse import captures, definitions, uses, walk
 
-_HOST_ONLY = (nodes.Parallel, nodes.Alloc, nodes.Dim, nodes.Reshape, nodes.Retype, nodes.Print)
+_HOST_ONLY = (
+    *(nodes.Parallel, nodes.Alloc, nodes.Dim, nodes.Reshape, nodes.Retype, nodes.Print),
+    nodes.Flush,  # In a loop of the host, so that it takes a launch only when it is due.
+)
 
 
 def _moves_handles(op: Op) -> bool:

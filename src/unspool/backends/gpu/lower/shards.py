@@ -6,6 +6,7 @@ Atomics add one term at a time: a million like terms in one element come out 1% 
                                     parallel(a.shape): a[e] += sum(copies[:, e])
 
 The host chooses `count` from the sizes. If that is 1, `copies` is `a` and nothing is summed.
+Copies cannot help a large array, or terms that come from few iterations: `cascade` does.
 """
 
 from __future__ import annotations
@@ -15,9 +16,19 @@ from dataclasses import replace
 
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.dependence import Dependences
+from unspool.analysis.hot_additions import (
+    Loops,
+    Regions,
+    estimated_terms,
+    float32_additions,
+    hot_additions,
+    serial_nests,
+)
+from unspool.backends.gpu.lower.cascade import Cascade
 from unspool.backends.gpu.lower.contention import shared_additions
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Function, Op, Value, at, collect
+from unspool.ir.core import Function, Op, Value, at, collect, emit
 from unspool.ir.traverse import edited, walk
 from unspool.ir.types import F32
 
@@ -25,26 +36,79 @@ _NEIGHBOUR_BITS = 7  # So many iterations in a row, as a power of two, share a c
 _COUNTS = (16, 128, 1024, 8192, 65536)
 _MOST_ELEMENTS = 2**20  # Of all copies together.
 _SUMMED_IN_TURN = 256
+_UNKNOWN_TRIPS = 256
 
 
 def shard_sums(function: Function) -> Function:
-    aliases, forms = Aliases(function), Affines(function)
+    changed = edited(function.body.ops, _Sharder(function).change)
+    return replace(function, body=replace(function.body, ops=changed))
 
-    def change(op: Op) -> Sequence[Op] | None:
-        if not isinstance(op, nodes.Parallel):
+
+class _Sharder:
+    def __init__(self, function: Function) -> None:
+        self.known = Dependences(function)
+        kernels = [op for op in walk(function.body.ops) if isinstance(op, nodes.Parallel)]
+        self.nests = {*kernels, *serial_nests(function.body.ops)}
+        # Of the nest being changed: its local arrays, its hot additions, and the loops round each.
+        self.locals: dict[Value, Op] = {}
+        self.hot: Regions = {}
+        self.around: dict[nodes.AddTo, Loops] = {}
+        self.places: dict[Value, tuple[Value, Value]] = {}  # The copies, and which to add to.
+        self.cascades: dict[tuple[nodes.Repeat, Value], Cascade] = {}  # By region and array.
+
+    def change(self, op: Op) -> Sequence[Op] | None:
+        if not isinstance(op, nodes.AddTo | nodes.Repeat):
             return None
-        arrays = _only_added_to(op, aliases, forms)
-        if not arrays:
-            return [op]
-        with collect() as before, at(op.location):
-            iterations = build.product([ops.maximum(extent, 0) for extent in op.extents])
-            copies = {array: _copies(array, iterations) for array in arrays}
-        with collect() as after, at(op.location):
-            for array in arrays:
-                _merge(array, copies[array])
-        return [*before, _redirected(op, copies), *after]
+        with collect() as emitted, at(op.location):
+            if isinstance(op, nodes.AddTo):
+                self.addition(op)
+            else:
+                self.loop(op)
+        return emitted
 
-    return replace(function, body=replace(function.body, ops=edited(function.body.ops, change)))
+    def addition(self, op: nodes.AddTo) -> None:
+        place = self.places.get(op.array, (op.array,))
+        emit(replace(op, operands=(*place, *op.operands[1:])))
+        if op in self.hot and (cascade := self.cascades.get((self.hot[op], op.array))):
+            cascade.sample((*place, *op.indices), self.around[op])
+
+    def loop(self, loop: nodes.Repeat) -> None:
+        if loop in self.nests:
+            self.locals = {op.result: op for op in walk([loop]) if isinstance(op, nodes.Alloc)}
+            self.hot, self.around = hot_additions(loop, self.known), dict(float32_additions(loop))
+        copies = _copies_for(loop, self.known) if isinstance(loop, nodes.Parallel) else {}
+        arrays = dict.fromkeys(op.operands[0] for op, region in self.hot.items() if region is loop)
+        cascades = {
+            (loop, array): self.cascade(loop, array, copies.get(array))
+            for array in arrays
+            if loop in self.nests or array in self.locals
+        }
+        self.cascades |= cascades
+        with collect() as prologue:
+            if isinstance(loop, nodes.Parallel) and copies:
+                self.places = _places(loop, copies)
+        body = replace(loop.body, ops=(*prologue, *edited(loop.body.ops, self.change)))
+        emit(replace(loop, blocks=(body,)))
+        if copies:
+            self.places = {}
+        for array, held in copies.items():
+            _merge(array, held)
+        for cascade in cascades.values():
+            cascade.add_back()
+
+    def cascade(self, loop: nodes.Repeat, array: Value, copies: Value | None) -> Cascade:
+        count = build.i64(1) if copies is None else build.dim(copies, 0)
+        terms = estimated_terms(loop, array, _UNKNOWN_TRIPS)
+        local = self.locals.get(array)
+        lengths = build.shape(array) if local is None else local.operands
+        return Cascade(array, lengths, terms, count, is_local=local is not None)
+
+
+def _copies_for(loop: nodes.Parallel, known: Dependences) -> dict[Value, Value]:
+    if not (arrays := _only_added_to(loop, known.aliases, known.forms)):
+        return {}
+    iterations = build.product([ops.maximum(extent, 0) for extent in loop.extents])
+    return {array: _copies(array, iterations) for array in arrays}
 
 
 def _only_added_to(loop: nodes.Parallel, aliases: Aliases, forms: Affines) -> list[Value]:
@@ -82,21 +146,14 @@ def _copies(array: Value, iterations: Value) -> Value:
     return build.if_(room >= _COUNTS[0], many, one)[0]
 
 
-def _redirected(loop: nodes.Parallel, copies: Mapping[Value, Value]) -> Op:
-    with collect() as prologue, at(loop.location):
-        flat, *indices = loop.body.params
-        for index, extent in zip(indices, loop.extents[1:], strict=True):
-            flat = flat * extent + index
-        group = flat >> _NEIGHBOUR_BITS
-        chosen = {array: group & (build.dim(held, 0) - 1) for array, held in copies.items()}
-
-    def change(op: Op) -> Sequence[Op] | None:
-        if not isinstance(op, nodes.AddTo) or op.array not in copies:
-            return None
-        return [replace(op, operands=(copies[op.array], chosen[op.array], *op.operands[1:]))]
-
-    body = replace(loop.body, ops=(*prologue, *edited(loop.body.ops, change)))
-    return replace(loop, blocks=(body,))
+def _places(
+    loop: nodes.Parallel, copies: Mapping[Value, Value]
+) -> dict[Value, tuple[Value, Value]]:
+    flat, *indices = loop.body.params
+    for index, extent in zip(indices, loop.extents[1:], strict=True):
+        flat = flat * extent + index
+    group = flat >> _NEIGHBOUR_BITS
+    return {array: (held, group & (build.dim(held, 0) - 1)) for array, held in copies.items()}
 
 
 def _merge(array: Value, copies: Value) -> None:

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from unspool.backends import sites
 from unspool.backends.gpu import words
-from unspool.backends.gpu.kernel import Abort, AtomicAdd, ThreadIndex
+from unspool.backends.gpu.kernel import Abort, AtomicAdd, AtomicTake, ThreadIndex
 from unspool.backends.gpu.lower.parameters import KernelParameters, ProgramContext, widened
 from unspool.backends.gpu.lower.storage import ElementStorage, Interleaved, KernelArray, Packed
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Const, Op, Value, const, emit
 from unspool.ir.traverse import Rewriter, captures, walk
-from unspool.ir.types import I64, U32, U64, Array
+from unspool.ir.types import F32, I64, U32, U64, Array
 
 _PRIVATE_BYTES = 256  # A local array beyond this would crowd out registers.
 _FULL_TAPE = {"kind": words.FULL_TAPE, "details": ["int64"] * 3}
@@ -165,8 +165,13 @@ class Thread(Rewriter):
         if self.context.aliases.underlying(op.array) in self.stacks:
             self._require(self[op.indices[0]] < self._stack_rows(), _FULL_STACK, ())
         storage, index = view.storage, view.flat(self.map(op.indices))
+        if isinstance(op, AtomicTake) and view.shared:
+            return emit(AtomicTake(operands=(storage.buffer, index), results=(Value(F32),))).results
         if not isinstance(op, nodes.Write):
-            return [storage.load(index)]
+            found = storage.load(index)
+            if isinstance(op, AtomicTake):
+                storage.store(index, build.zero(F32))
+            return [found]
         if isinstance(op, nodes.Store):
             storage.store(index, self[op.value])
         elif view.shared and op in self.atomics:

@@ -83,6 +83,10 @@ class BufferSlice:
         words = (_as(value, self._cell) for value in (expected, desired))
         return _as(self._exchange(self._position(index), *words), self.element)
 
+    def take(self, index: Value) -> Value:
+        operands = (self.cells, self._position(index), build.zero(self._cell))
+        return _as(instruction("atomic_exchange", self._cell, *operands), self.element)
+
     def fetch_add(self, index: Value, value: Value) -> Value:
         assert not self._split
         position = self._position(index)
@@ -128,7 +132,7 @@ class BufferSlice:
 
     def access(self, kind: str) -> tuple[list[Scalar], Callable[..., Value | None]]:
         """The parameters and the definition of an access, by the name of its method."""
-        values = {"load": 0, "exchange": 2}.get(kind, 1)
+        values = {"load": 0, "take": 0, "exchange": 2}.get(kind, 1)
         return [I64, *[self.element] * values], getattr(self, kind)
 
 

@@ -172,6 +172,8 @@ class _Translation(Rewriter):
                 return ()
             case nodes.Access() if op.array not in self.numbers:
                 return _private_access(*operands)
+            case gpu.AtomicTake():
+                return self.access("take", op)
             case nodes.Load():
                 return self.access("load", op)
             case nodes.Store():

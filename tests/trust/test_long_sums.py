@@ -1,0 +1,183 @@
+"""A float32 sum of very many like terms is right to 1e-5, as a value or as a gradient."""
+
+import numpy as np
+import pytest
+from support.shaders import vulkan
+
+from unspool import grad, jit, parallel
+
+TENTH = np.float32(0.1)
+
+
+@pytest.fixture(params=["cpu", "vulkan"])
+def device(request):
+    if request.param == "vulkan":
+        vulkan()
+    return request.param
+
+
+@pytest.fixture
+def many(device):
+    return 10**7 if device == "cpu" else 400_000
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def assert_sums(got, terms):
+    np.testing.assert_allclose(got, np.multiply(terms, float(TENTH)), rtol=1e-5)
+
+
+def in_an_iteration(x, n):
+    out = np.zeros_like(x)
+    for i in parallel(len(x)):
+        total = 0.0
+        for _ in range(n):
+            total += x[i]
+        out[i] = total
+    return out[0]
+
+
+def in_uneven_iterations(x, n):
+    out = np.zeros_like(x)
+    for i in parallel(len(x)):
+        total, k = 0.0, 0
+        while k < n >> 20 * i:
+            total += x[i]
+            k += 1
+        out[i] = total
+    return out[0]
+
+
+def before_a_branch(x, n):
+    out = np.zeros_like(x)
+    for i in parallel(len(x)):
+        total = 0.0
+        for _ in range(n // 200):
+            for _ in range(200):
+                total += x[i]
+        out[i] = total if total > 1.0 else 0.0
+    return out[0]
+
+
+def beside_a_recurrence(x, n):
+    total, state = 0.0, 0
+    for _ in range(n):
+        state = (state * 5 + 1) & 1
+        total += x[state]
+    return total
+
+
+def along_an_axis(x, n):
+    return np.sum(np.broadcast_to(x[:, None], (len(x), n)), axis=1)[0]
+
+
+SERIAL = [
+    in_an_iteration,
+    in_uneven_iterations,
+    before_a_branch,
+    beside_a_recurrence,
+    along_an_axis,
+]
+
+
+@pytest.mark.parametrize("function", SERIAL)
+def test_a_serial_sum(function, device, many):
+    assert_sums(jit(function, device=device)(TENTH * ones(2), many), many)
+
+
+def test_a_sum_over_launches():
+    def steps(x, count):
+        total = 0.0
+        for _ in range(count):
+            for i in parallel(len(x)):
+                total += x[i]
+        return total
+
+    assert_sums(jit(steps)(TENTH * ones(3), 200_000), 600_000)
+
+
+def through_inner_trips(w, n):
+    s = 0.0
+    for i in parallel(40):
+        for j in range(n // 40):
+            s += 0.1 * w[(i + j * j) % 3]
+    return s
+
+
+def through_trips_that_all_lanes_share(w, n):
+    s = 0.0
+    for _ in parallel(40):
+        for j in range(n // 40):
+            s += 0.1 * w[j % 3]
+    return s
+
+
+def through_rows_of_an_iteration(w, n):
+    s, rows = 0.0, w.reshape(2, -1)
+    for i in parallel(2):
+        for _ in range(n // len(w)):
+            for k in range(rows.shape[1]):
+                s += 0.1 * rows[i, k]
+    return s
+
+
+def through_a_serial_loop(w, n):
+    s, state = 0.0, 0
+    for _ in range(n):
+        state = (state * 5 + 1) % 3
+        s += 0.1 * w[state]
+    return s
+
+
+def through_launches(w, n):
+    s = 0.0
+    for _ in range(n // 500):
+        for i in parallel(500):
+            s += 0.1 * w[i % 2]
+    return s
+
+
+def through_launches_that_own_their_elements(w, n):
+    s = 0.0
+    for _ in range(n // len(w)):
+        for i in parallel(len(w)):
+            s += 0.1 * w[i]
+    return s
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        through_inner_trips,
+        through_trips_that_all_lanes_share,
+        through_rows_of_an_iteration,
+        through_a_serial_loop,
+        through_launches,
+        through_launches_that_own_their_elements,
+    ],
+)
+def test_a_gradient_of_a_few_elements(function, device, many):
+    assert_sums(grad(function, device=device)(ones(40), many).sum(dtype=np.float64), many)
+
+
+def test_the_gradients_of_hot_entries_in_a_large_table(device, many):
+    def lookup(w, index):
+        return 0.1 * np.sum(w[index])
+
+    rng, size, slopes = np.random.default_rng(0), many // 5, grad(lookup, device=device)
+    late = np.concatenate([rng.integers(0, size, many // 5), np.full(many // 5, 7)])
+    for index in (np.zeros(many // 2, int), np.arange(many // 2) % 16 * 999, late):
+        assert_sums(slopes(ones(size), index), np.bincount(index, minlength=size))
+
+
+def test_an_error_leaves_an_argument_with_what_it_had():
+    def count(bins, index):
+        for i in parallel(len(index)):
+            bins[index[i]] += 1.0
+
+    bins, index = 1e4 * ones(100_000), np.array([0] * 5000 + [10**9])
+    with pytest.raises(IndexError):
+        jit(count)(bins, index)
+    assert 1e4 <= bins[0] <= 1.5e4
