@@ -17,6 +17,7 @@ from collections.abc import Callable
 from unspool.ir.core import Function
 from unspool.ir.printer import show
 from unspool.ir.verifier import InvalidIR, Level, verify, verifying
+from unspool.passes.array_ops.lowering import lower_array_ops, lower_small_array_ops
 from unspool.passes.assumptions import assume_equal_lengths, assume_indices_in_range
 from unspool.passes.calls import remove_calls
 from unspool.passes.dead_code import remove_dead_code
@@ -71,7 +72,7 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     """
     function = _run(function, remove_calls, level=Level.TRACED)
     function = _run(function, legalize_kernels, flatten_branches, simplify)
-    function = _stage(function, unroll_short_loops, dissolve_small_arrays)
+    function = _stage(function, lower_small_array_ops, unroll_short_loops, dissolve_small_arrays)
     if optimistic:
         for _ in range(2):  # Knowing some lengths can make others computable on entry.
             function = _stage(function, assume_equal_lengths)
@@ -88,7 +89,7 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
 def optimize_kernel_code(function: Function) -> Function:
     """As `optimize`, for code that is going into a kernel, where other iterations add to arrays."""
     function = _run(function, flatten_branches, simplify)
-    function = _stage(function, unroll_short_loops, dissolve_small_arrays)
+    function = _stage(function, lower_small_array_ops, unroll_short_loops, dissolve_small_arrays)
     function = _stage(function, remove_dead_code, dissolve_small_arrays, flatten_branches)
     function = _stage(function, reuse_loads, hoist_invariants)
     function = _stage(function, cancel_squared_roots, multiply_by_inverse_roots)
@@ -101,6 +102,7 @@ def finish(function: Function, finite_slopes: bool = False) -> Function:
     With `finite_slopes` a derivative is faster, but raises `InfiniteSlope` if it holds a NaN.
     """
     function = _run(function, strip_derivative_marks, flatten_branches, simplify)
+    function = _stage(function, lower_array_ops)
     function = _run(function, drop_unread_writes, sink_into_branches, remove_dead_code)
     function = _stage(function, skip_zero_fills, zero_stacks_lazily, gather_stencils)
     function = _stage(function, dissolve_small_arrays, fuse_parallel_loops)

@@ -14,11 +14,13 @@ import numpy as np
 
 from unspool.frontend.library import arithmetic, reductions
 from unspool.frontend.library.broadcasting import (
+    alike,
     all_of,
     as_array,
     as_rows,
     better_known,
     broadcast_shape,
+    choose,
     converted,
     elementwise,
     equal_shapes,
@@ -40,12 +42,21 @@ from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.shapes import diagonal, ravel, rearranged, with_new_axes
 from unspool.frontend.library.ufuncs import RULES, deliver
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Operand, known_length
-from unspool.frontend.symbolic.views import AffineIndex
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Lazy,
+    Number,
+    Object,
+    Operand,
+    known_length,
+    small_shape,
+)
+from unspool.frontend.symbolic.views import ONE, ZERO, AffineIndex, View, plus
 from unspool.ir import build, ops
+from unspool.ir.array_ops import Contraction, Window
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Value
-from unspool.ir.types import BOOL, I32
+from unspool.ir.types import BOOL, I32, Scalar
 
 
 def _contract(
@@ -67,14 +78,13 @@ def _contract(
     order = [*output, *(name for name in lengths if name not in output)]
     type = common_type(cx, [sample(array) for array in operands])
     # An expression is computed beforehand if each of its elements is needed more than once.
-    factors = [
-        converted(
-            cx,
-            array if len(set(names)) == len(order) else cx.force(array),
-            I32 if type is BOOL else type,
-        )
-        for array, names in zip(operands, labels, strict=True)
-    ]
+    reused = [len(set(names)) < len(order) for names in labels]
+    arrays = [cx.force(x) if again else x for x, again in zip(operands, reused, strict=True)]
+    factors = [converted(cx, array, I32 if type is BOOL else type) for array in arrays]
+    kept, summed = ([lengths[name] for name in part] for part in (output, order[len(output) :]))
+    stored = all(again or isinstance(x, View) for x, again in zip(factors, reused, strict=True))
+    if stored and _is_pairwise(labels, output) and _is_large(type, kept, summed):
+        return _contraction(cx, factors, labels, output)
 
     def term(indices: Values) -> Value:
         index = dict(zip(order, indices, strict=True))
@@ -83,6 +93,64 @@ def _contract(
 
     terms = Lazy([lengths[name] for name in order], factors[0].element, term)
     return unwrapped(converted(cx, fold(cx, ops.add, terms, range(len(output), len(order))), type))
+
+
+def _is_pairwise(labels: Sequence[Sequence[str]], output: Sequence[str]) -> bool:
+    """Whether it has two operands, takes no diagonal, and sums over nothing that one has alone."""
+    if len(labels) != 2 or any(len(set(names)) < len(names) for names in labels):
+        return False
+    return set(labels[0]) ^ set(labels[1]) <= set(output)
+
+
+def _is_large(type: Scalar, kept: Sequence[Value], summed: Sequence[Value]) -> bool:
+    """Few totals are better as the reductions of one loop, and few terms are better written out."""
+    return type.is_float and small_shape(kept) is None and small_shape(summed) is None
+
+
+def _contraction(
+    cx: Context,
+    factors: Sequence[ArrayValue],
+    labels: Sequence[Sequence[str]],
+    output: Sequence[str],
+) -> View:
+    """The product as one operation of the IR."""
+    letters = dict(zip(dict.fromkeys([*labels[0], *labels[1]]), string.ascii_letters, strict=False))
+    left, right, out = ("".join(letters[name] for name in names) for names in (*labels, output))
+    product = Contraction(f"{left},{right}->{out}")
+    inputs = [_window(cx, factor) for factor in factors]
+    ((element, shape),) = product.shapes(inputs)
+    result = cx.allocate(element, shape)
+    product.emit(inputs, [_window(cx, result)])
+    return result
+
+
+def _window(cx: Context, array: ArrayValue) -> Window:
+    view = array if isinstance(array, View) and len(array.places) == 1 else cx.copy(array)
+    (place,) = view.places
+    steps = [[ZERO] * len(place.tracks) for _ in view.shape]
+    for column, track in enumerate(place.tracks):
+        for axis, step in track.terms:
+            steps[axis][column] = plus(steps[axis][column], step)
+    origin = tuple(track.offset for track in place.tracks)
+    return Window(place.base, view.shape, origin, tuple(map(tuple, steps)))
+
+
+def _over_batch(cx: Context, matrices: View, batch: Values) -> tuple[View, list[str]]:
+    """Broadcast without a copy. Gives the labels of the axes along which they can differ."""
+    own = max(matrices.rank - 2, 0)
+    names: list[str] = []
+    shape, tracks = [], []
+    aligned = list(zip(_names("batch", len(batch)), batch, strict=True))[len(batch) - own :]
+    for length, (name, full) in zip(matrices.shape, aligned, strict=False):
+        if known_length(length) == 1 and known_length(full) != 1:
+            tracks.append(AffineIndex())
+            continue
+        step = ONE if alike(cx, length, full) else choose(ops.ne(length, full), ZERO, ONE)
+        tracks.append(AffineIndex(axis=len(names), step=step))
+        names.append(name)
+        shape.append(full)
+    tracks += [AffineIndex(axis=len(names) + axis) for axis in range(matrices.rank - own)]
+    return matrices.through([*shape, *matrices.shape[own:]], tracks), names
 
 
 def _names(prefix: str, count: int) -> list[str]:
@@ -97,9 +165,14 @@ def matmul(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object
     batch = broadcast_shape(cx, a.shape[:-2], b.shape[:-2])
     outer = _names("batch", len(batch))
     rows, columns = ["row"] * (a.rank > 1), ["column"] * (b.rank > 1)
-    if batch:
+    left = right = outer
+    kept = (*batch, *a.shape[-2:-1], *b.shape[-1:] * (b.rank > 1))
+    summed = [better_known(a.shape[-1], b.shape[-2:][0])]
+    if batch and _is_large(common_type(cx, [sample(a), sample(b)]), kept, summed):
+        (a, left), (b, right) = (_over_batch(cx, cx.force(x), batch) for x in (a, b))
+    elif batch:
         a, b = (spread(cx, cx.force(x), batch + x.shape[-2:]) for x in (a, b))
-    labels = [*outer, *rows, "k"], [*outer, "k", *columns]
+    labels = [*left, *rows, "k"], [*right, "k", *columns]
     return deliver(cx, _contract(cx, (a, b), labels, outer + rows + columns), out)
 
 
