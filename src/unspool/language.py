@@ -35,15 +35,25 @@ def stop_gradient(value: _T) -> _T:
     return value
 
 
-def custom_gradient(rule: Callable[..., Any]) -> Callable[[_Helper], _Helper]:
+def custom_gradient(
+    rule: Callable[..., Any], *, forward: Callable[..., Any] | None = None
+) -> Callable[[_Helper], _Helper]:
     """Decorate a helper, so that `rule` is its derivative in place of that of its code.
 
     `rule(*arguments, result, cotangent)` is compiled like any helper. It returns a tuple with a
     gradient for each argument, or the bare gradient if there is one argument. `None` is zero.
     The rule may call the decorated helper, as the adjoint of a linear solver does.
+
+    `forward(*arguments, result, tangents)` gets a tuple with a tangent for each argument, and
+    returns that of the result. Without it, forward mode transposes `rule`.
     """
     if not callable(rule):
         raise TypeError("custom_gradient takes the rule, as in `@custom_gradient(rule)`")
+
+    if forward is not None and not callable(forward):
+        raise TypeError(
+            "`forward` must be a function of the arguments, the result and the tangents"
+        )
 
     def attach(helper: _Helper) -> _Helper:
         @functools.wraps(helper)
@@ -51,7 +61,7 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[_Helper], _Helper]:
             return helper(*args, **kwargs)
 
         # It names itself, since `functools.wraps` copies attributes to other functions.
-        setattr(ruled, RULE_ATTRIBUTE, (ruled, helper, rule))
+        setattr(ruled, RULE_ATTRIBUTE, (ruled, helper, rule, forward))
         return cast(_Helper, ruled)
 
     return attach

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support.counting import counted
 
 import unspool
 from unspool import CompileError, custom_gradient, parallel, stop_gradient
@@ -173,3 +174,77 @@ def rule_gives_too_few(x):
 def test_a_rule_that_could_not_be_right_is_refused(function, reason):
     with pytest.raises(CompileError, match=reason):
         gradient(function, X)
+
+
+def conjugate_gradients(diagonal, b):
+    x, r = np.zeros_like(b), b.copy()
+    p, size = r.copy(), r @ r
+    while size > 1e-24:
+        q = diagonal * p
+        q[1:] -= p[:-1]
+        q[:-1] -= p[1:]
+        step = size / (p @ q)
+        x += step * p
+        r -= step * q
+        size, old = r @ r, size
+        p = r + size / old * p
+    return x
+
+
+def adjoint_solve(diagonal, b, x, cotangent):
+    adjoint = conjugate_gradients(diagonal, cotangent)
+    return -adjoint * x, adjoint
+
+
+def tangent_solve(diagonal, b, x, tangents):
+    return conjugate_gradients(diagonal, tangents[1] - tangents[0] * x)
+
+
+DIAGONAL, SOURCE = np.linspace(3, 4, 7), np.linspace(1, 2, 7)
+SOLUTION = conjugate_gradients(DIAGONAL, SOURCE)
+SLOPES = -np.linalg.inv(np.diag(DIAGONAL) - np.eye(7, k=1) - np.eye(7, k=-1)) * SOLUTION
+
+
+@pytest.mark.parametrize("forward", [None, tangent_solve])
+def test_the_hessian_at_a_perfect_fit_goes_through_a_rule_that_iterates(forward):
+    solve = custom_gradient(adjoint_solve, forward=forward)(conjugate_gradients)
+
+    def misfit(diagonal, b, data):
+        return np.sum((solve(diagonal, b) - data) ** 2)
+
+    wanted, point = 2 * SLOPES.T @ SLOPES @ SOURCE, (DIAGONAL, SOURCE, SOLUTION)
+    product = unspool.hvp(misfit, device="interpreter")(*point, tangents=SOURCE)
+    np.testing.assert_allclose(product, wanted, rtol=1e-7)
+    _, pullback = unspool.vjp(unspool.grad(misfit), device="interpreter")(*point)
+    np.testing.assert_allclose(pullback(SOURCE), wanted, rtol=1e-7)
+
+
+def test_forward_mode_takes_the_forward_rule():
+    def tangent(a, count, result, tangents):
+        return 7.0 * tangents[0] * count
+
+    @custom_gradient(lambda a, count, result, cotangent: (cotangent, None), forward=tangent)
+    def same(a, count):
+        return a
+
+    assert unspool.jvp(same, device="interpreter")(1.0, 3, tangents=2.0) == (1.0, 42.0)
+
+
+def test_forward_mode_runs_a_rule_a_few_times_whatever_the_size():
+    def rule(a, result, cotangent):
+        return np.cumsum(cotangent[::-1])[::-1] * np.cos(a)
+
+    def steps(n):
+        a = np.linspace(0, 1, n)
+        slope = unspool.jvp(custom_gradient(rule)(lambda a: np.cumsum(np.sin(a))))
+        (_, tangent), steps = counted(slope, a, seeds=[a])
+        np.testing.assert_allclose(tangent, np.cumsum(np.cos(a) * a))
+        return steps
+
+    assert steps(200) < 11 * steps(20)
+
+
+def test_a_rule_that_is_not_linear_goes_by_rows():
+    clipped = custom_gradient(lambda a, result, cotangent: np.clip(cotangent, -0.5, 0.5))
+    slope = unspool.jvp(clipped(lambda a: a * 1.0), device="interpreter")
+    np.testing.assert_allclose(slope(SOURCE, tangents=SOURCE)[1], 0.5 * SOURCE)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from support.counting import counted
 from support.tracing import Programs, assert_same
 
 import unspool
@@ -289,6 +290,50 @@ def test_a_pullback_prints_nothing_again(capsys):
 
     assert run(grad, outer, 3.0) == 8.0
     assert capsys.readouterr().out == "once\n" * 2
+
+
+def local_recurrence(a, x, i):
+    for k in range(i % 3 + 1):
+        a = math.sin(a * x[i - k])
+    return a
+
+
+def by_gradient(x, i):
+    return grad(local_recurrence)(x[i], x, i)
+
+
+def by_pullback(x, i):
+    return vjp(local_recurrence)(x[i], x, i)[1](1.0)
+
+
+@pytest.mark.parametrize("slope", [by_gradient, by_pullback])
+def test_an_iteration_does_not_pay_for_all_of_a_shared_array(slope):
+    def total(x):
+        found = 0.0
+        for i in parallel(len(x)):
+            found += slope(x, i) ** 2
+        return found
+
+    def steps(n):
+        x = np.linspace(0.5, 1.5, n)
+        (gradient,), steps = counted(grad(total), x)
+        assert gradient @ x == pytest.approx(central(unspool.jit(total), x, x), rel=1e-6)
+        return steps
+
+    assert steps(120) < 11 * steps(12)
+
+
+def test_races_are_found_in_a_function_that_is_differentiated():
+    def scattered(x, places):
+        out = np.zeros(len(x))
+        for i in parallel(len(x)):
+            out[places[i]] = x[i] ** 2
+        return out.sum()
+
+    checked = unspool.check_races(lambda x, places: grad(scattered)(x, places) * 2)
+    assert_same(checked(X, np.arange(5)), 4 * X)
+    with pytest.raises(unspool.CheckError, match="iterations 1 and 3"):
+        checked(X, np.array([0, 1, 2, 1, 4]))
 
 
 def assigns_outside(x):

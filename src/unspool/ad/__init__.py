@@ -3,9 +3,10 @@
     forward, reverse    the two modes, which share the one table in `partials`
     jacobian            many runs of either
     symmetry            reverse mode over reverse mode
+    completion          what a `custom_gradient` lacks for forward mode and for higher orders
 
 Both modes find the `activity` of values, give them `shadows`, and first rewrite `extremes` and
-`probes`. `arrays` has their whole-array operations, and `rules` inlines those of a `Custom`.
+`probes`. `arrays` has their whole-array operations, and `rules` makes and uses a `Custom`.
 """
 
 from unspool.ad.forward import forward

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Op, Value, emit
-from unspool.ir.types import Array, Type
+from unspool.ir.types import Array, Scalar, Type
 
 
 def given_lengths(array: Value, definitions: dict[Value, Op]) -> tuple[Value, ...] | None:
@@ -53,19 +53,38 @@ def add_into(target: Value, source: Value, in_kernel: bool = False) -> None:
     build.each(build.shape(target), add, in_kernel)
 
 
-def total(
-    lengths: Sequence[Value], start: Value, term: Callable[..., Value], in_kernel: bool
-) -> Value:
-    """`start` plus the sum of `term(*indices)` over a grid."""
-    if not lengths:
-        return start + term()
-    if not in_kernel:
-        return build.parallel(lengths, lambda *at: [term(*at)], [(ops.add, start)])[0]
+def entry(value: Value, at: Sequence[Value]) -> Value:
+    """An element of an array, or a scalar itself."""
+    return build.load(value, at) if value.is_array else value
 
-    def row(i: Value, so_far: Value) -> list[Value]:
-        return [total(lengths[1:], so_far, lambda *rest: term(i, *rest), in_kernel)]
 
-    return build.for_(lengths[0], [start], row)[0]
+def tabulated(like: Value, element: Callable[..., Value]) -> Value:
+    """A scalar or a new array that can stand for `like`, with `element(*indices)` everywhere."""
+    if not like.is_array:
+        return element()
+    lengths = build.shape(like)
+    array = allocate(like.array, lengths, name=like.name)
+    build.over(lengths, lambda *at: build.store(array, at, element(*at)))
+    return array
+
+
+def added(a: Value, b: Value) -> Value:
+    return tabulated(a, lambda *at: entry(a, at) + entry(b, at))
+
+
+def dot(tangents: Sequence[Value], slopes: Sequence[Value], type: Scalar) -> Value:
+    """The sum of the products of all their elements, where a zero wins over an infinity."""
+    total = build.zero(type)
+    for pair in zip(tangents, slopes, strict=True):
+
+        def term(*at: Value, pair: tuple[Value, Value] = pair) -> list[Value]:
+            return [ops.mulzz(*(build.cast(entry(value, at), type) for value in pair))]
+
+        lengths = build.shape(pair[0]) if pair[0].is_array else ()
+        total = (
+            build.parallel(lengths, term, [(ops.add, total)])[0] if lengths else total + term()[0]
+        )
+    return total
 
 
 def push_elements(slot: nodes.Slot, array: Value) -> None:

@@ -15,12 +15,12 @@ from unspool.ad.activity import active_values
 from unspool.ad.extremes import select_extremes
 from unspool.ad.partials import scaled, slopes
 from unspool.ad.probes import resolve_probes
-from unspool.ad.rules import RuleInliner
+from unspool.ad.rules import RuleInliner, only_used_by
 from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.effects import written_parameters
 from unspool.ir import build, nodes, ops
 from unspool.ir.array_ops import Window, windows_of
-from unspool.ir.core import Apply, Function, Op, Value, const, emit
+from unspool.ir.core import Apply, Function, Op, Value, emit
 from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import holds_floats
 from unspool.passes.dead_code import remove_dead_code
@@ -155,69 +155,24 @@ class _Tangents(ShadowRewriter):
 
     def custom(self, op: nodes.Custom) -> Sequence[Value]:
         results = super().rewrite(op)
-        self.bind(op.results, results)
-        if len(op.blocks) > 1:
-            self.apply_forward_rule(op)
-        else:
-            self.apply_rule_by_rows(op)
-        return results
-
-    def apply_forward_rule(self, op: nodes.Custom) -> None:
         scalar_results = iter(op.results)
         targets = [output if output.is_array else next(scalar_results) for output in op.outputs]
         if self.chosen.isdisjoint(targets):
-            return
-        tangents = [
-            self.zeros_like(self[v]) if v.is_array and v not in self.shadows else self.shadow(v)
-            for v in op.inputs
-        ]
-        found = RuleInliner(self.mapping).inline(op.blocks[1], [*tangents, *self.map(op.results)])
-        for target, tangent in zip(targets, found, strict=True):
+            return results
+        rule, inliner = op.blocks[1], RuleInliner(self.mapping)
+
+        def tangent(input: Value, param: Value) -> Value:
+            if input in self.shadows or not input.is_array:
+                return self.shadow(input)
+            if param in rule.yields or not only_used_by(rule, param, [nodes.Load]):
+                return self.zeros_like(self[input])
+            inliner.zeros.add(param)
+            return self[input]  # For its lengths.
+
+        found = inliner.inline(rule, [*map(tangent, op.inputs, rule.params), *results])
+        for target, derivative in zip(targets, found, strict=True):
             if target in self.chosen and target.is_array:
-                build.copy_into(self.shadow(target), tangent, self.in_kernel)
+                build.copy_into(self.shadow(target), derivative, self.in_kernel)
             elif target in self.chosen:
-                self.shadows[target] = tangent
-
-    def apply_rule_by_rows(self, op: nodes.Custom) -> None:
-        """The reverse rule gives one row of the Jacobian, so it runs once for each output."""
-        scalar_results = iter(op.results)
-        for output, cotangent in zip(op.outputs, op.cotangents, strict=True):
-            if not output.is_array:
-                result = next(scalar_results)
-                if result in self.chosen:
-                    self.shadows[result] = self.row_times_tangents(op, cotangent, ())
-            elif output in self.chosen:
-                self.fill_tangent(op, output, cotangent)
-
-    def fill_tangent(self, op: nodes.Custom, output: Value, cotangent: Value) -> None:
-        def element(*at: Value) -> None:
-            build.store(self.shadow(output), at, self.row_times_tangents(op, cotangent, at))
-
-        build.each(build.shape(self[output]), element, in_kernel=True)
-
-    def row_times_tangents(self, op: nodes.Custom, chosen: Value, at: Sequence[Value]) -> Value:
-        def basis(output: Value, cotangent: Value) -> Value:
-            if not output.is_array:
-                return const(cotangent.scalar, cotangent is chosen)
-            made = arrays.given_lengths(output, self.definitions)
-            lengths = build.shape(self[output]) if made is None else self.map(made)
-            array = arrays.allocate(cotangent.array, lengths, zeroed=True)
-            if cotangent is chosen:
-                build.store(array, at, 1)
-            return array
-
-        arguments = [*map(basis, op.outputs, op.cotangents), *self.map(op.results)]
-        row = RuleInliner(self.mapping).inline(op.rule, arguments)
-        product = build.zero(chosen.array.element if chosen.is_array else chosen.scalar)
-        for input, gradient in zip(op.inputs, row, strict=True):
-            if input in self.shadows:
-                product = self.add_dot(product, self.shadows[input], gradient)
-        return product
-
-    def add_dot(self, start: Value, tangent: Value, gradient: Value) -> Value:
-        def term(*at: Value) -> Value:
-            t, g = (build.load(v, at) if v.is_array else v for v in (tangent, gradient))
-            return scaled(t, build.cast(g, start.scalar), start.scalar, ops.mulzz)
-
-        lengths = build.shape(tangent) if tangent.is_array else ()
-        return arrays.total(lengths, start, term, self.in_kernel)
+                self.shadows[target] = derivative
+        return results

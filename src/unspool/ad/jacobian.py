@@ -105,7 +105,7 @@ class _JacobianWriter:
             for other, result in enumerate(results):
                 build.over(
                     _shape(result),
-                    lambda *at, n=other, v=result: write(leaf, index, n, at, _entry(v, at)),
+                    lambda *at, n=other, v=result: write(leaf, index, n, at, arrays.entry(v, at)),
                 )
 
         def trip(k: Value) -> None:
@@ -153,10 +153,6 @@ def _unravelled(place: Value, lengths: Sequence[Value]) -> list[Value]:
     if len(lengths) <= 1:
         return [place] * len(lengths)
     return [*_unravelled(place // lengths[-1], lengths[:-1]), place % lengths[-1]]
-
-
-def _entry(value: Value, at: Sequence[Value]) -> Value:
-    return build.load(value, at) if value.is_array else value
 
 
 def _shape(value: Value) -> Sequence[Value]:

@@ -9,21 +9,24 @@ outer derivative sees nothing but ordinary code, so the two cannot be confused.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from unspool import passes
 from unspool.ad import arrays, symmetry
+from unspool.ad.completion import completed
 from unspool.ad.forward import forward
 from unspool.ad.jacobian import jacobian
 from unspool.ad.reverse import pullback
 from unspool.analysis.effects import written_parameters
-from unspool.ir import nodes
-from unspool.ir.core import Block, Function, Note, Op, Value
+from unspool.ir import build, nodes
+from unspool.ir.core import Block, Function, Note, Op, Value, emit
 from unspool.ir.nodes import Mode
 from unspool.ir.traverse import Rewriter, block_captures, walk
 from unspool.passes.loops.serialize import serial_loops
 from unspool.passes.lowering import as_kernel_code
+from unspool.passes.memory.snapshots import borrow_shared_arrays
 
 _SERIAL = "runs serially, because a derivative in it needs arrays that a kernel cannot have"
 
@@ -34,6 +37,10 @@ class _Surroundings:
     optimistic: bool = False  # Whether nothing has happened yet, so that the call can start again.
     in_kernel: bool = False
     outer: tuple[Mode, ...] = ()  # The derivatives that are still to come, the next one first.
+
+    def has_work_in(self, code: Sequence[Op]) -> bool:
+        kinds = (nodes.Derive, nodes.Custom) if self.outer else nodes.Derive
+        return any(isinstance(op, kinds) for op in walk(code))
 
     def under(self, mode: Mode) -> _Surroundings:
         return replace(self, outer=(mode, *self.outer))
@@ -50,6 +57,8 @@ class _NeedsHost(Exception):
 def carry_out(function: Function, checkpointed: bool, optimistic: bool = False) -> Function:
     """`function` without `Call` or `Derive`, and ready for `passes.finish`."""
     function, around = passes.remove_calls(function), _Surroundings(checkpointed, optimistic)
+    if any(_is_derive(op) and op.location for op in walk(function.body.ops)):
+        function = borrow_shared_arrays(function)
     # Optimising a plain derivative again would find little that `finish` does not.
     return _expanded(function, around) if _only_derives(function) else _prepared(function, around)
 
@@ -76,7 +85,7 @@ def _prepared(function: Function, around: _Surroundings) -> Function:
 
 
 def _expanded(function: Function, around: _Surroundings) -> Function:
-    if not any(map(_is_derive, walk(function.body.ops))):
+    if not around.has_work_in(function.body.ops):
         return function
     around = replace(around, optimistic=around.optimistic and _only_derives(function))
     expander = _Expander(function, around)
@@ -97,14 +106,15 @@ class _Expander(Rewriter):
         if isinstance(op, nodes.Derive):
             pairs = zip(op.results, self.derive(op), strict=True)
             return [arrays.as_type(v, old.type) if old in self.passed_on else v for old, v in pairs]
-        if isinstance(op, nodes.Parallel | nodes.Custom) and any(map(_is_derive, walk([op]))):
+        if isinstance(op, nodes.Parallel | nodes.Custom) and self.around.has_work_in([op]):
             return self.parallel(op) if isinstance(op, nodes.Parallel) else self.custom(op)
         return self.copy(op)
 
-    def copy_in(self, around: _Surroundings, op: Op) -> Sequence[Value]:
+    @contextmanager
+    def within(self, around: _Surroundings) -> Iterator[None]:
         before, self.around = self.around, around
         try:
-            return self.copy(op)
+            yield
         finally:
             self.around = before
 
@@ -112,16 +122,24 @@ class _Expander(Rewriter):
         if self.around.in_kernel:
             return self.copy(op)
         try:
-            return self.copy_in(replace(self.around, in_kernel=True), op)
+            with self.within(replace(self.around, in_kernel=True)):
+                return self.copy(op)
         except _NeedsHost:
             self.notes.append(Note(op.location, _SERIAL))
             return self.rewrite(serial_loops(op))[1:]
 
     def custom(self, op: nodes.Custom) -> Sequence[Value]:
-        """A derivative inside the user's rule."""
+        """Ready the rules that a derivative is going to use, and leave out the others."""
         if not self.around.outer:
             return self.map(output for output in op.outputs if not output.is_array)
-        return self.copy_in(self.around.after(self.around.outer[0]), op)
+        op, operands = completed(op, self.around.outer), self.map(op.operands)
+        blocks = [Block(build.fresh(op.rule.params), (), operands[: len(op.inputs)])]  # Never used.
+        for place, mode in enumerate((Mode.REVERSE, Mode.FORWARD)):
+            if mode in self.around.outer:
+                with self.within(self.around.after(mode)):
+                    blocks[place:] = [self.block(op.blocks[place])]
+        results = build.fresh(op.results)
+        return emit(replace(op, operands=operands, blocks=tuple(blocks), results=results)).results
 
     def derive(self, op: nodes.Derive) -> Sequence[Value]:
         captured = block_captures(op.body)
@@ -168,7 +186,9 @@ class _Expander(Rewriter):
         )
 
         def by_rows() -> Function:
-            return pullback(prepared, wrt, of, around.checkpointed, around.in_kernel)
+            has_rules = any(isinstance(op, nodes.Custom) for op in walk(function.body.ops))
+            source = _prepared(function, around.under(Mode.REVERSE)) if has_rules else prepared
+            return pullback(source, wrt, of, around.checkpointed, around.in_kernel)
 
         return jacobian(prepared, wrt, of, None if nested else by_rows)
 

@@ -14,13 +14,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from unspool.ad import arrays
+from unspool.ad import arrays, rules
 from unspool.analysis.effects import written_parameters
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Block, Function, Op, Value, emit
 from unspool.ir.nodes import Mode
 from unspool.ir.traverse import Rewriter, walk
-from unspool.ir.types import dense, holds_floats
 from unspool.staging.derivatives import Positions, differentiated, float_places
 from unspool.staging.purity import without_effects
 
@@ -96,27 +95,14 @@ class Rules:
         given: Sequence[Value],
     ) -> list[Value]:
         # Arrays that can take each other's place are active together, so host code gets its own.
-        apart = [_stopped(v) if v.is_array and not self.in_kernel else v for v in given]
-        results = list(map(_stopped, Rewriter().inline(hidden.body, apart)))
+        apart = [rules.stopped(v) if v.is_array and not self.in_kernel else v for v in given]
+        results = Rewriter().inline(hidden.body, apart)
         if Mode.REVERSE in self.outer[:-1]:  # A later derivative may meet the `Custom` in a replay.
-            given = [_copied(value) if value.is_array else value for value in given]
+            given = [arrays.copy_of(v, build.shape(v)) if v.is_array else v for v in given]
         count = len(function.body.params)
-        rules = _RuleWriter(function, wrt, of, given[:count], given[count:], self.expand)
-        inputs = [value for value in given if holds_floats(value.type)]
-        outputs = [value for value in results if holds_floats(value.type)]
-        scalars = [value for value in outputs if not value.is_array]
-
-        def block(seeds: Sequence[Value], rule: Callable[..., Sequence[Value]]) -> Block:
-            params = [Value(dense(value.type)) for value in seeds]
-            return build.block([*params, *build.fresh(scalars)], lambda *_: rule(params))
-
-        blocks = [block(outputs, rules.reverse)]
-        if Mode.FORWARD in self.outer:
-            blocks.append(block(inputs, rules.forward))
-        custom = nodes.Custom(
-            operands=(*inputs, *outputs), blocks=tuple(blocks), results=build.fresh(scalars)
-        )
-        return list(Rewriter(dict(zip(scalars, emit(custom).results, strict=True))).map(results))
+        writer = _RuleWriter(function, wrt, of, given[:count], given[count:], self.expand)
+        forward = writer.forward if Mode.FORWARD in self.outer else None
+        return rules.attached(given, results, writer.reverse, forward)
 
 
 @dataclass(frozen=True)
@@ -156,16 +142,3 @@ class _RuleWriter:
         body = self.function.body
         results = self.run(Mode.FORWARD, float_places(body.params), self.wrt, self.of, tangents)
         return results[len(body.yields) :]
-
-
-def _stopped(value: Value) -> Value:
-    if not holds_floats(value.type):
-        return value
-    return _copied(value, ops.stop_gradient) if value.is_array else ops.stop_gradient(value)
-
-
-def _copied(array: Value, change: Callable[[Value], Value] = lambda element: element) -> Value:
-    lengths = build.shape(array)
-    copy = arrays.allocate(array.array, lengths, name=array.name)
-    build.over(lengths, lambda *at: build.store(copy, at, change(build.load(array, at))))
-    return copy

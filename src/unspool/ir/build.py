@@ -209,8 +209,9 @@ def copy_into(target: Value, source: Value, in_kernel: bool = False) -> None:
 
 def dense_copy(array: Value) -> Value:
     """A new array in C order with the same elements. For host code."""
-    copy = alloc(array.array.element, shape(array), name=array.name)
-    copy_into(copy, array)
+    lengths = shape(array)
+    copy = alloc(array.array.element, lengths, name=array.name)
+    over(lengths, lambda *at: store(copy, at, load(array, at)))
     return copy
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from unspool.ad import arrays
 from unspool.ad.reverse.sweep import Sweep
-from unspool.ad.rules import RuleInliner
+from unspool.ad.rules import RuleInliner, only_used_by
 from unspool.errors import CompileError
 from unspool.ir import build, nodes
-from unspool.ir.core import Op, Value, collect
+from unspool.ir.core import Block, Op, Value, collect
 from unspool.ir.traverse import block_captures
 
 
@@ -25,6 +25,9 @@ def _custom(sweep: Sweep, op: nodes.Custom) -> list[Op]:
             )
     with collect() as forward:
         rule = RuleInliner({array: sweep.snapshot(array) for array in stale})
+    for input, gradient in zip(op.inputs, op.rule.yields, strict=True):
+        if input in program.active and _is_only_a_sum(op.rule, gradient):
+            rule.sums[gradient] = program.shadows[input]
     scalar_inputs = sweep.active_scalars(op.inputs)
 
     def cotangent_array(output: Value, like: Value) -> Value:
@@ -42,10 +45,10 @@ def _custom(sweep: Sweep, op: nodes.Custom) -> list[Op]:
         given = rule.inline(op.rule, [*cotangents, *op.results])
         gradients = []
         for input, gradient in zip(op.inputs, given, strict=True):
-            if input in program.active and input.is_array:
-                arrays.add_into(program.shadows[input], gradient, in_kernel)
-            elif input in program.active:
+            if input in program.active and not input.is_array:
                 gradients.append(build.cast(gradient, input.scalar))
+            elif input in program.active and gradient is not program.shadows[input]:
+                arrays.add_into(program.shadows[input], gradient, in_kernel)
         return gradients
 
     ends = list(map(sweep.adjoint, op.results))
@@ -53,3 +56,9 @@ def _custom(sweep: Sweep, op: nodes.Custom) -> list[Op]:
     for input, gradient in zip(scalar_inputs, gradients, strict=True):
         sweep.accumulate(input, gradient)
     return [op, *forward]  # A copy made before `op` would lack the derivative of an output.
+
+
+def _is_only_a_sum(rule: Block, gradient: Value) -> bool:
+    made = (op for op in rule.ops if isinstance(op, nodes.Alloc) and op.result is gradient)
+    is_own = any(op.zeroed for op in made) and rule.yields.count(gradient) == 1
+    return is_own and only_used_by(rule, gradient, [nodes.AddTo])

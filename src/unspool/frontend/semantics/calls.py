@@ -89,17 +89,18 @@ def call(
     if is_builtin(function):
         return _call_library(cx, function, args, kwargs)
     if isinstance(function, custom.Ruled):
-        return _call_ruled(cx, function.helper, function.rule, args, kwargs)
-    decorated, helper, rule = getattr(function, RULE_ATTRIBUTE, (None, None, None))
-    if decorated is function and rule is not None:
-        return _call_ruled(cx, helper, rule, args, kwargs)
+        return _call_ruled(cx, function, args, kwargs)
+    decorated, *parts = getattr(function, RULE_ATTRIBUTE, (None,))
+    if parts and decorated is function:
+        return _call_ruled(cx, custom.Ruled(*parts), args, kwargs)
     return _call_python(cx, function, args, kwargs)
 
 
 def _call_ruled(
-    cx: Tracer, helper: Object, rule: Object, args: Sequence[Object], kwargs: Mapping[str, Object]
+    cx: Tracer, ruled: custom.Ruled, args: Sequence[Object], kwargs: Mapping[str, Object]
 ) -> Object:
     """The rule is given every parameter of the helper in order, defaults included."""
+    helper = ruled.helper
     # A rule that calls its own helper needs the rule again, once for each further derivative.
     depth = cx.rules.count(helper)
     if depth >= 2 and depth >= cx.order:
@@ -115,14 +116,15 @@ def _call_ruled(
             cx, plain, things[:count], dict(zip(keyword_only, things[count:], strict=True))
         )
 
-    def run_rule(*things: Object) -> Object:
+    def run_rule(rule: Object, *things: Object) -> Object:
         cx.rules.append(helper)
         try:
             return call(cx, rule, things, {})
         finally:
             cx.rules.pop()
 
-    return custom.call_with_rule(cx, name, run, run_rule, given)
+    rules = [functools.partial(run_rule, r) for r in (ruled.rule, ruled.forward) if r is not None]
+    return custom.call_with_rules(cx, name, run, rules, given)
 
 
 def _call_intrinsic(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from unspool.analysis.effects import touched
 from unspool.frontend import library
@@ -15,6 +15,7 @@ from unspool.frontend.symbolic.values import (
     Lazy,
     Number,
     Object,
+    expect,
     kind_of,
 )
 from unspool.frontend.symbolic.views import View
@@ -30,10 +31,11 @@ _Body = Callable[..., Object]
 
 @dataclass(frozen=True, eq=False)
 class Ruled(Composite):
-    """A helper that compiled code has decorated with its rule."""
+    """A helper with its rule for reverse mode, and perhaps one for forward mode."""
 
     helper: Object
     rule: Object
+    forward: Object = None
 
 
 def _stopped(thing: Numeric) -> Numeric:
@@ -53,10 +55,10 @@ def stop_gradient(cx: Tracer, value: Object) -> Object:
     return map_floats(cx, value, stop)
 
 
-def call_with_rule(
-    cx: Tracer, name: str, helper: _Body, rule: _Body, args: Sequence[Object]
+def call_with_rules(
+    cx: Tracer, name: str, helper: _Body, rules: Sequence[_Body], args: Sequence[Object]
 ) -> Object:
-    """`helper(*args)`, under a `Custom` whose block is the rule."""
+    """`helper(*args)`, under a `Custom` whose blocks are the reverse rule and any forward one."""
     inputs: list[Numeric] = []
 
     def take(thing: Numeric) -> Object:
@@ -84,11 +86,22 @@ def call_with_rule(
         kept.append(thing if isinstance(thing, Number) else cx.copy(thing))
         return kept[-1]
 
-    block = _rule_block(cx, name, rule, map_floats(cx, given, keep), result, outputs)
+    arguments = [map_floats(cx, argument, keep) for argument in expect(tuple, given)]
+
+    def reverse(seen: Object, seeds: Callable[[Object], Object]) -> Iterator[Value]:
+        found = rules[0](*arguments, seen, seeds(result))
+        return _derivatives(cx, name, tuple(arguments), (found,) if len(arguments) == 1 else found)
+
+    def forward(seen: Object, seeds: Callable[[Object], Object]) -> Iterator[Value]:
+        found = rules[1](*arguments, seen, seeds(tuple(arguments)))
+        return _derivatives(cx, name, result, found)
+
+    pairs = list(zip((reverse, forward), (outputs, kept), strict=True))[: len(rules)]
+    blocks = tuple(_rule_block(cx, name, rule, seeded, result, outputs) for rule, seeded in pairs)
     scalars = [output for output in outputs if isinstance(output, Number)]
     results = build.fresh([number.value for number in scalars])
     operands = tuple(map(handle, kept + outputs))
-    emit(nodes.Custom(operands=operands, blocks=(block,), results=results))
+    emit(nodes.Custom(operands=operands, blocks=blocks, results=results))
     return _with_scalars(cx, result, results)
 
 
@@ -120,41 +133,38 @@ def _refuse_side_channels(
 def _rule_block(
     cx: Tracer,
     name: str,
-    rule: _Body,
-    given: Sequence[Object],
+    rule: Callable[[Object, Callable[[Object], Object]], Iterator[Value]],
+    seeded: Sequence[Numeric],
     result: Object,
     outputs: Sequence[Numeric],
 ) -> Block:
-    params = [Value(handle(output).type, "cotangent") for output in outputs]
+    """`rule` gets the result, and a function that puts seeds in the places of `seeded`."""
+    params = [Value(handle(leaf).type, "seed") for leaf in seeded]
     if not cx.in_kernel:
         cx.on_host.update(params)
     fresh = iter(params)
 
-    def cotangent(output: Numeric) -> Object:
-        if isinstance(output, Number):
-            return Number(next(fresh), output.weak)
-        assert isinstance(output, View)
-        return replace(output, places=(replace(output.places[0], base=next(fresh)),))
+    def seed(like: Numeric) -> Object:
+        if isinstance(like, Number):
+            return Number(next(fresh), like.weak)
+        return View.of(next(fresh), like.shape)
 
     # The rule sees the result with its derivative, which a second derivative needs.
     results = build.fresh([output.value for output in outputs if isinstance(output, Number)])
     with collect(cx.new_path({}).ops) as code:
         try:
             seen = _with_scalars(cx, result, results)
-            gradients = rule(*given, seen, map_floats(cx, result, cotangent))
+            yields = tuple(rule(seen, lambda like: map_floats(cx, like, seed)))
         except Unreachable:
             raise cx.error(f"the rule of `{name}` always raises", "return its gradients") from None
-        yields = tuple(
-            _gradients(cx, name, tuple(given), (gradients,) if len(given) == 1 else gradients)
-        )
     if touched(code, nodes.Write):
         reason = f"the rule of `{name}` writes to an array that it did not make"
         raise cx.error(reason, "work on a copy, and return that")
     return Block((*params, *results), tuple(code), yields)
 
 
-def _gradients(cx: Tracer, name: str, argument: Object, gradient: Object) -> Iterator[Value]:
-    """The rule's gradient for each float in `argument`, in that float's type and shape."""
+def _derivatives(cx: Tracer, name: str, argument: Object, gradient: Object) -> Iterator[Value]:
+    """What a rule gives for each float in `argument`, in that float's type and shape."""
     gradient, children = objects.ready(cx, gradient), pytrees.children(cx, argument)
     if children is not None:
         parts = dict.fromkeys(children) if gradient is None else pytrees.children(cx, gradient)
@@ -164,7 +174,7 @@ def _gradients(cx: Tracer, name: str, argument: Object, gradient: Object) -> Ite
                 "return a gradient of the same form for each argument, or None for none",
             )
         for key, child in children.items():
-            yield from _gradients(cx, name, child, parts[key])
+            yield from _derivatives(cx, name, child, parts[key])
     elif pytrees.is_float(argument):
         rank = gradient.rank if isinstance(gradient, ArrayValue) else 0
         wanted = argument.rank if isinstance(argument, View) else 0

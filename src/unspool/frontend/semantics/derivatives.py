@@ -173,7 +173,7 @@ class _TracedCall:
             lengths = [tuple(length.value for length in shape) for shape in shapes]
             seeds = _seeds(cx, cotangent, self.result.structure, lengths, "cotangent")
             names = zip((*self.params, *captured), map(handle, saved), strict=True)
-            given = [_as(name, _copied(v) if name in self.written else v) for name, v in names]
+            given = [_copied(v) if name in self.written else v for name, v in names]
             copier = Rewriter(dict(zip(captured, given[len(self.params) :], strict=True)))
             arguments = [*given[: len(self.params)], *seeds]
             return pytrees.unflatten(
@@ -190,11 +190,7 @@ def _held(value: Value) -> Numeric:
 
 
 def _copied(value: Value) -> Value:
-    return build.dense_copy(value) if value.is_array else value
-
-
-def _as(like: Value, value: Value) -> Value:
-    return build.retype(value, like.array) if value.is_array else value
+    return build.retype(build.dense_copy(value), value.array) if value.is_array else value
 
 
 def _seeds(

@@ -182,7 +182,7 @@ INTRINSICS: Mapping[Hashable, Callable[..., Object]] = {
     typing.cast: lambda cx, type, thing, /: thing,
     language.parallel: iteration.make_grid,
     language.stop_gradient: custom.stop_gradient,
-    language.custom_gradient: lambda cx, rule: Intrinsic(
-        lambda _, helper: custom.Ruled(helper, rule)
+    language.custom_gradient: lambda cx, rule, *, forward=None: Intrinsic(
+        lambda _, helper: custom.Ruled(helper, rule, forward)
     ),
 }
