@@ -90,9 +90,9 @@ class _Preparer(Rewriter):
 def _tidied(body: Block) -> Block:
     """Less is live across a call once small arrays are scalars and dead code has gone."""
     function = simplify(Function("", body))
-    if not any(isinstance(op, nodes.Derive) for op in walk(body.ops)):
-        function = simplify(unroll_short_loops(function))
-        function = simplify(dissolve_small_arrays(function))
+    for step in (unroll_short_loops, dissolve_small_arrays):
+        if (changed := step(function)) is not function:
+            function = simplify(changed)
     return remove_dead_code(function).body
 
 

@@ -17,10 +17,11 @@ from unspool.ir.traverse import captures, walk
 from unspool.passes.calls.reroll import reroll
 from unspool.passes.calls.templates import Chunk
 from unspool.passes.editing import rename
+from unspool.passes.memory.local_arrays import dissolve_small_arrays
 
 # Sizes are in operations, weighted by what they take to compile.
 _FEWEST_COPIES = 12
-_LEAST_BLOAT = {False: 600, True: 1500}  # Of one callee's copies, by whether any is in a kernel.
+_LEAST_BLOAT = {False: 400, True: 1000}  # Of one callee's copies, by whether any is in a kernel.
 _LEAST_SAVING = 200  # Of one run.
 _LOOP_SIZE, _KERNEL_SIZE = 8, 40
 _GLUE_RATIO = 8  # A call this much smaller than others in its block counts as glue.
@@ -71,7 +72,7 @@ class Sharing:
                 return 1 + op.primitive.cost // 4
             case nodes.Call():
                 return self.sizes.get(op.callee, 1)
-            case nodes.Parallel():
+            case nodes.Parallel() | nodes.ArrayOp() | nodes.Derive():
                 return _KERNEL_SIZE
         return _LOOP_SIZE if isinstance(op, nodes.Loop) else 1
 
@@ -82,6 +83,9 @@ class Sharing:
         return any(isinstance(op, nodes.Call) and op.callee not in self.sizes for op in walk(ops))
 
     def share(self, body: Block) -> Block:
+        if not any(map(self.is_bloated, body.ops)):
+            return body
+        body = dissolve_small_arrays(Function("", body)).body  # Scalars are cheaper to carry.
         renamed: dict[Value, Value] = {}
         return rename(Function("", self.block(body, renamed)), renamed).body
 

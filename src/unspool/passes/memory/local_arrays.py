@@ -36,7 +36,7 @@ def _small_shape(alloc: nodes.Alloc) -> list[int] | None:
 
 
 def _drop_unsuitable(block: Block, shapes: dict[Value, list[int]], own: set[Value] | None) -> None:
-    """`own` holds the arrays that the enclosing kernel allocated, and is None on the host."""
+    """`own` holds the arrays that the enclosing kernel or derivative allocated, if there is one."""
     for op in block.ops:
         if isinstance(op, nodes.Alloc) and own is not None:
             own.add(op.result)
@@ -48,7 +48,9 @@ def _drop_unsuitable(block: Block, shapes: dict[Value, list[int]], own: set[Valu
         for value in op.operands:
             shapes.pop(value, None)
         for inner in op.blocks:
-            _drop_unsuitable(inner, shapes, set() if isinstance(op, nodes.Parallel) else own)
+            _drop_unsuitable(
+                inner, shapes, set() if isinstance(op, nodes.Parallel | nodes.Derive) else own
+            )
     for value in block.yields:
         shapes.pop(value, None)
 
