@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import stand_in
 from check import flat, is_float, rebuild
-from fuzz import world
+from fuzz import references, world
 from support.processors import PROCESSORS, overrate_work
 
 import unspool
@@ -105,7 +105,7 @@ class Point:
     def python(self, step, dtype="float64"):
         arguments = self.arguments(step, dtype)
         try:
-            return self.subject.function(*arguments), arguments
+            return self.subject.in_python(*arguments), arguments
         except (OverflowError, ValueError) as error:
             raise IllConditioned from error
 
@@ -138,10 +138,12 @@ class Subject:
     def __init__(self, path):
         self.module = runpy.run_path(str(path))
         self.function, self.wrt = self.module["program"], self.module["WRT"]
+        self.in_python = runpy.run_path(str(path))["program"]
+        self.in_python.__globals__.update(references.NAMES)
         self.parameters = list(inspect.signature(self.function).parameters)
         sample = world.arguments(SMALL)
         try:
-            result = self.function(*(sample[name] for name in self.parameters))
+            result = self.in_python(*(sample[name] for name in self.parameters))
         except (OverflowError, ValueError) as error:
             raise IllConditioned from error
         self.is_loss = not isinstance(result, tuple)

@@ -13,7 +13,7 @@ IMPORTS = """\
 import math
 import numpy as np
 from fuzz.world import Law, Spring, kepler, twice
-from unspool import parallel, random, stop_gradient
+from unspool import grad, jacobian, jvp, parallel, random, stop_gradient, vjp, vmap
 """
 MOST_TRIPS, DEEPEST = 40, 4
 WIDTHS = ["int", "np.int8", "np.int16", "np.int32", "np.int64"]
@@ -31,6 +31,20 @@ RANGES = [
     "reversed(range({k}, 3))",
     "range(3)",
 ]
+CONTEXT = "n, r, idx, order, count"  # What every helper is passed.
+# Analytic in `q`, which is a number or an array, so that the complex step differentiates them.
+# fmt: off
+ANALYTIC = [
+    "w = np.sin(w * b) + 0.5 * q", "w = w * np.tanh(q + b)", "w = np.exp(-w * w) - b * w",
+    "if k % 2:\n    w = w * q", "if b > 0.0137:\n    w = np.cos(w) * b",
+    "for _ in range(abs(k)):\n    w = np.sin(w) * 1.2 + b * q",
+    "for j in range(k, 3):\n    if j == 1:\n        break\n    w = np.tanh(w * q + 0.3)",
+]
+ANALYTIC_IN_ARRAYS = [
+    "w = w[::-1] * np.cos(q)", "w = w * np.tanh(w[k % 3])", "w = w / (1.5 + np.mean(w * w))",
+    "w = w.copy()\nfor j in range(1, 3):\n    w[j] = w[j] * np.sin(w[j - 1])",
+]
+# fmt: on
 
 
 def indented(lines):
@@ -48,6 +62,7 @@ class Writer(Expressions):
         super().__init__(draw)
         self.numbers = itertools.count()
         self.helpers = []
+        self.callable = []  # The helpers that only read, which can be called again anywhere.
         self.written = set()
         self.varied = [name for name in world.FLOAT_PARAMETERS if not self.chance(20)]
         self.budget = self.pick(sizes)  # Of statements.
@@ -107,6 +122,11 @@ class Writer(Expressions):
             self.rebind: 2 * rebindable,
             self.alias: 2 * scope.host,
             self.call: 3 * (nest and scope.whole_program and self.possible("array", scope)),
+            self.call_again: 3 * bool(self.callable and self.possible("array", scope)),
+            self.recursive_call: 2
+            * (repeat and scope.whole_program and self.possible("array", scope)),
+            self.derivative: 3,
+            self.mapped: 2 * (repeat and scope.whole_program and self.possible("array", scope)),
             self.closure: 1,
             self.view: not scope.host and bool(scope["vector"] or self.possible("row", scope)),
         }
@@ -320,23 +340,97 @@ class Writer(Expressions):
         scope.add(name, "function")
         return lines
 
-    def call(self, scope):
-        """A helper with early returns. On the host it may write its array, in parallel or not."""
-        name, source = self.name("helper"), self.pick(self.leaves("array", scope))
-        writes = scope.host and self.chance(50)
+    def helper_scope(self, scope, writes, repeats=1):
         array = Buffer("h", frozenset("h"), access="free" if writes else "read")
-        inner = Scope((array,), "", host=writes, trips=scope.trips, whole_program=False)
+        inner = Scope((array,), "", host=writes, trips=scope.trips * repeats, whole_program=False)
         inner.depth = scope.depth + 1
         inner.add("a", "float", "=float")
         inner.add("k", "small")
         inner.add("i", "position")
+        return inner
+
+    def helper(self, scope, writes):
+        """It has early returns. If it `writes` its array, that may be in parallel."""
+        name, body = (
+            self.name("helper"),
+            self.block(self.helper_scope(scope, writes), ["total = 0.0"]),
+        )
+        self.helpers += [f"def {name}(a, h, k, i, {CONTEXT}):", *body, "    return total * 0.5 + a"]
+        return name
+
+    def source(self, scope):
+        """An array for a helper, and whether the helper may write it."""
+        source, writes = self.pick(self.leaves("array", scope)), scope.host and self.chance(50)
         if writes:
             self.written |= next(b.memory for b in scope.buffers if b.name == source)
-        rest = "n, r, idx, order, count"
-        body = self.block(inner, ["total = 0.0"])
-        self.helpers += [f"def {name}(h, a, k, i, {rest}):", *body, "    return total * 0.5 + a"]
-        line = self.fill(f"{name}({source}, {{f}}, {{k}}, {{p}}, {rest})", scope, 1)
+        return source, writes
+
+    def result_of(self, template, scope):
+        line = self.fill(template, scope, 1)
         return [f"{scope.add(self.name('a'), 'float', '=float')} = {line}"]
+
+    def call(self, scope):
+        source, writes = self.source(scope)
+        name = self.helper(scope, writes)
+        self.callable += [name] * (not writes)
+        call = f"{name}({{f}}, {source}, {{k}}, {{p}}, {CONTEXT})"
+        return [
+            line for _ in range(self.pick([1, 1, 2, 3])) for line in self.result_of(call, scope)
+        ]
+
+    def call_again(self, scope):
+        view = self.pick(["", "[::-1]"])
+        name = self.pick(self.callable)
+        return self.result_of(f"{name}({{f}}, {{array}}{view}, {{k}}, {{p}}, {CONTEXT})", scope)
+
+    def recursive_call(self, scope):
+        """One helper or two in turn, to a depth of up to three that is known only at run time."""
+        source, writes = self.source(scope)
+        names = [self.name("recursive") for _ in range(self.pick([1, 1, 2]))]
+        for name, other in zip(names, reversed(names), strict=True):
+            inner = self.helper_scope(scope, writes, repeats=4)
+            before = self.block(inner, ["total = 0.0"])
+            view = self.pick(["", "", "[::-1]"])
+            again = f"{other}({{u}}, h{view}, {{k}}, {{p}}, depth - 1, {CONTEXT})"
+            forms = [
+                "if depth > 0:\n    total += $ * {u}",
+                "if depth > 0 and {c}:\n    return $",
+                "if depth <= 0:\n    return total\na = math.sin($) * {f} + a * $",
+                "for _ in range(min(depth, 2)):\n    a = math.tanh(a + $)",
+            ]
+            middle = self.fill(self.pick(forms).replace("$", again), inner, 1).split("\n")
+            self.helpers += [
+                f"def {name}(a, h, k, i, depth, {CONTEXT}):",
+                *before,
+                *indented(middle),
+            ]
+            self.helpers.append(self.fill("    return total * 0.5 + a * {u}", inner, 1))
+        depth = "min(int(count[{p}]), 3)"
+        return self.result_of(
+            f"{names[0]}({{f}}, {source}, {{k}}, {{p}}, {depth}, {CONTEXT})", scope
+        )
+
+    def derivative(self, scope):
+        """Of a function of a number, a vector or an array, perhaps through a closure."""
+        kind = self.pick(["u", "u", "v", "v"] + ["A"] * (scope.host and self.possible("A", scope)))
+        steps = ANALYTIC + ANALYTIC_IN_ARRAYS * (kind != "u")
+        lines = [line for _ in range(self.pick([1, 2, 3])) for line in self.pick(steps).split("\n")]
+        name = self.name("analytic")
+        self.helpers += [f"def {name}(q, b, k):", *indented(["w = q * 0.9", *lines, "return w"])]
+        at, first = f"{{{kind}}}", "" if kind == "u" else "[{column}]"
+        forms = [
+            f"grad(lambda p: np.sum({name}(p, {{u}}, {{k}}) * p))({at}){first}",
+            f"jvp({name})({at}, {{u}}, {{k}}, tangents={at})[1]{first}",
+            f"vjp({name})({at}, {{u}}, {{k}})[1]({at}){first}",
+        ]
+        forms += [f"jacobian({name})({at}, {{u}}, {{k}}){first * 2}"] * (kind != "A")
+        return self.result_of(f"math.atan({self.pick(forms)})", scope)
+
+    def mapped(self, scope):
+        name = self.helper(scope.inner(trips=scope.trips * 3), writes=False)
+        rows = self.pick(["{v}"] + ["{A}"] * scope.host)
+        call = f"vmap({name})({rows}, {{array}}, {{k}}, {{p}}, {CONTEXT})"
+        return self.result_of(self.pick([f"np.mean({call})", call + "[{column}]"]), scope)
 
     def program(self):
         """Its result is a loss that reads the written arrays, or a tuple that holds one."""

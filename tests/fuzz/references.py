@@ -1,0 +1,40 @@
+"""What the transformations mean in a random program, without the compiler.
+
+Derivatives are by the complex step, which is exact to rounding for the analytic functions that
+programs differentiate. Each is with respect to the first parameter.
+"""
+
+import numpy as np
+
+STEP = 1e-20
+
+
+def jvp(f):
+    def along(x, *rest, tangents):
+        return f(x, *rest), f(x + STEP * 1j * tangents, *rest).imag / STEP
+
+    return along
+
+
+def jacobian(f):
+    def columns(x, *rest):
+        basis = np.eye(np.size(x)).reshape(-1, *np.shape(x))
+        found = np.array([jvp(f)(x, *rest, tangents=direction)[1] for direction in basis])
+        return np.moveaxis(found, 0, -1) if np.ndim(x) else found[0]
+
+    return columns
+
+
+def vjp(f):
+    def both(x, *rest):
+        matrix = jacobian(f)(x, *rest)
+        return f(x, *rest), lambda cotangent: np.dot(cotangent, matrix)
+
+    return both
+
+
+def vmap(f):
+    return lambda rows, *rest: np.array([f(row, *rest) for row in rows])
+
+
+NAMES = {"grad": jacobian, "jacobian": jacobian, "jvp": jvp, "vjp": vjp, "vmap": vmap}
