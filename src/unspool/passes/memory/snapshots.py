@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import written_roots
 from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
 from unspool.ir.core import Function, Op, Value, is_const
-from unspool.ir.traverse import definitions, walk
+from unspool.ir.traverse import definitions, edited, walk
 from unspool.passes.editing import rename
 
 
@@ -20,37 +22,40 @@ def borrow_shared_arrays(function: Function) -> Function:
     A pullback keeps such copies, and each would cost an iteration as much as the whole array.
     """
     kernels = [op for op in walk(function.body.ops) if isinstance(op, nodes.Parallel)]
-    copies = {kernel: found for kernel in kernels if (found := dict(_copies(kernel)))}
+    copies = {kernel: found for kernel in kernels if (found := list(_copies(kernel)))}
     if not copies:
         return function
-    aliases, renamed = Aliases(function), {}
+    aliases, renamed, dropped = Aliases(function), {}, set()
     for kernel, found in copies.items():
         written, inner = written_roots([kernel], aliases), list(walk([kernel]))
         effects = list(map(effects_of, inner))
         writes = Counter(r for each in effects for v in each.writes for r in aliases.roots(v))
         # The derivatives of a rule read its arrays long after the loop.
-        ruled = (v for op in inner if isinstance(op, nodes.Custom) for v in op.operands)
+        ruled = [v for op in inner if isinstance(op, nodes.Custom) for v in op.operands]
         kept = {root for value in ruled if value.is_array for root in aliases.roots(value)}
-        for handle, source in found.items():
+        for loop, handle, source in found:
             (root,) = aliases.roots(handle)
             if writes[root] == 1 and root not in kept and written.isdisjoint(aliases.roots(source)):
                 renamed[handle] = source
-    return rename(function, renamed)
+                dropped.add(loop)
+    code = edited(function.body.ops, lambda op: [] if op in dropped else None)
+    return rename(replace(function, body=replace(function.body, ops=code)), renamed)
 
 
-def _copies(kernel: nodes.Parallel) -> Iterator[tuple[Value, Value]]:
-    """Each handle of a new array that is filled from one outside the loop, of the same type."""
+def _copies(kernel: nodes.Parallel) -> Iterator[tuple[Op, Value, Value]]:
+    """Each loop that copies an array from outside, the handle of the copy, and its source."""
     inside = definitions([kernel])
     for block in (block for op in walk([kernel]) for block in op.blocks):
-        for place, op in enumerate(block.ops[1:], 1):
-            source = _source(block.ops[place - 1], op, inside)
-            if source is not None and source not in inside:
-                after = block.ops[place + 1 : place + 2]
-                copy = block.ops[place - 1].result
-                retyped = [
-                    o.result for o in after if isinstance(o, nodes.Retype) and copy in o.operands
-                ]
-                yield from ((v, source) for v in (copy, *retyped) if v.type == source.type)
+        for alloc, loop in pairwise(block.ops):
+            source = _source(alloc, loop, inside)
+            if source is None or source in inside:
+                continue
+            # The copy of a strided array is dense, and can serve only if it is used as strided.
+            users = [op for op in walk(block.ops) if alloc.result in op.operands][1:]
+            retyped = len(users) == 1 and isinstance(users[0], nodes.Retype)
+            for handle in [alloc.result, *(users[0].results if retyped else ())]:
+                if handle.type == source.type:
+                    yield loop, handle, source
 
 
 def _source(alloc: Op, loop: Op, inside: dict[Value, Op]) -> Value | None:
