@@ -332,13 +332,6 @@ def generator_would_see_the_loops_writes(x, out, idx, n):
         x[1] += v
 
 
-@raises(CompileError, "can differ between iterations")
-def local_array_has_an_unbounded_size(x, out, idx, n):
-    for i in parallel(n):
-        idx[i] += 1
-        out[i] = len(np.zeros(idx[i]))  # here
-
-
 @raises(CompileError, "cannot assign `LEGAL`")
 def global_is_assigned(x, out, idx, n):
     global LEGAL

@@ -5,7 +5,7 @@ import pytest
 from support.tracing import Programs, assert_matches_python, traced
 
 import unspool
-from unspool import parallel
+from unspool import parallel, passes
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, nodes
 from unspool.ir.traverse import Rewriter
@@ -86,6 +86,15 @@ def inner_loop_is_too_long_to_follow(x, starts):
     return total
 
 
+@program
+def size_is_written_by_the_iteration(x, starts):
+    total, sizes = 0.0, starts.copy()
+    for i in parallel(len(starts)):
+        sizes[i] += 1
+        total += np.cumsum(np.full(sizes[i], x[i]))[-1]
+    return total
+
+
 @pytest.mark.parametrize("function", short.all + program.all)
 def test_value_and_gradient(function):
     assert_matches_python(function, X, STARTS)
@@ -103,4 +112,4 @@ def test_an_iteration_has_room_only_for_the_longest_row(function):
             return self.copy(op)
 
     found, leaves = traced(function, X, STARTS)
-    interpret(Rationed().function(found.function), leaves)
+    interpret(Rationed().function(passes.legalize_kernels(found.function)), leaves)

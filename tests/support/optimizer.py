@@ -68,7 +68,11 @@ def assert_alike(got, wanted, tolerance):
 
 def variants_of(raw, wrt):
     """The program as it is, exact and optimistic; and the same for its gradient, if it has one."""
-    forms = [raw, passes.optimize(raw), passes.optimize(raw, optimistic=True)]
+    forms = [
+        passes.legalize_kernels(raw),
+        passes.optimize(raw),
+        passes.optimize(raw, optimistic=True),
+    ]
     groups = [forms]
     if raw.body.yields[0].type in (F32, F64):
         groups.append([ad.gradient(form, list(wrt), 0, False) for form in forms])

@@ -1,8 +1,9 @@
 """The operations other than scalar arithmetic: checks, memory, control flow and history.
 
 Indices, lengths and trip counts are i64. Code inside a `Parallel` is a *kernel*; the rest is *host*
-code. A kernel has no `Parallel`, and no array among the results of an `If`, a `Loop` or a `Pop`,
-so each array that it uses is either captured from the host or its own `Alloc`.
+code. In traced IR the two can do the same. After `legalize_kernels` a kernel has no `Parallel`, and
+no array among the results of an `If`, a `Loop` or a `Pop`, so each array that it uses is either
+captured from the host or its own `Alloc`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, ClassVar, SupportsInt, cast, dataclass_transform
 
 from unspool.errors import Location, describe
-from unspool.ir.core import FALSE, Block, Op, Primitive, Value, is_const
+from unspool.ir.core import FALSE, Apply, Block, Op, Primitive, Value, is_const
 from unspool.ir.effects import NO_EFFECTS, Effects, Flow, Via, arrays_among, pairwise
 from unspool.ir.types import Array, Type, dense, element_of, holds_floats
 
@@ -50,6 +51,10 @@ TOO_DEEP = Failure(
     f"maximum recursion depth exceeded: compiled code nests {MAX_DEPTH:,} calls",
     "make sure that the recursion ends, or write it as a loop",
 )
+
+
+class Unlikely(Apply):
+    """A comparison that is seldom true, so that a loop is worth a version for when it is false."""
 
 
 class Check(_DataclassOp):
@@ -91,8 +96,8 @@ class Print(_DataclassOp):
 class Alloc(_DataclassOp):
     """A new array in C order. Operands: its lengths, none negative.
 
-    On the host it lives while a handle to it does. In a kernel it lives to the end of its block,
-    and its lengths are defined outside the kernel. `history` counts it against the budget.
+    On the host it lives while a handle to it does. In a legal kernel it lives to the end of its
+    block, and its lengths are defined outside the kernel. `history` counts it against the budget.
     """
 
     zeroed: bool = False
@@ -268,6 +273,15 @@ class Flush(If):
 
 class Repeat(_DataclassOp):
     """What serial and parallel loops share."""
+
+    @property
+    def counters(self) -> tuple[Value, ...]:
+        return self.body.params if isinstance(self, Parallel) else self.body.params[:1]
+
+    @property
+    def counts(self) -> tuple[Value, ...]:
+        """The limit of a serial loop, or the extents of a parallel one."""
+        return self.operands[: len(self.counters)]
 
     @property
     def body(self) -> Block:

@@ -17,7 +17,7 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Const, Function, Primitive, Value, at, collect, is_const
 from unspool.ir.traverse import Rewriter, walk
 from unspool.ir.types import I64
-from unspool.passes.editing import counts_of, noted
+from unspool.passes.editing import noted
 
 _FAILURE = nodes.Failure(WrongAssumption, "the arguments do not suit the optimistic variant")
 _MODERATE = Interval(-(2**40), 2**40)  # Sums of such integers do not wrap round.
@@ -174,7 +174,7 @@ class _IndexGuesser(Ranges):
         return self.entry.knows(goal.terms) and max(goal.terms.values()) > 0
 
     def emit_checks(self) -> None:
-        limits = [limit for loop in self.loops for limit in counts_of(loop)]
+        limits = [limit for loop in self.loops for limit in loop.counts]
         involved = self.entry.sources([*limits, *(op.operands[0] for op in self.covered)])
         for param in self.integers:
             if param in involved:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.errors import Location
-from unspool.ir import build, nodes
+from unspool.ir import build
 from unspool.ir.core import TRUE, Block, Function, Note, Op, Value, at, collect, const
 
 Notes = list[tuple[Location | None, str]]
@@ -64,11 +64,6 @@ def noted(function: Function, notes: Notes) -> Function:
 def empty_sum(like: Value) -> Value:
     """Adding to -0.0 changes no float, not even a zero, so `simplify` drops that addition."""
     return const(like.array.element if like.is_array else like.scalar, -0.0)
-
-
-def counts_of(loop: nodes.Repeat) -> tuple[Value, ...]:
-    """The limit of a serial loop, or the extents of a parallel one."""
-    return loop.extents if isinstance(loop, nodes.Parallel) else loop.operands[:1]
 
 
 def in_bounds(array: Value, indices: Sequence[Value], axes: Sequence[int] | None = None) -> Value:

@@ -269,7 +269,7 @@ def _filled(cx: Tracer, node: Comprehension, items: iteration.Items) -> View:
         return thing
 
     count = ops.maximum(items.count, 0)
-    if cx.in_kernel:
+    if cx.in_parallel:
         cx.specialise([items.count])
     counter = Value(I64)
     with collect(cx.new_path({}).ops) as code:

@@ -6,31 +6,28 @@ the guess holds. Forms are remembered, so a nest costs time in proportion to its
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from unspool.frontend.flow import merging, paths
 from unspool.frontend.flow.abstract_types import AbstractMaybe, AbstractNumber, Fixed, common_type
-from unspool.frontend.flow.joins import AbstractType, Arrival, Join, Part, parts
+from unspool.frontend.flow.joins import AbstractType, Arrival, Join
 from unspool.frontend.symbolic.values import (
     ANYTHING,
     Invalid,
     Key,
     Number,
     Object,
-    Struct,
     clock,
     expect,
 )
-from unspool.frontend.symbolic.views import AffineIndex, IndexMap, View
+from unspool.frontend.symbolic.views import View
 from unspool.frontend.syntax.scopes import LoopFacts
 from unspool.frontend.variables.state import RESULT, Exit, Path, Tracer, Unreachable
-from unspool.ir import build, nodes, ops
-from unspool.ir.build import i64
+from unspool.ir import build, nodes
 from unspool.ir.core import FALSE, TRUE, Block, Const, Value, collect, emit, is_const
-from unspool.ir.types import I64, Array
+from unspool.ir.types import I64
 
 Forms: TypeAlias = dict[Key, AbstractType]
 
@@ -52,83 +49,15 @@ class SerialLoop:
     unroll: Callable[[], None] | None = None  # Asks for it, if the trips are few and known.
 
 
-@dataclass
-class _Pool:
-    """Room before a kernel's loop for arrays that outlive the trip that makes them."""
-
-    handle: Value
-    lengths: tuple[Value, ...]
-    size: int = 1
-
-
-class _LoopJoin(Join):
-    at_loop_head = True
-
-    def __init__(self, cx: Tracer, birth: int, pools: dict[object, _Pool]) -> None:
-        super().__init__(cx, birth, set())
-        self.pools = pools
-        self.head: list[Object] = []
-        self.moved: dict[Path, dict[Value, tuple[Value, Value]]] = {}
-
-    def keep(self, place: IndexMap, flattening: bool) -> IndexMap:
-        if self.survives(place.base):
-            return place
-        made = self.cx.definitions[place.base]
-        if not isinstance(made, nodes.Alloc):
-            raise self.cx.error(
-                "an array that is reshaped in one trip of this loop is used after that trip",
-                "add `.copy()` after the reshape",
-            )
-        key = (place.base.array.element, made.operands)
-        if key not in self.pools:
-            type = Array(place.base.array.element, (None, *place.base.array.shape))
-            self.pools[key] = _Pool(Value(type, place.base.name), made.operands)
-        pool = self.pools[key]
-        if flattening:
-            slot = self._move(place.base, pool)
-        else:
-            self.inside.add(slot := Value(I64))
-        return IndexMap(pool.handle, (AffineIndex(slot), *place.tracks))
-
-    def _move(self, base: Value, pool: _Pool) -> Value:
-        """Copy `base` into a slot that no variable had at the start of the trip."""
-        moved = self.moved.setdefault(self.path, {})
-        if base not in moved:
-            held = [p.tracks[0].offset for p in _places(self.head) if p.base is pool.handle]
-            taken = held + [slot for handle, slot in moved.values() if handle is pool.handle]
-            slot = i64(0)
-            for _ in taken:
-                clash = functools.reduce(ops.or_, [ops.eq(slot, other) for other in taken])
-                slot = slot + build.cast(clash, I64)
-            pool.size = max(pool.size, len(taken) + 1)
-            self.cx.each(
-                pool.lengths, lambda at: build.store(pool.handle, (slot, *at), build.load(base, at))
-            )
-            moved[base] = (pool.handle, slot)
-        return moved[base][1]
-
-
-def _places(thing: Part) -> list[IndexMap]:
-    if isinstance(thing, View):
-        return list(thing.places)
-    if isinstance(thing, Struct) and not thing.external:
-        return _places(list(thing.fields.values()))
-    return [place for part in parts(thing) for place in _places(part)]
-
-
 class _TracedBody:
     """The body, traced once."""
 
-    def __init__(
-        self, cx: Tracer, loop: SerialLoop, start: Path, join: _LoopJoin, forms: Forms
-    ) -> None:
-        self.cx, self.loop, self.start, self.join, self.forms = cx, loop, start, join, forms
+    def __init__(self, cx: Tracer, loop: SerialLoop, start: Path, forms: Forms) -> None:
+        self.cx, self.loop, self.start, self.forms = cx, loop, start, forms
+        self.join = join = Join(cx, cx.loops[-1], set())
+        join.at_loop_head = True
         self.counter = Value(I64)
         self.params = [Value(t, _title(key)) for key, form in forms.items() for t in form.types]
-        if not cx.in_kernel:
-            cx.on_host.update((self.counter, *self.params))
-        elif cx.current_kernel and cx.current_kernel.survey:
-            cx.current_kernel.survey.note_loop(self.counter, loop.limit, (len(cx.loops), 0))
         self.root = cx.new_path(start.variables)
         self._enter()
         self.head = Path([], dict(self.root.variables))
@@ -146,8 +75,7 @@ class _TracedBody:
                 first = merging.content(self.start, key)
                 if isinstance(first, View):
                     self.join.views[key[1],] = [first]
-                self.root.variables[key] = thing = form.build(self.join, values)
-                self.join.head.append(thing)
+                self.root.variables[key] = form.build(self.join, values)
 
     def _finish(self) -> dict[Path, Value]:
         """The stop flag of each path that does not just go on."""
@@ -206,8 +134,6 @@ class _TracedBody:
         closed = paths.close(self.root, rows) or [TRUE, *self.params]
         body = Block((self.counter, *self.params), tuple(self.root.ops), _values(closed))
         with collect(self.start.ops):
-            for pool in join.pools.values():
-                emit(nodes.Alloc(operands=(i64(pool.size), *pool.lengths), results=(pool.handle,)))
             inits = [
                 paths.placeholder(t) if v is None else v for v, t in zip(first, types, strict=True)
             ]
@@ -274,11 +200,10 @@ def run_serial(cx: Tracer, loop: SerialLoop) -> None:
 
 
 def _converge(cx: Tracer, loop: SerialLoop, start: Path, forms: Forms) -> tuple[_TracedBody, Forms]:
-    pools: dict[object, _Pool] = {}
     size = (cx.steps, cx.calls)
     for count in range(_MOST_ATTEMPTS):
         cx.steps, cx.calls = size
-        attempt = _TracedBody(cx, loop, start, _LoopJoin(cx, cx.loops[-1], pools), forms)
+        attempt = _TracedBody(cx, loop, start, forms)
         guess, forms = forms, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
         for key, form in forms.items():
             was_valid = not isinstance(merging.content(start, key), Invalid)

@@ -1,17 +1,15 @@
-"""Loops over `parallel`. Inside another one, such a loop keeps its rules but runs serially."""
+"""Loops over `parallel`, and the reductions that their iterations make of outer variables."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from unspool.frontend import library
 from unspool.frontend.evaluation.races import refuse_races
 from unspool.frontend.flow import merging, paths
 from unspool.frontend.semantics.iteration import Grid
-from unspool.frontend.symbolic.assumptions import Need
-from unspool.frontend.symbolic.survey import Survey
 from unspool.frontend.symbolic.values import (
     UNBOUND,
     Absent,
@@ -24,7 +22,7 @@ from unspool.frontend.symbolic.values import (
     expect,
     integer,
 )
-from unspool.frontend.symbolic.views import IndexMap, View
+from unspool.frontend.symbolic.views import View
 from unspool.frontend.syntax import scopes
 from unspool.frontend.variables.reductions import (
     contribution,
@@ -34,8 +32,7 @@ from unspool.frontend.variables.reductions import (
 from unspool.frontend.variables.state import Exit, Path, Tracer
 from unspool.ir import build, nodes
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE, Block, Primitive, Value, emit, emit_all
-from unspool.ir.traverse import walk
+from unspool.ir.core import Block, Primitive, Value, emit, emit_all
 from unspool.ir.types import I64
 
 
@@ -47,7 +44,7 @@ class _Reduction:
 
 
 def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
-    start, frame, nested = cx.path, cx.frame, cx.in_kernel
+    start, frame = cx.path, cx.frame
     facts = frame.scope.loops[node]
     cx.leave(Exit.NONE, facts.between)
     rebound = scopes.rebound([node.target, *node.body])
@@ -56,10 +53,9 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
         for key in ((frame, name) for name in sorted(facts.assigned & frame.scope.locals))
         if key[1] in rebound or not isinstance(merging.content(start, key), View)
     ]
-    with cx.kernel():
+    with cx.iteration():
         indices = tuple(Value(I64) for _ in grid.ranges)
         extents = [axis.count for axis in grid.ranges]
-        survey = _surveyed(cx, dict(zip(indices, extents, strict=True)), nested)
         root = _iteration(cx, node, grid, indices, start, keys)
         cx.path = start
         reductions = {}
@@ -71,40 +67,14 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
                 invalid = isinstance(end, Invalid) and isinstance(outer, Number | Shared)
                 cx.store(key, end if invalid else private_to_iteration(cx, key[1], cx.location))
         body = Block(indices, tuple(root.ops), tuple(r.term.value for r in reductions.values()))
-        refuse_races(body, extents, cx.definitions)
-        if survey is not None and _upsets(cx, body, survey):
-            cx.assumptions.require(Need.ROOM, [cx.site])
-        results = _emit(body, extents, list(reductions.values()), nested or not extents)
+        refuse_races(cx, body, extents)
+        results = _emit(body, extents, list(reductions.values()))
     for (key, reduction), result in zip(reductions.items(), results, strict=True):
         outer, total = merging.content(start, key), Number(result, reduction.term.weak)
         if isinstance(outer, Shared):  # The enclosing parallel loop goes on reducing it.
             cx.store(key, replace(outer, combiner=reduction.combiner, term=total))
         else:
             cx.store(key, total)
-
-
-def _surveyed(cx: Tracer, extents: Mapping[Value, Value], nested: bool) -> Survey | None:
-    """The survey that this loop starts. An inner loop joins that of the outermost."""
-    kernel = cx.current_kernel
-    assert kernel is not None
-    if extents and not nested:
-        may_read = not cx.assumptions.has(Need.ROOM, cx.site)
-        kernel.survey = Survey(cx.definitions, cx.on_host, extents, may_read)
-        return kernel.survey
-    for axis, (index, extent) in enumerate(extents.items()):
-        if kernel.survey is not None:
-            kernel.survey.note_loop(index, extent, (len(cx.loops) + 1, axis))
-    return None
-
-
-def _upsets(cx: Tracer, body: Block, survey: Survey) -> bool:
-    """Whether the loop changes something that its survey has read."""
-    writes = [op for op in walk(body.ops) if isinstance(op, nodes.Write)]
-    if any(survey.is_upset_by(write, cx.underlying(write.array)) for write in writes):
-        return True
-    written = {write.array for write in writes}
-    pairs = [(a, b) for a in survey.read for b in written if a.array.element is b.array.element]
-    return any(cx.overlaps(*(View((), (IndexMap(base, ()),)) for base in pair)) for pair in pairs)
 
 
 def _marker(key: Key, outer: Object) -> Object:
@@ -155,26 +125,12 @@ def _reduction(cx: Tracer, key: Key, outer: Object, end: Shared) -> _Reduction:
     return _Reduction(end.combiner, library.convert(expect(Number, outer), end.term.type), end.term)
 
 
-def _emit(
-    body: Block, extents: Sequence[Value], reductions: Sequence[_Reduction], serial: bool
-) -> Values:
+def _emit(body: Block, extents: Sequence[Value], reductions: Sequence[_Reduction]) -> Values:
     inits = tuple(reduction.init for reduction in reductions)
     combiners = tuple(reduction.combiner for reduction in reductions)
-    if not serial:
-        operands, results = (*extents, *inits), build.fresh(inits)
-        emit(
-            nodes.Parallel(operands=operands, blocks=(body,), results=results, reductions=combiners)
-        )
-        return results
-
-    def nest(axis: int, totals: Values) -> Values:
-        if axis == len(extents):
-            emit_all(body.ops)
-            return tuple(f(a, b) for f, a, b in zip(combiners, totals, body.yields, strict=True))
-        params = (body.params[axis], *build.fresh(totals))
-        trip = build.block(params, lambda _, *carried: (FALSE, *nest(axis + 1, carried)))
-        operands, results = (extents[axis], *totals), build.fresh(params)
-        emit(nodes.Loop(operands=operands, blocks=(trip,), results=results))
-        return results[1:]
-
-    return nest(0, inits)
+    if not extents:
+        emit_all(body.ops)
+        return tuple(f(a, b) for f, a, b in zip(combiners, inits, body.yields, strict=True))
+    operands, results = (*extents, *inits), build.fresh(inits)
+    emit(nodes.Parallel(operands=operands, blocks=(body,), results=results, reductions=combiners))
+    return results

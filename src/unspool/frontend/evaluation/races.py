@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from unspool.analysis.affine import Affine, before_wrapping
 from unspool.errors import CompileError, Location
-from unspool.frontend.symbolic.linear import linear
+from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import known_length
 from unspool.ir import build, nodes
 from unspool.ir.core import FALSE, Block, Op, Value
@@ -33,9 +33,12 @@ class _Reach:
 
 
 class _Body:
-    def __init__(self, body: Block, outer: dict[Value, Op]) -> None:
+    def __init__(self, cx: Context, body: Block) -> None:
         self.inside = definitions(body.ops)
-        self.definitions = ChainMap(self.inside, outer)
+        self.definitions = ChainMap(self.inside, cx.definitions)
+        self.forms = cx.forms
+        for op in walk(body.ops):
+            self.forms.learn(op)
         self.written = {op.array for op in walk(body.ops) if isinstance(op, nodes.Write)}
         # The indices of the loop that determine each value. Others may depend on anything.
         self.determined: dict[Value, frozenset[Value]] = {p: frozenset([p]) for p in body.params}
@@ -52,7 +55,7 @@ class _Body:
     def _visit(self, code: Sequence[Op], guards: _Guards) -> Iterator[_Reach]:
         for op in code:
             deciding = op.operands[:-1] if isinstance(op, nodes.Write) else op.operands
-            known = self._indices(op.operands[:1] if op.blocks else deciding)
+            known = self._indices(op.counts if isinstance(op, nodes.Repeat) else deciding)
             if known is None:
                 continue
             if isinstance(op, nodes.Access) and op.array in self.written:
@@ -62,18 +65,26 @@ class _Body:
             elif isinstance(op, nodes.If):
                 for side, arm in enumerate(op.blocks):
                     yield from self._visit(arm.ops, (*guards, (op.condition, side)))
-            elif isinstance(op, nodes.Loop) and op.stop is FALSE:
-                self.determined[op.counter] = known
-                yield from self._visit(op.body.ops, (*guards, (op.limit, 0)) if known else guards)
+                for result, *options in zip(
+                    op.results, *(a.yields for a in op.blocks), strict=True
+                ):
+                    if result.is_array and self._indices(options) == frozenset():
+                        self.determined[result] = known
+            elif isinstance(op, nodes.Parallel) or (
+                isinstance(op, nodes.Loop) and op.stop is FALSE
+            ):
+                self.determined.update(dict.fromkeys(op.counters, known))
+                counts = [(count, 0) for count in op.counts if self._indices([count])]
+                yield from self._visit(op.body.ops, (*guards, *counts))
 
     def _linear(self, index: Value) -> Affine:
         """The index as it was written, before it wrapped around."""
-        form = linear(index, self.definitions)
+        form = self.forms[index]
         total = Affine({}, form.offset)
         for value, factor in form.terms.items():
             if isinstance(self.definitions.get(value), nodes.Index):
                 value, _ = before_wrapping(value, self.definitions)
-            total += linear(value, self.definitions) * factor
+            total += self.forms[value] * factor
         return total
 
     def _symbol(self, value: Value, iteration: _Iteration) -> Hashable:
@@ -88,13 +99,13 @@ class _Body:
             ]
             axes.append((offset, frozenset(others)))
         guards = tuple((self._symbol(value, iteration), side) for value, side in reach.guards)
-        return reach.op.array, tuple(axes), guards
+        return self._symbol(reach.op.array, iteration), tuple(axes), guards
 
 
 def _first_trips(body: Block, reaches: Sequence[_Reach]) -> list[_Reach]:
     """Where an inner loop starts. Behind a condition or in a deeper loop, that may not be run."""
-    loops = (op for op in body.ops if isinstance(op, nodes.Loop))
-    counters = {op: loop.counter for loop in loops for op in loop.body.ops}
+    loops = (op for op in body.ops if isinstance(op, nodes.Repeat))
+    counters = {op: loop.counters[-1] for loop in loops for op in loop.body.ops}
     return [
         replace(reach, indices=[index.without(counters[reach.op]) for index in reach.indices])
         for reach in reaches
@@ -127,8 +138,8 @@ def _without_calls(body: Block) -> Block:
     return build.block(body.params, lambda *indices: _Opener().inline(body, indices))
 
 
-def refuse_races(body: Block, extents: Sequence[Value], outer: dict[Value, Op]) -> None:
-    analysed = _Body(_without_calls(body), outer)
+def refuse_races(cx: Context, body: Block, extents: Sequence[Value]) -> None:
+    analysed = _Body(cx, _without_calls(body))
     lengths = (known_length(extent) for extent in extents)
     grid = itertools.product(*(range(2 if n is None else min(n, 4)) for n in lengths))
     first: dict[Hashable, dict[type, tuple[int, _Reach]]] = {}

@@ -15,7 +15,7 @@ from unspool.frontend.symbolic.context import SHORT
 from unspool.frontend.symbolic.values import Lazy, Object, expect, positions, small_shape
 from unspool.frontend.symbolic.views import ZERO, AffineIndex, IndexMap, View
 from unspool.ir import build, ops
-from unspool.ir.build import Values, i64
+from unspool.ir.build import i64
 from unspool.ir.core import Const, Value, collect, emit_all
 from unspool.ir.types import I64, Array, Scalar, Type, scalar_of
 
@@ -31,7 +31,7 @@ def common_array_type(join: Join, label: Label, views: Sequence[View]) -> Abstra
         if shape is not None:
             return AbstractElements(label, element, shape)
     if any(view.element is not element for view in views):
-        if join.cx.in_kernel or not join.may_copy(label):
+        if not join.may_copy(label):
             return None
         with collect():
             widened = [_widened(join, view, element) for view in views]
@@ -144,22 +144,15 @@ def _place_form(join: Join, places: Sequence[IndexMap]) -> _AbstractIndexMap:
 
 
 def _view_form(join: Join, label: Label, views: Sequence[View]) -> AbstractType:
-    """A kernel cannot choose among handles, so there each array is a place of its own."""
+    """Index maps of one form share a place, whose handle is passed on if their arrays differ."""
     groups: dict[object, list[IndexMap]] = {}
-    whole = all(view.whole for view in views)
     for view in views:
         for place in view.places:
-            kept = join.keep(place, flattening=False) if join.cx.in_kernel else place
-            groups.setdefault((join.cx.in_kernel and kept.base, kept.axes), []).append(kept)
-            whole = whole and kept is place
+            groups.setdefault(place.axes, []).append(place)
     places = tuple(_place_form(join, group) for group in groups.values())
     shape = _shared(join, [view.shape for view in views])
-    kernel = join.cx.current_kernel
-    limits = tuple(
-        kernel.common_limits([view.shape[axis] for view in views]) if kernel and n is None else None
-        for axis, n in enumerate(shape)
-    )
-    return AbstractView(label, views[0].element, shape, limits, places, whole and len(places) == 1)
+    whole = len(places) == 1 and all(view.whole for view in views)
+    return AbstractView(label, views[0].element, shape, places, whole)
 
 
 @dataclass(frozen=True)
@@ -169,7 +162,6 @@ class AbstractView(AbstractType):
     label: Label
     element: Scalar
     shape: Slots
-    limits: tuple[Values | None, ...]  # In a kernel, for each length that varies, if any are known.
     places: tuple[_AbstractIndexMap, ...]
     whole: bool
 
@@ -180,7 +172,6 @@ class AbstractView(AbstractType):
 
     def as_guess(self, first: Object) -> AbstractType | None:
         held = [*self.shape, *(v for place in self.places for v in (place.base, *place.numbers))]
-        held += [limit for limits in self.limits for limit in limits or ()]
         return self if all(isinstance(v, Const) or not isinstance(v, Value) for v in held) else None
 
     def _flatten(self, join: Join, thing: Object) -> Row:
@@ -190,9 +181,8 @@ class AbstractView(AbstractType):
                 view = _widened(join, given, self.element)
             emit_all(emitted)
             join.note_conversion(self.label, given, view, emitted[-1])
-        places = [join.keep(p, flattening=True) if join.cx.in_kernel else p for p in view.places]
         lengths = [] if self.whole else _varying(self.shape, view.shape)
-        return [*lengths, *self._chosen(view.tag, places, 0)]
+        return [*lengths, *self._chosen(view.tag, view.places, 0)]
 
     def _chosen(self, tag: Value, places: Sequence[IndexMap], first: int) -> Row:
         if first == len(places) - 1:
@@ -222,9 +212,6 @@ class AbstractView(AbstractType):
         if self.whole:
             known = enumerate(self.shape)
             shape = [build.dim(places[0].base, axis) if n is None else n for axis, n in known]
-        for length, limits in zip(shape, self.limits, strict=True):
-            if limits and join.cx.current_kernel:
-                join.cx.current_kernel.set_limits(length, limits)
         view = View(tuple(shape), places, tag, self.whole)
         join.note_merged(self.label, view)
         return view

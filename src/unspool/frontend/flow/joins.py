@@ -62,7 +62,7 @@ def parts(thing: Part) -> Sequence[Part]:
     return ()
 
 
-class Join(ABC):
+class Join:
     """What was made since `birth`, and the values `inside`, cannot pass it as they are."""
 
     at_loop_head = False
@@ -75,10 +75,6 @@ class Join(ABC):
         self.returning = False  # Whether that path ends a trip.
         self._sources: dict[tuple[Label, bool], list[Value]] = defaultdict(list)
         self.views: dict[Label, list[View]] = defaultdict(list)  # Those that have arrived.
-
-    @abstractmethod
-    def keep(self, place: IndexMap, flattening: bool) -> IndexMap:
-        """In a kernel: the same elements, in an array that is still there after the join."""
 
     def survives(self, thing: Part) -> bool:
         if isinstance(thing, Value):

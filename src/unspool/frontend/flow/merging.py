@@ -10,9 +10,7 @@ from unspool.frontend.flow import paths
 from unspool.frontend.flow.abstract_types import common_type
 from unspool.frontend.flow.joins import AbstractType, Arrival, Join
 from unspool.frontend.symbolic.values import ANYTHING, UNBOUND, Key, Object, OneOf, Owner, Struct
-from unspool.frontend.symbolic.views import IndexMap
 from unspool.frontend.variables.state import Exit, Path, Tracer
-from unspool.ir import nodes
 from unspool.ir.core import FALSE, TRUE, Const, Value, collect
 
 _CHOSEN = "<chosen>"
@@ -48,29 +46,10 @@ def flatten(join: Join, path: Path, forms: Mapping[Key, AbstractType]) -> list[V
 class _BranchJoin(Join):
     def __init__(self, cx: Tracer, root: Path) -> None:
         assert root.fork is not None
-        self.root, self.below = root, list(paths.descendants(root))
-        inside = set().union(*(paths.defined(path.ops) for path in self.below))
+        below = list(paths.descendants(root))
+        inside = set().union(*(paths.defined(path.ops) for path in below))
         super().__init__(cx, root.fork.birth, inside)
-        self.conditions = [path.fork.condition for path in (root, *self.below) if path.fork]
-
-    def keep(self, place: IndexMap, flattening: bool) -> IndexMap:
-        self._lift(place.base)
-        return place
-
-    def _lift(self, value: Value) -> None:
-        """Move the making of an array out of its arm, to before the fork."""
-        if value in self.inside:
-            op = self.cx.definitions[value]
-            if not (op.pure or isinstance(op, nodes.Alloc)):
-                raise self.cx.error(
-                    "an array that is reshaped in a branch is used after it",
-                    "reshape it before the branch, or after it",
-                )
-            for operand in op.operands:
-                self._lift(operand)
-            next(path for path in self.below if op in path.ops).ops.remove(op)
-            self.root.ops.append(op)
-            self.inside.remove(value)
+        self.conditions = [path.fork.condition for path in (root, *below) if path.fork]
 
 
 def gather(cx: Tracer, root: Path) -> None:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from unspool.frontend.library.operands import require_shapes, specialise
 from unspool.frontend.library.promotion import common_type, convert
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.unswitching import broadcast_flag
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Lazy,
@@ -19,11 +18,11 @@ from unspool.frontend.symbolic.values import (
     known_length,
 )
 from unspool.frontend.symbolic.views import ZERO, View
-from unspool.ir import build, ops
+from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE, TRUE, Const, Value, collect, is_const
+from unspool.ir.core import FALSE, TRUE, Const, Value, collect, emit, is_const
 from unspool.ir.core import at as attributed_to
-from unspool.ir.types import Scalar
+from unspool.ir.types import BOOL, Scalar
 
 _MISMATCH = "operands could not be broadcast together with shapes {} {}"
 _UNEVEN = "the items of an array must have one shape, but they have {} and {}"
@@ -42,11 +41,11 @@ def as_operand(cx: Context, thing: Object) -> Operand:
 
 
 def as_array(cx: Context, thing: Object) -> ArrayValue:
-    """In a kernel an array is taken for a vector, so its short lengths are compiled in."""
+    """In a parallel loop an array is taken for a vector, so its short lengths are compiled in."""
     operand = as_operand(cx, thing)
     if isinstance(operand, Number):
         return Lazy((), operand.type, lambda _: operand.value)
-    if cx.in_kernel:
+    if cx.in_parallel:
         specialise(cx, operand.shape)
     return operand
 
@@ -171,14 +170,7 @@ def _meet(cx: Context, a: Value, b: Value) -> tuple[Value, Value]:
     if isinstance(a, Const) or isinstance(b, Const):
         return b, _stretches_to(cx, a, b)
     single = ops.eq(a, 1)
-    length = ops.select(single, b, a)
-    if cx.in_kernel:
-        cx.upper_bounds[length] = ops.maximum(upper_bound(cx, a), upper_bound(cx, b))
-    return length, ops.eq(a, b) | single | ops.eq(b, 1)
-
-
-def upper_bound(cx: Context, length: Value) -> Value:
-    return upper_bound(cx, cx.upper_bounds[length]) if length in cx.upper_bounds else length
+    return ops.select(single, b, a), ops.eq(a, b) | single | ops.eq(b, 1)
 
 
 def _stretches_to(cx: Context, length: Value, full: Value) -> Value:
@@ -217,7 +209,10 @@ def spread(cx: Context, array: ArrayValue, shape: Values) -> ArrayValue:
 def _stretched(cx: Context, length: Value, full: Value) -> Value:
     if known_length(length) is not None:
         return ops.eq(length, 1)
-    return FALSE if alike(cx, length, full) else broadcast_flag(length, full)
+    if alike(cx, length, full):
+        return FALSE
+    test = nodes.Unlikely(primitive=ops.ne, operands=(length, full), results=(Value(BOOL),))
+    return emit(test).result
 
 
 def choose(condition: Value, yes: Value, no: Value) -> Value:

@@ -39,7 +39,7 @@ from unspool.ir.types import I64, Scalar
 
 def _new(cx: Context, shape: Values, element: Scalar, fill_value: Object) -> ArrayValue:
     """With None for a `fill_value`, the array is left unwritten."""
-    if cx.in_kernel:
+    if cx.in_parallel:
         cx.specialise(shape)
     if fill_value is None or (type(fill_value) is int and fill_value == 0):
         return cx.allocate(element, shape, zeroed=fill_value is not None)
@@ -191,7 +191,7 @@ def _linspace(
 @implements(np.eye)
 def eye(cx: Context, N: Object, M: Object = None, k: Object = 0, dtype: Object = None) -> Lazy:
     shape = as_shape(cx, (N, N if M is None else M))
-    if cx.in_kernel:
+    if cx.in_parallel:
         cx.specialise(shape)
     offset, element = as_integer(cx, k, "`k`"), as_element(cx, dtype, cx.precision)
     return Lazy(shape, element, lambda at: build.cast(ops.eq(at[0] + offset, at[1]), element))

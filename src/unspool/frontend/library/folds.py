@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.unswitching import unswitched
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, positions, small_shape
 from unspool.ir import build, ops
 from unspool.ir.build import Values
@@ -35,27 +34,17 @@ def fold(cx: Context, combiner: Primitive, array: ArrayValue, axes: Sequence[int
         cx.each(outer, lambda at: made.store(at, _serial(combiner, start, inner, term(at))))
         return made
     places = list(positions(few))
-    if cx.in_kernel or small_shape(inner) is not None or combiner is ops.mul or not places:
+    if small_shape(inner) is not None or combiner is ops.mul or not places:
         totals = [_serial(combiner, start, inner, term(place)) for place in places]
     else:
-        totals = list(_parallel(cx, combiner, start, inner, [term(place) for place in places]))
+        reductions = [(combiner, start)] * len(places)
+        totals = list(build.parallel(inner, lambda *at: [term(p)(at) for p in places], reductions))
     if not outer:
         return Lazy((), array.element, lambda _: totals[0])
     made = cx.allocate(array.element, outer)
     for place, total in zip(places, totals, strict=True):
         made.store(place, total)
     return made
-
-
-def _parallel(
-    cx: Context, combiner: Primitive, start: Value, lengths: Sequence[Value], terms: Sequence[_Term]
-) -> Values:
-    def loop() -> Values:
-        with cx.kernel():
-            reductions = [(combiner, start)] * len(terms)
-            return build.parallel(lengths, lambda *at: [term(at) for term in terms], reductions)
-
-    return unswitched(loop)
 
 
 def _serial(combiner: Primitive, start: Value, lengths: Sequence[Value], term: _Term) -> Value:

@@ -30,7 +30,6 @@ from unspool.frontend.library.broadcasting import (
     elementwise,
     equal_shapes,
     spread,
-    upper_bound,
 )
 from unspool.frontend.library.folds import fold
 from unspool.frontend.library.operands import as_axis
@@ -168,7 +167,7 @@ def scatter(
     if len(indices) == 1 and _is_mask(indices[0]) and isinstance(operand, Number):
         return _write_masked(cx, view, as_array(cx, indices[0]), operand, python)
     chosen = _select(cx, view, indices, name, writing=True)
-    if python is not None and cx.in_kernel and is_accumulation(cx, python, view):
+    if python is not None and cx.in_parallel and is_accumulation(cx, python, view):
         return _add_once(cx, chosen, increment(cx, operand, python, view.element))
     if python is not None:
         operand = elementwise(cx, _operator(cx, python), chosen.lazy(), operand)
@@ -288,8 +287,6 @@ def _nonzero(cx: Context, a: Object) -> tuple[View, ...]:
     if not mask.rank:
         raise cx.error("a mask needs at least one axis", "use an `if` for a single bool")
     count = fold(cx, ops.add, converted(cx, mask, I64), range(mask.rank)).at(())
-    bounds = mask.shape if mask.rank == 1 else [upper_bound(cx, length) for length in mask.shape]
-    cx.upper_bounds[count] = build.product(bounds)
     found = [cx.allocate(I64, [count]) for _ in mask.shape]
 
     def visit(indices: Values, taken: Value) -> Value:

@@ -19,7 +19,6 @@ from unspool.frontend.library.broadcasting import (
     fill,
     same_shape,
     sample,
-    upper_bound,
 )
 from unspool.frontend.library.operands import as_axis, as_number, as_shape, as_tuple, require_shapes
 from unspool.frontend.library.promotion import common_type, convert
@@ -51,9 +50,6 @@ def _join(cx: Context, parts: Sequence[ArrayValue], axis: int) -> View:
         require_shapes(cx, fits, "cannot join shapes {} and {}", parts[0].shape, part.shape)
         rest = tuple(map(better_known, rest, across(part)))
     length = reduce(plus, [part.shape[axis] for part in parts])
-    bound = reduce(plus, [upper_bound(cx, part.shape[axis]) for part in parts])
-    if bound is not length:
-        cx.upper_bounds[length] = bound
     element = common_type(cx, [sample(part) for part in parts])
     made = cx.allocate(element, (*rest[:axis], length, *rest[axis:]))
     start = ZERO

@@ -348,7 +348,6 @@ def _diff(
     rule = RULES[np.not_equal] if array.element is BOOL else arithmetic.subtract
     for _ in range(as_literal(cx, n, "the order of `np.diff`")):
         length = ops.maximum(array.shape[along] - 1, 0)
-        cx.upper_bounds[length] = array.shape[along]
         ahead, behind = (window(array, along, start, length) for start in (ONE, ZERO))
         array = as_array(cx, elementwise(cx, rule, ahead, behind))
     return array

@@ -219,9 +219,6 @@ class _CallJoin(Join):
             return isinstance(thing, Const) or thing in self.outside or thing in self.cx.parameters
         return super().survives(thing)
 
-    def keep(self, place: IndexMap, flattening: bool) -> IndexMap:
-        return place
-
     def note_source(self, label: Label, view: View) -> None:
         self.sources[label] = [place.base for place in view.places]
 
@@ -326,7 +323,6 @@ class Recursion:
         )
         root, params = cx.new_path(self.start.variables), _values(self.inputs)
         root.holds = self.start.holds
-        cx.note_parameters(params)
         arguments = self._enter(root, params)
 
         def body() -> None:

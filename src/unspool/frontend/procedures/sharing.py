@@ -219,7 +219,6 @@ def _enter(cx: Tracer, procedure: Procedure, given: Arguments, root: Path) -> li
             )
         else:
             cx.actuals[given.placeholders[place]] = given.actuals[place]
-    cx.note_parameters(params)
     return params
 
 

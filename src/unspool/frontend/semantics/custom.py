@@ -140,8 +140,6 @@ def _rule_block(
 ) -> Block:
     """`rule` gets the result, and a function that puts seeds in the places of `seeded`."""
     params = [Value(handle(leaf).type, "seed") for leaf in seeded]
-    if not cx.in_kernel:
-        cx.on_host.update(params)
     fresh = iter(params)
 
     def seed(like: Numeric) -> Object:
@@ -192,9 +190,7 @@ def _gradient(cx: Tracer, argument: Number | View, gradient: Numeric | None) -> 
             return build.zero(argument.type)
         value = gradient.value if isinstance(gradient, Number) else gradient.at(())
         return build.cast(value, argument.type)
-    made = cx.allocate(
-        argument.element, argument.shape, zeroed=gradient is None or not argument.whole
-    )
+    made = cx.allocate(argument.element, argument.shape, zeroed=gradient is None)
     if gradient is not None:
         library.assign(cx, made, gradient)
     return handle(made)

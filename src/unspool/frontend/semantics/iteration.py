@@ -15,7 +15,6 @@ from unspool.frontend.library.operands import example
 from unspool.frontend.semantics import structs
 from unspool.frontend.symbolic.context import MOST_UNROLLED
 from unspool.frontend.symbolic.indexing import as_index, steps
-from unspool.frontend.symbolic.linear import difference
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Composite,
@@ -74,8 +73,8 @@ def make_range(cx: Tracer, *bounds: Object) -> Range:
     start, stop, step = [ZERO, values[0], ONE] if len(values) == 1 else [*values, ONE][:3]
     failure = nodes.Failure(ValueError, "range() arg 3 must not be zero", "give it another step")
     build.check(ops.ne(step, 0), failure)
-    known = difference(stop, start, cx.definitions)
-    span = minus(stop, start) if known is None else i64(known)
+    gap = cx.forms[stop] - cx.forms[start]
+    span = minus(stop, start) if gap.terms else i64(gap.offset)
     if isinstance(step, Const):
         return Range(start, step, steps(span, step) if step.value > 0 else steps(-span, -step))
     return Range(start, step, steps(ops.select(step > 0, span, -span), ops.absolute(step)))

@@ -27,7 +27,6 @@ class Need(enum.Enum):
     LITERAL = enum.auto()  # The same: but it must be known while compiling.
     INLINING = enum.auto()  # The whole function, as None: no helper is shared.
     CONSTANTS = enum.auto()  # The same: global ints are compiled in, even if they have changed.
-    ROOM = enum.auto()  # The site of a parallel loop: it writes what its arrays' sizes come from.
 
 
 class Restart(Exception):

@@ -6,14 +6,12 @@ import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, overload
 
+from unspool.analysis.affine import Affines
 from unspool.errors import CompileError, Location
 from unspool.frontend.symbolic.assumptions import Assumptions, Need, Site
 from unspool.frontend.symbolic.copies import Copy
-from unspool.frontend.symbolic.kernel import Kernel
-from unspool.frontend.symbolic.unswitching import unswitched
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Lazy,
@@ -49,7 +47,7 @@ class Context(ABC):
         self.location = location
         self.site: Site = ()
         self.definitions: dict[Value, Op] = {}
-        self.on_host: set[Value] = set()
+        self.forms = Affines()
         self.argument_axes: dict[Value, tuple[Any, int, int]] = {}  # (leaf, axis, example length)
         self.arguments: dict[Value, Any] = {}  # The leaf behind each array parameter.
         self.first_values: dict[Value, Values] = {}  # What a merged length or handle comes from.
@@ -57,10 +55,9 @@ class Context(ABC):
         self.literal_parameters: dict[Value, Hashable] = {}  # Those that it gives a literal.
         self.lengths_of: dict[Value, Values] = {}  # Of handles, where no operation says so.
         self.copies: list[Copy] = []
-        self.upper_bounds: dict[Value, Value] = {}  # Of lengths.
         self.assumed_apart: list[tuple[Site, Value, Value]] = []
         self.passed: list[tuple[str, Object]] = []  # The arguments and their parts.
-        self.current_kernel: Kernel | None = None
+        self.private: set[Value] | None = None  # In a parallel loop, the arrays that it has made.
         self.counters: dict[Value, tuple[ast.For, Value]] = {}  # With their loops' trips.
 
     @abstractmethod
@@ -103,65 +100,36 @@ class Context(ABC):
         return Number(const(type, number), weak=True)
 
     @property
-    def in_kernel(self) -> bool:
-        return self.current_kernel is not None
+    def in_parallel(self) -> bool:
+        """Code that is traced while this is true is right anywhere, but tuned to short vectors."""
+        return self.private is not None
 
     @contextmanager
-    def kernel(self) -> Iterator[None]:
-        """Surrounds the building of a `Parallel` whose body allocates or calls."""
-        if self.current_kernel is not None:
-            yield
-            return
-        self.current_kernel = kernel = Kernel(self.definitions, self.on_host, self.upper_bounds)
+    def iteration(self) -> Iterator[None]:
+        """Surrounds the tracing of statements that run as the body of a parallel loop."""
+        outer = self.private
+        self.private = set() if outer is None else outer
         try:
-            with collect() as emitted:
-                yield
+            yield
         finally:
-            self.current_kernel = None
-        emit_all(kernel.before + emitted)
+            self.private = outer
 
     def each(self, shape: Sequence[Value], body: Callable[[Values], object]) -> None:
-        """Run `body(indices)` on a grid: unrolled if small, else in parallel if on the host."""
+        """Run `body(indices)` on a grid: unrolled if small, else as a parallel loop."""
         small = small_shape(shape)
         if small is not None:
             for indices in positions(small):
                 body(indices)
             return
 
-        def trip(*indices: Value) -> None:
+        def iteration(*indices: Value) -> None:
             body(indices)
 
-        def loop() -> None:
-            with self.kernel():
-                build.each(shape, trip, in_kernel=False)
-
-        if self.in_kernel:
-            build.each(shape, trip, in_kernel=True)
-        else:
-            unswitched(loop)
+        build.parallel(shape, iteration)
 
     def allocate(self, element: Scalar, shape: Sequence[Value], zeroed: bool = False) -> View:
         """A new array. The lengths are already known not to be negative."""
-        kernel = self.current_kernel
-        if kernel is None:
-            return View.of(build.alloc(element, shape, zeroed=zeroed), shape)
-        capacity = [room for room in map(kernel.capacity, shape) if room is not None]
-        if len(capacity) < len(shape):
-            raise self.error(
-                "the size of this array can differ between iterations of the parallel loop, "
-                "and cannot be worked out before it",
-                "make it with a size that is known before the loop, and use a slice of it",
-            )
-        uneven = [
-            pair for pair in zip(shape, capacity, strict=True) if kernel.hoist(pair[0]) is None
-        ]
-        for length, room in uneven if kernel.reads_ahead else ():
-            failure = nodes.Failure(ValueError, "this size has grown to {0} since the loop began")
-            build.check(length <= room, failure, length)
-        base = build.alloc(element, capacity, zeroed=zeroed)
-        if not uneven:
-            self.lengths_of[base] = tuple(shape)
-        return replace(View.of(base, shape), whole=not uneven)
+        return View.of(build.alloc(element, shape, zeroed=zeroed), shape)
 
     @overload
     def force(self, thing: ArrayValue) -> View: ...
@@ -245,9 +213,9 @@ class Context(ABC):
 
     def is_shared(self, view: View) -> bool:
         """Whether the iterations of the parallel loop around here can all reach it."""
-        made = (self.definitions.get(self.underlying(place.base)) for place in view.places)
-        local = (isinstance(op, nodes.Alloc) and op.result not in self.on_host for op in made)
-        return self.in_kernel and not all(local)
+        origins = (origin for place in view.places for origin in self.origins(place.base))
+        private = self.private
+        return private is not None and any(v.is_array and v not in private for v in origins)
 
     def underlying(self, base: Value) -> Value:
         op = self.definitions.get(base)

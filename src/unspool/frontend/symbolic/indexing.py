@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.linear import linear
 from unspool.frontend.symbolic.values import ArrayValue, Number, Object, kind_of, known_length
 from unspool.frontend.symbolic.views import ONE, ZERO, AffineIndex, View, minus, plus
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import i64
-from unspool.ir.core import Const, Value, is_const
+from unspool.ir.core import Value, is_const
 from unspool.ir.types import BOOL, I64, U64
 
 
@@ -87,24 +86,7 @@ def slice_of(cx: Context, bounds: slice, n: Value) -> tuple[Value, Value, Value]
     first, length = build.if_(
         step > 0, lambda: _rising(start, stop, step, n), lambda: _falling(start, stop, step, n)
     )
-    if length is not n and not isinstance(length, Const):
-        width = None
-        if start is not None and stop is not None and is_const(step, 1):
-            width = _width(cx, start, stop, n)
-        cx.upper_bounds[length] = n if width is None else width
     return first, step, length
-
-
-def _width(cx: Context, start: Value, stop: Value, n: Value) -> Value | None:
-    """A bound on the length of a window such as `x[j : j + w]`, wherever it lies."""
-    span = linear(stop, cx.definitions) - linear(start, cx.definitions)
-    if not span.terms:
-        return i64(span.offset) if span.offset > 0 else None
-    kernel = cx.current_kernel
-    if kernel is None or any(kernel.hoist(value) is None for value in (n, *span.terms)):
-        return None
-    width = sum((value * factor for value, factor in span.terms.items()), i64(span.offset))
-    return ops.select(width < 0, n, ops.minimum(width, n))
 
 
 def _either(bound: Value, negative: Value, other: Value) -> Value:

@@ -36,7 +36,6 @@ class Parameters:
             strided = type.strided and not cx.assumptions.has(Need.DENSE, key)
             type = replace(type, shape=shape, strided=strided)
         self.values[key] = value = Value(type, name)
-        cx.on_host.add(value)
         self._defined.add(value)
         if not value.is_array:
             return Number(value, leaf.weak)
@@ -47,7 +46,6 @@ class Parameters:
         for axis, length in enumerate(view.shape):
             if value.array.shape[axis] is None:
                 cx.argument_axes[length] = (key, axis, example[axis])
-                cx.on_host.add(length)
         return view
 
     def captured(self) -> list[Value]:

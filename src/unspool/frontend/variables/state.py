@@ -154,11 +154,9 @@ class _Recorder(list[Op]):
         for result in op.results:
             self.cx.steps += result not in self.cx.definitions
             self.cx.definitions[result] = op
-        kernel = self.cx.current_kernel
-        if kernel is None:
-            self.cx.on_host.update(op.results)
-        elif kernel.survey is not None and isinstance(op, nodes.Store):
-            kernel.survey.note_store(op)
+        self.cx.forms.learn(op)
+        if isinstance(op, nodes.Alloc) and self.cx.private is not None:
+            self.cx.private.add(op.result)
 
 
 class Tracer(Context):
@@ -203,11 +201,7 @@ class Tracer(Context):
     @property
     def mode(self) -> Hashable:
         """All that the trace of a helper depends on, beside what the helper is given."""
-        return self.in_kernel, self._order, *map(id, self.rules)
-
-    def note_parameters(self, params: Sequence[Value]) -> None:
-        if not self.in_kernel:
-            self.on_host.update(params)
+        return self.in_parallel, self._order, *map(id, self.rules)
 
     def new_path(self, variables: Mapping[Key, Object], depth: int = 0) -> Path:
         return Path(_Recorder(self), dict(variables), depth=depth)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from unspool.analysis.dependence import Dependences
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Function, Op, Value, at, collect
-from unspool.passes.editing import counts_of, in_bounds, load_or_zero, rename
+from unspool.passes.editing import in_bounds, load_or_zero, rename
 
 
 def hoist_invariants(function: Function) -> Function:
@@ -131,6 +131,6 @@ def _check_unless_empty(op: nodes.Check | nodes.Index, loop: nodes.Repeat) -> No
         holds = (-length <= position) & (position < length)
     else:
         holds, details = op.operands[0], op.operands[1:]
-    for count in counts_of(loop):
+    for count in loop.counts:
         holds = holds | (count <= 0)
     build.check(holds, op.failure, *details)

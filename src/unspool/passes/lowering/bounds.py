@@ -19,7 +19,6 @@ from unspool.analysis.affine import Affine, Affines
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Value, collect, emit
 from unspool.ir.types import BOOL, I64
-from unspool.passes.editing import counts_of
 from unspool.passes.lowering.inspector import Inspector
 
 AFFORDABLE = 64  # A literal bound up to this is not worth improving on.
@@ -275,7 +274,7 @@ class Bounds:
         self, loop: nodes.Repeat, atom: Value, sign: int, query: _Query
     ) -> Iterator[list[_Case]]:
         values = loop.results if atom in loop.results else loop.body.params
-        place, counts = values.index(atom), counts_of(loop)
+        place, counts = values.index(atom), loop.counts
         if isinstance(loop, nodes.Loop) and place > 0:
             limits = self._induction(loop, place, sign, query._replace(facts=()))
             if limits is not None:

@@ -20,7 +20,7 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values, i64
 from unspool.ir.core import FALSE, Apply, Block, Const, Op, Value
 from unspool.ir.traverse import Rewriter, definitions
-from unspool.passes.editing import counts_of, in_bounds, load_or_zero
+from unspool.passes.editing import in_bounds, load_or_zero
 
 _MOST_TRIPS = 64  # A longer loop that the kernel may leave early, or never enter, is not followed.
 
@@ -71,7 +71,7 @@ class Inspector:
             inner = (*nest, (op, block))
             self._define(block.params, inner)
             if isinstance(op, nodes.Repeat):
-                for counter, limit in zip(block.params, counts_of(op), strict=False):
+                for counter, limit in zip(op.counters, op.counts, strict=True):
                     if (outer := self.counters([limit])) is not None:
                         self._counters[counter] = outer | {counter}
             for each in block.ops:
@@ -124,7 +124,7 @@ class Inspector:
             if isinstance(op, nodes.Repeat):
                 certain &= not isinstance(op, nodes.Loop) or op.stop is FALSE
                 parallel = isinstance(op, nodes.Parallel)
-                for counter, limit in zip(block.params, counts_of(op), strict=False):
+                for counter, limit in zip(op.counters, op.counts, strict=True):
                     short = isinstance(limit, Const) and limit.value <= _MOST_TRIPS
                     if counter in counters:
                         steps.append(

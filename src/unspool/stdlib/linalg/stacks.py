@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -97,9 +96,11 @@ def _over_stacks(
             else:
                 assign(cx, result.item(*place), part)
 
-    nested = cx.in_kernel
-    with cx.kernel() if batch else nullcontext():
-        build.each(batch, one, nested)  # Never unrolled: the body is long.
+    if batch:
+        with cx.iteration():
+            build.parallel(batch, one)  # Never unrolled: the body is long.
+    else:
+        one()
     return results
 
 
