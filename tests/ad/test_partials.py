@@ -45,7 +45,7 @@ def points_in_domain(primitive, rng):
     columns = []
     while len(columns) < TRIPS + 1:
         column = rng.uniform(0.2, 0.8, 3) * rng.choice([-1, 1], 3) + rng.choice([-1, 0, 1], 3) * 2
-        operands = [type.dtype.type(v) for v, type in zip(column, types, strict=False)]
+        operands = [type.dtype.type(v) for v, type in zip([*column, 1], types, strict=False)]
         with np.errstate(all="ignore"):
             if np.isfinite(primitive.evaluate(F64, *operands)):
                 columns.append(column)

@@ -23,8 +23,15 @@ class Weight:
     gradient: Value
 
 
+@dataclass(frozen=True)
+class Half:
+    """One half where `tied` is true, and elsewhere no dependence."""
+
+    tied: Value
+
+
 # A bool lets the derivative through where it is true. None is no dependence at all.
-Slope = Value | Weight | float | None
+Slope = Value | Weight | Half | float | None
 
 
 def _one(x: Value) -> Value:
@@ -39,9 +46,19 @@ def _either(first: Value) -> tuple[Slope, Slope]:
     return first, ~first
 
 
+def _tie(chosen: Value, x: Value, y: Value, is_max: Value, out: Value) -> tuple[Slope, ...]:
+    tied = ops.eq(x, y)
+    return ~tied, Half(tied), Half(tied), None
+
+
 def _quotient(x: Value, y: Value, out: Value) -> tuple[Slope, Slope]:
     reciprocal = 1 / y
     return reciprocal, -out * reciprocal
+
+
+def _direction(x: Value, y: Value, out: Value) -> tuple[Slope, Slope]:
+    length = ops.select(ops.eq(out, 0), 1, out)
+    return x / length, y / length
 
 
 def _angle(y: Value, x: Value, out: Value) -> tuple[Slope, Slope]:
@@ -86,13 +103,14 @@ PARTIALS: dict[Primitive, Callable[..., Sequence[Slope]]] = {
     ops.select: lambda choice, yes, no, out: (None, *_either(choice)),
     ops.minimum: lambda x, y, out: _either(x <= y),
     ops.maximum: lambda x, y, out: _either(x >= y),
+    ops.split_tie: _tie,
     ops.absolute: lambda x, out: (_sign(x),),
     ops.copysign: lambda x, y, out: (_sign(x) * ops.copysign(1, y), None),
     ops.ldexp: lambda x, power, out: (ops.ldexp(_one(x), power), None),
     ops.sqrt: lambda x, out: (0.5 / out,),
     ops.rsqrt: lambda x, out: (-0.5 * out * out * out,),
     ops.cbrt: lambda x, out: (1 / (3 * out * out),),
-    ops.hypot: lambda x, y, out: (x / out, y / out),
+    ops.hypot: _direction,
     ops.pow_: lambda x, y, out: (ops.mulz(y, ops.pow_(x, y - 1)), ops.mulz(out, ops.log(x))),
     ops.exp: lambda x, out: (out,),
     ops.exp2: lambda x, out: (math.log(2) * out,),
@@ -133,13 +151,15 @@ def slopes(op: Apply, operands: Sequence[Value], result: Value) -> Sequence[Slop
     return PARTIALS[op.primitive](*operands, result)
 
 
-def scaled(
-    derivative: Value, slope: Value | Weight | float, type: Scalar, times: Primitive = ops.mulz
-) -> Value:
+def scaled(derivative: Value, slope: Slope, type: Scalar, times: Primitive = ops.mulz) -> Value:
     """A tangent or an adjoint times a slope, as a `type`."""
     derivative = build.cast(derivative, type)
     if isinstance(slope, Weight):
         return times(slope.gradient, derivative)
+    if isinstance(slope, Half):
+        return ops.select(slope.tied, derivative * 0.5, 0)
+    if slope is None:
+        return build.zero(type)
     if not isinstance(slope, Value):
         return derivative if slope == 1 else -derivative if slope == -1 else derivative * slope
     if slope.type is BOOL:

@@ -91,7 +91,9 @@ stop_gradient = Primitive("stop_gradient", "TT", _FLOAT, lambda x: x, 0)
 tangent = Primitive("tangent", "TT", _FLOAT, lambda x: 0, 0)
 # probe(weight, role) is zero, and marks a place for `unspool.ad.probes`.
 probe = Primitive("probe", "TiT", _FLOAT, lambda weight, role: 0, 0)
-ONLY_FOR_DERIVATIVES = frozenset({tangent, probe, mulzz})  # No back end sees these.
+# split_tie(chosen, x, y, is_max) is `chosen`, their max or min. In a tie each has the slope 0.5.
+split_tie = Primitive("split_tie", "TTTbT", _FLOAT, lambda chosen, x, y, is_max: chosen, 0)
+ONLY_FOR_DERIVATIVES = frozenset({tangent, probe, mulzz, split_tie})  # No back end sees these.
 
 sqrt = Primitive("sqrt", "TT", _FLOAT, np.sqrt, 8)
 floor = Primitive("floor", "TT", _FLOAT, np.floor)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unspool.frontend.library.registry import OPTIONAL, Builtin, Implementation, inlined
+from unspool.frontend.library.registry import OPTIONAL, Builtin, Implementation, implements, inlined
 from unspool.frontend.library.ufuncs import on_arrays, on_floats
 from unspool.ir import ops
 from unspool.ir.core import Value
@@ -46,9 +46,18 @@ def _shifted(x: Any, axis: Any) -> Any:
     return x - peak, peak
 
 
+def _weighted(weight: Any, x: Any) -> Any:
+    """A zero weight wins over an infinity or a NaN. Unlike a mask, it keeps the slope `x`."""
+    return np.where(np.equal(weight, 0), 0, weight * x)
+
+
+implements(_weighted)(on_arrays(on_floats(ops.mulz), arity=2))
+
+
 def _logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: Any = False) -> Any:
-    rest, peak = _shifted(a if b is None else np.where(np.equal(b, 0), -np.inf, a), axis)
-    total = np.sum(np.exp(rest) if b is None else b * np.exp(rest), axis, keepdims=keepdims)
+    peak = _shifted(a if b is None else np.where(np.equal(b, 0), -np.inf, a), axis)[1]
+    terms = np.exp(a - peak)
+    total = np.sum(terms if b is None else _weighted(b, terms), axis, keepdims=keepdims)
     return np.log(total) + np.sum(peak, axis, keepdims=keepdims)
 
 

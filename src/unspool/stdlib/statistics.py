@@ -46,9 +46,12 @@ def _quantile(a: Any, q: Any, axis: Any = None) -> Any:
     if not np.all((fraction >= 0) & (fraction <= 1)):
         raise ValueError("a quantile must lie between 0 and 1, and a percentile between 0 and 100")
     place = fraction * (len(ranked) - 1.0)
-    below, above = np.floor(place).astype(np.int64), np.ceil(place).astype(np.int64)
+    below = np.floor(place).astype(np.int64)
+    # On an element itself the weight is zero, but the step to a neighbour is the slope in `q`.
+    start = np.maximum(np.minimum(below, len(ranked) - 2), 0)
+    step = ranked[np.minimum(start + 1, len(ranked) - 1)] * 1.0 - ranked[start]
     weight = np.reshape(place - below, fraction.shape + (1,) * (ranked.ndim - 1))
-    between = ranked[below] + weight * (ranked[above] * 1.0 - ranked[below])
+    between = ranked[below] + weight * np.where((weight == 0) & ~np.isfinite(step), 0, step)
     return np.where(np.isnan(ranked[-1]), np.nan, between)[()]
 
 

@@ -124,13 +124,14 @@ def _extreme(
     type, weak = choice_type(cx, numbers)
 
     def pick(held: Value, challenger: Value) -> Value:
-        """Python keeps what it holds unless that is beaten, which decides ties and NaNs."""
+        """Python keeps what it holds unless that is beaten, which decides NaNs and -0.0."""
         if type is BOOL:
             return held | challenger if combiner is ops.maximum else held & challenger
         if type.is_integer:
             return combiner(held, challenger)
         beaten = challenger > held if combiner is ops.maximum else challenger < held
-        return ops.select(beaten, challenger, held)
+        chosen = ops.select(beaten, challenger, held)
+        return ops.split_tie(chosen, held, challenger, combiner is ops.maximum)
 
     return Number(reduce(pick, [build.cast(number.value, type) for number in numbers]), weak)
 

@@ -113,6 +113,8 @@ def _extreme(primitive: Primitive, on_bools: Primitive, skips_nan: bool) -> Rule
         chosen = on_bools(x, y) if x.type is BOOL else primitive(x, y)
         if skips_nan and x.scalar.is_float:
             chosen = ops.select(ops.isnan(x), y, ops.select(ops.isnan(y), x, chosen))
+        if x.scalar.is_float:
+            chosen = ops.split_tie(chosen, x, y, primitive is ops.maximum)
         return Number(chosen)
 
     return rule

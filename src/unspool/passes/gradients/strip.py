@@ -9,6 +9,8 @@ from unspool.ir.core import Apply, Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk
 from unspool.passes.editing import edit
 
+_MARKS = (ops.stop_gradient, ops.split_tie, ops.tangent, ops.probe)
+
 
 def strip_derivative_marks(function: Function) -> Function:
     """Drop the operations that change a derivative and no value.
@@ -37,7 +39,7 @@ def strip_prints(function: Function) -> Function:
 
 
 def _is_mark(op: Op) -> bool:
-    scalar = isinstance(op, Apply) and op.primitive in (ops.stop_gradient, ops.tangent, ops.probe)
+    scalar = isinstance(op, Apply) and op.primitive in _MARKS
     return scalar or isinstance(op, nodes.Custom)
 
 
@@ -47,7 +49,7 @@ class _WithoutMarks(Rewriter):
             return self.map(output for output in op.outputs if not output.is_array)
         if isinstance(op, Apply) and op.primitive in (ops.tangent, ops.probe):
             return [build.zero(op.result.scalar)]
-        return self.map(op.operands) if _is_mark(op) else self.copy(op)
+        return self.map(op.operands[:1]) if _is_mark(op) else self.copy(op)
 
 
 class _WithoutPrints(Rewriter):
