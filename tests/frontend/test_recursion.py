@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.tracing import Programs, assert_matches_python, run, traced
 
+import unspool
 from unspool import CompileError, parallel
 from unspool.ir.traverse import callees
 from unspool.ir.types import F32
@@ -418,3 +419,38 @@ def test_a_certain_race_in_a_recursion_is_refused():
 
     with pytest.raises(CompileError, match=r"(?s)writes `out\[0\]`.*mark\(out, i\).*out\[0\] = k"):
         run(outer, X.copy())
+
+
+def continued(k, then):
+    return then(1.0) if k == 0 else continued(k - 1, lambda v: then(v * 2.0))
+
+
+def derived(v, k):
+    return np.sin(v) if k == 0 else unspool.grad(lambda u: derived(u, k - 1))(v)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda v, k: continued(k, lambda u: u * v), "`continued` calls itself.*kind of `then`"),
+        (derived, "`derived` calls itself.*inside a derivative"),
+    ],
+)
+def test_a_recursion_that_needs_new_code_at_each_level_is_refused_briefly(function, words):
+    with pytest.raises(CompileError, match=words) as caught:
+        run(function, 1.0, 3)
+    assert str(caught.value).count("File") <= 2
+
+
+@pytest.mark.parametrize(
+    "function", [views, sorts_in_place, returns_new_arrays, multigrid, mutual_with_globals]
+)
+def test_gradients_match_differences(function):
+    def loss(x, n):
+        result = function(x, n)
+        return np.sum(result[0]) + np.sum(result[-1])
+
+    direction, step = np.cos(np.arange(9.0)), 1e-6
+    slope = (loss(X + step * direction, 3) - loss(X - step * direction, 3)) / (2 * step)
+    found = unspool.grad(loss, device="interpreter")(X, 3) @ direction
+    assert found == pytest.approx(slope, rel=1e-6)

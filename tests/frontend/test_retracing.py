@@ -6,6 +6,7 @@ from support.tracing import assert_matches_python, traced
 
 from unspool import CompileError, parallel
 from unspool.frontend.symbolic.assumptions import Assumptions
+from unspool.frontend.variables.state import Tracer
 
 
 @pytest.fixture
@@ -67,3 +68,18 @@ def test_a_branch_that_a_short_length_rules_out_need_not_compile():
     assert_matches_python(only_vectors, np.arange(3.0))
     with pytest.raises(CompileError, match="a set"):
         traced(only_vectors, np.arange(5.0))
+
+
+def test_a_stale_trace_that_finds_nothing_more_is_cut_short(monkeypatch):
+    def long(v):
+        total = np.cross(v, v + 1.0)[0]
+        for k in (*range(250), *range(250)):
+            total = total * 0.5 + v[k % 3]
+        return total
+
+    stale, count = [], Tracer._count_step
+    monkeypatch.setattr(
+        Tracer, "_count_step", lambda cx: (stale.append(cx.assumptions.stale), count(cx))
+    )
+    assert_matches_python(long, np.arange(3.0))
+    assert 0 < stale.count(True) < stale.count(False) / 3

@@ -23,7 +23,7 @@ SITES = (0, 1, 2, 3, 4, 5)  # A loop over a tuple is unrolled, so it makes a sit
 @pytest.fixture
 def eager(monkeypatch):
     """Share every helper from its second site on, however small it is."""
-    for name, least in dict(_SITES=1, _STEPS_EACH=0, _STEPS_IN_ALL=0).items():
+    for name, least in dict(_MANY_SITES=1, _FEW_STEPS=0).items():
         monkeypatch.setattr(sharing, name, least)
 
 
@@ -61,6 +61,37 @@ def test_all_sites_call_one_callee(bodies):
     assert len(calls) == 64 and len({call.callee for call in calls}) == 1
     assert bodies["turn"] <= 8
     assert_matches_python(chain, *args)
+
+
+def test_whole_vectors_go_by_value_though_other_sites_pass_rows(eager):
+    def chain(q, p):
+        for k in SITES:
+            p = turn(q[k], turn(-q[k], p, 1.0), 1.0)
+        return p
+
+    calls = calls_of(chain, np.ones((6, 4)), np.ones(3))
+    arrays = {c.callee: [v.name for v in c.operands if v.is_array] for c in calls}
+    assert sorted(arrays.values()) == [["OFFSETS"], ["q", "OFFSETS"]]
+
+
+def test_a_small_helper_is_shared_only_if_it_has_many_sites():
+    def wobble(a, b):
+        return np.sin(a) * b + np.exp(-a * a)
+
+    def chain(parts):
+        a = 0.5
+        for part in parts:
+            a = wobble(a, part)
+        return a
+
+    assert [len(calls_of(chain, tuple(X[:n]))) for n in (8, 16)] == [0, 16]
+
+
+def test_an_expression_of_large_arrays_is_left_to_fuse_into_its_caller(eager):
+    def blend(a, b):
+        return 0.5 * a + b
+
+    assert not calls_of(lambda x: (blend(x, x) * blend(x, x) * blend(x, x)).sum(), X)
 
 
 def test_a_few_sites_are_traced_in_place():

@@ -39,6 +39,7 @@ from unspool.frontend.symbolic.values import (
 from unspool.frontend.symbolic.views import IndexMap, View
 from unspool.frontend.variables import objects
 from unspool.frontend.variables.state import (
+    MOST_NESTED,
     RESULT,
     Activation,
     Closure,
@@ -60,6 +61,7 @@ MOST_UNROLLED_DEPTH = 24
 # An unrolled recursion with more calls or steps than these is better off as a real one.
 _FEW_CALLS, _FEW_STEPS = 100, 5_000
 _MOST_ATTEMPTS = 100
+_LEAST_CYCLES = 4  # A helper that is in progress this often is taken for a recursion.
 
 
 def call_again(cx: Tracer, call: Activation, earlier: Sequence[Activation]) -> Recursion | None:
@@ -78,7 +80,7 @@ def call_again(cx: Tracer, call: Activation, earlier: Sequence[Activation]) -> R
         for thing in call.arguments.values():
             if isinstance(thing, Number) and thing.type.is_integer:
                 cx.unroll_for(thing.value, MOST_UNROLLED_DEPTH)
-        raise Recursive(alike[0]) if alike else _changing(cx, call, earlier[-1])
+        raise Recursive(alike[0]) if alike else _bottomless(cx, _cycle(cx))
     if alike:
         first = alike[0]
         first.repeats += 1
@@ -90,6 +92,9 @@ def call_again(cx: Tracer, call: Activation, earlier: Sequence[Activation]) -> R
 
 def trace_call(cx: Tracer, call: Activation) -> Object:
     """Trace the helper in place, unless that shows the call to start a real recursion."""
+    is_full = cx.nesting >= MOST_NESTED and not any(other.repeats for other in cx.active)
+    if is_full and (cycle := _cycle(cx)):
+        raise _bottomless(cx, cycle)
     while not _is_real(cx, call):
         size = (cx.steps, cx.calls)
         try:
@@ -179,19 +184,30 @@ def _within(things: Sequence[Object], path: Path) -> Iterator[Object]:
             pending += [p for p in parts(thing) if not isinstance(p, Value | IndexMap | Frame)]
 
 
-def _changing(cx: Tracer, call: Activation, last: Activation) -> CompileError:
+def _cycle(cx: Tracer) -> list[Activation]:
+    """The calls in progress of the first helper that keeps coming back, if any does."""
+    chains = ([call for call in cx.active if call.node is first.node] for first in cx.active)
+    return next((chain for chain in chains if len(chain) >= _LEAST_CYCLES), [])
+
+
+def _bottomless(cx: Tracer, cycle: Sequence[Activation]) -> CompileError:
     """The error for a recursion that never comes back to the same kinds of argument."""
-    reason = f"`{call.name}` calls itself more than {MOST_UNROLLED_DEPTH} deep"
-    for name, thing in call.arguments.items():
-        ours, theirs = ([*map(_layout, _within([c.arguments[name]], c.path))] for c in (call, last))
+    second, third = cycle[1:3]
+    cx.location = second.caller or cx.location  # The rest of the chain only repeats.
+    reason = f"`{second.name}` calls itself {len(cycle)} deep or more"
+    for name, thing in third.arguments.items():
+        ours, theirs = (
+            [*map(_layout, _within([c.arguments[name]], c.path))] for c in (second, third)
+        )
         if ours != theirs:
             return cx.error(
-                f"{reason}, with another kind of `{name}` each time: here it is {kind_of(thing)}",
+                f"{reason}, with another kind of `{name}` each time, such as {kind_of(thing)}",
                 "pass numbers, arrays, and tuples or structs of one layout; keep a list in an "
                 "array, and define a function outside the recursion",
             )
+    how = "inside a derivative" if second.mode != third.mode else "through a new closure"
     return cx.error(
-        f"{reason}, through another derivative or another closure each time",
+        f"{reason}, each time {how}",
         "give it a depth that is known while compiling, or write it as a loop",
     )
 

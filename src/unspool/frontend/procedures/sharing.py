@@ -17,7 +17,7 @@ from unspool.frontend.procedures import literals, outlining, recursion
 from unspool.frontend.procedures.signatures import Arguments, Signature, Substitution
 from unspool.frontend.symbolic.assumptions import Need, Site
 from unspool.frontend.symbolic.procedures import Passing, Procedure
-from unspool.frontend.symbolic.values import Lazy, Object, clock, positions
+from unspool.frontend.symbolic.values import Lazy, Object, clock, positions, small_shape
 from unspool.frontend.symbolic.views import View
 from unspool.frontend.syntax.source import Definition
 from unspool.frontend.variables.state import Activation, Exit, Path, Tracer, Unshareable
@@ -25,8 +25,9 @@ from unspool.ir import build, nodes
 from unspool.ir.core import Apply, Block, Const, Op, Value, collect, emit, emit_all
 from unspool.ir.traverse import Rewriter, block_captures, walk
 
-# A helper is shared once it has had this many sites, and this many steps at each and in all.
-_SITES, _STEPS_EACH, _STEPS_IN_ALL = 3, 12, 250
+# A helper is shared once a few sites have cost many steps, or many sites a few steps each.
+_FEW_SITES, _MANY_STEPS = 3, 250
+_MANY_SITES, _FEW_STEPS = 11, 6
 
 
 @dataclass(eq=False)
@@ -60,8 +61,9 @@ def trace_call(cx: Tracer, call: Activation) -> Object:
 
 
 def _is_worth_sharing(steps: Mapping[Site, int]) -> bool:
-    least = max(_STEPS_IN_ALL, _STEPS_EACH * len(steps))
-    return len(steps) >= _SITES and sum(steps.values()) >= least
+    sites, total = len(steps), sum(steps.values())
+    is_often = sites >= _MANY_SITES or (sites >= _FEW_SITES and total >= _MANY_STEPS)
+    return is_often and total >= _FEW_STEPS * sites
 
 
 def _shared(cx: Tracer, call: Activation) -> tuple[_SharedHelper, Arguments] | None:
@@ -177,7 +179,7 @@ def _trace_body(
     def body() -> None:
         inner = replace(call, arguments=arguments, path=root, shared=True)
         thing = recursion.trace_call(cx, inner)
-        if isinstance(thing, Lazy) and thing.stands_for is None:
+        if isinstance(thing, Lazy) and _is_worth_forcing(thing, root.ops):
             thing = cx.force(thing)
         ends.append(results.copy(thing, ("<result>",)))
 
@@ -220,6 +222,12 @@ def _enter(cx: Tracer, procedure: Procedure, given: Arguments, root: Path) -> li
         else:
             cx.actuals[given.placeholders[place]] = given.actuals[place]
     return params
+
+
+def _is_worth_forcing(result: Lazy, code: Sequence[Op]) -> bool:
+    """A helper that is only an expression of large arrays is better fused into its caller."""
+    makes_arrays = any(isinstance(op, nodes.Alloc | nodes.Repeat | nodes.Call) for op in walk(code))
+    return result.stands_for is None and (makes_arrays or small_shape(result.shape) is not None)
 
 
 def _is_fresh(cx: Tracer, given: Arguments, view: View) -> bool:

@@ -35,7 +35,7 @@ from unspool.frontend.syntax.scopes import scope_of
 from unspool.frontend.variables.state import Closure, Tracer, Unshareable
 from unspool.ir import nodes
 from unspool.ir.core import Const, Value
-from unspool.ir.types import I64, Array
+from unspool.ir.types import BOOL, I64, Array
 
 
 class Substitution:
@@ -156,7 +156,7 @@ class Substitution:
             self.cx.lengths_of.setdefault(base, lengths)
         tracks = [
             AffineIndex.summing(
-                self.number(track.offset, (*label, n)),
+                track.offset if view.whole else self.number(track.offset, (*label, n)),
                 [(axis, self.length(step)) for axis, step in track.terms],
             )
             for n, track in enumerate(place.tracks)
@@ -246,7 +246,9 @@ class Signature(Substitution):
         if view.whole and shape is not None and self.may_copy(view, label):
             self.by_value[len(self.actuals)] = label
             return self._placeholder(base, Value(Array(view.element, shape), base.name), "by value")
-        return self._placeholder(base, base.fresh())
+        # Iterations cannot add to an array of bool that they share.
+        is_barred = view.element is BOOL and self.cx.is_shared(view)
+        return self._placeholder(base, base.fresh(), is_barred)
 
 
 class Arguments(Signature):

@@ -27,6 +27,7 @@ from unspool.ir.core import FALSE, Op, Value, at, collect, emit_all
 from unspool.ir.types import Scalar
 
 MOST_NESTED = 40  # Loops and calls inside one another.
+_PATIENCE = 500  # Steps.
 
 RESULT = "<result>"
 
@@ -185,6 +186,7 @@ class Tracer(Context):
         self.assignments: dict[tuple[Key, int], tuple[Object, Location]] = {}
         self.steps = self.calls = 0  # The size of the program so far.
         self._effort = 0  # Statements and calls traced, in discarded attempts too.
+        self._news = (assumptions.notes, 0)  # The needs noted so far, and the steps at the last.
 
     @abstractmethod
     def evaluate(self, node: ast.expr) -> Object:
@@ -202,6 +204,10 @@ class Tracer(Context):
     def mode(self) -> Hashable:
         """All that the trace of a helper depends on, beside what the helper is given."""
         return self.in_parallel, self._order, *map(id, self.rules)
+
+    @property
+    def nesting(self) -> int:
+        return len(self.active) + len(self.loops)
 
     def new_path(self, variables: Mapping[Key, Object], depth: int = 0) -> Path:
         return Path(_Recorder(self), dict(variables), depth=depth)
@@ -224,8 +230,9 @@ class Tracer(Context):
     def _count_step(self) -> None:
         self.steps += 1
         self._effort += 1
+        self._give_up_if_idle()
         large = max(self.steps, self._effort // 2) > MOST_STEPS or self.calls > MOST_CALLS
-        deep = len(self.active) + len(self.loops) > MOST_NESTED
+        deep = self.nesting > MOST_NESTED
         for call in self.active if large or deep else ():
             if call.repeats:
                 raise Recursive(call)
@@ -236,6 +243,14 @@ class Tracer(Context):
                 f"loops and calls are nested more than {MOST_NESTED} deep",
                 "flatten the nest, for example into one loop over all the indices",
             )
+
+    def _give_up_if_idle(self) -> None:
+        """A stale trace goes on only to find more needs. If it doubles in length without one, the
+        next trace starts, so that all of them together cost a few times the last."""
+        if self._news[0] != self.assumptions.notes:
+            self._news = (self.assumptions.notes, self.steps)
+        elif self.steps > 2 * self._news[1] + _PATIENCE:
+            self.assumptions.confirm()
 
     def follow(self, path: Path, action: Callable[[], object]) -> None:
         """Trace `action` on `path`."""
