@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
+from enum import Enum
 
 from unspool.ir import nodes
 from unspool.ir.array_ops import Window, windows_of
@@ -50,7 +51,7 @@ class _Printer:
             return f"@{content.name}.{self.number(content)}"
         if isinstance(content, nodes.Failure):
             return f"{content.kind.__name__}({content.message!r})"
-        return repr(content)
+        return content.name.lower() if isinstance(content, Enum) else repr(content)
 
     def title(self, op: Op) -> str:
         if isinstance(op, Apply):
