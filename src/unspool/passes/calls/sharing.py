@@ -72,8 +72,10 @@ class Sharing:
                 return 1 + op.primitive.cost // 4
             case nodes.Call():
                 return self.sizes.get(op.callee, 1)
-            case nodes.Parallel() | nodes.ArrayOp() | nodes.Derive():
+            case nodes.Parallel():
                 return _KERNEL_SIZE
+            case nodes.ArrayOp() | nodes.Derive():
+                return 3 * _KERNEL_SIZE  # Each becomes several loops.
         return _LOOP_SIZE if isinstance(op, nodes.Loop) else 1
 
     def is_bloated(self, op: Op) -> bool:
