@@ -15,20 +15,24 @@ from unspool.ir.types import holds_floats
 def active_values(
     function: Function, inputs: Iterable[Value], outputs: Iterable[Value]
 ) -> set[Value]:
-    """Handles that can be the same array are active together, whenever it is written."""
+    edges = derivative_flows(function)
+    active = reachable(inputs, inverted(edges)) & reachable(outputs, edges)
+    return {node for node in active if isinstance(node, Value)}
+
+
+def derivative_flows(function: Function) -> dict[Hashable, list[Hashable]]:
+    """Where each derivative comes from. Handles that can be the same array lead to each other."""
     graph = DataFlow(function.body.ops)
     sources = graph.sources(Via.COPY, Via.VIEW, Via.COMPUTE, Via.DERIVATIVE_ONLY)
     for handle, copy in graph.handles.items():
         for source in copy.sources:
             sources[source].append(handle)
     flat = {op.result for op in graph.ops if isinstance(op, Apply) and op.primitive in FLAT}
-    edges = {
+    return {
         target: list(filter(_can_vary, given))
         for target, given in sources.items()
         if _can_vary(target) and target not in flat
     }
-    active = reachable(inputs, inverted(edges)) & reachable(outputs, edges)
-    return {node for node in active if isinstance(node, Value)}
 
 
 def _can_vary(node: Hashable) -> bool:

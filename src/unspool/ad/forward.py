@@ -13,7 +13,7 @@ from functools import reduce
 from unspool.ad import arrays
 from unspool.ad.activity import active_values
 from unspool.ad.extremes import select_extremes
-from unspool.ad.partials import scaled, slopes
+from unspool.ad.partials import root_with_tangent, scaled, slopes
 from unspool.ad.probes import resolve_probes
 from unspool.ad.rules import RuleInliner, only_used_by
 from unspool.ad.shadows import ShadowRewriter
@@ -38,7 +38,7 @@ def forward(function: Function, wrt: Sequence[int]) -> Function:
     function = resolve_probes(function)
     function = select_extremes(function, activity(function))
     source = function.body
-    tangents = _Tangents(function, activity(function))
+    tangents = Tangents(function, activity(function))
     written = written_parameters(function)
 
     def body(*params: Value) -> list[Value]:
@@ -58,7 +58,7 @@ def _exposes_tangent(op: Op) -> bool:
     return isinstance(op, Apply) and op.primitive is ops.tangent
 
 
-class _Tangents(ShadowRewriter):
+class Tangents(ShadowRewriter):
     def __init__(self, function: Function, active: set[Value]) -> None:
         super().__init__(active)
         self.definitions = definitions(function.body.ops)
@@ -116,6 +116,11 @@ class _Tangents(ShadowRewriter):
         return super().rewrite(op)
 
     def apply(self, op: Apply) -> Value:
+        if op.primitive is ops.root:
+            total, rate = self.map(op.operands)
+            tangent = self.shadow(op.operands[0])
+            result, self.shadows[op.result] = root_with_tangent(total, rate, tangent)
+            return result
         (result,) = self.copy(op)
         pairs = zip(op.operands, slopes(op, self.map(op.operands), result), strict=True)
         terms = [

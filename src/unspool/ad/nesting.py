@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from unspool import passes
-from unspool.ad import arrays, symmetry
+from unspool.ad import arrays, kinks, symmetry
 from unspool.ad.completion import completed
 from unspool.ad.forward import forward
 from unspool.ad.jacobian import jacobian
@@ -37,6 +37,7 @@ class _Surroundings:
     optimistic: bool = False  # Whether nothing has happened yet, so that the call can start again.
     in_kernel: bool = False
     outer: tuple[Mode, ...] = ()  # The derivatives that are still to come, the next one first.
+    direct: bool = False  # Whether the next derivative is one of this derivative and nothing else.
 
     def has_work_in(self, code: Sequence[Op]) -> bool:
         kinds = (nodes.Derive, nodes.Custom) if self.outer else nodes.Derive
@@ -78,16 +79,22 @@ def _prepared(function: Function, around: _Surroundings) -> Function:
     optimistic = around.optimistic and not _only_derives(function)
     function = _expanded(function, around)
     if not around.in_kernel:
-        return passes.optimize(function, optimistic)
-    if (code := as_kernel_code(function)) is None:
+        function = passes.optimize(function, optimistic)
+    elif (code := as_kernel_code(function)) is not None:
+        function = passes.optimize_kernel_code(code)
+    else:
         raise _NeedsHost
-    return passes.optimize_kernel_code(code)
+    if len(around.outer) < 2:
+        return function
+    # Other code that uses the first derivative must get the same one as it does without a second.
+    return kinks.give_norms_rates(kinks.break_ties(function) if around.direct else function)
 
 
 def _expanded(function: Function, around: _Surroundings) -> Function:
     if not around.has_work_in(function.body.ops):
         return function
-    around = replace(around, optimistic=around.optimistic and _only_derives(function))
+    bare = _only_derives(function)
+    around = replace(around, optimistic=around.optimistic and bare, direct=bare)
     expander = _Expander(function, around)
     body = expander.block(function.body)
     notes = tuple(dict.fromkeys([*function.notes, *expander.notes]))

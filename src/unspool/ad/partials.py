@@ -38,7 +38,7 @@ def _one(x: Value) -> Value:
     return const(x.scalar, 1)
 
 
-def _sign(x: Value) -> Value:
+def sign(x: Value) -> Value:
     return ops.select(ops.eq(x, 0), 0, ops.copysign(1, x))
 
 
@@ -104,10 +104,11 @@ PARTIALS: dict[Primitive, Callable[..., Sequence[Slope]]] = {
     ops.minimum: lambda x, y, out: _either(x <= y),
     ops.maximum: lambda x, y, out: _either(x >= y),
     ops.split_tie: _tie,
-    ops.absolute: lambda x, out: (_sign(x),),
-    ops.copysign: lambda x, y, out: (_sign(x) * ops.copysign(1, y), None),
+    ops.absolute: lambda x, out: (sign(x),),
+    ops.copysign: lambda x, y, out: (sign(x) * ops.copysign(1, y), None),
     ops.ldexp: lambda x, power, out: (ops.ldexp(_one(x), power), None),
     ops.sqrt: lambda x, out: (0.5 / out,),
+    ops.root: lambda x, rate, out: (0.5 / out, None),  # But at zero: see the end of this file.
     ops.rsqrt: lambda x, out: (-0.5 * out * out * out,),
     ops.cbrt: lambda x, out: (1 / (3 * out * out),),
     ops.hypot: _direction,
@@ -165,3 +166,17 @@ def scaled(derivative: Value, slope: Slope, type: Scalar, times: Primitive = ops
     if slope.type is BOOL:
         return ops.select(slope, derivative, 0)
     return times(derivative, slope)
+
+
+def root_with_tangent(total: Value, rate: Value, tangent: Value) -> tuple[Value, Value]:
+    """Forward mode of `root`. From zero it goes the way of the tangent, and so is linear."""
+    out = ops.sqrt(total)
+    at_zero = rate > 0
+    linear = tangent * 0.5 / ops.select(at_zero, rate, 1)
+    usual = ops.mulzz(tangent, 0.5 / out)
+    return ops.select(at_zero, linear, out), ops.select(at_zero, rate, usual)
+
+
+def root_adjoint(adjoint: Value, rate: Value, usual: Value) -> Value:
+    """Reverse mode of `root`. Where `adjoint / (2 * root)` is 0 / 0, it is L'Hôpital's limit."""
+    return ops.select((rate > 0) & ops.eq(adjoint, 0), ops.tangent(adjoint) * 0.5 / rate, usual)

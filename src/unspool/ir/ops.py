@@ -93,7 +93,11 @@ tangent = Primitive("tangent", "TT", _FLOAT, lambda x: 0, 0)
 probe = Primitive("probe", "TiT", _FLOAT, lambda weight, role: 0, 0)
 # split_tie(chosen, x, y, is_max) is `chosen`, their max or min. In a tie each has the slope 0.5.
 split_tie = Primitive("split_tie", "TTTbT", _FLOAT, lambda chosen, x, y, is_max: chosen, 0)
-ONLY_FOR_DERIVATIVES = frozenset({tangent, probe, mulzz, split_tie})  # No back end sees these.
+# root(total, rate) is sqrt(total). A positive rate says that it is 0, and grows that fast.
+root = Primitive("root", "TTT", _FLOAT, lambda total, rate: np.sqrt(total), 8)
+ONLY_FOR_DERIVATIVES = frozenset(
+    {tangent, probe, mulzz, split_tie, root}
+)  # No back end sees these.
 
 sqrt = Primitive("sqrt", "TT", _FLOAT, np.sqrt, 8)
 floor = Primitive("floor", "TT", _FLOAT, np.floor)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from unspool.ad.partials import scaled, slopes
+from unspool.ad.partials import root_adjoint, scaled, slopes
 from unspool.ad.reverse.sweep import Sweep
-from unspool.ir import build, nodes
+from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Op, Value, collect, emit_all
 
 
@@ -18,11 +18,15 @@ def _apply(sweep: Sweep, op: Apply) -> None:
         found = slopes(op, [primals[value] for value in op.operands], primals[op.result])
         # x * x has one slope twice. Doubling the adjoint serves all the squares of a sum at once.
         repeats = Counter(zip(op.operands, found, strict=True))
+        times = ops.mulzz if op.result in sweep.program.under_roots else ops.mulz
         terms = [
-            (operand, scaled(adjoint if times == 1 else adjoint * times, slope, operand.scalar))
-            for (operand, slope), times in repeats.items()
+            (operand, scaled(adjoint * n if n > 1 else adjoint, slope, operand.scalar, times))
+            for (operand, slope), n in repeats.items()
             if slope is not None and operand in sweep.program.active
         ]
+        if op.primitive is ops.root:
+            rate = primals[op.operands[1]]
+            terms = [(total, root_adjoint(adjoint, rate, usual)) for total, usual in terms]
     emit_all(_needed_for({term for _, term in terms}, emitted))
     for operand, term in terms:
         sweep.accumulate(operand, term)

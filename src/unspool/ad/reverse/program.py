@@ -9,6 +9,7 @@ from dataclasses import replace
 from unspool.ad import arrays
 from unspool.ad.activity import active_values
 from unspool.ad.extremes import select_extremes
+from unspool.ad.norms import Radicands
 from unspool.ad.probes import resolve_probes
 from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.aliases import Aliases
@@ -64,6 +65,8 @@ class ShadowedFunction:
         self.aliases = Aliases(self.function)
         self.definitions = definitions(self.function.body.ops)
         self.notes: list[Note] = []
+        radicands = Radicands(self.function)
+        self.under_roots = radicands.under(op for op in radicands.roots if op.result in self.active)
 
         everything = list(walk(self.function.body.ops))
         kernels = [op for op in self.function.body.ops if in_kernel]

@@ -9,7 +9,7 @@ from unspool.ir.core import Apply, Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk
 from unspool.passes.editing import edit
 
-_MARKS = (ops.stop_gradient, ops.split_tie, ops.tangent, ops.probe)
+_MARKS = (ops.stop_gradient, ops.split_tie, ops.root, ops.tangent, ops.probe)
 
 
 def strip_derivative_marks(function: Function) -> Function:
@@ -49,6 +49,8 @@ class _WithoutMarks(Rewriter):
             return self.map(output for output in op.outputs if not output.is_array)
         if isinstance(op, Apply) and op.primitive in (ops.tangent, ops.probe):
             return [build.zero(op.result.scalar)]
+        if isinstance(op, Apply) and op.primitive is ops.root:
+            return [ops.sqrt(self[op.operands[0]])]
         return self.map(op.operands[:1]) if _is_mark(op) else self.copy(op)
 
 
