@@ -102,7 +102,7 @@ _histories: WeakKeyDictionary[object, History] = WeakKeyDictionary()
 class _Evaluator(Tracer):
     def call(self, function: Object, /, *args: Object, **kwargs: Object) -> Object:
         options = {name: adopt(self, thing) for name, thing in kwargs.items()}
-        return calls.call(self, function, adopt(self, args), options)
+        return calls.call(self, function, [adopt(self, thing) for thing in args], options)
 
     def evaluate(self, node: ast.expr) -> Object:
         return expressions.evaluate(self, node)

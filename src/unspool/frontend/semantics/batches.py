@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from unspool.frontend.semantics import pytrees
-from unspool.frontend.semantics.pytrees import Numeric
 from unspool.frontend.semantics.results import Result
 from unspool.frontend.semantics.transformed import Arguments, Transformed
 from unspool.frontend.symbolic.context import ArgumentError
@@ -17,6 +16,7 @@ from unspool.ir.core import Op, Value, collect, emit_all
 from unspool.language import parallel
 from unspool.staging.batching import stacked
 from unspool.staging.steps import Batch
+from unspool.frontend.symbolic.values import Operand
 
 _UNEVEN = nodes.Failure(ValueError, "`vmap` is over arrays of {0} rows and of {1} rows")
 
@@ -31,7 +31,7 @@ def call(
     results: list[Result] = []
 
     def member(cx: Tracer, index: Number) -> None:
-        def row(batch: Numeric, _: str) -> Object:
+        def row(batch: Operand, _: str) -> Object:
             assert isinstance(batch, View)
             return batch.item(index.value) if batch.rank > 1 else Number(batch.at([index.value]))
 
@@ -63,7 +63,7 @@ def _each(member: Callable[[int], None], count: int) -> None:
 def _count(cx: Tracer, batches: Mapping[str, Object]) -> Value:
     counts: list[Value] = []
 
-    def measure(batch: Numeric, name: str) -> None:
+    def measure(batch: Operand, name: str) -> None:
         if not isinstance(batch, View) or not batch.rank:
             reason = f"`vmap` is over `{name}`, but that is {kind_of(batch)}, which has no rows"
             raise ArgumentError(reason, cx.location, hint="name only batched arguments in `over`")

@@ -47,10 +47,11 @@ from unspool.ir.nodes import Failure
 from unspool.ir.types import I64
 from unspool.language import RULE_ATTRIBUTE
 from unspool.staging.steps import Batch
+from unspool.frontend.symbolic.values import map_items
 
 _STORES_ITS_ARGUMENTS = (structs.initialise, structs.replaced, containers.appended)
 _OPERATORS = frozenset(operators.FUNCTIONS.values())
-_PROTOCOLS: Mapping[Hashable, str] = {abs: "__abs__", float: "__float__", int: "__int__"}
+_PROTOCOLS: Mapping[Object, str] = {abs: "__abs__", float: "__float__", int: "__int__"}
 _REWRITE = "write it in Python from the functions that the manual's page on the language lists"
 _INSTEAD = {  # By the start of a module's name.
     ("numpy.random", "random"): "draw from `unspool.random`",
@@ -81,11 +82,11 @@ def call(
     if is_transformation(function):
         name = function.__name__
         return _call_intrinsic(cx, transform, f"`{name}`", (name, *args), kwargs)
-    hashable = isinstance(function, Hashable) and not isinstance(function, Closure | tuple)
-    if hashable and function in INTRINSICS:
-        return _call_intrinsic(cx, INTRINSICS[function], f"`{function.__name__}`", args, kwargs)
-    if hashable and function in _OPERATORS and args and not kwargs:
-        return operators.apply(cx, function, *args)
+    if callable(function) and isinstance(function, Hashable) and not isinstance(function, Closure):
+        if function in INTRINSICS:
+            return _call_intrinsic(cx, INTRINSICS[function], f"`{function.__name__}`", args, kwargs)
+        if function in _OPERATORS and args and not kwargs:
+            return operators.apply(cx, function, *args)
     if is_builtin(function):
         return _call_library(cx, function, args, kwargs)
     if isinstance(function, custom.Ruled):
@@ -214,9 +215,9 @@ def _plain(cx: Tracer, thing: Object) -> Object:
         return Lazy([ops.maximum(span.count, 0)], I64, lambda at: span.at(at[0]))
     if isinstance(thing, Items | Range | range):
         thing = listed(cx, thing)
-    return (
-        type(thing)(_plain(cx, item) for item in thing) if type(thing) in (tuple, list) else thing
-    )
+    if isinstance(thing, tuple | list):
+        return map_items(functools.partial(_plain, cx), thing)
+    return thing
 
 
 def _call_python(

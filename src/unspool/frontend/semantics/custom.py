@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from unspool.analysis.effects import touched
 from unspool.frontend import library
 from unspool.frontend.semantics import pytrees
-from unspool.frontend.semantics.pytrees import Numeric, handle, map_floats
+from unspool.frontend.semantics.pytrees import handle, map_floats
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Composite,
@@ -25,6 +25,7 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.core import Block, Op, Value, collect, emit, emit_all
 from unspool.ir.traverse import captures
 from unspool.ir.types import holds_floats
+from unspool.frontend.symbolic.values import Operand
 
 _Body = Callable[..., Object]
 
@@ -38,14 +39,14 @@ class Ruled(Composite):
     forward: Object = None
 
 
-def _stopped(thing: Numeric) -> Numeric:
+def _stopped(thing: Operand) -> Operand:
     if isinstance(thing, Number):
         return Number(ops.stop_gradient(thing.value), thing.weak)
     return Lazy(thing.shape, thing.element, lambda at: ops.stop_gradient(thing.at(at)), thing.reads)
 
 
 def stop_gradient(cx: Tracer, value: Object) -> Object:
-    def stop(thing: Numeric) -> Object:
+    def stop(thing: Operand) -> Object:
         stopped = _stopped(thing)
         if isinstance(thing, View) and isinstance(stopped, Lazy):
             reason = "an array is changed while the result of `stop_gradient` on it is still in use"
@@ -59,16 +60,16 @@ def call_with_rules(
     cx: Tracer, name: str, helper: _Body, rules: Sequence[_Body], args: Sequence[Object]
 ) -> Object:
     """`helper(*args)`, under a `Custom` whose blocks are the reverse rule and any forward one."""
-    inputs: list[Numeric] = []
+    inputs: list[Operand] = []
 
-    def take(thing: Numeric) -> Object:
+    def take(thing: Operand) -> Object:
         inputs.append(thing if isinstance(thing, Number) else pytrees.whole(cx, thing))
         return inputs[-1]
 
-    given = map_floats(cx, tuple(args), take)
-    outputs: list[Numeric] = []
+    given = [map_floats(cx, arg, take) for arg in args]
+    outputs: list[Operand] = []
 
-    def give(thing: Numeric) -> Object:
+    def give(thing: Operand) -> Object:
         outputs.append(cx.force(_stopped(thing)))
         return outputs[-1]
 
@@ -79,9 +80,9 @@ def call_with_rules(
     finally:
         emit_all(code)
     _refuse_side_channels(cx, name, code, inputs)
-    kept: list[Numeric] = []
+    kept: list[Operand] = []
 
-    def keep(thing: Numeric) -> Object:
+    def keep(thing: Operand) -> Object:
         # Nothing overwrites a copy, so the rule and its derivatives find it as it was at the call.
         kept.append(thing if isinstance(thing, Number) else cx.copy(thing))
         return kept[-1]
@@ -113,7 +114,7 @@ def _with_scalars(cx: Tracer, result: Object, scalars: Sequence[Value]) -> Objec
 
 
 def _refuse_side_channels(
-    cx: Tracer, name: str, code: Sequence[Op], inputs: Sequence[Numeric]
+    cx: Tracer, name: str, code: Sequence[Op], inputs: Sequence[Operand]
 ) -> None:
     if touched(code, nodes.Write):
         raise cx.error(
@@ -134,15 +135,15 @@ def _rule_block(
     cx: Tracer,
     name: str,
     rule: Callable[[Object, Callable[[Object], Object]], Iterator[Value]],
-    seeded: Sequence[Numeric],
+    seeded: Sequence[Operand],
     result: Object,
-    outputs: Sequence[Numeric],
+    outputs: Sequence[Operand],
 ) -> Block:
     """`rule` gets the result, and a function that puts seeds in the places of `seeded`."""
     params = [Value(handle(leaf).type, "seed") for leaf in seeded]
     fresh = iter(params)
 
-    def seed(like: Numeric) -> Object:
+    def seed(like: Operand) -> Object:
         if isinstance(like, Number):
             return Number(next(fresh), like.weak)
         return View.of(next(fresh), like.shape)
@@ -177,14 +178,14 @@ def _derivatives(cx: Tracer, name: str, argument: Object, gradient: Object) -> I
         rank = gradient.rank if isinstance(gradient, ArrayValue) else 0
         wanted = argument.rank if isinstance(argument, View) else 0
         if gradient is not None and (
-            rank != wanted or not isinstance(gradient, Number | ArrayValue)
+            not isinstance(gradient, Number | ArrayValue) or rank != wanted
         ):
             reason = f"the rule of `{name}` gives {kind_of(gradient)} for {kind_of(argument)}"
             raise cx.error(reason, "a gradient has the shape of its argument")
-        yield _gradient(cx, argument, gradient)
+        yield _gradient(cx, cx.force(argument), gradient)
 
 
-def _gradient(cx: Tracer, argument: Number | View, gradient: Numeric | None) -> Value:
+def _gradient(cx: Tracer, argument: Number | View, gradient: Operand | None) -> Value:
     if isinstance(argument, Number):
         if gradient is None:
             return build.zero(argument.type)

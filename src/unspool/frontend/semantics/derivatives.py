@@ -15,7 +15,7 @@ from unspool.analysis.effects import touched
 from unspool.frontend import library
 from unspool.frontend.flow import merging
 from unspool.frontend.semantics import pytrees
-from unspool.frontend.semantics.pytrees import Numeric, handle
+from unspool.frontend.semantics.pytrees import handle
 from unspool.frontend.semantics.results import Result
 from unspool.frontend.semantics.transformed import Arguments, Transformed
 from unspool.frontend.symbolic.values import (
@@ -39,6 +39,7 @@ from unspool.ir.traverse import Rewriter, block_captures, definitions
 from unspool.ir.types import Array, holds_floats
 from unspool.staging.steps import Plan, Step, Tangent, choose, in_words
 from unspool.structure import Leaf, Node, Structure, leaves
+from unspool.frontend.symbolic.values import Operand
 
 
 def call(
@@ -89,7 +90,7 @@ class _TracedCall:
         self.written = touched(code, nodes.Write)
         self.refuse_overlaps()
 
-    def parameter(self, leaf: Numeric, name: str) -> Object:
+    def parameter(self, leaf: Operand, name: str) -> Object:
         given = leaf if isinstance(leaf, Number) else pytrees.whole(self.cx, leaf)
         param = Value(handle(given).type, name)
         self.inputs.append(handle(given))
@@ -166,7 +167,7 @@ class _TracedCall:
 
         def pullback(
             cx: Tracer,
-            saved: Sequence[Numeric],
+            saved: Sequence[Operand],
             shapes: Sequence[Sequence[Number]],
             cotangent: Object,
         ) -> Object:
@@ -185,7 +186,7 @@ class _TracedCall:
         return result, Bound(Intrinsic(pullback), (saved, shapes))
 
 
-def _held(value: Value) -> Numeric:
+def _held(value: Value) -> Operand:
     return View.of(value) if value.is_array else Number(value)
 
 

@@ -18,6 +18,7 @@ from unspool.frontend.variables.state import (
     Closure,
     Tracer,
 )
+from unspool.frontend.symbolic.values import expect
 
 Callee = FunctionType | Closure
 
@@ -49,9 +50,9 @@ def arguments_of(
     """Its name, every argument in order, and the names of the last ones, which need keywords."""
     name, node, default = definition_of(cx, callee)
     given, declared = _bind(cx, name, node.args, args, kwargs, default), node.args
-    rest = given[declared.vararg.arg] if declared.vararg else ()
+    rest = expect(tuple, given[declared.vararg.arg]) if declared.vararg else ()
     named = {arg.arg: given[arg.arg] for arg in declared.kwonlyargs}
-    named |= given[declared.kwarg.arg] if declared.kwarg else {}
+    named |= expect(dict, given[declared.kwarg.arg]) if declared.kwarg else {}
     positional = [given[arg.arg] for arg in (*declared.posonlyargs, *declared.args)]
     return name, [*positional, *rest, *named.values()], list(named)
 

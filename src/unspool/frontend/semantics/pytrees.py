@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeGuard
 
 from unspool import trees
 from unspool.frontend.semantics import structs
@@ -13,20 +14,14 @@ from unspool.frontend.variables.state import Tracer
 from unspool.ir.core import Value
 from unspool.ir.types import Array
 from unspool.structure import Leaf, Node, Static, Structure
-
-Numeric = Number | ArrayValue
-
-
-def children(cx: Tracer, thing: Object) -> dict[Hashable, Object] | None:
-    if isinstance(thing, Struct):
-        return dict(structs.fields(cx, thing).items())
-    if isinstance(thing, tuple | list):
-        return dict(enumerate(thing))
-    return dict(thing.items()) if isinstance(thing, dict) else None
+from unspool.frontend.symbolic.values import Operand, class_of, items_by_key, expect, Constant
 
 
-def _class_of(thing: Object) -> type:
-    return thing.cls if isinstance(thing, Struct) else type(thing)
+
+def children(cx: Tracer, thing: Object) -> Mapping[Any, Object] | None:
+    return structs.fields(cx, thing) if isinstance(thing, Struct) else items_by_key(thing)
+
+
 
 
 def _assembled(cls: type, parts: dict[Hashable, Object]) -> Object:
@@ -35,31 +30,30 @@ def _assembled(cls: type, parts: dict[Hashable, Object]) -> Object:
     return parts if cls is dict else Struct(cls, {str(key): part for key, part in parts.items()})
 
 
-def is_float(thing: Object) -> bool:
+def is_float(thing: Object) -> TypeGuard[Operand]:
     if isinstance(thing, Number | ArrayValue):
         return (thing.type if isinstance(thing, Number) else thing.element).is_float
     return False
 
 
 def map_leaves(
-    cx: Tracer, thing: Object, change: Callable[[Numeric, str], Object], path: str = ""
+    cx: Tracer, thing: Object, change: Callable[[Operand, str], Object], path: str = ""
 ) -> Object:
     """`change` also gets the user's name for each leaf. A new struct stands for the old one."""
     thing = objects.ready(cx, thing)
-    parts, cls = children(cx, thing), _class_of(thing)
+    parts, cls = children(cx, thing), class_of(thing)
     if parts is None:
         return change(thing, path) if isinstance(thing, Number | ArrayValue) else thing
     paths = {key: trees.path_of(path, cls, key) for key in parts}
     made = _assembled(cls, {k: map_leaves(cx, v, change, paths[k]) for k, v in parts.items()})
-    is_struct = isinstance(made, Struct) and isinstance(thing, Struct)
-    return made.standing_for([thing]) if is_struct else made
+    return expect(Struct, made).standing_for([thing]) if isinstance(thing, Struct) else made
 
 
-def map_floats(cx: Tracer, thing: Object, change: Callable[[Numeric], Object]) -> Object:
+def map_floats(cx: Tracer, thing: Object, change: Callable[[Operand], Object]) -> Object:
     return map_leaves(cx, thing, lambda leaf, _: change(leaf) if is_float(leaf) else leaf)
 
 
-def handle(leaf: Numeric) -> Value:
+def handle(leaf: Operand) -> Value:
     """The IR value of a number, or of an array that is whole."""
     assert isinstance(leaf, Number | View)
     return leaf.value if isinstance(leaf, Number) else leaf.places[0].base
@@ -78,12 +72,13 @@ def structure_of(cx: Tracer, thing: Object) -> Structure:
         return Leaf(Array(thing.element, (None,) * thing.rank))
     if (parts := children(cx, thing)) is None:
         return Static(thing)
-    return Node(_class_of(thing), tuple(parts), tuple(structure_of(cx, v) for v in parts.values()))
+    return Node(class_of(thing), tuple(parts), tuple(structure_of(cx, v) for v in parts.values()))
 
 
 def unflatten(structure: Structure, leaves: Iterator[Value | View]) -> Object:
     if isinstance(structure, Static):
-        return structure.value
+        constant: Constant = structure.value
+        return constant
     if isinstance(structure, Node):
         parts = (unflatten(child, leaves) for child in structure.children)
         return _assembled(structure.cls, dict(zip(structure.keys, parts, strict=True)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from unspool.frontend.semantics import pytrees, structs
 from unspool.frontend.symbolic.values import (
@@ -21,6 +22,7 @@ from unspool.frontend.variables import objects
 from unspool.frontend.variables.state import Closure, Tracer
 from unspool.ir.core import Value
 from unspool.structure import Leaf, Node, Static, Structure
+from unspool.frontend.symbolic.values import class_of
 
 
 class Result:
@@ -48,18 +50,16 @@ class Result:
             self.yields.append(pytrees.handle(pytrees.whole(cx, thing)))
             self.shapes[self.yields[-1]] = thing.shape
             return Leaf(self.yields[-1].type)
-        if isinstance(thing, Struct | dict | tuple | list):
-            return self._container(thing, way)
+        if (items := pytrees.children(cx, thing)) is not None:
+            return self._container(thing, items, way)
         if isinstance(thing, Closure | Bound | Intrinsic | Composite | OneOf | slice):
             reason = f"a compiled function cannot return {kind_of(thing)} that it made"
             raise cx.error(reason, "return numbers, arrays, or tuples and structs of them")
         return Static(thing)
 
-    def _container(self, thing: Object, way: tuple[int, ...]) -> Node:
+    def _container(self, thing: Object, items: Mapping[Any, Object], way: tuple[int, ...]) -> Node:
         for name, given in self.arguments.items():
             if given is thing:
                 self.returned[way] = name
-        parts = structs.fields(self.cx, thing) if isinstance(thing, Struct) else thing
-        items = parts if isinstance(parts, dict) else dict(enumerate(parts))
         children = tuple(self.take(item, (*way, n)) for n, item in enumerate(items.values()))
-        return Node(thing.cls if isinstance(thing, Struct) else type(thing), tuple(items), children)
+        return Node(class_of(thing), tuple(items), children)

@@ -31,8 +31,8 @@ def is_named_tuple(thing: Object) -> bool:
 
 
 def field(cx: Tracer, struct: Struct, name: str) -> Object:
-    assigned = cx.path.variables.get((struct, name), _MISSING)
-    return objects.bound(cx, struct.fields[name] if assigned is _MISSING else assigned, name)
+    key, assigned = (struct, name), cx.path.variables
+    return objects.bound(cx, assigned[key] if key in assigned else struct.fields[name], name)
 
 
 def fields(cx: Tracer, struct: Struct) -> dict[str, Object]:
@@ -40,7 +40,7 @@ def fields(cx: Tracer, struct: Struct) -> dict[str, Object]:
     return {name: field(cx, struct, name) for name in (*struct.fields, *assigned)}
 
 
-def special(cx: Tracer, thing: Object, name: str) -> Object | None:
+def special(cx: Tracer, thing: Object, name: str) -> Bound | None:
     """A struct's method such as `__add__`, if its class has one that was written in Python."""
     if not isinstance(thing, Struct):
         return None

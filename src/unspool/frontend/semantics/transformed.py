@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType, MethodType
+from typing import TypeGuard
 
 from unspool.frontend.semantics import custom, inlining, structs
 from unspool.frontend.symbolic.values import Bound, Composite, Intrinsic, Object, kind_of
@@ -23,7 +24,7 @@ class Transformed(Composite):
 
 def as_transformed(cx: Tracer, function: Object) -> Object:
     """What a function that Python has compiled stands for. Any other is returned as it is."""
-    if not hasattr(type(function), "__unspool_parts__"):
+    if isinstance(function, type) or not hasattr(function, "__unspool_parts__"):
         return function
     inner, steps, bound, memory = function.__unspool_parts__
     made = _with_steps(as_transformed(cx, cx.captures.held(inner, "self")), steps, memory)
@@ -36,9 +37,10 @@ def _with_steps(function: Object, steps: Sequence[Step | Batch], memory: int | N
     return function
 
 
-def is_transformation(function: Object) -> bool:
-    public = isinstance(function, FunctionType) and function.__module__ == "unspool"
-    return public and function.__name__ in TRANSFORMATIONS
+def is_transformation(function: Object) -> TypeGuard[FunctionType]:
+    if not isinstance(function, FunctionType):
+        return False
+    return function.__module__ == "unspool" and function.__name__ in TRANSFORMATIONS
 
 
 def transform(cx: Tracer, name: str, f: Object = None, **options: Object) -> Object:
