@@ -63,7 +63,7 @@ class Traced:
     def __init__(self, recipe: Recipe, call: Flattened) -> None:
         self.recipe = recipe
         choices = [choose(step.wrt, call.structures) for step in recipe.steps]
-        shapes = [tuple(map(_example, trees.shape_of(leaf))) for leaf in call.leaves]
+        shapes = [trees.example_shape(leaf) for leaf in call.leaves]
         function = as_called(recipe.function)
         self._trace = partial(trace, function, call.structures, shapes, call.precision)
         self.trace = self.trace_for(order=len(recipe.steps))
@@ -157,8 +157,3 @@ class Specialization(Traced):
     def pullback_program(self) -> Program:
         assert self.plan.pullback is not None
         return Program(Stage(self.plan.pullback.function), self.device, self.recipe.memory)
-
-
-def _example(length: Any) -> int:
-    """`torch.compile` hands over symbols, which `int` would pin to their present value."""
-    return int(length.node.hint if hasattr(length, "node") else length)

@@ -7,19 +7,21 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from unspool.errors import CompileError
 from unspool.frontend import library
 from unspool.frontend.flow import frames
 from unspool.frontend.library.broadcasting import as_operand
 from unspool.frontend.semantics import iteration, operators
+from unspool.frontend.symbolic.assumptions import Need, Site
 from unspool.frontend.symbolic.values import (
     UNBOUND,
     ArrayValue,
+    Intrinsic,
     Number,
     Object,
     Operand,
@@ -48,7 +50,7 @@ _EXTREME = (
 # The sum of no arrays would be the number 0.
 _SUM_OF_ARRAYS = (_EXTREME[0], "TOTAL = 0 + ITEM if TOTAL is None else TOTAL + ITEM", _EXTREME[2])
 _REDUCERS: Mapping[object, tuple[str, str, str]] = {
-    sum: ("TOTAL = 0", "TOTAL = TOTAL + ITEM", "return TOTAL"),
+    sum: ("TOTAL = 0", "TOTAL = TOTAL + ITEM; WATCH(TOTAL)", "return TOTAL"),
     math.fsum: ("TOTAL = 0.0", "TOTAL = TOTAL + ITEM", "return TOTAL"),
     math.prod: ("TOTAL = 1", "TOTAL = TOTAL * ITEM", "return TOTAL"),
     any: ("pass", "if ITEM: return True", "return False"),
@@ -78,7 +80,7 @@ _OF_LISTS: Mapping[object, tuple[str, str, str]] = {
 # Those that can be given a start or a default.
 _EXTREME_OR_GIVEN = (*_EXTREME[:2], "return GIVEN if TOTAL is None else TOTAL")
 _REDUCERS_GIVEN: Mapping[object, tuple[str, str, str]] = {
-    sum: ("TOTAL = GIVEN", *_REDUCERS[sum][1:]),
+    sum: ("TOTAL = GIVEN", *_REDUCERS[math.fsum][1:]),
     max: _EXTREME_OR_GIVEN,
     min: _EXTREME_OR_GIVEN,
     next: (*_REDUCERS[next][:2], "return GIVEN"),
@@ -115,13 +117,13 @@ def _statements(text: str, like: ast.expr, replacements: Mapping[str, ast.expr])
 def _function(
     node: Comprehension, key: object, body: Callable[[], list[ast.stmt]]
 ) -> ast.FunctionDef:
-    """A function that stands for the comprehension, given the first iterable and a start."""
+    """A function that stands for the comprehension, given its first iterable and any extras."""
     known = _functions.setdefault(node, {})
     if key not in known:
         (function,) = ast.parse("def comprehension(): pass").body
         assert isinstance(function, ast.FunctionDef)
         outer = ast.copy_location(ast.Nonlocal(sorted(scopes.assigned([node]))), node)  # By `:=`.
-        function.args.args = [ast.arg("<first>"), ast.arg("<given>")]
+        function.args.args = [ast.arg("<first>"), ast.arg("<given>"), ast.arg("<watch>")]
         function.body = [outer, *body()]
         known[key] = function
     return known[key]
@@ -189,12 +191,20 @@ def reduced(
         given = cx.evaluate(rest[0].value if isinstance(rest[0], ast.keyword) else rest[0])
         variables["<given>"] = objects.storable(cx, given)
         return run(_REDUCERS_GIVEN[function])
-    try:
-        return objects.ready(cx, run(_REDUCERS.get(function) or _OF_LISTS[function]))
-    except CompileError:
-        if function is not sum:
-            raise
-    return objects.ready(cx, run(_SUM_OF_ARRAYS))
+    if function is sum and cx.assumptions.has(Need.FIRST_TERM, cx.site):
+        return objects.ready(cx, run(_SUM_OF_ARRAYS))
+    variables["<watch>"] = Intrinsic(partial(_watch_total, cx.site))
+    return objects.ready(cx, run(_REDUCERS.get(function) or _OF_LISTS[function]))
+
+
+def _watch_total(site: Site, cx: Tracer, total: Object) -> None:
+    """A sum starts as the number 0, which cannot meet an array or a struct at a join."""
+    if isinstance(total, Number) or cx.path is cx.frame.root:
+        return
+    for counter, (loop, _) in cx.counters.items():
+        if loop in cx.frame.scope.loops:
+            cx.unroll_for(counter)
+    cx.assumptions.require(Need.FIRST_TERM, [site])
 
 
 @contextmanager

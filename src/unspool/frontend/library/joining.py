@@ -36,7 +36,7 @@ from unspool.ir.core import FALSE, Value
 def _parts(cx: Context, arrays: Object) -> list[ArrayValue]:
     if not isinstance(arrays, tuple | list) or not arrays:
         hint = "pass a tuple or a list of at least one array"
-        raise cx.error(f"cannot join {kind_of(arrays)}", hint)
+        raise cx.misuse(arrays, f"cannot join {kind_of(arrays)}", hint)
     return [as_array(cx, array) for array in arrays]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -90,12 +91,17 @@ def as_literal(cx: Context, thing: Object, what: str) -> int:
     return known
 
 
-class MissingAxis(CompileError):
-    """The array has fewer axes than the call needs."""
+@dataclass(eq=False)
+class MissingAxis(Exception):
+    """Asks the `Builtin` that is running, which knows the array, to report an axis it lacks."""
+
+    axis: int
+    rank: int
 
 
-class UnknownAxis(CompileError):
-    """The caller may still branch to a call for each axis that `given` can be."""
+@dataclass(eq=False)
+class UnknownAxis(Exception):
+    """Asks the caller to branch to a call for each axis that `given` can be."""
 
     given: Object
     rank: int
@@ -106,14 +112,9 @@ def as_axis(cx: Context, thing: Object, rank: int) -> int:
     axis = known_length(value)
     if axis is None:
         cx.unroll_for(value, most=SHORT)
-        hint = "pass one axis at a time, or write them as literals"
-        unknown = UnknownAxis("these axes must be known while compiling", cx.location, hint=hint)
-        unknown.given, unknown.rank = thing, rank
-        raise unknown
+        raise UnknownAxis(thing, rank)
     if not -rank <= axis < rank:
-        hint = "axes count from 0, or back from -1"
-        reason = f"axis {axis} is out of bounds for an array of dimension {rank}"
-        raise MissingAxis(reason, cx.location, hint=hint)
+        raise MissingAxis(axis, rank)
     return axis % rank
 
 

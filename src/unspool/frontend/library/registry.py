@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from unspool.frontend.library.operands import MissingAxis
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import ArrayValue, Number, Object
 
@@ -38,7 +39,12 @@ class Builtin:
         except TypeError as mismatch:
             hint = f"compiled code supports {self.name}{self.signature}"
             raise cx.error(f"cannot call `{self.name}` like this: {mismatch}", hint) from None
-        return self.implementation(cx, *args, **kwargs)
+        try:
+            return self.implementation(cx, *args, **kwargs)
+        except MissingAxis as lack:
+            reason = f"axis {lack.axis} is out of bounds for an array of dimension {lack.rank}"
+            array = (*args, *kwargs.values())[0]
+            raise cx.misuse(array, reason, "axes count from 0, or back from -1") from None
 
 
 FUNCTIONS: dict[object, Builtin] = {}

@@ -59,7 +59,7 @@ def _float(cx: Context, x: Object = 0.0, /) -> Number:
         try:
             return cx.literal(float(x))
         except ValueError as error:
-            raise cx.error(str(error), "write a number, 'inf' or 'nan'") from None
+            raise cx.misuse(x, str(error), "write a number, 'inf' or 'nan'") from None
     return _python(cx, build.cast(as_number(cx, x, _ON_ARRAYS).value, cx.precision))
 
 

@@ -27,7 +27,7 @@ _LONGEST_SORTED = 16  # The code grows with the square of the length.
 def _items(cx: Context, sequence: Object) -> Sequence[Object]:
     if not isinstance(sequence, tuple | list):
         hint = "pass an array, a tuple or a comprehension"
-        raise cx.error(f"cannot iterate over {kind_of(sequence)}", hint)
+        raise cx.misuse(sequence, f"cannot iterate over {kind_of(sequence)}", hint)
     return sequence
 
 

@@ -8,7 +8,7 @@ from unspool.frontend.semantics import pytrees
 from unspool.frontend.semantics.results import Result
 from unspool.frontend.semantics.transformed import Arguments, Transformed
 from unspool.frontend.symbolic.context import ArgumentError
-from unspool.frontend.symbolic.values import Intrinsic, Number, Object, integer, kind_of
+from unspool.frontend.symbolic.values import Intrinsic, Number, Object, Operand, integer, kind_of
 from unspool.frontend.symbolic.views import View
 from unspool.frontend.variables.state import Tracer
 from unspool.ir import build, nodes, ops
@@ -16,7 +16,6 @@ from unspool.ir.core import Op, Value, collect, emit_all
 from unspool.language import parallel
 from unspool.staging.batching import stacked
 from unspool.staging.steps import Batch
-from unspool.frontend.symbolic.values import Operand
 
 _UNEVEN = nodes.Failure(ValueError, "`vmap` is over arrays of {0} rows and of {1} rows")
 

@@ -7,10 +7,9 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType, MethodType
 
-from unspool.errors import CompileError
 from unspool.frontend import library
 from unspool.frontend.flow.merging import choose_among
-from unspool.frontend.library.operands import MissingAxis, UnknownAxis
+from unspool.frontend.library.operands import UnknownAxis
 from unspool.frontend.library.registry import Builtin
 from unspool.frontend.semantics import batches, containers, custom, derivatives, operators, structs
 from unspool.frontend.semantics.inlining import arguments_of, inline, is_foreign
@@ -22,10 +21,8 @@ from unspool.frontend.semantics.transformed import (
     is_transformation,
     transform,
 )
-from unspool.frontend.symbolic.context import ArgumentError
 from unspool.frontend.symbolic.indexing import as_index
 from unspool.frontend.symbolic.values import (
-    ArrayValue,
     Bound,
     Intrinsic,
     Lazy,
@@ -33,10 +30,10 @@ from unspool.frontend.symbolic.values import (
     Object,
     OneOf,
     Shared,
-    Struct,
     integer,
     kind_of,
     known_length,
+    map_items,
 )
 from unspool.frontend.variables import objects
 from unspool.frontend.variables.captures import adopt
@@ -47,7 +44,6 @@ from unspool.ir.nodes import Failure
 from unspool.ir.types import I64
 from unspool.language import RULE_ATTRIBUTE
 from unspool.staging.steps import Batch
-from unspool.frontend.symbolic.values import map_items
 
 _STORES_ITS_ARGUMENTS = (structs.initialise, structs.replaced, containers.appended)
 _OPERATORS = frozenset(operators.FUNCTIONS.values())
@@ -163,21 +159,12 @@ def _call_library(
     assert entry is not None
     try:
         return adopt(cx, entry(cx, *things, **options))
-    except ArgumentError:
-        raise
     except UnknownAxis as unknown:
-        if not unknown.rank or sum(t is unknown.given for t in (*things, *options.values())) != 1:
-            cx.unroll_for(as_index(cx, unknown.given))
-            raise
-        return _along_each_axis(cx, entry, things, options, unknown)
-    except CompileError as error:
-        reason, hint = str(error).partition("\n")[0], str(error).partition("\nhint: ")[2]
-        for thing in things[:1]:
-            blame = cx.misuse(thing, reason, hint or "pass a number or an array")
-            misfit = isinstance(thing, str | Struct | dict) or _is_math_on_array(function, thing)
-            if (misfit or isinstance(error, MissingAxis)) and isinstance(blame, ArgumentError):
-                raise blame from None
-        raise
+        if unknown.rank and sum(t is unknown.given for t in (*things, *options.values())) == 1:
+            return _along_each_axis(cx, entry, things, options, unknown)
+        cx.unroll_for(as_index(cx, unknown.given))
+        hint = "pass one axis at a time, or write them as literals"
+        raise cx.error("these axes must be known while compiling", hint) from None
 
 
 def _along_each_axis(
@@ -197,10 +184,6 @@ def _along_each_axis(
     failure = Failure(IndexError, "axis {0} is out of bounds for an array of dimension {1}")
     position = build.index(as_index(cx, unknown.given), build.i64(unknown.rank), failure)
     return choose_among(cx, position, range(unknown.rank), along)
-
-
-def _is_math_on_array(function: Object, thing: Object) -> bool:
-    return isinstance(thing, ArrayValue) and getattr(function, "__module__", None) == "math"
 
 
 def _plain(cx: Tracer, thing: Object) -> Object:

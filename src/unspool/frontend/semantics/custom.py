@@ -15,7 +15,7 @@ from unspool.frontend.symbolic.values import (
     Lazy,
     Number,
     Object,
-    expect,
+    Operand,
     kind_of,
 )
 from unspool.frontend.symbolic.views import View
@@ -25,7 +25,6 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.core import Block, Op, Value, collect, emit, emit_all
 from unspool.ir.traverse import captures
 from unspool.ir.types import holds_floats
-from unspool.frontend.symbolic.values import Operand
 
 _Body = Callable[..., Object]
 
@@ -87,7 +86,7 @@ def call_with_rules(
         kept.append(thing if isinstance(thing, Number) else cx.copy(thing))
         return kept[-1]
 
-    arguments = [map_floats(cx, argument, keep) for argument in expect(tuple, given)]
+    arguments = [map_floats(cx, argument, keep) for argument in given]
 
     def reverse(seen: Object, seeds: Callable[[Object], Object]) -> Iterator[Value]:
         found = rules[0](*arguments, seen, seeds(result))

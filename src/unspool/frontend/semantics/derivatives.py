@@ -25,6 +25,7 @@ from unspool.frontend.symbolic.values import (
     Lazy,
     Number,
     Object,
+    Operand,
     clock,
     integer,
     kind_of,
@@ -39,7 +40,6 @@ from unspool.ir.traverse import Rewriter, block_captures, definitions
 from unspool.ir.types import Array, holds_floats
 from unspool.staging.steps import Plan, Step, Tangent, choose, in_words
 from unspool.structure import Leaf, Node, Structure, leaves
-from unspool.frontend.symbolic.values import Operand
 
 
 def call(

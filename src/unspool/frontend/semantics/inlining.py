@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 
 from unspool.frontend.procedures import recursion, sharing
-from unspool.frontend.symbolic.values import Object
+from unspool.frontend.symbolic.values import Object, expect
 from unspool.frontend.syntax import scopes, source
 from unspool.frontend.syntax.source import Definition
 from unspool.frontend.variables import objects
@@ -18,7 +18,6 @@ from unspool.frontend.variables.state import (
     Closure,
     Tracer,
 )
-from unspool.frontend.symbolic.values import expect
 
 Callee = FunctionType | Closure
 

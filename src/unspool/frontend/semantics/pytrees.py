@@ -7,21 +7,27 @@ from typing import Any, TypeGuard
 
 from unspool import trees
 from unspool.frontend.semantics import structs
-from unspool.frontend.symbolic.values import ArrayValue, Number, Object, Struct
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Constant,
+    Number,
+    Object,
+    Operand,
+    Struct,
+    class_of,
+    expect,
+    items_by_key,
+)
 from unspool.frontend.symbolic.views import View
 from unspool.frontend.variables import objects
 from unspool.frontend.variables.state import Tracer
 from unspool.ir.core import Value
 from unspool.ir.types import Array
 from unspool.structure import Leaf, Node, Static, Structure
-from unspool.frontend.symbolic.values import Operand, class_of, items_by_key, expect, Constant
-
 
 
 def children(cx: Tracer, thing: Object) -> Mapping[Any, Object] | None:
     return structs.fields(cx, thing) if isinstance(thing, Struct) else items_by_key(thing)
-
-
 
 
 def _assembled(cls: type, parts: dict[Hashable, Object]) -> Object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from unspool.frontend.semantics import pytrees, structs
+from unspool.frontend.semantics import pytrees
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Bound,
@@ -15,14 +15,13 @@ from unspool.frontend.symbolic.values import (
     Number,
     Object,
     OneOf,
-    Struct,
+    class_of,
     kind_of,
 )
 from unspool.frontend.variables import objects
 from unspool.frontend.variables.state import Closure, Tracer
 from unspool.ir.core import Value
 from unspool.structure import Leaf, Node, Static, Structure
-from unspool.frontend.symbolic.values import class_of
 
 
 class Result:

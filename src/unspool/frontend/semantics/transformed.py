@@ -24,9 +24,10 @@ class Transformed(Composite):
 
 def as_transformed(cx: Tracer, function: Object) -> Object:
     """What a function that Python has compiled stands for. Any other is returned as it is."""
-    if isinstance(function, type) or not hasattr(function, "__unspool_parts__"):
+    parts = getattr(type(function), "__unspool_parts__", None)
+    if not isinstance(parts, property):
         return function
-    inner, steps, bound, memory = function.__unspool_parts__
+    inner, steps, bound, memory = parts.__get__(function)
     made = _with_steps(as_transformed(cx, cx.captures.held(inner, "self")), steps, memory)
     return Bound(made, tuple(cx.captures.held(b, "self") for b in bound)) if bound else made
 
