@@ -10,7 +10,7 @@ from unspool import random
 from unspool.frontend.library.broadcasting import elementwise
 from unspool.frontend.library.registry import implements
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import Number, Object, expect, integer
+from unspool.frontend.symbolic.values import Number, Object, Operand, expect, integer
 from unspool.ir import build
 from unspool.ir.types import I64, U32
 
@@ -28,15 +28,15 @@ def _draw(function: Callable[..., Any], cx: Context, *numbers: Number) -> Number
 
 
 @implements(random.uniform)
-def _uniform(cx: Context, seed: Object, counter: Object) -> Object:
+def _uniform(cx: Context, seed: Object, counter: Object) -> Operand:
     return elementwise(cx, partial(_draw, random._uniform), seed, counter)
 
 
 @implements(random.normal)
-def _normal(cx: Context, seed: Object, counter: Object) -> Object:
+def _normal(cx: Context, seed: Object, counter: Object) -> Operand:
     return elementwise(cx, partial(_draw, random._normal), seed, counter)
 
 
 @implements(random.integers)
-def _integers(cx: Context, seed: Object, counter: Object, low: Object, high: Object) -> Object:
+def _integers(cx: Context, seed: Object, counter: Object, low: Object, high: Object) -> Operand:
     return elementwise(cx, partial(_draw, random._integer), seed, counter, low, high)

@@ -10,7 +10,8 @@ import numpy as np
 from unspool.frontend.library.broadcasting import as_array, elementwise
 from unspool.frontend.library.registry import composes, implements
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import Number, Object, expect
+from unspool.frontend.symbolic.values import Number, Object, Operand, expect
+from unspool.frontend.symbolic.views import View
 from unspool.language import parallel
 
 
@@ -119,7 +120,7 @@ def _horner(coefficients: Any, x: Any) -> Any:
 
 def _at_each(
     cx: Context, source: Callable[..., Any], tables: Sequence[Object], x: Object
-) -> Object:
+) -> Operand:
     """`source(*tables, number)` for each number in `x`."""
 
     def rule(cx: Context, number: Number) -> Number:
@@ -128,7 +129,7 @@ def _at_each(
     return cx.force(elementwise(cx, rule, x))
 
 
-def _table(cx: Context, thing: Object) -> Object:
+def _table(cx: Context, thing: Object) -> View:
     table = cx.force(as_array(cx, thing))
     if table.rank != 1:
         raise cx.misuse(thing, "the table must have one axis", "pass one row of it")
@@ -136,7 +137,7 @@ def _table(cx: Context, thing: Object) -> Object:
 
 
 @implements(np.searchsorted, method="searchsorted")
-def _searchsorted(cx: Context, a: Object, v: Object, side: Object = "left") -> Object:
+def _searchsorted(cx: Context, a: Object, v: Object, side: Object = "left") -> Operand:
     if side not in ("left", "right"):
         raise cx.error("`side` must be 'left' or 'right'", "write it as a literal")
     return _at_each(cx, _insertion_point, [_table(cx, a), cx.literal(side == "right")], v)
@@ -151,5 +152,5 @@ def _interp(
 
 
 @implements(np.polyval)
-def _polyval(cx: Context, p: Object, x: Object) -> Object:
+def _polyval(cx: Context, p: Object, x: Object) -> Operand:
     return _at_each(cx, _horner, [_table(cx, p)], x)

@@ -28,7 +28,7 @@ from unspool.frontend.library.promotion import common_type, float_type, unify
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import perhaps_a_view, with_new_axes
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Operand
 from unspool.frontend.symbolic.views import View
 from unspool.ir import build, ops
 from unspool.ir.build import Values
@@ -127,7 +127,7 @@ def _ascontiguousarray(cx: Context, a: Object, dtype: Object = None) -> ArrayVal
 
 
 @implements(np.copy, method="copy")
-def _copy(cx: Context, a: Object, *, order: Object = None) -> Object:
+def _copy(cx: Context, a: Object, *, order: Object = None) -> Operand:
     _require_c_order(cx, order)
     return a if isinstance(a, Number) else _array(cx, a)
 
@@ -220,7 +220,7 @@ implements(np.tril)(partial(_triangle, False))
 
 
 @implements(np.meshgrid)
-def _meshgrid(cx: Context, *xi: Object, indexing: Object = "xy") -> Object:
+def _meshgrid(cx: Context, *xi: Object, indexing: Object = "xy") -> tuple[View, ...]:
     vectors = [as_array(cx, vector) for vector in xi]
     if indexing not in ("xy", "ij") or any(vector.rank != 1 for vector in vectors):
         raise cx.error(

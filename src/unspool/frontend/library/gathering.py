@@ -273,7 +273,7 @@ def _take(
     *,
     mode: Object = "raise",
     out: Object = None,
-) -> Object:
+) -> Operand:
     array = ravel(cx, a) if axis is None else as_array(cx, a)
     along = 0 if axis is None else as_axis(cx, axis, array.rank)
     if mode != "raise":

@@ -26,7 +26,7 @@ from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import ravel, window, with_new_axes
 from unspool.frontend.library.ufuncs import deliver
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Object, kind_of
+from unspool.frontend.symbolic.values import ArrayValue, Lazy, Object, Operand, kind_of
 from unspool.frontend.symbolic.views import ZERO, View, plus
 from unspool.ir import build, ops
 from unspool.ir.build import Values
@@ -82,7 +82,9 @@ def _is_array(items: Object, least_rank: int) -> TypeGuard[ArrayValue]:
 
 
 @implements(np.concatenate)
-def _concatenate(cx: Context, arrays: Object, /, axis: Object = 0, *, out: Object = None) -> Object:
+def _concatenate(
+    cx: Context, arrays: Object, /, axis: Object = 0, *, out: Object = None
+) -> Operand:
     if _is_array(arrays, 2):
         return deliver(cx, as_operand(cx, cx.call(_items_joined, arrays, axis)), out)
     parts = _parts(cx, arrays)
@@ -92,12 +94,12 @@ def _concatenate(cx: Context, arrays: Object, /, axis: Object = 0, *, out: Objec
 
 
 @implements(np.append)
-def _append(cx: Context, arr: Object, values: Object, axis: Object = None) -> Object:
+def _append(cx: Context, arr: Object, values: Object, axis: Object = None) -> Operand:
     return _concatenate(cx, (arr, values), axis)
 
 
 @implements(np.stack)
-def stack(cx: Context, arrays: Object, axis: Object = 0, *, out: Object = None) -> Object:
+def stack(cx: Context, arrays: Object, axis: Object = 0, *, out: Object = None) -> Operand:
     if _is_array(arrays, 1):
         return deliver(cx, as_operand(cx, cx.call(_items_stacked, arrays, axis)), out)
     parts = _parts(cx, arrays)
@@ -107,7 +109,7 @@ def stack(cx: Context, arrays: Object, axis: Object = 0, *, out: Object = None) 
 
 
 @implements(np.hstack)
-def _hstack(cx: Context, tup: Object) -> Object:
+def _hstack(cx: Context, tup: Object) -> Operand:
     if _is_array(tup, 1):
         return _concatenate(cx, with_new_axes(tup, range(tup.rank, 2)), int(tup.rank > 2))
     parts = [with_new_axes(part, range(1 - part.rank)) for part in _parts(cx, tup)]
@@ -115,14 +117,14 @@ def _hstack(cx: Context, tup: Object) -> Object:
 
 
 @implements(np.vstack)
-def _vstack(cx: Context, tup: Object) -> Object:
+def _vstack(cx: Context, tup: Object) -> Operand:
     if _is_array(tup, 1):
         return _concatenate(cx, with_new_axes(tup, range(1, 4 - tup.rank)))
     return _join(cx, [with_new_axes(part, range(2 - part.rank)) for part in _parts(cx, tup)], 0)
 
 
 @implements(np.column_stack)
-def _column_stack(cx: Context, tup: Object) -> Object:
+def _column_stack(cx: Context, tup: Object) -> Operand:
     if _is_array(tup, 1):
         return _concatenate(cx, with_new_axes(tup, range(tup.rank, 3)), 1)
     return _join(cx, [with_new_axes(part, range(part.rank, 2)) for part in _parts(cx, tup)], 1)

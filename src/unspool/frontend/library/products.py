@@ -158,7 +158,7 @@ def _names(prefix: str, count: int) -> list[str]:
 
 
 @implements(operator.matmul, np.matmul, np.linalg.matmul)
-def matmul(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Object:
+def matmul(cx: Context, x1: Object, x2: Object, /, out: Object = None) -> Operand:
     a, b = as_rows(cx, x1), as_rows(cx, x2)
     if not (a.rank and b.rank):
         raise cx.misuse(x2 if a.rank else x1, "`@` is not defined for a number", "use `*` to scale")
@@ -196,7 +196,7 @@ def _inner(cx: Context, a: Object, b: Object, /) -> Object:
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def _vecdot(cx: Context, x1: Object, x2: Object, /) -> Object:
+def _vecdot(cx: Context, x1: Object, x2: Object, /) -> Operand:
     a, b = as_rows(cx, x1), as_rows(cx, x2)
     batch = broadcast_shape(cx, a.shape[:-1], b.shape[:-1])
     outer = _names("batch", len(batch))
@@ -207,7 +207,7 @@ def _vecdot(cx: Context, x1: Object, x2: Object, /) -> Object:
 
 
 @implements(np.tensordot)
-def _tensordot(cx: Context, a: Object, b: Object, axes: Object = 2) -> Object:
+def _tensordot(cx: Context, a: Object, b: Object, axes: Object = 2) -> Operand:
     x, y = as_rows(cx, a), as_rows(cx, b)
     if not isinstance(axes, tuple | list):
         count = as_literal(cx, axes, "`axes`")
@@ -235,7 +235,7 @@ def _einsum(
     *operands: Object,
     out: Object = None,
     optimize: Object = None,
-) -> Object:
+) -> Operand:
     arrays = [as_rows(cx, operand) for operand in operands]
     inputs, arrow, output = str(subscripts).replace(" ", "").partition("->")
     if not arrow:
@@ -265,7 +265,7 @@ def _relabelled(cx: Context, array: ArrayValue, labels: str, output: str) -> Arr
     return rearranged(array, shape, [AffineIndex(axis=output.index(label)) for label in labels])
 
 
-def _each_with_each(ufunc: np.ufunc, cx: Context, a: Object, b: Object, /) -> Object:
+def _each_with_each(ufunc: np.ufunc, cx: Context, a: Object, b: Object, /) -> Operand:
     x, y = (cx.force(as_array(cx, operand)) for operand in (a, b))
     return elementwise(cx, RULES[ufunc], with_new_axes(x, range(x.rank, x.rank + y.rank)), y)
 
@@ -275,7 +275,7 @@ for _ufunc in (np.add, np.subtract, np.multiply):
 
 
 @implements(np.outer, np.linalg.outer)
-def _outer(cx: Context, a: Object, b: Object) -> Object:
+def _outer(cx: Context, a: Object, b: Object) -> Operand:
     return _each_with_each(np.multiply, cx, ravel(cx, a), ravel(cx, b))
 
 
@@ -324,7 +324,7 @@ def _cross(cx: Context, a: Object, b: Object, *, axis: Object = None) -> Object:
 @implements(np.linalg.norm)
 def _norm(
     cx: Context, x: Object, ord: Object = None, axis: Object = None, keepdims: Object = False
-) -> Object:
+) -> Operand:
     array = reductions.as_floats(cx, as_rows(cx, x))
     axes = as_axes(cx, axis, array.rank)
     order = None if ord is None or ord == "fro" else as_number(cx, ord).known

@@ -139,7 +139,7 @@ implements(np.any, method="any")(partial(quantified, ops.maximum))
 @implements(np.allclose)
 def _allclose(
     cx: Context, a: Object, b: Object, rtol: Object = 1e-5, atol: Object = 1e-8
-) -> Object:
+) -> Number:
     return Number(truth(cx, _all(cx, isclose(cx, a, b, rtol, atol))), weak=True)
 
 

@@ -23,7 +23,7 @@ from unspool.frontend.library.operands import as_element, as_integer, as_literal
 from unspool.frontend.library.promotion import common_type, convert, nonzero, require_fit
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.symbolic.context import Context
-from unspool.frontend.symbolic.values import ArrayValue, Number, Object, integer
+from unspool.frontend.symbolic.values import ArrayValue, Number, Object, Operand, integer
 from unspool.ir import build, ops
 from unspool.ir.core import Primitive, Value, const, is_const
 from unspool.ir.nodes import Failure
@@ -113,7 +113,7 @@ implements(abs)(FUNCTIONS[operator.abs].implementation)
 implements(pow)(FUNCTIONS[operator.pow].implementation)
 
 
-def _cast(to: Scalar, cx: Context, x: Object = 0, /) -> Object:
+def _cast(to: Scalar, cx: Context, x: Object = 0, /) -> Operand:
     if isinstance(x, str) and to.is_float:
         x = _float(cx, x)
     operand = as_operand(cx, x)
@@ -127,7 +127,7 @@ for _dtype, _scalar in SCALARS.items():
 
 
 @implements(np.astype, method="astype")
-def _astype(cx: Context, x: Object, dtype: Object, *, copy: Object = True) -> Object:
+def _astype(cx: Context, x: Object, dtype: Object, *, copy: Object = True) -> Operand:
     to = as_element(cx, dtype, cx.precision)
     if isinstance(x, ArrayValue) and x.element is to and not as_literal(cx, copy, "`copy`"):
         return x
@@ -136,12 +136,12 @@ def _astype(cx: Context, x: Object, dtype: Object, *, copy: Object = True) -> Ob
 
 
 @implements(np.dtype)
-def _dtype_of(cx: Context, dtype: Object, /) -> Object:
+def _dtype_of(cx: Context, dtype: Object, /) -> np.dtype[Any]:
     return as_element(cx, dtype, cx.precision).dtype
 
 
 @implements(np.result_type)
-def _result_type(cx: Context, first: Object, /, *rest: Object) -> Object:
+def _result_type(cx: Context, first: Object, /, *rest: Object) -> np.dtype[Any]:
     def typed(thing: Object) -> Number:
         if isinstance(thing, Number | ArrayValue):
             return sample(thing)
@@ -201,13 +201,13 @@ def _hypot(cx: Context, *coordinates: Object) -> Number:
 
 
 @implements(math.modf)
-def _modf(cx: Context, x: Object, /) -> Object:
+def _modf(cx: Context, x: Object, /) -> tuple[Number, ...]:
     (value,) = _floats(cx, x)
     return _python(cx, formulas.fraction(value)), _python(cx, ops.trunc(value))
 
 
 @implements(math.frexp)
-def _frexp(cx: Context, x: Object, /) -> Object:
+def _frexp(cx: Context, x: Object, /) -> tuple[Number, ...]:
     (value,) = _floats(cx, x)
     return _python(cx, formulas.mantissa(value)), integer(ops.exponent(value))
 

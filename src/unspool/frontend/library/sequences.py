@@ -85,7 +85,7 @@ def _in_order(a: Any, b: Any, key: Any, reverse: Any) -> Any:
 @implements(sorted)
 def _sorted(
     cx: Context, iterable: Object, /, *, key: Object = None, reverse: Object = False
-) -> Object:
+) -> list[Object]:
     if isinstance(iterable, ArrayValue):
         specialise(cx, iterable.shape)
     items = list(expect(tuple, cx.call(tuple, iterable)))

@@ -49,7 +49,7 @@ def _lengths(cx: Context, a: Object) -> Values:
 
 
 @implements(np.shape, attribute="shape")
-def _shape(cx: Context, a: Object) -> Object:
+def _shape(cx: Context, a: Object) -> tuple[Number, ...]:
     return tuple(map(integer, _lengths(cx, a)))
 
 
@@ -340,7 +340,7 @@ def _diff(
     axis: Object = -1,
     prepend: Object = None,
     append: Object = None,
-) -> Object:
+) -> ArrayValue:
     if prepend is not None or append is not None:
         a = cx.call(_with_ends, a, axis, prepend, append)
     array = as_array(cx, a)
@@ -354,7 +354,7 @@ def _diff(
 
 
 @implements(np.split)
-def _split(cx: Context, ary: Object, indices_or_sections: Object, axis: Object = 0) -> Object:
+def _split(cx: Context, ary: Object, indices_or_sections: Object, axis: Object = 0) -> list[View]:
     array = cx.force(as_array(cx, ary))
     along = as_axis(cx, axis, array.rank)
     cuts, length = indices_or_sections, array.shape[along]

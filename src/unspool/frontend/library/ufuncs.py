@@ -47,7 +47,7 @@ def deliver(cx: Context, result: Operand, out: Object) -> Operand:
     return out
 
 
-def _deliver_where(cx: Context, result: Operand, out: Object, where: Object) -> Object:
+def _deliver_where(cx: Context, result: Operand, out: Object, where: Object) -> Operand:
     if where is None:
         return deliver(cx, result, out)
     if out is None:
@@ -57,12 +57,12 @@ def _deliver_where(cx: Context, result: Operand, out: Object, where: Object) -> 
 
 
 def on_arrays(rule: Rule, arity: int) -> Implementation:
-    def unary(cx: Context, x: Object, /, out: Object = None, *, where: Object = None) -> Object:
+    def unary(cx: Context, x: Object, /, out: Object = None, *, where: Object = None) -> Operand:
         return _deliver_where(cx, elementwise(cx, rule, x), out, where)
 
     def binary(
         cx: Context, x1: Object, x2: Object, /, out: Object = None, *, where: Object = None
-    ) -> Object:
+    ) -> Operand:
         return _deliver_where(cx, elementwise(cx, rule, x1, x2), out, where)
 
     return unary if arity == 1 else binary
@@ -82,10 +82,10 @@ def _ufunc(ufunc: np.ufunc) -> Callable[[Rule], Rule]:
 
 
 def _register_operator(entry: arithmetic.Operator) -> None:
-    def unary(cx: Context, a: Object, /) -> Object:
+    def unary(cx: Context, a: Object, /) -> Operand:
         return elementwise(cx, entry, a)
 
-    def binary(cx: Context, a: Object, b: Object, /) -> Object:
+    def binary(cx: Context, a: Object, b: Object, /) -> Operand:
         return elementwise(cx, entry, a, b)
 
     implements(entry.python)(unary if entry.ufunc.nin == 1 else binary)
@@ -200,7 +200,7 @@ def _clip(
     *,
     min: Object = None,
     max: Object = None,
-) -> Object:
+) -> Operand:
     bounds = {
         np.maximum: min if a_min is None else a_min,
         np.minimum: max if a_max is None else a_max,
@@ -224,13 +224,13 @@ def _bounded(ufunc: np.ufunc, cx: Context, x: Number, bound: Number) -> Number:
 
 
 @implements(np.round, np.around, method="round")
-def _round(cx: Context, a: Object, decimals: Object = 0) -> Object:
+def _round(cx: Context, a: Object, decimals: Object = 0) -> Operand:
     places = as_number(cx, decimals)
     return elementwise(cx, lambda cx, x: Number(formulas.rounded(cx, x.value, places)), a)
 
 
 @implements(np.isclose)
-def isclose(cx: Context, a: Object, b: Object, rtol: Object = 1e-5, atol: Object = 1e-8) -> Object:
+def isclose(cx: Context, a: Object, b: Object, rtol: Object = 1e-5, atol: Object = 1e-8) -> Operand:
     def close(x: Value, y: Value, relative: Value, absolute: Value) -> Value:
         near = ops.absolute(x - y) <= absolute + relative * ops.absolute(y)
         return near & formulas.isfinite(y) | ops.eq(x, y)
@@ -241,7 +241,7 @@ def isclose(cx: Context, a: Object, b: Object, rtol: Object = 1e-5, atol: Object
 @implements(np.nan_to_num)
 def _nan_to_num(
     cx: Context, x: Object, *, nan: Object = 0.0, posinf: Object = None, neginf: Object = None
-) -> Object:
+) -> Operand:
     def rule(cx: Context, number: Number) -> Number:
         if not number.type.is_float:
             return Number(number.value)
@@ -258,17 +258,17 @@ def _nan_to_num(
 
 
 @implements(np.isposinf)
-def _isposinf(cx: Context, x: Object) -> Object:
+def _isposinf(cx: Context, x: Object) -> Operand:
     return elementwise(cx, RULES[np.equal], x, math.inf)
 
 
 @implements(np.isneginf)
-def _isneginf(cx: Context, x: Object) -> Object:
+def _isneginf(cx: Context, x: Object) -> Operand:
     return elementwise(cx, RULES[np.equal], x, -math.inf)
 
 
 @implements(np.sinc)
-def _sinc(cx: Context, x: Object) -> Object:
+def _sinc(cx: Context, x: Object) -> Operand:
     return elementwise(cx, on_floats(formulas.sinc), x)
 
 
@@ -279,12 +279,12 @@ def _divmod(cx: Context, a: Object, b: Object, /) -> Object:
 
 
 @implements(np.modf)
-def _modf(cx: Context, x: Object, /) -> Object:
+def _modf(cx: Context, x: Object, /) -> tuple[Operand, ...]:
     rules = (on_floats(formulas.fraction), on_floats(ops.trunc))
     return tuple(cx.force(elementwise(cx, rule, x)) for rule in rules)
 
 
 @implements(np.frexp)
-def _frexp(cx: Context, x: Object, /) -> Object:
+def _frexp(cx: Context, x: Object, /) -> tuple[Operand, ...]:
     parts = (formulas.mantissa, lambda value: build.cast(ops.exponent(value), I32))
     return tuple(cx.force(elementwise(cx, on_floats(part), x)) for part in parts)

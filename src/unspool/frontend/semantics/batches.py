@@ -30,7 +30,7 @@ def call(
     results: list[Result] = []
 
     def member(cx: Tracer, index: Number) -> None:
-        def row(batch: Operand, _: str) -> Object:
+        def row(batch: Operand, _: str) -> Operand:
             assert isinstance(batch, View)
             return batch.item(index.value) if batch.rank > 1 else Number(batch.at([index.value]))
 

@@ -36,15 +36,17 @@ def with_item(cx: Tracer, container: Object, index: Object, thing: Object, name:
     return [item(place, old) for place, old in enumerate(items)]
 
 
-def appended(cx: Tracer, items: list[Object], item: Object, /) -> Object:
+def appended(cx: Tracer, items: list[Object], item: Object, /) -> list[Object]:
     return [*items, objects.storable(cx, item)]
 
 
-def extended(cx: Tracer, items: list[Object], more: Object, /) -> Object:
+def extended(cx: Tracer, items: list[Object], more: Object, /) -> list[Object]:
     return [*items, *map(partial(objects.storable, cx), listed(cx, more))]
 
 
-def _updated(cx: Tracer, table: dict[Object, Object], /, *more: Object, **named: Object) -> Object:
+def _updated(
+    cx: Tracer, table: dict[Object, Object], /, *more: Object, **named: Object
+) -> dict[Object, Object]:
     return table | expect(dict, cx.call(dict, *more, **named))
 
 

@@ -45,7 +45,7 @@ def _stopped(thing: Operand) -> Operand:
 
 
 def stop_gradient(cx: Tracer, value: Object) -> Object:
-    def stop(thing: Operand) -> Object:
+    def stop(thing: Operand) -> Operand:
         stopped = _stopped(thing)
         if isinstance(thing, View) and isinstance(stopped, Lazy):
             reason = "an array is changed while the result of `stop_gradient` on it is still in use"
@@ -61,14 +61,14 @@ def call_with_rules(
     """`helper(*args)`, under a `Custom` whose blocks are the reverse rule and any forward one."""
     inputs: list[Operand] = []
 
-    def take(thing: Operand) -> Object:
+    def take(thing: Operand) -> Operand:
         inputs.append(thing if isinstance(thing, Number) else pytrees.whole(cx, thing))
         return inputs[-1]
 
     given = [map_floats(cx, arg, take) for arg in args]
     outputs: list[Operand] = []
 
-    def give(thing: Operand) -> Object:
+    def give(thing: Operand) -> Operand:
         outputs.append(cx.force(_stopped(thing)))
         return outputs[-1]
 
@@ -81,7 +81,7 @@ def call_with_rules(
     _refuse_side_channels(cx, name, code, inputs)
     kept: list[Operand] = []
 
-    def keep(thing: Operand) -> Object:
+    def keep(thing: Operand) -> Operand:
         # Nothing overwrites a copy, so the rule and its derivatives find it as it was at the call.
         kept.append(thing if isinstance(thing, Number) else cx.copy(thing))
         return kept[-1]

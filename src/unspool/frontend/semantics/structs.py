@@ -137,7 +137,7 @@ def set_field(cx: Tracer, struct: Struct, name: str, thing: Object) -> None:
         cx.store((twin, name), Invalid(lambda: CompileError(reason, cx.location, notes, hint)))
 
 
-def replaced(cx: Tracer, struct: Object, /, **changes: Object) -> Object:
+def replaced(cx: Tracer, struct: Object, /, **changes: Object) -> Struct:
     """`dataclasses.replace` and `_replace`."""
     if not isinstance(struct, Struct) or not (
         is_named_tuple(struct) or dataclasses.is_dataclass(struct.cls)

@@ -24,7 +24,15 @@ from unspool.frontend.library.promotion import float_type
 from unspool.frontend.library.registry import implements
 from unspool.frontend.library.shapes import rearranged, with_new_axes
 from unspool.frontend.symbolic.context import SHORT, Context
-from unspool.frontend.symbolic.values import ArrayValue, Lazy, Object, Struct, integer, known_length
+from unspool.frontend.symbolic.values import (
+    ArrayValue,
+    Lazy,
+    Object,
+    Operand,
+    Struct,
+    integer,
+    known_length,
+)
 from unspool.frontend.symbolic.views import ZERO, AffineIndex, View
 from unspool.ir import build
 from unspool.ir.build import Values
@@ -105,7 +113,7 @@ def _over_stacks(
 
 
 @implements(np.linalg.det)
-def _det(cx: Context, a: Object) -> Object:
+def _det(cx: Context, a: Object) -> Operand:
     def compute(matrix: ArrayValue) -> list[Matrix | Object]:
         entries = _load(matrix)
         if entries is None:
