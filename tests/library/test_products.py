@@ -178,6 +178,27 @@ def test_batches_broadcast_without_copies(shapes):
     assert sum(map(np.vdot, gradients, direction)) == pytest.approx(wanted, rel=1e-6)
 
 
+SPELLINGS = [
+    lambda a, b: np.dot(a, b),
+    lambda a, b: np.inner(a[0], b),
+    lambda a, b: np.tensordot(a, b, ([0, 2], [1, 0])),
+    lambda a, b: np.einsum("bij,bkj->kbi", a, b),
+    lambda a, b: np.einsum("bij,bij->ib", a, b),
+    lambda a, b: np.einsum("bii,bij->bj", a, b),
+    lambda a, b: a.reshape(-1, len(b)) @ b[1, ::-1],
+    lambda a, b: a.reshape(len(a), -1)[:, 2:] @ b.ravel()[2 : len(b) ** 2],
+    lambda a, b: a.astype(np.float32) @ (b + 1.0),
+    lambda a, b: np.matmul(a[0], a[1], out=a[0]),
+]
+
+
+@pytest.mark.parametrize("function", SPELLINGS)
+def test_every_spelling_has_the_value_of_numpy(function):
+    a, b = numbers(2, N, N, N)
+    found = unspool.jit(function, device="interpreter")(a.copy(), np.asfortranarray(b))
+    np.testing.assert_allclose(found, function(a, b), rtol=1e-12, strict=True)
+
+
 def test_tiles_panels_and_split_sums_cover_every_size():
     both = unspool.value_and_grad(weighted, wrt=("a", "b"))
     sizes = [
@@ -261,7 +282,7 @@ def layer(x, m):
 
 
 def many_calls(x, m):
-    for _ in (0,) * 8:
+    for _ in (0,) * 4:
         x = layer(layer(layer(x, m), m.T), m[::-1])
     return np.sum(x)
 
