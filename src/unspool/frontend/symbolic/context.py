@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, overload
 
 from unspool.analysis.affine import Affines
+from unspool.analysis.dataflow import underlying
 from unspool.errors import CompileError, Location
 from unspool.frontend.symbolic.assumptions import Assumptions, Need, Site
 from unspool.frontend.symbolic.copies import Copy
@@ -218,6 +219,4 @@ class Context(ABC):
         return private is not None and any(v.is_array and v not in private for v in origins)
 
     def underlying(self, base: Value) -> Value:
-        op = self.definitions.get(base)
-        is_alias = isinstance(op, nodes.Reshape | nodes.Retype)
-        return self.underlying(op.operands[0]) if op and is_alias else base
+        return underlying(base, self.definitions)
