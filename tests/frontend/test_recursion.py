@@ -9,6 +9,7 @@ from support.tracing import Programs, assert_matches_python, run, traced
 
 import unspool
 from unspool import CompileError, parallel
+from unspool.frontend.procedures import recursion
 from unspool.ir.traverse import callees
 from unspool.ir.types import F32
 
@@ -332,6 +333,11 @@ def test_a_literal_depth_is_unrolled_only_if_it_is_short():
     assert called(lambda v: power(v, 100) * fib(30), 1.1) == ["power", "fib"]
     assert called(lambda v: v * fib(14), 1.1) == ["fib"]
     assert_matches_python(lambda v: power(v, 100) * fib(14), 1.1)
+
+
+def test_a_chain_that_counts_down_is_unrolled_however_long_its_levels(monkeypatch):
+    monkeypatch.setattr(recursion, "_FEW_STEPS", 5)
+    assert called(lambda v: power(v, 10) * fib(5), 1.1) == ["fib"]
 
 
 def test_a_long_recursion_is_unrolled_if_its_result_must_be_known():

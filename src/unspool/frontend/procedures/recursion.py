@@ -58,7 +58,8 @@ from unspool.ir.traverse import block_captures
 Forms: TypeAlias = dict[Key, AbstractType]
 
 MOST_UNROLLED_DEPTH = 24
-# An unrolled recursion with more calls or steps than these is better off as a real one.
+# An unrolled recursion with more calls or steps than these is better off as a real one, unless it
+# is a single chain that counts down.
 _FEW_CALLS, _FEW_STEPS = 100, 5_000
 _MOST_ATTEMPTS = 100
 _LEAST_CYCLES = 4  # A helper that is in progress this often is taken for a recursion.
@@ -85,7 +86,8 @@ def call_again(cx: Tracer, call: Activation, earlier: Sequence[Activation]) -> R
         first = alike[0]
         first.repeats += 1
         long = first.repeats > _FEW_CALLS or cx.steps - first.steps > _FEW_STEPS
-        if long and not cx.assumptions.has(Need.UNROLLING, _subject(first)):
+        is_chain = first.repeats == len(alike) and _counts_down(alike[-1], call)
+        if long and not is_chain and not cx.assumptions.has(Need.UNROLLING, _subject(first)):
             raise Recursive(first, by_choice=True)
     return None
 
@@ -124,6 +126,12 @@ def _is_real(cx: Tracer, call: Activation) -> bool:
     return False
 
 
+def _counts_down(last: Activation, call: Activation) -> bool:
+    """Whether a literal int shrinks. A depth that counts up is as a rule tested at run time."""
+    pairs = zip(_literals(last), _literals(call), strict=True)
+    return any(type(a) is int and type(b) is int and 0 <= b < a for a, b in pairs)
+
+
 def _subject(call: Activation) -> Hashable:
     """The same for one call in every trace."""
     numbers = (thing.known for thing in call.arguments.values() if isinstance(thing, Number))
@@ -156,7 +164,7 @@ def _layout(thing: Object) -> Hashable:
     return thing if isinstance(thing, str) else id(thing)
 
 
-def _literals(call: Activation) -> Hashable:
+def _literals(call: Activation) -> tuple[object, ...]:
     """What is known of the arguments' values and lengths."""
     return tuple(
         thing.known if isinstance(thing, Number) else tuple(map(known_length, thing.shape))
