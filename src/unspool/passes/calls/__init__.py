@@ -41,18 +41,19 @@ def remove_calls(function: Function, share: bool = True) -> Function:
             sharing.measure(ready[op.callee], op.callee)
         return [replace(op, callee=ready.get(op.callee, op.callee))]
 
-    def prepared(body: Block) -> Block:
+    def prepared(owner: nodes.Callee | None) -> Block:
+        body = (owner or function).body
         body = replace(body, ops=edited(body.ops, redirect))
-        return sharing.share(body) if share else body
+        return sharing.share(body, owner) if share else body
 
     for group in groups:
         if is_recursive(group):
-            bodies = {callee: Inliner(group).block(prepared(callee.body)) for callee in group}
+            bodies = {callee: Inliner(group).block(prepared(callee)) for callee in group}
             recursions.update(dict.fromkeys(group, bodies))
         else:
             (callee,) = group
             ready[callee] = nodes.Callee(callee.name)
-            ready[callee].body = prepared(callee.body)
+            ready[callee].body = prepared(callee)
             sharing.measure(ready[callee], callee)
-    body = Inliner().block(prepared(function.body))
+    body = Inliner().block(prepared(None))
     return replace(function, body=body, notes=tuple(dict.fromkeys(notes)))

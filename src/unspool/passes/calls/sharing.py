@@ -11,12 +11,15 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from unspool.ir import nodes
+from unspool.ir import build, nodes
 from unspool.ir.core import Apply, Block, Function, Note, Op, Value, at, collect
-from unspool.ir.traverse import captures, walk
+from unspool.ir.traverse import captures, walk, walk_module
+from unspool.ir.types import I64
+from unspool.passes.calls.inline import Inliner
 from unspool.passes.calls.reroll import reroll
 from unspool.passes.calls.templates import Chunk
 from unspool.passes.editing import rename
+from unspool.passes.lowering import as_kernel_code
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
 
 # Sizes are in operations, weighted by what they take to compile.
@@ -84,39 +87,40 @@ class Sharing:
     def is_recursive(self, ops: Sequence[Op]) -> bool:
         return any(isinstance(op, nodes.Call) and op.callee not in self.sizes for op in walk(ops))
 
-    def share(self, body: Block) -> Block:
+    def share(self, body: Block, owner: nodes.Callee | None) -> Block:
         if not any(map(self.is_bloated, body.ops)):
             return body
         body = dissolve_small_arrays(Function("", body)).body  # Scalars are cheaper to carry.
-        renamed: dict[Value, Value] = {}
-        return rename(Function("", self.block(body, renamed)), renamed).body
+        return self.block(body, owner in self.in_kernel)
 
-    def block(self, block: Block, renamed: dict[Value, Value]) -> Block:
+    def block(self, block: Block, in_kernel: bool) -> Block:
         """Any operation that holds calls is shared as a call is, such as a branch round one."""
         code = list(block.ops)
         sites = [k for k, op in enumerate(code) if self.is_bloated(op)]
         for k in sites:
-            blocks = tuple(self.block(inner, renamed) for inner in code[k].blocks)
-            code[k] = replace(code[k], blocks=blocks)
+            inside = in_kernel or isinstance(code[k], nodes.Parallel)
+            code[k] = replace(code[k], blocks=tuple(self.block(b, inside) for b in code[k].blocks))
         sizes = {k: self.size([code[k]]) for k in sites if not self.is_recursive([code[k]])}
         calls = {k: Chunk([code[k]]) for k in sizes}
         counts = Counter(chunk.key for chunk in calls.values())
         repeated = [k for k, chunk in calls.items() if counts[chunk.key] > 1]
         largest = max((sizes[k] for k in repeated), default=0)
         calls = {k: calls[k] for k in repeated if sizes[k] * _GLUE_RATIO > largest}
+        renamed: dict[Value, Value] = {}
         for start, end, trips in reversed(list(self.runs(code, calls, largest))):
             wanted = dict.fromkeys([*captures(code[end:]), *block.yields])
             with collect() as loop, at(code[start].location):
                 results = reroll(trips, wanted)
             before = self.size(code[start:end])
-            if before - self.size(loop) >= max(_LEAST_SAVING, before // 3):
+            saves = before - self.size(loop) >= max(_LEAST_SAVING, before // 3)
+            if saves and (not in_kernel or _fits_kernel(loop) or not _fits_kernel(code[start:end])):
                 text = (
                     f"this and the next {len(trips) - 1} calls run as a loop, to share their code"
                 )
                 self.notes.append(Note(code[start].location, text))
                 code[start:end] = loop
                 renamed.update(results)
-        return replace(block, ops=tuple(code)) if sites else block
+        return rename(Function("", replace(block, ops=tuple(code))), renamed).body
 
     def runs(
         self, code: Sequence[Op], calls: dict[int, Chunk], largest: int
@@ -134,3 +138,15 @@ class Sharing:
                     trips = [(calls[j], Chunk(()) if j == k else glue[j]) for j in run]
                     yield run[0], k + 1, trips
                 run = []
+
+
+def _fits_kernel(code: Sequence[Op]) -> bool:
+    """Whether its arrays can be sized before a kernel. A length from a table may prevent that."""
+    if any(isinstance(op, nodes.Derive) for op in walk_module(code)):
+        return True  # That is not known until it is expanded.
+
+    def iterations(count: Value, *_: Value) -> None:
+        build.for_(count, (), lambda _: Inliner().run(code))
+
+    kernel = Function("", build.block((Value(I64), *captures(code)), iterations))
+    return as_kernel_code(kernel) is not None
