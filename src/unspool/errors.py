@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import linecache
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,16 @@ def describe(
     if hint is not None:
         lines.append(f"hint: {hint}")
     return "\n".join(lines)
+
+
+_shown: dict[Any, Any] = {}  # By which Python's default filter shows each warning once.
+
+
+def warn(reason: str, at: Location | None, hint: str) -> None:
+    """A `UserWarning` that belongs to the user's line."""
+    file, line = (at.file, at.line) if at else ("<unspool>", 0)
+    text = describe(reason, at, hint=hint)
+    warnings.warn_explicit(text, UserWarning, file, line, registry=_shown)
 
 
 class CompileError(Exception):

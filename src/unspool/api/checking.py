@@ -25,42 +25,49 @@ class _Reports(Protocol):
 
 
 @overload
-def check_grad(f: Callable[P, Any], **options: Unpack[Options]) -> Callable[P, Report]: ...
+def check_grad(
+    f: Callable[P, Any], *, order: int = 1, **options: Unpack[Options]
+) -> Callable[P, Report]: ...
 @overload
-def check_grad(**options: Unpack[Options]) -> _Reports: ...
-def check_grad(f: Any = None, **options: Unpack[Options]) -> Any:
+def check_grad(*, order: int = 1, **options: Unpack[Options]) -> _Reports: ...
+def check_grad(f: Any = None, *, order: int = 1, **options: Unpack[Options]) -> Any:
     """A report on `f`'s gradient at the arguments, which lists any kinks.
 
     Raises `CheckError` if the gradient is not finite, or disagrees with finite differences.
+    With `order=2` it checks the Hessian's product with a random vector too.
     """
+    if order not in (1, 2):
+        raise ValueError(f"`check_grad` checks derivatives of order 1 or 2, not {order!r}")
     if "has_aux" in options:
         raise TypeError("`check_grad` takes no `has_aux`: check `lambda ...: f(...)[0]`")
     if f is None:
-        return lambda f: check_grad(f, **options)
-    return _GradientCheck(value_and_grad(f, **options))
+        return lambda f: check_grad(f, order=order, **options)
+    return _GradientCheck(value_and_grad(f, **options), order)
 
 
 @pickling.loads("check_grad")
 class _GradientCheck(shipping.Wrapper):
-    def __init__(self, derivative: Compiled[..., Any]) -> None:
-        self._derivative = derivative
+    def __init__(self, derivative: Compiled[..., Any], order: int = 1) -> None:
+        self._derivative, self._order = derivative, order
         functools.update_wrapper(self, derivative.__wrapped__, updated=())
 
     @without_frames
     def __call__(self, /, *args: Any, **kwargs: Any) -> Report:
         from unspool.debug.checks.gradients import check
 
-        return check(self._derivative._dispatcher, self._derivative._bound + args, kwargs)
+        derivative = self._derivative
+        return check(derivative._dispatcher, derivative._bound + args, kwargs, self._order)
 
     def __get__(self, instance: object, owner: type | None = None) -> _GradientCheck:
-        return _GradientCheck(self._derivative.__get__(instance, owner))
+        return _GradientCheck(self._derivative.__get__(instance, owner), self._order)
 
     @property
     def __signature__(self) -> inspect.Signature:
         return self._derivative.__signature__
 
     def __reduce__(self) -> pickling.Reduced:
-        return pickling.reduced("check_grad", derivative=self._derivative)
+        options = {"order": self._order} if self._order > 1 else {}
+        return pickling.reduced("check_grad", derivative=self._derivative, **options)
 
 
 @pickling.loads("report")

@@ -13,6 +13,7 @@ from unspool.dispatch.recipes import Recipe
 from unspool.dispatch.scanning import Scanner
 from unspool.dispatch.specialization import Flattened, Specialization
 from unspool.staging.steps import Tangent
+from unspool.staging.vanishing import warn_of_vanishing_derivatives
 
 # A caller that passes a new lambda each time must not fill the memory with old ones.
 _MOST_KEYS = 128
@@ -98,5 +99,6 @@ class Dispatcher:
         call = self._flattened(values)
         device = devices.for_call(self.recipe.device, call.leaves, call.paths)
         made = Specialization(self.recipe, call, device)
+        warn_of_vanishing_derivatives((made.plan.pullback or made.plan).function)
         remember(self._known, key, made)
         return made, made.first_arguments(call)

@@ -6,4 +6,5 @@ All of it is cheap, so the cache can be asked for the result before either of th
     derivatives   a function under a `Derive`
     batching      a function in a parallel loop, with its results stacked
     purity        a function that works on copies of the arrays that it writes
+    vanishing     the warning for a derivative that is zero because its input is only compared
 """

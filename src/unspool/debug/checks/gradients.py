@@ -6,6 +6,7 @@ random direction, and a group that disagrees is halved until one element is left
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -17,18 +18,18 @@ from unspool import pickling, structure, trees
 from unspool.debug.checks.differences import Section, Slope
 from unspool.debug.checks.instrumentation import all_values
 from unspool.debug.checks.origins import with_origins
+from unspool.debug.checks.suspects import diagnosis
 from unspool.dispatch.code import compiling
 from unspool.dispatch.dispatcher import Dispatcher
 from unspool.dispatch.program import Program
 from unspool.dispatch.specialization import Flattened, Specialization
 from unspool.dispatch.stages import Stage
 from unspool.errors import CheckError, describe
-from unspool.ir import nodes, ops
-from unspool.ir.core import Apply, Function
-from unspool.ir.traverse import walk_module
+from unspool.ir.core import Function
+from unspool.ir.nodes import Mode
 from unspool.ir.types import F32, Array
-from unspool.staging.derivatives import last
-from unspool.staging.steps import choose
+from unspool.staging.derivatives import differentiated, last
+from unspool.staging.steps import Gradient, Tangent, choose
 
 _ONE_BY_ONE = 256  # The most elements of one array that are checked singly.
 _GROUPS = 16
@@ -57,7 +58,9 @@ class Report:
         return pickling.reduced("report", **asdict(self))
 
 
-def check(derivative: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
+def check(
+    derivative: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any], order: int = 1
+) -> Report:
     """`derivative` gives a value and a gradient."""
     call = derivative.flattened(args, kwargs)
     start = [_on_host(leaf, form) for leaf, form in zip(call.leaves, call.types, strict=True)]
@@ -79,6 +82,12 @@ def check(derivative: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any])
     report = Report(float(value))
     for place, name, claimed in zip(places, names, gradients, strict=True):
         _Comparison(loss, place, name, claimed, report).run()
+    if order == 2:
+        slope, products = loss.differentiated(places)
+        second = Report(report.value)
+        for place, name, claimed in zip(places, names, products, strict=True):
+            _Comparison(slope, place, name, claimed, second).run()
+        report.kinks += second.kinks
     return report
 
 
@@ -126,6 +135,8 @@ def _require_finite(
 class _Loss:
     """The function on float64 copies of the arguments, which finite differences need."""
 
+    order = 1  # Of the user's function's derivative that is this one's gradient.
+
     def __init__(
         self, derivative: Dispatcher, call: Flattened, start: list[Any], given: Specialization
     ) -> None:
@@ -133,7 +144,7 @@ class _Loss:
         self.is_wider = any(wide is not leaf for wide, leaf in zip(leaves, start, strict=False))
         remaining = iter(leaves)
         arguments = {name: trees.unflatten(s, remaining) for name, s in call.structures.items()}
-        wide = Flattened(derivative.recipe.function, arguments)
+        self._call = wide = Flattened(derivative.recipe.function, arguments)
         self.both = Specialization(derivative.recipe, wide, given.device)
         captured = self.both.first_arguments(wide)[len(leaves) :]
         # The call that was checked may have written to captured arrays.
@@ -144,7 +155,9 @@ class _Loss:
         self.count = len(choose(derivative.recipe.steps[-1].wrt, wide.structures).places)
         steps = derivative.recipe.steps[:-1]
         plain = Specialization(replace(derivative.recipe, steps=steps), wide, given.device)
-        self._program = self._quiet(plain.plan.function)
+        self._plain = plain.plan.function
+        self._program = self._quiet(self._plain)
+        self._direction: list[Any] = []
         self.centre = self()
         function = self.both.trace.function
         narrow = any(
@@ -157,13 +170,26 @@ class _Loss:
 
     def __call__(self) -> float:
         try:
-            return float(self._program(self.both.spare(self.point))[0])
+            return float(self._program(self.both.spare(self.point) + self._direction)[0])
         except (ArithmeticError, LookupError, ValueError, AssertionError):
             return math.nan  # The step has left the function's domain.
 
     def gradients(self) -> list[np.ndarray]:
         program = self._quiet(last(self.both.plan.function, self.count))
         return [np.asarray(result) for result in program(self.both.spare(self.point))]
+
+    def differentiated(self, places: tuple[int, ...]) -> tuple[_Loss, list[np.ndarray]]:
+        """The slope along a random direction, and its gradient: the Hessian times the direction."""
+        random, slope = np.random.default_rng(1), copy.copy(self)
+        slope.order = 2
+        slope._direction = [random.uniform(0.5, 1, np.shape(self.point[k]))[()] for k in places]
+        slope._program = self._quiet(last(differentiated(self._plain, Mode.FORWARD, places), 1))
+        slope.centre = slope()
+        *earlier, first = self.both.recipe.steps
+        steps = (*earlier, Gradient(first.wrt, False, False), Tangent(first.wrt, with_value=False))
+        hvp = Specialization(replace(self.both.recipe, steps=steps), self._call, self.both.device)
+        products = self._quiet(hvp.plan.function)(self.both.spare(self.point) + slope._direction)
+        return slope, list(map(np.asarray, products))
 
     def moved(self, place: int, elements: range, change: Any) -> float:
         original = self.point[place]
@@ -177,17 +203,13 @@ class _Loss:
         value, part[:] = self(), saved
         return value
 
-    @property
-    def hint(self) -> str:
-        everything = list(walk_module(self.both.trace.function.body.ops))
-        if any(isinstance(op, nodes.Custom) for op in everything):
-            return "check the rule given to `custom_gradient`"
-        if any(isinstance(op, Apply) and op.primitive is ops.stop_gradient for op in everything):
-            return "finite differences do not obey `stop_gradient`"
-        return (
-            "run `check_races`, and look for a branch or a tie taken at exactly this point, "
-            "such as `if x == 0`"
-        )
+    def explain(self, reason: str, place: int) -> str:
+        def run(function: Function) -> list[Any]:
+            program = Program(Stage(function), self.both.device.host, 2**62)
+            return program(self.both.spare(self.point))
+
+        with compiling():
+            return diagnosis(reason, self._plain, place, run)
 
 
 def _widened(leaf: Any) -> Any:
@@ -261,15 +283,17 @@ class _Comparison:
         high = max((slope.high for slope in slopes), default=math.inf)
         element = _element(self.name, self.shape, k)
         sides = f"{_in_words(left)} from the left and {_in_words(right)} from the right"
-        if not low - slack <= claimed <= high + slack:
+        is_second = self.loss.order == 2
+        what = "the product of the Hessian with a vector" if is_second else "the gradient"
+        # A second derivative at a kink is that of one side, in all elements at once.
+        if not (low - slack <= claimed <= high + slack or (is_kink and is_second)):
             seen = sides if is_kink else _in_words(slopes[0])
-            reason = f"wrong derivative: the gradient of {element} is {claimed:.9g}, "
-            raise CheckError(
-                describe(f"{reason}but finite differences give {seen}", hint=self.loss.hint)
-            )
+            reason = f"wrong derivative: {what} {'at' if is_second else 'of'} {element} is "
+            reason += f"{claimed:.9g}, but finite differences give {seen}"
+            raise CheckError(self.loss.explain(reason, self.place))
         if is_kink:
             self.report.kinks.append(
-                f"kink at {element}: the gradient is {claimed:.6g}, and the slope {sides}"
+                f"kink at {element}: {what} is {claimed:.6g}, and the slope {sides}"
             )
         else:
             self.report.elements += 1
