@@ -32,6 +32,13 @@ def store_ignores_one_index_of_a_grid(x, out, idx, n):
         out[idx[i]] = x[j]  # here
 
 
+@raises(CompileError, "every iteration")
+def store_goes_to_one_of_two_shared_arrays(x, out, idx, n):
+    for i in parallel(n):
+        target = out if n > 2 else x
+        target[0] = i  # here
+
+
 @raises(CompileError, "read and overwrite `x`", "second array")
 def read_of_a_neighbour(x, out, idx, n):
     for i in parallel(1, n):

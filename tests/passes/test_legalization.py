@@ -95,6 +95,23 @@ def shrinks_in_a_while(x, n):
 
 
 @kernel
+def cut_short_in_a_while(x, n):
+    v = np.exp(x)
+    while v.sum() > 4:
+        v = v[: 2 * n - 3] * 0.5
+    return v @ v
+
+
+@kernel
+def longer_than_one_that_shrinks(x, n):
+    v = padded = np.exp(x)
+    while v.sum() > 3:
+        padded = np.append(v, x[0])
+        v = v[v > v.min()]
+    return padded @ padded
+
+
+@kernel
 def grows_by_a_known_number_of_steps(x, n):
     v = x[:1] * 1.0
     for k in range(n):
@@ -121,7 +138,9 @@ def asserted_to_be_short(x, n):
     return np.cumsum(np.full(size, x[1]))[-1]
 
 
-@unspool.custom_gradient(lambda v, out, g: g * (1 - out * out))
+@unspool.custom_gradient(
+    lambda v, out, g: g * (1 - out * out), forward=lambda v, out, t: t[0] * (1 - out * out)
+)
 def squashed(v):
     return np.tanh(v)
 
@@ -217,7 +236,7 @@ def test_kernel_code_yields_a_carried_array_unless_it_may_be_an_argument():
     assert passes.as_kernel_code(build.function("f", [Array(F64, (None,)), I64], carrying)) is None
 
 
-def test_forward_mode_uses_a_rule_on_an_array_with_room_to_spare():
+def test_a_forward_rule_works_on_an_array_with_room_to_spare():
     total = for_each_row(custom_gradient_in_a_trip)
     _, tangent = unspool.jvp(total, device="interpreter")(X, tangents=X)
     assert tangent == pytest.approx((slopes(total, X) * X).sum(), rel=1e-6)
@@ -254,6 +273,31 @@ def test_a_useless_bound_is_not_allocated(length, most):
     assert gradient[:6].tolist() == [9, 9, 12, 13, 14, 0]
 
 
+def changed_by_a_given_step(X, w, cut):
+    total = 0.0
+    for i in parallel(len(X)):
+        v = np.exp(X[i])
+        while 1 < len(v) < 20:
+            v = np.concatenate((v[len(cut) :], w))
+        total += v @ v
+    return total
+
+
+@pytest.mark.parametrize(("added", "dropped"), [(0, 2), (1, 3), (9, 5)])
+def test_run_time_tells_whether_a_while_loop_makes_an_array_grow(added, dropped):
+    class Watching(Interpreter):
+        def parallel(self, op, operands):
+            if count(nodes.Alloc, [op]):
+                with_scratch.append(op)
+            return super().parallel(op, operands)
+
+    example = (X, np.ones(7), np.ones(8))
+    legal = passes.legalize_kernels(traced(changed_by_a_given_step, *example)[0].function)
+    arguments, with_scratch = [X, np.ones(added), np.ones(dropped)], []
+    assert_same(Watching().block(legal.body, arguments), [changed_by_a_given_step(*arguments)])
+    assert bool(with_scratch) == (added < dropped)
+
+
 def window_at_a_searched_place(x, width):
     total = 0.0
     for i in parallel(len(x)):
@@ -283,7 +327,7 @@ def every_kind(X):
     total = 0.0
     for i in parallel(len(X)):
         x, n = X[i], i + 1
-        total += shuffled(x, n) + three_generations(x, n) + written_through_a_choice(x, n)
+        total += shuffled(x, n) + swapped(x, n) + written_through_a_choice(x, n)
     for i in parallel(len(X)):
         total += doubles_in_a_while(X[i], i)
     return total

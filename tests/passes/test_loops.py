@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from support.optimizer import Optimized, count, loops, numbers
+from support.tracing import traced
 
 from unspool import ad, parallel, passes
 from unspool.analysis.dependence import Dependences
@@ -293,3 +294,20 @@ def test_slopes_are_taken_as_finite_only_while_no_nan_shows():
     assert interpret(hasty, [x, w])[1].tolist() == [1.0, 0.5]
     with pytest.raises(InfiniteSlope):
         interpret(hasty, [x * [0, 1], w])
+
+
+def test_only_an_outermost_loop_gets_a_version_for_equal_lengths():
+    def on_the_host(x, y):
+        return np.sin(x * y)
+
+    def in_a_kernel(x, y):
+        total = 0.0
+        for i in parallel(len(x)):
+            total += np.sin(x[i] * y).sum()
+        return total
+
+    for function, x, versions in ((on_the_host, numbers(9), 2), (in_a_kernel, numbers(3, 9), 1)):
+        once = passes.optimize(traced(function, x, numbers(9))[0].function)
+        assert len(kernels(once)) == len(kernels(passes.optimize(once))) == versions
+        for y in (numbers(9), numbers(1)):
+            np.testing.assert_allclose(interpret(once, [x, y])[0], function(x, y))

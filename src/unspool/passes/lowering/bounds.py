@@ -10,19 +10,22 @@ A variable of a loop is bounded by induction: by where it starts, and by what ea
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import reduce
 from typing import NamedTuple
 
 from unspool.analysis.affine import Affine, Affines
-from unspool.ir import nodes, ops
+from unspool.analysis.graphs import reachable
+from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Value, collect, emit
 from unspool.ir.types import BOOL, I64
 from unspool.passes.lowering.inspector import Inspector
 
 AFFORDABLE = 64  # A literal bound up to this is not worth improving on.
 _LIKELY_TRIPS = 4096  # A higher limit says little about a loop that can stop early.
+_VAST = 2**31  # Stands in for a bound that turns out, at run time, not to exist.
 
 # These bound the time and the stack of a search.
 _MOST_STEPS = 3000
@@ -76,12 +79,12 @@ class Bounds:
         for op in emitted:
             if isinstance(op, Apply):
                 combine = sum if op.primitive is ops.mul else max
-                self._degrees[op.result] = combine(map(self.degree, op.operands))
+                self._degrees.setdefault(op.result, combine(map(self.degree, op.operands)))
             emit(op)
         return bound
 
     def degree(self, bound: Value) -> int:
-        """How many run-time values it multiplies together."""
+        """How many run-time values it multiplies together. From 2 up, it may well be useless."""
         return 0 if isinstance(bound, Const) else self._degrees.get(bound, 1)
 
     def form(self, value: Value) -> Affine:
@@ -125,7 +128,16 @@ class Bounds:
     def _is_outside(self, limits: _Limits) -> bool:
         return not any(map(self._inside, limits))
 
+    def _is_steady(self, limits: _Limits) -> bool:
+        """Whether none of them adds anything to a variable that an induction is waiting for."""
+        waiting = (form for form in limits if self._inside(form))
+        return all(len(form.terms) == 1 and form.offset <= 0 for form in waiting)
+
     def _limits(self, query: _Query) -> _Limits | None:
+        for fact in query.facts if not query.kept.isdisjoint(query.form.terms) else ():
+            wider = query.form + fact
+            if wider.terms and wider.terms.keys() <= query.kept and self._is_steady([wider]):
+                return [wider]
         ages = self.inspector.ages
         varying = [atom for atom in self._inside(query.form) if atom not in query.kept]
         if not varying:
@@ -153,6 +165,11 @@ class Bounds:
             hidden if hidden and query.measuring else varying, key=inspector.ages.__getitem__
         )
         waiting = Affine({a: k for a, k in form.terms.items() if a in query.kept})
+        if waiting.terms and query.measuring and not hidden:
+            # An inspector knows none of the facts, which may show that nothing is added.
+            derived = self._limits(query._replace(measuring=Measuring.NONE))
+            if derived is not None and self._is_steady(derived):
+                return derived
         plan = inspector.plan(form - waiting) if query.measuring and not hidden else None
         if plan is not None and not plan.may_give_up:
             return [waiting + _atom(inspector.greatest(plan))]
@@ -199,8 +216,7 @@ class Bounds:
             return min(literal, key=lambda limits: [form.offset for form in limits])
         outside = [limits for limits in found if self._is_outside(limits)]
         for limits in found:
-            waiting = [form for form in limits if self._inside(form)]
-            if waiting and all(len(form.terms) == 1 and form.offset <= 0 for form in waiting):
+            if self._is_steady(limits) and not self._is_outside(limits):
                 return limits
         if len(outside) > 1:
             return [_atom(reduce(ops.minimum, map(_greatest, outside)))]
@@ -294,7 +310,7 @@ class Bounds:
         """Bound `sign` times a variable, along with the variables whose values it takes over."""
         params = loop.body.params
         starts: _Limits = []
-        steps: _Limits = []
+        steps: list[tuple[int, int, Affine]] = []  # A variable, its source, and what it adds.
         reached = [place]
         for each in reached:
             first = self._limits(query._replace(form=self.form(loop.operands[each]) * sign))
@@ -310,21 +326,36 @@ class Bounds:
                 elif len(own) > 1 or form.terms[own[0]] != sign:
                     return None
                 else:
-                    steps.append(form.without(own[0]))
+                    steps.append((each, params.index(own[0]), form.without(own[0])))
                     reached += {params.index(own[0])} - set(reached)
-        steps = [step for step in steps if step.terms or step.offset > 0]
-        if not steps:
-            return _pruned(starts)
-        if not (self._is_outside(steps) and self._limit_is_telling(loop)):
+        growths = self._growth(loop, steps, query)
+        return growths and _pruned([form + growth for form in starts for growth in growths])
+
+    def _growth(
+        self, loop: nodes.Loop, steps: Sequence[tuple[int, int, Affine]], query: _Query
+    ) -> _Limits | None:
+        """What the steps can add in all. Only one that leads back to its own source can repeat."""
+        rising = [(to, source, step) for to, source, step in steps if step.terms or step.offset > 0]
+        amounts = [_ZERO, *(step for _, _, step in rising)]
+        if not self._is_outside(amounts):
             return None
-        step, count = _greatest([*steps, _ZERO]), query._replace(form=self.form(loop.limit))
-        if isinstance(step, Const) and (counts := self._limits(count)) is not None:
-            growths = [_ZERO, *(form * int(step.value) for form in counts)]
-        elif (trips := self._ceiling(count)) is not None:
-            growths = [_atom(trips * step)]
-        else:
-            return None
-        return _pruned([form + growth for form in starts for growth in growths])
+        most, sources = _greatest(amounts), defaultdict(list)
+        for to, source, _ in steps:
+            sources[to].append(source)
+        if not any(to in reachable([source], sources) for to, source, _ in rising):
+            return [_atom(most) * len({to for to, _, _ in rising})]
+        if not self._limit_is_telling(loop):
+            if isinstance(most, Const):
+                return None
+            growth = ops.select(most > 0, build.i64(_VAST), 0)
+            self._degrees[growth] = 2  # So that a kernel runs only if the steps add nothing.
+            return [_atom(growth)]
+        count = query._replace(form=self.form(loop.limit))
+        if isinstance(most, Const):
+            counts = self._limits(count)
+            return None if counts is None else [_ZERO, *(n * int(most.value) for n in counts)]
+        trips = self._ceiling(count)
+        return None if trips is None else [_atom(trips * most)]
 
 
 def _atom(value: Value) -> Affine:
