@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from support.processors import compiled
 
+from unspool import grad
 from unspool.backends.cpu.target import thread_count
 from unspool.errors import HistoryOverflow
 from unspool.ir import build, nodes, ops
@@ -275,3 +276,26 @@ for k in range(1, 8):
 assert [run([1.0], 0)[0] for run in kept] == [k + 0.375 for k in range(8)]
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
+
+
+@needs_proc
+def test_private_copies_do_not_grow_with_the_threads():
+    def scatter(table):
+        size = build.dim(table, 0)
+
+        def iteration(i):
+            build.add_to(table, [i * 7919 % size], ops.sin(build.cast(i, F64)))
+
+        build.parallel([size], iteration)
+
+    run, table = compiled(build.function("scatter", [VECTOR], scatter), threads=64), np.ones(2**20)
+    before = resident_bytes()
+    run([table], 8 << 20)
+    assert resident_bytes() - before < 8 * table.nbytes
+    assert table.sum() == pytest.approx(len(table) + np.sin(np.arange(len(table))).sum())
+
+
+def test_a_bad_thread_count_is_the_error_of_the_user(monkeypatch):
+    monkeypatch.setenv("UNSPOOL_NUM_THREADS", "0")
+    with pytest.raises(ValueError, match=r"^UNSPOOL_NUM_THREADS"):
+        grad(lambda x: x * 1.0625)(0.5)

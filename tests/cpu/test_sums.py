@@ -53,6 +53,24 @@ def all_pairs(x, out, row):
     build.parallel([build.dim(x, 1)], one)
 
 
+def slices(x, out, start):
+    def one(j):
+        def trip(k):
+            build.add_to(out, [1, start + 2 * k + 5], build.load(x, [k, j]))
+            build.if_(k >= 30, lambda: build.add_to(out, [1, k - 28], 1.0))
+
+        build.for_(start + 30, [], trip)
+
+    build.parallel([build.dim(x, 1)], one)
+
+
+def some_rows(x, out, start):
+    def cell(i, j):
+        build.for_(start, [], lambda k: build.add_to(out, [start + k, j], build.load(x, [i, j])))
+
+    build.parallel(build.shape(x), cell)
+
+
 def histogram(x, out, row):
     def cell(i, j):
         build.add_to(out, [row, build.cast(build.load(x, [i, j]), I64)], 1.0)
@@ -101,6 +119,8 @@ def two_handles(x, out, choice):
         ring,
         rows_and_columns,
         all_pairs,
+        slices,
+        some_rows,
         histogram,
         own_elements_among_shared_ones,
         steps_in_one_array,

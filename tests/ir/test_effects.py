@@ -17,7 +17,7 @@ VECTOR = Array(F64, (None,))
 
 
 def kinds(base=Op):
-    below = [kind for kind in base.__subclasses__() if kind.__module__.startswith("unspool.")]
+    below = [kind for kind in base.__subclasses__() if kind.__module__.startswith("unspool.ir.")]
     return [leaf for kind in below for leaf in kinds(kind)] or [base]
 
 

@@ -172,6 +172,35 @@ def test_the_gradients_of_hot_entries_in_a_large_table(device, many):
         assert_sums(slopes(ones(size), index), np.bincount(index, minlength=size))
 
 
+def test_the_gradient_of_a_hot_entry_over_many_launches(device, many):
+    def epochs(w, index, count):
+        s = 0.0
+        for _ in range(count):
+            for i in parallel(len(index)):
+                s += 0.1 * w[index[i]]
+        return s
+
+    got = grad(epochs, device=device)(ones(200_000), np.zeros(1000, int), many // 1000)
+    assert_sums(got[0], many)
+
+
+def test_the_gradient_of_a_slice_of_a_large_vector(device, many):
+    def layer(w, start, width, samples):
+        s = 0.0
+        for _ in parallel(samples):
+            for j in range(width):
+                s += 0.1 * w[start + j]
+        return s
+
+    got = grad(layer, device=device)(ones(many // 5), 1000, 20, many // 20)
+    assert_sums(got[999:1021], [0, *[many // 20] * 20, 0])
+
+
+def test_the_gradient_of_a_broadcast_column(device, many):
+    got = grad(lambda w, x: 0.1 * np.sum(x * w), device=device)(ones(2, 1), ones(2, many // 2))
+    assert_sums(got, many // 2)
+
+
 def test_an_error_leaves_an_argument_with_what_it_had():
     def count(bins, index):
         for i in parallel(len(index)):

@@ -7,13 +7,14 @@ while. That needs a *region*, a kernel or a serial loop, that does nothing else 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, reduce
 
 from unspool.analysis.affine import before_wrapping
 from unspool.analysis.dependence import Dependences
+from unspool.analysis.summaries import effects_of
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import FALSE, Const, Op, Value
+from unspool.ir.core import FALSE, Const, Function, Op, Value
 from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import F32
 
@@ -21,40 +22,43 @@ Regions = dict[Op, nodes.Repeat]  # For each hot addition.
 Loops = tuple[nodes.Repeat, ...]  # Those around an operation, outermost first.
 
 
-def hot_additions(nest: nodes.Repeat, known: Dependences) -> Regions:
-    """`nest` is a kernel, or one of `serial_nests`."""
-    inside = definitions([nest])
+def hot_additions(function: Function, known: Dependences) -> Regions:
+    inside = definitions(function.body.ops)
+    is_launcher = cache(launches)
+
+    @cache
+    def from_the_region_in(loops: Loops, array: Value) -> Loops:
+        depths = (k for k, loop in enumerate(loops) if _only_adds(loop, array, known))
+        return loops[next(depths, len(loops)) :]
+
     found: Regions = {}
-    for op, around in float32_additions(nest):
-        loops = _from_the_region_in(around, op.array, known)
+    for op, around in float32_additions(function.body.ops):
+        launchers = tuple(filter(is_launcher, around))
+        loops = from_the_region_in(around[len(launchers) :], op.array)
         if not loops or not _may_pile_up(op, loops, inside, known):
             continue
         # A replay of a serial loop samples other terms, and must not round differently.
-        if isinstance(loops[0], nodes.Parallel) or op.array.array.gradient or not known.replays:
+        if op.array.array.gradient or not known.replays:
+            in_kernel = isinstance(loops[0], nodes.Parallel)
+            found[op] = ((in_kernel and from_the_region_in(launchers, op.array)) or loops)[0]
+        elif isinstance(loops[0], nodes.Parallel):
             found[op] = loops[0]
     return found
 
 
-def serial_nests(block: Sequence[Op]) -> Iterator[nodes.Loop]:
-    """The outermost loops of host code that launch no kernel."""
+def launches(loop: nodes.Repeat) -> bool:
+    return any(isinstance(op, nodes.Parallel) for op in walk(loop.body.ops))
+
+
+def float32_additions(
+    block: Sequence[Op], around: Loops = ()
+) -> Iterator[tuple[nodes.AddTo, Loops]]:
     for op in block:
-        if isinstance(op, nodes.Loop) and not any(
-            isinstance(o, nodes.Parallel) for o in walk([op])
-        ):
-            yield op
-        elif not isinstance(op, nodes.Parallel):
-            for inner in op.blocks:
-                yield from serial_nests(inner.ops)
-
-
-def float32_additions(op: Op, around: Loops = ()) -> Iterator[tuple[nodes.AddTo, Loops]]:
-    if isinstance(op, nodes.AddTo) and op.value.type is F32:
-        yield op, around
-    for block in op.blocks:
-        for inner in block.ops:
-            yield from float32_additions(
-                inner, (*around, op) if isinstance(op, nodes.Repeat) else around
-            )
+        if isinstance(op, nodes.AddTo) and op.value.type is F32:
+            yield op, around
+        loops = (*around, op) if isinstance(op, nodes.Repeat) else around
+        for inner in op.blocks:
+            yield from float32_additions(inner.ops, loops)
 
 
 def estimated_terms(
@@ -64,13 +68,13 @@ def estimated_terms(
     inside = definitions([nest])
 
     def counts(loop: nodes.Repeat) -> list[Value]:
-        if isinstance(loop, nodes.Parallel):
-            return [ops.maximum(current(extent), 0) for extent in loop.extents]
-        assert isinstance(loop, nodes.Loop)
-        known = loop.stop is FALSE and loop.limit not in inside
-        return [ops.maximum(current(loop.limit), 0) if known else build.i64(guess)]
+        stops = isinstance(loop, nodes.Loop) and loop.stop is not FALSE
+        return [
+            build.i64(guess) if stops or count in inside else ops.maximum(current(count), 0)
+            for count in (loop.extents if isinstance(loop, nodes.Parallel) else loop.operands[:1])
+        ]
 
-    places = Counter(around for op, around in float32_additions(nest) if op.array is array)
+    places = Counter(around for op, around in float32_additions([nest]) if op.array is array)
     terms = (
         build.product([build.i64(number), *(count for loop in around for count in counts(loop))])
         for around, number in places.items()
@@ -78,31 +82,39 @@ def estimated_terms(
     return reduce(ops.add, terms)
 
 
-def _from_the_region_in(loops: Loops, array: Value, known: Dependences) -> Loops:
-    """The outermost of `loops` that only adds to `array`, and those inside it."""
-    for depth, loop in enumerate(loops):
-        footprint = known.footprint(loop)
-        if array not in footprint.inside and footprint.only_adds_to(array):
-            return loops[depth:]
-    return ()
+def _only_adds(loop: nodes.Repeat, array: Value, known: Dependences) -> bool:
+    footprint = known.footprint(loop)
+
+    def is_harmless(op: Op) -> bool:
+        if isinstance(op, nodes.Flush):  # It moves whatever it finds to a total.
+            return True
+        if isinstance(op, nodes.AddTo) and op.array is array:
+            return True
+        effects = effects_of(op)
+        if any(footprint.reaches(handle, array) for handle in effects.reads + effects.writes):
+            return False
+        return all(is_harmless(inner) for block in op.blocks for inner in block.ops)
+
+    return array not in footprint.inside and is_harmless(loop)
 
 
 def _may_pile_up(
     op: nodes.AddTo, loops: Loops, inside: dict[Value, Op], known: Dependences
 ) -> bool:
-    """Additions that iterations spread evenly over an array do not count: privatisation does."""
+    """Additions that iterations spread evenly over an array are left to privatisation."""
     written = (before_wrapping(index, inside, modulo=False)[0] for index in op.indices)
     axes = [known.forms[index].terms for index in written]
-    region = loops[0]
-    if isinstance(region, nodes.Parallel) and not known.owns(region, op.array):
-        counters = {*region.body.params, *(loop.body.params[0] for loop in loops)}
-        varying = known.footprint(region).inside - counters
-        if any(not varying.isdisjoint(atoms) for atoms in axes):
-            return True  # Data may send all iterations to one element.
+
+    def moving(loop: nodes.Repeat, atoms: Iterable[Value]) -> set[Value]:
+        return known.footprint(loop).inside.intersection(atoms)
+
+    if isinstance(kernel := loops[0], nodes.Parallel):
+        counters = {*kernel.body.params, *(loop.body.params[0] for loop in loops)}
+        from_data = any(moving(kernel, atoms) - counters for atoms in axes)
+        if from_data and not known.owns(kernel, op.array):
+            return True
     terms = 1
     for loop in loops:
-        if isinstance(loop, nodes.Loop):
-            moving = known.footprint(loop).inside
-            if not any(moving.intersection(atoms) == {loop.counter} for atoms in axes):
-                terms *= int(loop.limit.value) if isinstance(loop.limit, Const) else nodes.ENDLESS
-    return terms > nodes.Flush.TRIPS
+        if isinstance(loop, nodes.Loop) and all(moving(loop, a) != {loop.counter} for a in axes):
+            terms *= int(loop.limit.value) if isinstance(loop.limit, Const) else nodes.ENDLESS
+    return bool(terms > nodes.Flush.TRIPS)

@@ -50,7 +50,9 @@ def only_reduces(loop: nodes.Loop) -> bool:
 
 
 def flush_of(loop: nodes.Loop) -> nodes.Flush | None:
-    return next((op for op in loop.body.ops[-1:] if isinstance(op, nodes.Flush)), None)
+    return next(
+        (op for op in loop.body.ops[-1:] if isinstance(op, nodes.Flush) and op.results), None
+    )
 
 
 class _Chain:

@@ -2,7 +2,7 @@
 
     loop t:                       ->    loop t:
         parallel i: g[k] += f(t, i)         parallel i: g[k] += f(t, i)
-                                            if enough terms have come to pay for it:
+                                            flush if enough terms have come:
                                                 parallel e: move g[e] to totals[e]
                                         if anything was moved: parallel e: g[e] += totals[e]
 
@@ -19,7 +19,7 @@ from unspool.analysis.dependence import Dependences
 from unspool.analysis.hot_additions import estimated_terms
 from unspool.analysis.slices import Slices
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import FALSE, Const, Function, Op, Value
+from unspool.ir.core import FALSE, Block, Const, Function, Op, Value, emit
 from unspool.ir.traverse import walk
 from unspool.ir.types import F32
 from unspool.passes.editing import load_or_zero
@@ -114,7 +114,8 @@ class _ArrayBlocker(CellRewriter):
             build.store(each.totals, [e], total)
             build.store(each.flat, [e], lost)
 
-        build.if_(due, lambda: build.parallel([size], move))
+        arms = build.block((), lambda: build.parallel([size], move)), Block((), (), ())
+        emit(nodes.Flush(operands=(due,), blocks=arms))
         self.contents.update({each.terms: ops.select(due, 0, terms), each.moved: moved | due})
 
     def close(self, each: _BlockedArray) -> None:

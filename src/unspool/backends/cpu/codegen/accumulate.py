@@ -20,7 +20,7 @@ from unspool.backends.cpu.schedule import costs
 from unspool.backends.cpu.schedule.choices import Schedule
 from unspool.backends.cpu.schedule.sharing import SharedArray
 from unspool.backends.llvm import flow
-from unspool.backends.llvm.values import NULL, Reg, literal, splat
+from unspool.backends.llvm.values import NULL, Reg, i64, literal, offset, splat
 from unspool.ir import nodes
 from unspool.ir.core import Op, Value
 
@@ -70,8 +70,8 @@ class _Batch:
 
     sampler: Sampler
     scattered: dict[Op, tuple[LaneAddresses, Reg]] = field(default_factory=dict)
-    # Each addition, with its place, its terms and its per-lane buffer.
-    per_lane: list[tuple[Op, LaneAddresses, Reg, Reg]] = field(default_factory=list)
+    # Each addition, with its place, its terms, its per-lane buffer and the elements before that.
+    per_lane: list[tuple[Op, LaneAddresses, Reg, Reg, Reg]] = field(default_factory=list)
 
     def defer(self, op: Op, place: LaneAddresses, terms: Reg) -> None:
         stashed(terms)
@@ -86,13 +86,14 @@ class _Batch:
         self.scattered.clear()
 
     def add_per_lane(self) -> None:
-        for op, place, terms, buffer in self.per_lane:
+        for op, place, terms, buffer, skipped in self.per_lane:
             strides = tuple(stride * terms.lanes for stride in place.view.strides)
-            spaced = replace(place.view, data=buffer, strides=strides)
+            origin = offset(buffer, terms.scalar, -skipped * terms.lanes)
+            spaced = replace(place.view, data=origin, strides=strides)
             self._add(op, spaced.address([index.base for index in place.indices]), terms)
 
     def add_across_lanes(self) -> None:
-        for op, place, terms, _ in self.per_lane:
+        for op, place, terms, *_ in self.per_lane:
             self._add(op, place.start(), fold(add, terms))
 
     def _add(self, op: Op, address: Reg, terms: Reg) -> None:
@@ -115,12 +116,21 @@ class Accumulator:
         self.per_lane = {
             each: private_buffers[k].per_lane for k, each in enumerate(schedule.shared)
         }
+        self.skipped = {
+            each: private_buffers[k].skipped if each.window else i64(0)
+            for k, each in enumerate(schedule.shared)
+        }
         self.registers = {
             op: (flow.variable(NULL), flow.variable(self._zeros(op)))
             for op, way in self.ways.items()
             if way is Way.REGISTER
         }
         self.batches: list[_Batch] = []
+        for op in filter(self.ways.__contains__, serial.sampler.regions):
+            each = self.shared[op]
+            direct = self.private[each].eq(self.starts[each])
+            waits = self.ways[op] is Way.PER_LANE
+            serial.sampler.is_direct[op] = direct & self.per_lane[each].eq(0) if waits else direct
 
     def _zeros(self, op: Op) -> Reg:
         return literal(op.operands[-1].scalar, 0, self.schedule.lanes)
@@ -129,7 +139,9 @@ class Accumulator:
         """Where this thread keeps its terms for the element of an access to a shared array."""
         shared, view = self.shared[op], self.serial.views[op.array]
         skipped = len(shared.prefix)
-        return view.part(skipped, self.private[shared]), op.indices[skipped:]
+        return view.part(
+            skipped, offset(self.private[shared], view.element, -self.skipped[shared])
+        ), op.indices[skipped:]
 
     def has_copy(self, op: nodes.Access) -> Reg:
         """Whether the element of a load or store can have terms that are not yet in the array."""
@@ -166,7 +178,9 @@ class Accumulator:
             total.set(place.group.blend(total.get() + value, total.get()))
         elif way is Way.PER_LANE:
             terms = fold(add, place.group.blend(value, 0), lanes_kept(self.schedule, shared))
-            self.batches[-1].per_lane.append((op, own, terms, self.per_lane[shared]))
+            self.batches[-1].per_lane.append(
+                (op, own, terms, self.per_lane[shared], self.skipped[shared])
+            )
         elif shared.can_wait and not own.compact:
             self.batches[-1].defer(op, own, splat(value, place.group.lanes))
         else:
@@ -181,12 +195,13 @@ class Accumulator:
         if batch.scattered:
             batch.scatter()
         if batch.per_lane:
-            missing = reduce(or_, [per_lane.eq(0) for *_, per_lane in batch.per_lane])
+            missing = reduce(or_, [per_lane.eq(0) for *_, per_lane, _ in batch.per_lane])
             flow.if_(missing, batch.add_across_lanes, batch.add_per_lane)
 
     def end_row(self) -> None:
         for op, (address, total) in self.registers.items():
             with flow.when(address.get().ne(0)):
-                update(address.get(), fold(add, total.get()), adds=True)
+                update(address.get(), term := fold(add, total.get()), adds=True)
+                self.serial.sampler.adjacent(op, address.get(), term)
             address.set(NULL)
             total.set(self._zeros(op))

@@ -12,6 +12,7 @@ from dataclasses import replace
 from unspool.backends.cpu import abi
 from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.launch import launch
+from unspool.backends.cpu.codegen.sampling import Sampler
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.services import Services
 from unspool.backends.cpu.codegen.vector import Direct, Vector
@@ -34,7 +35,9 @@ def result_offsets(function: Function) -> list[int]:
 
 class HostEmitter(ScalarEmitter):
     def __init__(self, services: Services, program: FunctionFacts, schedules: Schedules) -> None:
-        super().__init__(services, schedules.sampled_on_host)
+        super().__init__(
+            services, Sampler.of_host(services.context, program.hot, schedules.kernels)
+        )
         self.program, self.schedules = program, schedules
         self.kernel_numbers = {loop: k for k, loop in enumerate(schedules.kernels)}
 

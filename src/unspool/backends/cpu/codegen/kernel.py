@@ -11,6 +11,7 @@ from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import fold
 from unspool.backends.cpu.codegen.memory import update
 from unspool.backends.cpu.codegen.packing import PackingVector
+from unspool.backends.cpu.codegen.sampling import Sampler
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.services import Registry, Services
 from unspool.backends.cpu.records import CACHE_LINE, WORD
@@ -79,7 +80,8 @@ class KernelEmitter(ScalarEmitter):
     ) -> None:
         program = schedule.nest.program
         grain = program.target.register_bits // 8 if schedule.lanes > 1 else WORD
-        super().__init__(Services(context, registry, grain), schedule.sampled)
+        services = Services(context, registry, grain)
+        super().__init__(services, Sampler.of_kernel(services.context, program.hot, loop))
         self.op, self.schedule = loop, schedule
         outside = captured(loop, schedule)
         types = enumerate(views.types_of(outside))

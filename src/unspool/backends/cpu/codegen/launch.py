@@ -17,7 +17,7 @@ from unspool.backends.cpu.native import jobs, privatization, system
 from unspool.backends.cpu.records import WORD
 from unspool.backends.cpu.schedule.choices import Schedule
 from unspool.backends.cpu.schedule.costs import Work
-from unspool.backends.cpu.schedule.sharing import Band, SharedArray
+from unspool.backends.cpu.schedule.sharing import Band, IndexRange, SharedArray
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import (
@@ -203,6 +203,12 @@ class _Launch:
             exists &= below(index, length)
         target.data = start = view.address(prefix)
         target.count = select(exists, views.product(view.lengths[len(prefix) :]), 0)
+        if shared.window:
+            length, *rest = view.lengths[len(prefix) :]
+            begin, end = self._window(shared.window, length)
+            target.skipped = begin * views.product(rest)
+            target.data = offset(start, element, target.skipped)
+            target.count = select(exists, (end - begin) * views.product(rest), 0)
         target.element_bytes = element.bytes
         width = self.nest.program.target.register_bits // element.bits
         write = partial(privatization.write_drain, element, element, width)
@@ -220,6 +226,19 @@ class _Launch:
             is_read |= view.address([self._early(i) for i in op.indices[: len(prefix)]]).eq(start)
         target.is_read = convert(is_read, I64)
         target.reach = -1 if shared.band is None else self._reach(shared.band)
+
+    def _window(self, ranges: Sequence[IndexRange], length: Reg) -> tuple[Reg, Reg]:
+        """Where the ranges begin and end, within an axis of this length."""
+        begin, end, known = length, i64(0), TRUE
+        for each in ranges:
+            base = sum((self._early(v) * k for v, k in each.base.terms.items()), i64(0))
+            stop = base + each.literals.stop
+            for limit, factor in each.loops:
+                known &= (trips := maximum(self._early(limit), 1)) < 2**32
+                stop += (trips - 1) * factor
+            begin, end = minimum(begin, base + each.literals.start), maximum(end, stop)
+        begin = select(known, maximum(begin, 0), 0)
+        return begin, select(known, maximum(minimum(end, length), begin), length)
 
     def _reach(self, band: Band) -> Reg:
         extent, width = self.extents[0], i64(band.literals)

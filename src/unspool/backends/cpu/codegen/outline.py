@@ -7,6 +7,7 @@ from collections import Counter
 from unspool import maths
 from unspool.analysis.uniformity import Linear, Uniformity
 from unspool.backends.cpu.codegen import views
+from unspool.backends.cpu.codegen.sampling import Sampler
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.services import OPERAND_BYTES, Outlined, Registry, Services
 from unspool.backends.cpu.codegen.vector import Direct, Vector
@@ -46,7 +47,8 @@ def define(wanted: Outlined, target: Target, module: Module) -> None:
     program = expanded(build.function("outlined", types, apply_to_all), target)
     (loop,) = (op for op in program.ops if isinstance(op, nodes.Parallel))
     with wanted.symbol.define(module) as (context, operands):
-        serial = ScalarEmitter(Services(context, Registry()), {})
+        services = Services(context, Registry())
+        serial = ScalarEmitter(services, Sampler.of_kernel(services.context, program.hot, loop))
         for k, param in enumerate(program.function.body.params):
             data = operands + k * OPERAND_BYTES
             serial.views[param] = views.dense(param.array.element, data, [i64(wanted.lanes)])

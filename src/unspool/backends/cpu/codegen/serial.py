@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from unspool.analysis.hot_additions import Regions
 from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.arithmetic import apply_to_registers, is_outlined
 from unspool.backends.cpu.codegen.memory import update
@@ -19,10 +18,10 @@ from unspool.ir.core import Apply, Op, Value
 
 
 class ScalarEmitter(Lowering):
-    def __init__(self, services: Services, sampled: Regions) -> None:
+    def __init__(self, services: Services, sampler: Sampler) -> None:
         super().__init__()
         self.services = services
-        self.sampler = Sampler(services.context, sampled)
+        self.sampler = sampler
         self.views: dict[Value, ArrayDescriptor] = {}
 
     def read(self, values: Iterable[Value]) -> list[Reg]:

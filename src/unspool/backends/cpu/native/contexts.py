@@ -41,6 +41,7 @@ class ThreadContext(Record):
     scratch = Field(PTR)  # Room for local arrays.
     partials = Field(PTR)  # A word for each reduction.
     private_buffers = Field(PTR)  # One for each array that is added to.
+    host = Field(PTR)  # Of the first part of a loop, the context that launched it. Else null.
     sampling = Field(words=SampleClock.size // WORD)
     # Hot elements, to restore at the end of a kernel's part, and of a serial loop.
     kernel_spills = Field(words=SpillTable.size // WORD)

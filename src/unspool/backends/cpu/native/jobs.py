@@ -17,7 +17,7 @@ from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import CACHE_LINE, Field, Record
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.instructions import Symbol, below, convert, maximum, minimum
-from unspool.backends.llvm.values import PTR, Reg, effect, i64, select
+from unspool.backends.llvm.values import NULL, PTR, Reg, effect, i64, select
 from unspool.ir.types import F64, I64
 
 # Takes the captured values and a context, and runs the units from begin to end.
@@ -116,7 +116,7 @@ def _take_scratch(job: Job, context: ThreadContext) -> None:
 def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
     job, context, unsettled = Job(address), ThreadContext.on_stack(), flow.variable(i64(0))
     context.start(job.call, job.allowance)
-    context.part = part
+    context.part, context.host = part, select(part.eq(0), caller, NULL)
     context.partials, context.private_buffers = job.row(part), job.private_buffers(part).address
     with flow.when(caller.ne(0)):  # Many short loops add up to a poll as well.
         context.fuel = ThreadContext(caller).fuel
@@ -185,7 +185,8 @@ def _choose_layers(job: Job, work: Reg, block_work: Reg, room: Reg) -> None:
             target.has_totals = 0
         settles_anyway = target.per_lane_bytes.ne(0) & job.settle_every.ne(0)
         with flow.when(target.has_totals.ne(0) | settles_anyway):
-            repaying = 1 + _TOTALS_WORK * target.count // block_work
+            work_each = select(target.per_lane_bytes.ne(0), i64(_TOTALS_WORK), _TOTALS_WORK // 2)
+            repaying = 1 + work_each * target.count // block_work
             job.settle_every = maximum(job.settle_every, repaying)
 
 

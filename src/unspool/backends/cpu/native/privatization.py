@@ -31,6 +31,7 @@ class ReductionTarget(Record):
 
     data = Field(PTR)  # The part of the array that the loop can touch.
     count = Field()
+    skipped = Field()  # Elements before it, which the indices of the loop count too.
     element_bytes = Field()
     drain = Field(PTR)
     per_lane_bytes = Field()  # For each element; 0 for no `per_lane` buffer.
@@ -47,6 +48,7 @@ class PrivateBuffers(Record):
     """One part's buffers for one target. Those that it does without are null."""
 
     start = Field(PTR)  # The target's `data`.
+    skipped = Field()
     private = Field(PTR)
     per_lane = Field(PTR)
     totals = Field(PTR)
@@ -101,7 +103,7 @@ def open_buffers(
         lambda: [target.data],
         lambda: [_zeros(context.address, target.count * target.element_bytes)],
     )
-    own.start = target.data
+    own.start, own.skipped = target.data, target.skipped
     own.per_lane = _zeros(context.address, target.count * target.per_lane_bytes)
     own.totals = _zeros(context.address, target.count * F64.bytes * target.has_totals)
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from unspool.analysis.hot_additions import Regions, hot_additions, serial_nests
 from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity, tile_numbers
 from unspool.backends.cpu.schedule import costs, independence, packing
 from unspool.backends.cpu.schedule.costs import Estimator, Vectors, Work
@@ -32,7 +31,6 @@ class Schedule:
     vectors: Vectors | None  # For the fastest axis, or for inner loops.
     work: Work  # Of one unit.
     shared: Sequence[SharedArray] = ()
-    sampled: Regions = field(default_factory=dict)
 
     @property
     def lanes(self) -> int:
@@ -91,8 +89,7 @@ def _completed(schedule: Schedule, loop: nodes.Parallel) -> Schedule:
     nest = schedule.nest
     vectors = schedule.vectors and _tuned(schedule.vectors, nest, loop.extents[schedule.order[-1]])
     shared = shared_arrays(nest, loop.body.params[schedule.order[0]])
-    sampled = hot_additions(loop, nest.program)
-    return Schedule(nest, schedule.order, vectors, Estimator(nest, vectors).unit(), shared, sampled)
+    return Schedule(nest, schedule.order, vectors, Estimator(nest, vectors).unit(), shared)
 
 
 def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Schedule]:
@@ -221,6 +218,3 @@ class Schedules:
         loops = (op for op in program.ops if isinstance(op, nodes.Parallel))
         self.kernels = {loop: schedule_kernel(loop, program) for loop in loops}
         self.host_loops = schedule_host_loops(program)
-        self.sampled_on_host: Regions = {}
-        for nest in serial_nests(program.function.body.ops):
-            self.sampled_on_host |= hot_additions(nest, program)

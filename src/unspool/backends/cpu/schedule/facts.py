@@ -9,6 +9,7 @@ from functools import cached_property
 from unspool.analysis.affine import Affine, before_wrapping
 from unspool.analysis.dataflow import underlying
 from unspool.analysis.dependence import Dependences
+from unspool.analysis.hot_additions import Regions, hot_additions
 from unspool.backends.cpu.target import Target
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Function, Op, Value
@@ -38,9 +39,13 @@ class FunctionFacts(Dependences):
         return {op.result for op in self.ops if isinstance(op, nodes.Alloc) and op.history}
 
     @cached_property
+    def hot(self) -> Regions:
+        return hot_additions(self.function, self)
+
+    @cached_property
     def _flushing(self) -> set[Op]:
-        """Each `Flush`, its contents, and its test of the counter."""
-        flushes = [op for op in self.ops if isinstance(op, nodes.Flush)]
+        """Each `Flush` of scalars, its contents, and its test of the counter."""
+        flushes = [op for op in self.ops if isinstance(op, nodes.Flush) and op.results]
         tests = [self.producers[op.condition] for op in flushes]
         return {*walk(flushes), *tests, *(self.producers[test.operands[0]] for test in tests)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from unspool.analysis.dependence import separates
 from unspool.backends.cpu.schedule.facts import Nest
 from unspool.ir import nodes
 from unspool.ir.core import Value
+
+_MOST_RANGES = 8
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,22 @@ class Band:
     period: Value | None
 
 
+@dataclass(frozen=True)
+class IndexRange:
+    """The indices `base + literal + sum(k * factor)`, for each `k` below its loop's limit."""
+
+    base: Affine
+    literals: range
+    loops: Sequence[tuple[Value, int]]
+
+
 @dataclass(frozen=True, eq=False)
 class SharedArray:
     array: Value
     additions: Sequence[nodes.Access]
     others: Sequence[nodes.Access]  # Loads and stores, each of an iteration's own element.
     prefix: Sequence[Value]  # Leading indices that are the same for all additions.
+    window: Sequence[IndexRange]  # If any, all that they reach of the axis after those.
     band: Band | None
     can_wait: bool  # Nothing in the kernel looks at the array, so terms may arrive late.
 
@@ -48,7 +61,8 @@ def shared_arrays(nest: Nest, outer: Value) -> list[SharedArray]:
             prefix = _prefix(nest, additions, others) if plain else ()
             band = _band(nest, additions, outer) if plain else None
             can_wait = not others and not nest.twins(array)
-            found.append(SharedArray(array, additions, others, prefix, band, can_wait))
+            window = _window(nest, additions, len(prefix)) if plain and can_wait else ()
+            found.append(SharedArray(array, additions, others, prefix, window, band, can_wait))
     return found
 
 
@@ -61,6 +75,27 @@ def _prefix(
         if not same or not all(nest.invariant(op.indices[axis]) for op in (*additions, *others)):
             return first[:axis]
     return first
+
+
+def _window(nest: Nest, additions: Sequence[nodes.Access], axis: int) -> Sequence[IndexRange]:
+    """For a kernel that uses a slice, as one layer of a model does of a vector of parameters."""
+    if axis == len(additions[0].indices):
+        return ()
+    offsets = defaultdict(list)
+    for op in additions:
+        form, loops = nest.program.forms[op.indices[axis]], []
+        for atom, factor in form.terms.items():
+            loop = nest.inside.get(atom)
+            if isinstance(loop, nodes.Loop) and atom is loop.counter and nest.invariant(loop.limit):
+                loops.append((loop.limit, factor))
+                form = form.without(atom)
+            elif not nest.invariant(atom):
+                return ()
+        if any(factor < 0 for _, factor in loops):
+            return ()
+        offsets[Affine(form.terms), tuple(loops)].append(form.offset)
+    found = offsets.items() if len(offsets) <= _MOST_RANGES else ()
+    return [IndexRange(base, range(min(ks), max(ks) + 1), loops) for (base, loops), ks in found]
 
 
 def _band(nest: Nest, additions: Sequence[nodes.Access], outer: Value) -> Band | None:

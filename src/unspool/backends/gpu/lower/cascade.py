@@ -25,14 +25,14 @@ _GOLDEN, _MIXER = const(U32, 0x9E3779B9), const(U32, 0x85EBCA6B)
 
 
 class Cascade:
-    """Made before the loop, in which `copies` of the array share about so many `terms`."""
+    """Made before the loop, in which an element may take `depth` of about so many `terms`."""
 
     def __init__(
-        self, array: Value, lengths: Sequence[Value], terms: Value, copies: Value, is_local: bool
+        self, array: Value, lengths: Sequence[Value], terms: Value, depth: Value, is_local: bool
     ) -> None:
         self.array, self.lengths, self.is_local = array, lengths, is_local
-        needed = terms > copies * nodes.Flush.TRIPS
-        self.used = needed & (terms >= build.product(lengths) // _MOST_ELEMENTS_PER_TERM)
+        pays = terms >= build.product(lengths) // _MOST_ELEMENTS_PER_TERM
+        self.used = (depth > nodes.Flush.TRIPS) & pays
         # The size of a local array is fixed before the launch.
         levels = build.i64(_LEVELS) if is_local else ops.select(self.used, build.i64(_LEVELS), 0)
         name = f"{array.name}_totals"
@@ -45,18 +45,18 @@ class Cascade:
 
     def sample(self, element: Sequence[Value], around: Loops) -> None:
         """Follow an addition to `element`: the array or its copies, and then the indices."""
-        indices, number = element[len(element) - self.array.array.rank :], _hash(around)
+        indices = element[len(element) - self.array.array.rank :]
 
-        def move(level: int, source: Sequence[Value]) -> None:
+        def move(number: Value, level: int, source: Sequence[Value]) -> None:
             def moved() -> None:
                 taken = emit(AtomicTake(operands=tuple(source), results=(Value(F32),))).result
                 build.add_to(self.totals, (level, *indices), taken)
                 if level + 1 < _LEVELS:
-                    move(level + 1, (self.totals, build.i64(level), *indices))
+                    move(number, level + 1, (self.totals, build.i64(level), *indices))
 
-            build.if_(self.used & (number < 1 << 32 - _LEVEL_BITS * (level + 1)), moved)
+            build.if_(number < 1 << 32 - _LEVEL_BITS * (level + 1), moved)
 
-        move(0, element)
+        build.if_(self.used, lambda: move(_hash(around), 0, element))
 
     def add_back(self) -> None:
         def one(*indices: Value) -> None:

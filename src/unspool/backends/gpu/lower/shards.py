@@ -11,25 +11,24 @@ Copies cannot help a large array, or terms that come from few iterations: `casca
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from unspool.analysis.affine import Affines
+from unspool.analysis.affine import Affines, before_wrapping
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.dependence import Dependences
 from unspool.analysis.hot_additions import (
-    Loops,
-    Regions,
     estimated_terms,
     float32_additions,
     hot_additions,
-    serial_nests,
+    launches,
 )
 from unspool.backends.gpu.lower.cascade import Cascade
 from unspool.backends.gpu.lower.contention import shared_additions
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Function, Op, Value, at, collect, emit
-from unspool.ir.traverse import edited, walk
+from unspool.ir.traverse import definitions, edited, walk
 from unspool.ir.types import F32
 
 _NEIGHBOUR_BITS = 7  # So many iterations in a row, as a power of two, share a copy.
@@ -47,12 +46,13 @@ def shard_sums(function: Function) -> Function:
 class _Sharder:
     def __init__(self, function: Function) -> None:
         self.known = Dependences(function)
-        kernels = [op for op in walk(function.body.ops) if isinstance(op, nodes.Parallel)]
-        self.nests = {*kernels, *serial_nests(function.body.ops)}
-        # Of the nest being changed: its local arrays, its hot additions, and the loops round each.
-        self.locals: dict[Value, Op] = {}
-        self.hot: Regions = {}
-        self.around: dict[nodes.AddTo, Loops] = {}
+        self.hot = hot_additions(function, self.known)
+        self.around = dict(float32_additions(function.body.ops))
+        self.regions: dict[Op, dict[Value, None]] = defaultdict(dict)  # Each with its arrays.
+        for addition, region in self.hot.items():
+            self.regions[region][addition.operands[0]] = None
+        self.definitions = definitions(function.body.ops)
+        self.outer: list[nodes.Repeat] = []  # The loops around the operation being changed.
         self.places: dict[Value, tuple[Value, Value]] = {}  # The copies, and which to add to.
         self.cascades: dict[tuple[nodes.Repeat, Value], Cascade] = {}  # By region and array.
 
@@ -73,21 +73,23 @@ class _Sharder:
             cascade.sample((*place, *op.indices), self.around[op])
 
     def loop(self, loop: nodes.Repeat) -> None:
-        if loop in self.nests:
-            self.locals = {op.result: op for op in walk([loop]) if isinstance(op, nodes.Alloc)}
-            self.hot, self.around = hot_additions(loop, self.known), dict(float32_additions(loop))
         copies = _copies_for(loop, self.known) if isinstance(loop, nodes.Parallel) else {}
-        arrays = dict.fromkeys(op.operands[0] for op, region in self.hot.items() if region is loop)
         cascades = {
-            (loop, array): self.cascade(loop, array, copies.get(array))
-            for array in arrays
-            if loop in self.nests or array in self.locals
+            (loop, array): cascade
+            for array in self.regions[loop]
+            if (cascade := self.cascade(loop, array, copies.get(array)))
         }
+        if isinstance(loop, nodes.Parallel):
+            for array, held in copies.items():
+                if cascade := self.even_cascade(loop, array, held):
+                    cascades[loop, array] = cascade
         self.cascades |= cascades
         with collect() as prologue:
             if isinstance(loop, nodes.Parallel) and copies:
                 self.places = _places(loop, copies)
+        self.outer.append(loop)
         body = replace(loop.body, ops=(*prologue, *edited(loop.body.ops, self.change)))
+        self.outer.pop()
         emit(replace(loop, blocks=(body,)))
         if copies:
             self.places = {}
@@ -96,12 +98,40 @@ class _Sharder:
         for cascade in cascades.values():
             cascade.add_back()
 
-    def cascade(self, loop: nodes.Repeat, array: Value, copies: Value | None) -> Cascade:
+    def cascade(self, loop: nodes.Repeat, array: Value, copies: Value | None) -> Cascade | None:
+        """A thread has room for the totals of its own arrays only."""
+        thread = next((op for op in self.outer if not launches(op)), None)
+        made = self.definitions.get(array)
+        if thread is None:
+            lengths = build.shape(array)
+        elif array in self.known.footprint(thread).inside and isinstance(made, nodes.Alloc):
+            lengths = made.operands
+        else:
+            return None
         count = build.i64(1) if copies is None else build.dim(copies, 0)
         terms = estimated_terms(loop, array, _UNKNOWN_TRIPS)
-        local = self.locals.get(array)
-        lengths = build.shape(array) if local is None else local.operands
-        return Cascade(array, lengths, terms, count, is_local=local is not None)
+        return Cascade(array, lengths, terms, terms // count, is_local=thread is not None)
+
+    def even_cascade(self, loop: nodes.Parallel, array: Value, copies: Value) -> Cascade | None:
+        """For additions that ignore an index of the loop, if there are too few copies for them."""
+        additions = self.known.footprint(loop).accesses[array]
+        if not self.hot.keys().isdisjoint(additions):
+            return None
+        ignored = {
+            index: ops.maximum(extent, 0)
+            for index, extent in zip(loop.body.params, loop.extents, strict=True)
+            if any(self.ignores(addition, index) for addition in additions)
+        }
+        if not ignored:
+            return None
+        self.hot.update(dict.fromkeys(additions, loop))
+        terms = estimated_terms(loop, array, _UNKNOWN_TRIPS)
+        depth = build.product(list(ignored.values())) // build.dim(copies, 0)
+        return Cascade(array, build.shape(array), terms, depth, is_local=False)
+
+    def ignores(self, op: nodes.Access, index: Value) -> bool:
+        written = (before_wrapping(each, self.definitions)[0] for each in op.indices)
+        return not any(self.known.forms[each].factor(index) for each in written)
 
 
 def _copies_for(loop: nodes.Parallel, known: Dependences) -> dict[Value, Value]:
