@@ -71,7 +71,7 @@ def estimated_terms(
         stops = isinstance(loop, nodes.Loop) and loop.stop is not FALSE
         return [
             build.i64(guess) if stops or count in inside else ops.maximum(current(count), 0)
-            for count in (loop.extents if isinstance(loop, nodes.Parallel) else loop.operands[:1])
+            for count in loop.counts
         ]
 
     places = Counter(around for op, around in float32_additions([nest]) if op.array is array)
@@ -109,7 +109,7 @@ def _may_pile_up(
         return known.footprint(loop).inside.intersection(atoms)
 
     if isinstance(kernel := loops[0], nodes.Parallel):
-        counters = {*kernel.body.params, *(loop.body.params[0] for loop in loops)}
+        counters = {counter for loop in loops for counter in loop.counters}
         from_data = any(moving(kernel, atoms) - counters for atoms in axes)
         if from_data and not known.owns(kernel, op.array):
             return True

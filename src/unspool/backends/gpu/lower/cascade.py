@@ -70,9 +70,7 @@ def _hash(loops: Loops) -> Value:
     """A pseudo-random u32 for each iteration and trip."""
     number: Value = _GOLDEN
     for loop in loops:
-        for counter in (
-            loop.body.params if isinstance(loop, nodes.Parallel) else loop.body.params[:1]
-        ):
+        for counter in loop.counters:
             number = (number + build.cast(counter, U32)) * _GOLDEN
             number = (number ^ number >> 15) * _MIXER
     return number
