@@ -93,7 +93,7 @@ WGSL = Dialect(
         "barrier": "workgroupBarrier()",
         "atomic_load": "atomicLoad(&{0}[{1}])",
         "atomic_store": "atomicStore(&{0}[{1}], {2})",
-        "atomic_exchange": "atomicExchange(&{0}[{1}], {2})",
+        "exchange_with_zero": "atomicExchange(&{0}[{1}], {2})",
         "atomic_add": "atomicAdd(&{0}[{1}], {2})",
         "compare_exchange": """\
 loop {{
@@ -145,7 +145,7 @@ GLSL = Dialect(
         "reinterpret f64": "doubleBitsToUint64({0})",
         "reinterpret u64": "uint64BitsToDouble({0})",
         "barrier": "barrier()",
-        "atomic_exchange": "atomicExchange({0}[{1}], {2})",
+        "exchange_with_zero": "atomicExchange({0}[{1}], {2})",
         "atomic_add": "atomicAdd({0}[{1}], {2})",
         "compare_exchange": "atomicCompSwap({0}[{1}], {2}, {3})",
     },
@@ -193,7 +193,8 @@ HLSL = Dialect(
         ),
         "reinterpret u64": "asdouble(uint({0}), uint({0} >> 32))",
         "barrier": "GroupMemoryBarrierWithGroupSync()",
-        "atomic_exchange": "InterlockedExchange({0}[{1}], {2}, {out});",
+        # The same on integers. Slang's `InterlockedExchange` crashes lavapipe.
+        "exchange_with_zero": "InterlockedAnd({0}[{1}], {2}, {out});",
         "atomic_add": "InterlockedAdd({0}[{1}], {2}, {out});",
         "compare_exchange": "InterlockedCompareExchange({0}[{1}], {2}, {3}, {out});",
         "subgroup_all": "WaveActiveAllTrue({0})",
@@ -241,7 +242,7 @@ METAL = Dialect(
         "barrier": "threadgroup_barrier(mem_flags::mem_threadgroup)",
         "atomic_load": f"atomic_load_explicit(&{{0}}[{{1}}], {_RELAXED})",
         "atomic_store": f"atomic_store_explicit(&{{0}}[{{1}}], {{2}}, {_RELAXED})",
-        "atomic_exchange": f"atomic_exchange_explicit(&{{0}}[{{1}}], {{2}}, {_RELAXED})",
+        "exchange_with_zero": f"atomic_exchange_explicit(&{{0}}[{{1}}], {{2}}, {_RELAXED})",
         "atomic_add": f"atomic_fetch_add_explicit(&{{0}}[{{1}}], {{2}}, {_RELAXED})",
         "compare_exchange": f"""\
 {{out}} = {{2}};

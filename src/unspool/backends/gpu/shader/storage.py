@@ -85,7 +85,7 @@ class BufferSlice:
 
     def take(self, index: Value) -> Value:
         operands = (self.cells, self._position(index), build.zero(self._cell))
-        return _as(instruction("atomic_exchange", self._cell, *operands), self.element)
+        return _as(instruction("exchange_with_zero", self._cell, *operands), self.element)
 
     def fetch_add(self, index: Value, value: Value) -> Value:
         assert not self._split
