@@ -126,11 +126,12 @@ class Accumulator:
             if way is Way.REGISTER
         }
         self.batches: list[_Batch] = []
-        for op in filter(self.ways.__contains__, serial.sampler.regions):
-            each = self.shared[op]
-            direct = self.private[each].eq(self.starts[each])
-            waits = self.ways[op] is Way.PER_LANE
-            serial.sampler.is_direct[op] = direct & self.per_lane[each].eq(0) if waits else direct
+        for op, each in self.shared.items():
+            if op in serial.sampler.regions:
+                direct = self.private[each].eq(self.starts[each])
+                if self.ways[op] is Way.PER_LANE:
+                    direct &= self.per_lane[each].eq(0)
+                serial.sampler.is_direct[op] = direct
 
     def _zeros(self, op: Op) -> Reg:
         return literal(op.operands[-1].scalar, 0, self.schedule.lanes)
