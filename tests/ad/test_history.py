@@ -13,11 +13,15 @@ from unspool.structure import Leaf
 
 
 class Meter(Interpreter):
-    peak = sines = 0
+    peak = sines = largest = 0
 
     def hold(self, size):
         super().hold(size)
         self.peak = max(self.peak, self.history)
+
+    def alloc(self, op, lengths):
+        self.largest = max(self.largest, math.prod(lengths))
+        return super().alloc(op, lengths)
 
     def execute(self, op, operands):
         self.sines += getattr(op, "primitive", None) is ops.sin
@@ -42,7 +46,7 @@ def swapped_stencil(x, steps):
     return u[3] * u[4]
 
 
-def rows_of_one_array(x, steps):
+def filled_rows(x, steps):
     u = np.ones((steps + 1, len(x)))
     for t in range(steps):
         for i in parallel(len(x)):
@@ -50,6 +54,12 @@ def rows_of_one_array(x, steps):
             for j in range(len(x)):
                 pull += u[t, j] * u[t, i - j]
             u[t + 1, i] = math.tanh(x[i] * pull)
+    return u
+
+
+def rows_of_one_array(x, steps):
+    u = filled_rows(x, steps)
+    u *= 2.0  # So the rows do not last.
     return u[steps, 0]
 
 
@@ -130,3 +140,90 @@ def test_the_least_history_is_logarithmic_and_costs_few_sweeps():
     _, meter = measure(counted, X, 1024, memory=1)
     assert meter.peak <= 12 * 16
     assert 1024 < meter.sines <= 6 * 1024
+
+
+def delay_equation(x, steps):
+    y = np.zeros((steps + 3, len(x)))
+    y[:3] = x
+    for t in range(3, steps + 3):
+        for i in parallel(len(x)):
+            for k in range(1, min(len(x), 4)):
+                y[t, i] += math.sin(y[t - k, i]) * x[k]
+            y[t, i] *= 0.9
+    return y.sum()
+
+
+def block_filter(x, steps):
+    y = np.ones(4 * steps + 8 + len(x))
+    for start in range(len(x), len(x) + 4 * steps, 4):
+        for i in parallel(4):
+            total = y[start + i]
+            for k in range(len(x)):
+                total += x[k] * y[start - 1 - k]
+            y[start + i] = math.tanh(total)
+    return y.sum()
+
+
+def recorded_series(x, steps):
+    y, a = np.zeros(steps + 1), 0.1
+    for t in range(1, steps + 1):
+        for k in range(3):
+            a = math.sin(a * x[k] + y[t - 1]) + 0.1
+        y[t] += a
+    return y.sum()
+
+
+def all_pairs(x, steps):
+    u = x.copy()
+    for _ in range(steps):
+        pull = np.zeros(len(u))
+        for i, j in parallel((len(u), len(u))):
+            pull[i] += math.sin(u[j] - u[i])
+        u += 0.01 * pull
+    return u @ u
+
+
+def closest_pair(x, steps):
+    least = 9.0
+    for i, j in parallel((len(x), len(x) - 1)):
+        least = min(least, (x[i] - 1.3 * x[j] + 0.1) ** 2)
+    return least * steps
+
+
+def assert_is_the_slope(gradient, function, x, steps):
+    v = np.cos(np.arange(len(x))) * 1e-6
+    assert 2 * gradient @ v == pytest.approx(function(x + v, steps) - function(x - v, steps), 1e-5)
+
+
+@pytest.mark.parametrize("function", [delay_equation, block_filter])
+def test_a_loop_saves_only_the_range_that_it_reads(function):
+    x = np.linspace(-0.4, 0.5, 5)
+    (_, short), (gradient, long) = (measure(function, x, steps) for steps in (6, 60))
+    assert_is_the_slope(gradient, function, x, 60)
+    assert long.peak <= 11 * short.peak
+
+
+def test_rows_that_are_never_overwritten_are_not_saved():
+    def last(x, steps):
+        return filled_rows(x, steps)[steps, 0]
+
+    x = np.linspace(0.1, 0.3, 4)
+    gradient, meter = measure(last, x, 9)
+    assert_is_the_slope(gradient, last, x, 9)
+    assert meter.peak == 0
+
+
+def test_a_series_that_is_read_back_is_checkpointed_without_copies_of_it():
+    x = np.linspace(0.3, 0.9, 3)
+    (_, short), (gradient, long) = (measure(recorded_series, x, n, memory=2000) for n in (60, 600))
+    assert_is_the_slope(gradient, recorded_series, x, 600)
+    assert max(short.peak, long.peak) <= 2000
+
+
+@pytest.mark.parametrize("function", [all_pairs, closest_pair])
+def test_a_loop_over_all_pairs_keeps_nothing_for_each_pair(function):
+    x = np.sin(np.arange(40.0))
+    (_, few), (gradient, many) = (measure(function, part, 2, memory=2000) for part in (x[:4], x))
+    assert_is_the_slope(gradient, function, x, 2)
+    assert many.peak <= 11 * few.peak
+    assert many.largest <= 40

@@ -9,17 +9,23 @@ Both modes then have only sums to differentiate, and a tie credits exactly one t
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Function, Op, Value
+from unspool.ir.core import Block, Function, Op, Value
 from unspool.ir.traverse import Rewriter, walk
+from unspool.passes.loops.serialize import serial_loops
 
 
-def select_extremes(function: Function, active: set[Value]) -> Function:
-    """Gives back `function` itself if it has no such reduction."""
+def select_extremes(function: Function, active: set[Value], frugal: bool = False) -> Function:
+    """Gives back `function` itself if it has no such reduction.
+
+    The terms of a grid count as history, as they may far outnumber the program's own elements. If
+    `frugal`, each row of the grid is reduced serially to one term.
+    """
     if not any(_extremes(op, active) for op in walk(function.body.ops)):
         return function
-    return _Selector(active).function(function)
+    return _Selector(active, frugal).function(function)
 
 
 def _extremes(op: Op, active: set[Value]) -> list[int]:
@@ -34,17 +40,21 @@ def _is_winner(term: Value, best: Value) -> Value:
 
 
 class _Selector(Rewriter):
-    def __init__(self, active: set[Value]) -> None:
+    def __init__(self, active: set[Value], frugal: bool) -> None:
         super().__init__()
-        self.active = active
+        self.active, self.frugal = active, frugal
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         chosen = _extremes(op, self.active)
         if not chosen:
             return self.copy(op)
         assert isinstance(op, nodes.Parallel)
+        if self.frugal and len(op.extents) > 1:
+            op = _by_rows(op)
         extents = [ops.maximum(extent, 0) for extent in self.map(op.extents)]
-        terms = {k: build.alloc(op.results[k].scalar, extents) for k in chosen}
+        terms = {
+            k: build.alloc(op.results[k].scalar, extents, history=len(extents) > 1) for k in chosen
+        }
 
         def stopped(values: Sequence[Value]) -> list[Value]:
             return [ops.stop_gradient(v) if k in terms else v for k, v in enumerate(values)]
@@ -61,6 +71,18 @@ class _Selector(Rewriter):
         for k, array in terms.items():
             results[k] = _winner(array, build.product(extents), inits[k], results[k])
         return results
+
+
+def _by_rows(grid: nodes.Parallel) -> nodes.Parallel:
+    pairs = zip(grid.reductions, grid.results, strict=True)
+    row = replace(
+        grid,
+        operands=(*grid.extents[1:], *(build.neutral(f, total.scalar) for f, total in pairs)),
+        blocks=(replace(grid.body, params=grid.body.params[1:]),),
+        results=build.fresh(grid.results),
+    )
+    body = Block(grid.body.params[:1], (serial_loops(row),), row.results)
+    return replace(grid, operands=(grid.extents[0], *grid.inits), blocks=(body,))
 
 
 def _winner(terms: Value, count: Value, init: Value, best: Value) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import compress
 
 from unspool.analysis.aliases import Aliases
@@ -22,8 +22,11 @@ class Overwrites:
     `u = u + dt * f(u)` no array is ever overwritten.
     """
 
-    def __init__(self, ops: Sequence[Op], aliases: Aliases) -> None:
-        self._aliases = aliases
+    def __init__(
+        self, ops: Sequence[Op], aliases: Aliases, recorded: Container[Value] = ()
+    ) -> None:
+        """In the `recorded` arrays no write follows a load of the same element."""
+        self._aliases, self._recorded = aliases, recorded
         self._pending: dict[Op, _Handles] = {}
         self._later: dict[Op, _Handles] = {}
         self._block(ops, frozenset())
@@ -38,6 +41,8 @@ class Overwrites:
 
     def _can_be(self, array: Value, handle: Value) -> bool:
         aliases = self._aliases
+        if array in self._recorded:
+            return False
         if aliases.is_popped(handle):
             return not aliases.roots(array).isdisjoint(aliases.roots(handle))
         return aliases.may_alias(array, handle)

@@ -156,10 +156,14 @@ def adopted(array: Any, path: str) -> Any:
 
 @functools.cache
 def _host_memory() -> int:
-    """Bytes that this process may use: a container's limit counts."""
+    """Bytes that this process may use: a container's limit counts, and so does `ulimit -v`."""
     sizes = []
     with contextlib.suppress(AttributeError, ValueError, OSError):
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(ImportError):
+        import resource
+
+        sizes.append(resource.getrlimit(resource.RLIMIT_AS)[0])
     for limit in _CGROUP_LIMITS:
         with contextlib.suppress(ValueError, OSError):
             sizes.append(int(Path(limit).read_text()))

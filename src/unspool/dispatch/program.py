@@ -12,10 +12,11 @@ from unspool.backends.protocol import Executable
 from unspool.dispatch.code import LoadedVariant
 from unspool.dispatch.devices import Device
 from unspool.dispatch.stages import Stage, Variant
-from unspool.errors import HistoryOverflow, InfiniteSlope, WrongAssumption
+from unspool.errors import HistoryOverflow, InfiniteSlope, WrongAssumption, describe
 
 # Hardly any history fits a budget below this, so storing it all is not worth a compilation.
 _TINY_BUDGET = 4096
+_EMERGENCY_BUDGET = 64 << 20
 
 
 class Program:
@@ -41,7 +42,19 @@ class Program:
                 return attempt.run(arguments, self.memory)
             except (HistoryOverflow, WrongAssumption) as failure:
                 variant = self.variant_after(failure, attempt.variant)
+            except MemoryError as failure:
+                variant = self._variant_with_less_memory(failure, attempt)
             attempt = self._attempt(variant)
+
+    def _variant_with_less_memory(self, failure: MemoryError, failed: _Attempt) -> Variant:
+        """The budget is more than the machine has free, so checkpoint within a part of it."""
+        if failed.code.overflows and self.device.is_host:
+            self.memory = min(self.memory // 8, _EMERGENCY_BUDGET)
+            return self.variant_after(HistoryOverflow(), failed.variant)
+        if not self.stage.reverses or not self.device.is_host:
+            raise failure
+        hint = f"a `memory=` below {self.memory:,} bytes stores less history, and recomputes more"
+        raise MemoryError(describe(str(failure), hint=hint)) from None
 
     def variant_after(self, failure: Exception, failed: Variant) -> Variant:
         """A wrong assumption shows at once. Other failures waste a run, so they are remembered."""
@@ -81,7 +94,7 @@ class _Attempt:
         saved = [arguments[place].copy() for place in self.restored]
         try:
             return self.code.run(arguments, memory)
-        except HistoryOverflow:
+        except (HistoryOverflow, MemoryError):
             for place, content in zip(self.restored, saved, strict=True):
                 np.copyto(arguments[place], content)
             raise

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from unspool.ad import arrays
 from unspool.ad.reverse import footprint, schedule
+from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.storage import unchecked
 from unspool.ad.reverse.sweep import Reversal, Sweep
 from unspool.analysis.aliases import Aliases
@@ -25,7 +26,7 @@ from unspool.analysis.overwrites import Overwrites
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Op, Value, collect
 from unspool.ir.effects import combined
-from unspool.ir.traverse import Rewriter, edited, uses, walk
+from unspool.ir.traverse import Rewriter, definitions, edited, uses, walk
 from unspool.ir.types import I64
 
 _MOST_LANES = 64  # That share a tape. Sizes that are not measured allow for them.
@@ -97,8 +98,8 @@ class _Rerun:
         self.stretch = _stretch_of(loop, self.first, self.count, self.starts)
 
         aliases = self.program.aliases
-        self.unread_writes = _unread_writes(loop, aliases)  # A rerun leaves these out.
-        self.changing = _changing_arrays(self.stretch, aliases)  # A checkpoint copies these.
+        self.needless_writes = _needless_writes(loop, self.program)  # A rerun leaves these out.
+        self.changing = _changing_arrays(self.stretch, self.program)  # A checkpoint copies these.
         self.fresh = _places_of_fresh_arrays(loop, aliases)  # A checkpoint keeps these alive.
         # A rerun makes new shadows, and what the old ones have gathered must move over.
         self.remade = [place for place in self.fresh if self.starts[place].array.gradient]
@@ -119,8 +120,8 @@ class _Rerun:
         )
 
     def again(self, forward: Sequence[Op]) -> tuple[Op, ...]:
-        """Code for a second run: the first has made its checks and its unread writes."""
-        return edited(unchecked(forward), lambda op: [] if op in self.unread_writes else None)
+        """Code for a second run: the first has made its checks, and some of its writes."""
+        return edited(unchecked(forward), lambda op: [] if op in self.needless_writes else None)
 
     def copier(self, first: Value, end: Value, carried: Sequence[Value]) -> Rewriter:
         """Copies a stretch for the trips from `first` up to `end`, or up to this lane's last."""
@@ -255,16 +256,21 @@ def _read_roots(loop: nodes.Loop, aliases: Aliases) -> set[Value]:
     return {root for array in effects.reads + effects.observes for root in aliases.roots(array)}
 
 
-def _unread_writes(loop: nodes.Loop, aliases: Aliases) -> set[Op]:
-    """The writes to arrays that no trip reads."""
-    read = _read_roots(loop, aliases)
+def _needless_writes(loop: nodes.Loop, program: ShadowedFunction) -> set[Op]:
+    """The writes to arrays that no trip reads, or that the first run has filled for good."""
+    aliases, inside = program.aliases, definitions([loop])
+    read = _read_roots(loop, aliases) - program.recorded.difference(inside)
     writes = (op for op in walk(loop.body.ops) if op.effects().writes)
     return {op for op in writes if read.isdisjoint(written_roots([op], aliases))}
 
 
-def _changing_arrays(stretch: nodes.Loop, aliases: Aliases) -> list[Value]:
+def _changing_arrays(stretch: nodes.Loop, program: ShadowedFunction) -> list[Value]:
     """The arrays at the start of a trip that trips both read and overwrite."""
-    read, overwrites = _read_roots(stretch, aliases), Overwrites([stretch], aliases)
+    aliases = program.aliases
+    read, overwrites = (
+        _read_roots(stretch, aliases),
+        Overwrites([stretch], aliases, program.recorded),
+    )
     carried = [carry.param for carry in stretch.carries if carry.param.is_array]
     return [
         handle

@@ -2,7 +2,7 @@
 
 The reader saves, so nothing is ever undone. A value that an iteration computes once can go to a
 history array with one element per iteration: of a five-point stencil, only the sum is kept. For
-loads in inner loops, the region that they read is copied before the loop. If an iteration reads
+loads in inner loops, the range that they read is copied before the loop. If an iteration reads
 its own writes in an inner loop, the copy is put back and the writes are made again.
 """
 
@@ -10,16 +10,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from unspool.ad.reverse.mincut import Price, cheapest
 from unspool.ad.reverse.program import ShadowedFunction
-from unspool.ad.reverse.regions import ArrayRegion
+from unspool.ad.reverse.regions import ArrayRegion, Snapshot
 from unspool.ad.reverse.storage import describe
 from unspool.analysis.dataflow import underlying
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Apply, Block, Const, Op, Value, collect, emit
+from unspool.ir.core import Apply, Block, Const, Op, Value, at, collect, emit
 from unspool.ir.traverse import definitions, edited, walk
 from unspool.passes.dead_code import prune
+from unspool.passes.lowering.bounds import Bounds
+from unspool.passes.lowering.inspector import Inspector
 
 _BYTE = 25  # Writing one to memory and reading it back, in additions.
 _SNAPSHOT = 6  # In values per iteration. Sizes are unknown, and a few reads may face a huge array.
@@ -35,27 +38,33 @@ def preserve_reads(
     with collect() as forward:
         extents = [ops.maximum(extent, 0) for extent in loop.extents] if taped else []
         tapes = {value: build.alloc(value.scalar, extents) for value in taped}
-        snapshots = {region: region.save() for region in [*snapshotted, *restored]}
+        regions = dict.fromkeys([*snapshotted, *restored])
+        snapshots = {r: Snapshot(r, reads.loads_in(r), reads.bounds) for r in regions}
         emit(_filling(loop, tapes))
     with collect() as restoring:
         for region in restored:
-            region.restore(snapshots[region])
+            snapshots[region].restore()
 
     for value in taped:
         op = reads.inside[value]
         program.note(op, f"stores {describe(value, op)} for each iteration")
-    for region in snapshots:
-        part = "" if region == ArrayRegion.whole(region.array) else "a slice of "
+    for region, snapshot in snapshots.items():
+        part = "" if snapshot.is_whole else "what it reads of "
         program.note(loop, f"copies {part}`{region.array.name}`, which is overwritten later")
 
     def read_what_was_kept(op: Op) -> list[Op] | None:
-        if not tapes.keys().isdisjoint(op.results):
-            source = (tapes[op.result], *loop.body.params)
-        elif isinstance(op, nodes.Load) and op in reads.saved and reads.region(op) in snapshotted:
-            source = (snapshots[reads.region(op)], *reads.region(op).free(op.indices))
-        else:
-            return None
-        return [nodes.Load(operands=source, results=op.results, location=op.location)]
+        with collect() as code, at(op.location):
+            if not tapes.keys().isdisjoint(op.results):
+                source = (tapes[op.result], *loop.body.params)
+            elif (
+                isinstance(op, nodes.Load) and op in reads.saved and reads.region(op) in snapshotted
+            ):
+                snapshot = snapshots[reads.region(op)]
+                source = (snapshot.copy, *snapshot.locate(op.indices))
+            else:
+                return None
+            emit(nodes.Load(operands=source, results=op.results))
+        return code
 
     body = replace(reads.body, ops=edited(reads.body.ops, read_what_was_kept))
     return [*reads.hoisted, *forward], restoring, body
@@ -84,7 +93,7 @@ class _Reads:
     def __init__(
         self, program: ShadowedFunction, loop: nodes.Parallel, replay: Block, stale: Sequence[Value]
     ) -> None:
-        self.aliases = program.aliases
+        self.loop, self.aliases = loop, program.aliases
         self.inside = definitions([Op(blocks=(replay,))])
         self.hoisted: list[Op] = []  # What computes the regions' indices, before the loop.
         self.shared_indices: dict[tuple[Value, ...], Value] = {}
@@ -103,6 +112,23 @@ class _Reads:
                 break
             self.reruns = reruns
         self.saved = {load for load in loads if load not in self.reruns}
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return Bounds(Inspector(replace(self.loop, blocks=(self.body,)), lambda _: True), ())
+
+    def loads_in(self, region: ArrayRegion) -> list[nodes.Load]:
+        loads = (op for op in walk(self.body.ops) if isinstance(op, nodes.Load))
+        kept = (load for load in loads if load in self.saved or load in self.reruns)
+        return [load for load in kept if self.region(load) == region]
+
+    def is_read_across(self, region: ArrayRegion) -> bool:
+        """Whether all iterations along some axis of the grid read the same, as in all pairs."""
+        grid = self.loop.body.params
+        if len(grid) < 2:
+            return False
+        used = (self.bounds.inspector.counters(load.indices) for load in self.loads_in(region))
+        return all(counters is not None and counters < set(grid) for counters in used)
 
     def _reruns_among(self, loads: Sequence[nodes.Load]) -> list[nodes.Load]:
         """If a load can be neither stored nor read from a copy, all loads of its array rerun."""
@@ -191,7 +217,8 @@ class _Reads:
 
         def price(item: Value | ArrayRegion) -> Price[Value | ArrayRegion]:
             if isinstance(item, ArrayRegion):
-                return Price(_SNAPSHOT * _BYTE * item.array.array.element.bytes)
+                whole = _SNAPSHOT * _BYTE * item.array.array.element.bytes
+                return Price(1 if self.is_read_across(item) else whole)
             op = derived[item]
             inputs: list[Value | ArrayRegion] = [v for v in op.operands if v in derived]
             to_store = _BYTE * item.scalar.bytes

@@ -13,6 +13,7 @@ from unspool.ad.norms import Radicands
 from unspool.ad.probes import resolve_probes
 from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.recordings import recorded_arrays
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Note, Op, Value
 from unspool.ir.traverse import definitions, walk
@@ -44,7 +45,7 @@ class ShadowedFunction:
             return active_values(function, inputs, [function.body.yields[place] for place in of])
 
         function = resolve_probes(function)
-        function = select_extremes(function, activity(function))
+        function = select_extremes(function, activity(function), frugal=checkpointed)
         source, active = function.body, activity(function)
         paired = {v for v in active.union(source.params[place] for place in wrt) if v.is_array}
         shadows = _Shadows(paired)
@@ -63,6 +64,7 @@ class ShadowedFunction:
         self.checkpointed = checkpointed
         self.in_kernel = in_kernel  # Whether the function is going to be inlined into a kernel.
         self.aliases = Aliases(self.function)
+        self.recorded = frozenset() if in_kernel else recorded_arrays(self.function)
         self.definitions = definitions(self.function.body.ops)
         self.notes: list[Note] = []
         radicands = Radicands(self.function)

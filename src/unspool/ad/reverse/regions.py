@@ -1,17 +1,20 @@
-"""The part of an array that a parallel loop reads, such as row `t`, and snapshots of it."""
+"""The part of an array that a parallel loop reads, such as the last few rows, and a copy of it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
-from unspool.ir import build
-from unspool.ir.core import TRUE, Value
+from unspool.analysis.affine import Affine, before_wrapping
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import TRUE, Value, is_const
+from unspool.passes.lowering.bounds import Bounds, Measuring
 
 
 @dataclass(frozen=True)
 class ArrayRegion:
-    """For each axis an index that all iterations share, or None for the whole axis."""
+    """For each axis an index that all iterations share, or None if the axis is free."""
 
     array: Value
     fixed: tuple[Value | None, ...]
@@ -20,28 +23,64 @@ class ArrayRegion:
     def whole(cls, array: Value) -> ArrayRegion:
         return cls(array, (None,) * array.array.rank)
 
-    def free(self, indices: Sequence[Value]) -> list[Value]:
-        return [index for index, fixed in zip(indices, self.fixed, strict=True) if fixed is None]
+    @property
+    def free(self) -> list[int]:
+        return [axis for axis, index in enumerate(self.fixed) if index is None]
 
-    def save(self) -> Value:
-        lengths = self.free(build.shape(self.array))
-        snapshot = build.alloc(self.array.array.element, lengths, name=self.array.name)
-        self._each(lambda full, free: build.store(snapshot, free, build.load(self.array, full)))
-        return snapshot
 
-    def restore(self, snapshot: Value) -> None:
-        self._each(lambda full, free: build.store(self.array, full, build.load(snapshot, free)))
+class Snapshot:
+    """A copy of the part of a region that `loads` can reach. Making one emits the copying."""
+
+    def __init__(self, region: ArrayRegion, loads: Sequence[nodes.Load], bounds: Bounds) -> None:
+        self.region, self.shape = region, build.shape(region.array)
+        spans = [self._span(axis, loads, bounds) for axis in region.free]
+        self.starts, self.lengths = [start for start, _ in spans], [length for _, length in spans]
+        array = region.array
+        self.copy = build.alloc(array.array.element, self.lengths, name=array.name)
+        self._each(lambda full, own: build.store(self.copy, own, build.load(array, full)))
+
+    @property
+    def is_whole(self) -> bool:
+        return tuple(self.lengths) == self.shape
+
+    def _span(self, axis: int, loads: Sequence[nodes.Load], bounds: Bounds) -> tuple[Value, Value]:
+        """The first index that can be read along `axis`, and how many follow."""
+        array, length = self.region.array, self.shape[axis]
+        everything = build.i64(0), length
+        if array.array.shape[axis] is not None or any(load.array is not array for load in loads):
+            return everything
+        inside = bounds.inspector.definitions
+        written = (before_wrapping(load.indices[axis], inside, modulo=False)[0] for load in loads)
+        ends, rests = [], []
+        for index in dict.fromkeys(map(bounds.form, written)):
+            end = bounds.upper(index + 1, Measuring.NONE)
+            rest = bounds.upper(Affine({length: 1}) - index, Measuring.NONE)
+            if end is None or rest is None:
+                return everything
+            ends.append(end)
+            rests.append(rest)
+        start, end = length - reduce(ops.maximum, rests), reduce(ops.maximum, ends)
+        end = ops.select(start < 0, length, ops.minimum(end, length))  # A negative index wraps.
+        start = ops.maximum(start, 0)
+        return start, ops.maximum(end - start, 0)
+
+    def locate(self, indices: Sequence[Value]) -> list[Value]:
+        """Where the copy has an element of the array."""
+        pairs = zip(self.region.free, self.starts, strict=True)
+        return [indices[k] if is_const(start, 0) else indices[k] - start for k, start in pairs]
+
+    def restore(self) -> None:
+        array = self.region.array
+        self._each(lambda full, own: build.store(array, full, build.load(self.copy, own)))
 
     def _each(self, visit: Callable[[list[Value], Sequence[Value]], None]) -> None:
-        shape = build.shape(self.array)
-
-        def element(*free: Value) -> None:
-            remaining = iter(free)
-            visit([next(remaining) if i is None else i for i in self.fixed], free)
+        def element(*own: Value) -> None:
+            free = map(ops.add, own, self.starts)
+            visit([next(free) if i is None else i for i in self.region.fixed], own)
 
         # A guard in the loop may have kept it from ever using a fixed index.
         valid: Value = TRUE
-        for index, length in zip(self.fixed, shape, strict=True):
+        for index, length in zip(self.region.fixed, self.shape, strict=True):
             if index is not None:
                 valid &= (index >= 0) & (index < length)
-        build.if_(valid, lambda: build.each(self.free(shape), element, in_kernel=False))
+        build.if_(valid, lambda: build.over(self.lengths, element))

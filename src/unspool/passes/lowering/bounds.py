@@ -71,11 +71,14 @@ class Bounds:
         self._degrees: dict[Value, int] = {}
         self._steps_left = self._depth = 0
 
-    def upper(self, value: Value, measuring: Measuring, facts: _Facts = ()) -> Value | None:
+    def upper(
+        self, value: Value | Affine, measuring: Measuring, facts: _Facts = ()
+    ) -> Value | None:
         """Emit what is at least `value`, and at least 0. `facts` hold wherever that matters."""
         self._steps_left = _MOST_STEPS
         with collect() as emitted:
-            bound = self._ceiling(_Query(self.form(value), measuring, facts))
+            form = value if isinstance(value, Affine) else self.form(value)
+            bound = self._ceiling(_Query(form, measuring, facts))
         for op in emitted:
             if isinstance(op, Apply):
                 combine = sum if op.primitive is ops.mul else max
