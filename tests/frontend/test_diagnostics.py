@@ -110,10 +110,10 @@ def array_is_rebound_by_iterations(x, out, idx, n):
 
 
 @raises(CompileError, "`idx` is both accumulated and read")
-def counter_hands_out_slots(x, out, idx, n):
+def sum_is_read_by_a_neighbour(x, out, idx, n):
     for i in parallel(n):
-        out[idx[0]] = x[i]  # here
-        idx[0] += 1  # here
+        out[i] = idx[i - 1]  # here
+        idx[i] += 1  # here
 
 
 @raises(CompileError, "`return` cannot leave", "`continue`")

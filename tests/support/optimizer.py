@@ -30,7 +30,7 @@ def loops(function, kind=nodes.Repeat):
     return [op for op in walk(function.body.ops) if isinstance(op, kind)]
 
 
-class _Backwards(Interpreter):
+class Backwards(Interpreter):
     """Another order of parallel iterations, which shows up any race that a pass has made."""
 
     def iterations(self, op, extents):
@@ -86,7 +86,7 @@ def compare_variants(variants, given, tolerance=1e-10):
         reference, exact, optimistic = group
         wanted = outcome(reference, given)
         for variant in (exact, optimistic):
-            got = outcome(variant, given, Interpreter if isinstance(wanted, str) else _Backwards)
+            got = outcome(variant, given, Interpreter if isinstance(wanted, str) else Backwards)
             declined = isinstance(got, Declined) and variant is optimistic
             if group is not variants[1] and isinstance(wanted, str) and isinstance(got, str):
                 continue  # A derivative may put off a loop, and so meet another error first.

@@ -125,7 +125,7 @@ class Ranges:
         factor, rest = goal.terms[atom], goal.without(atom)
         for fact in reversed(self._facts.get(atom, ())):
             if fact.terms[atom] * factor > 0:
-                stronger = _tighten(goal * abs(fact.terms[atom]) - fact * abs(factor))
+                stronger = tighten(goal * abs(fact.terms[atom]) - fact * abs(factor))
                 if (found := self._derive(stronger, assumable)) is not None:
                     return found
         if atom in self._cases:
@@ -220,7 +220,7 @@ class Ranges:
         """Learn that `fact >= 0`."""
         if not fact.terms:
             return
-        fact = _tighten(fact)
+        fact = tighten(fact)
         atom = self.newest(fact)
         filed = self._facts.get(atom, ())
         if fact not in filed:
@@ -333,7 +333,7 @@ class Ranges:
         self.narrow(atom, Interval(min(lows), max(highs)))
 
 
-def _tighten(fact: Affine) -> Affine:
+def tighten(fact: Affine) -> Affine:
     """Divide out the common factor, rounding as whole numbers allow: 2n >= 1 gives n >= 1."""
     common = math.gcd(*fact.terms.values())
     if common <= 1:

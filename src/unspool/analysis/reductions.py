@@ -13,7 +13,7 @@ from unspool.ir.traverse import block_captures, walk
 from unspool.ir.types import BOOL
 
 # A primitive, the reduction that it continues, and the operands that may hold the running value.
-_LINKS = {
+LINKS = {
     ops.add: (ops.add, (0, 1)),
     ops.sub: (ops.add, (0,)),
     ops.fma: (ops.add, (2,)),
@@ -28,7 +28,7 @@ def combiner(loop: nodes.Loop, carry: nodes.Carry) -> Primitive | None:
 
     A variable that never changes is a sum of no terms.
     """
-    chain = _Chain(carry.param)
+    chain = Chain(carry.param)
     if not chain.follow(loop.body) or len(chain.combiners) > 1:
         return None
     places = [place for place, value in enumerate(loop.body.yields) if value in chain.running]
@@ -55,7 +55,7 @@ def flush_of(loop: nodes.Loop) -> nodes.Flush | None:
     )
 
 
-class _Chain:
+class Chain:
     """The `running` values: the variable, combined with some of a trip's terms."""
 
     def __init__(self, start: Value) -> None:
@@ -64,16 +64,16 @@ class _Chain:
 
     def follow(self, block: Block) -> bool:
         """Extend the chain through a block. False if that makes any other use of it."""
-        return all(map(self._step, block.ops))
+        return all(map(self.step, block.ops))
 
-    def _step(self, op: Op) -> bool:
+    def step(self, op: Op) -> bool:
         places = [place for place, value in enumerate(op.operands) if value in self.running]
         match op:
             case Apply() if places:
                 self.running.add(op.result)
                 if op.primitive is ops.select:
                     return places == [1, 2]
-                kind, allowed = _LINKS.get(op.primitive, (None, ()))
+                kind, allowed = LINKS.get(op.primitive, (None, ()))
                 self.combiners.add(kind)
                 return len(places) == 1 and places[0] in allowed
             case nodes.Flush():

@@ -16,10 +16,10 @@ from unspool.backends import sites
 from unspool.backends.protocol import Artifact, Backend, Executable
 from unspool.dispatch import cache
 from unspool.dispatch.stages import Stage, Variant
-from unspool.errors import CompileError, InfiniteSlope, SettingError, WrongAssumption
+from unspool.errors import CheckError, CompileError, InfiniteSlope, SettingError, WrongAssumption
 from unspool.ir.core import Function
 
-_RAISED_BY_PASSES = (WrongAssumption, InfiniteSlope)
+_RAISED_BY_PASSES = (CheckError, WrongAssumption, InfiniteSlope)
 _REFUSALS = (CompileError, SettingError, MemoryError, RuntimeError)
 
 _compiler = threading.RLock()

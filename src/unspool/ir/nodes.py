@@ -350,9 +350,13 @@ class Parallel(Repeat):
 
     Operands (*extents, *inits); the body takes the indices and yields a term for each of the
     `reductions` (add, minimum or maximum); each result is its init combined with all its terms.
+
+    An `unproven` loop is as the user wrote it. It means what running the iterations in order does,
+    and `resolve_races` has yet to make them independent.
     """
 
     reductions: tuple[Primitive, ...] = ()
+    unproven: bool = False
 
     @property
     def extents(self) -> tuple[Value, ...]:

@@ -36,7 +36,7 @@ from unspool.passes.loops.hoist import hoist_invariants
 from unspool.passes.loops.parallelize import parallelize_host_loops
 from unspool.passes.loops.unroll import unroll_short_loops
 from unspool.passes.loops.unswitch import unswitch_unlikely
-from unspool.passes.lowering import as_kernel_code, legalize_kernels
+from unspool.passes.lowering import as_kernel_code, legalize_kernels, resolve_races
 from unspool.passes.memory.blocked_arrays import block_array_sums
 from unspool.passes.memory.fixed_addresses import carry_fixed_addresses
 from unspool.passes.memory.lazy_zeros import zero_stacks_lazily
@@ -71,7 +71,7 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     An `optimistic` result has fewer checks, but raises `WrongAssumption`, before it has done
     anything, for arguments with which an index might be negative or out of range.
     """
-    function = _run(function, remove_calls, unswitch_unlikely, level=Level.TRACED)
+    function = _run(function, remove_calls, resolve_races, unswitch_unlikely, level=Level.TRACED)
     function = _run(function, legalize_kernels, flatten_branches, simplify)
     function = _stage(function, lower_small_array_ops, unroll_short_loops, dissolve_small_arrays)
     if optimistic:

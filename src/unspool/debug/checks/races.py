@@ -18,6 +18,7 @@ import numpy as np
 from unspool import trees
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import touched
+from unspool.analysis.updates import Updates
 from unspool.debug.checks.instrumentation import Serializer, Shadowed, all_values
 from unspool.dispatch.program import Program
 from unspool.dispatch.specialization import Specialization
@@ -139,6 +140,7 @@ class _Watcher(Shadowed):
         self.running: list[_Running] = []
         self.began: dict[Block, Value] = {}
         self.sites: list[nodes.Access] = []
+        self.updates: set[nodes.Access] = set()  # Iterations may meet at these, as at additions.
 
     def function(self, function: Function) -> Function:
         def body(*params: Value) -> None:
@@ -156,6 +158,7 @@ class _Watcher(Shadowed):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if isinstance(op, nodes.Loop) and op.counter in self.indices:
             self.began[op.body] = self.now()
+            self.updates |= Updates(op.body).accesses
         elif isinstance(op, nodes.Access) and op.array in self.chosen and self.running:
             self.watch(op)
         return super().rewrite(op)
@@ -176,13 +179,13 @@ class _Watcher(Shadowed):
     def watch(self, op: nodes.Access) -> None:
         tick = self.now() + 1
         build.store(self.clock, (0,), tick)
-        rival = build.i64(0)
+        rival, own = build.i64(0), nodes.AddTo if op in self.updates else type(op)
         for field, kind in enumerate(_KINDS):
             seen = build.load(*self.record(op, field))
             is_rival = self.in_another_iteration(seen)
-            if kind is not type(op) or kind is nodes.Store:
+            if kind is not own or kind is nodes.Store:
                 rival = ops.select(is_rival, seen, rival)
-            if kind is type(op):
+            if kind is own:
                 # Of two reads, the one by another iteration can still conflict with this iteration.
                 build.store(*self.record(op, field), ops.select(is_rival, seen, tick))
         element = self.map(op.indices)

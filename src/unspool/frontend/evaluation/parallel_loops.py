@@ -6,10 +6,12 @@ import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from unspool.analysis.updates import Updates
 from unspool.frontend import library
 from unspool.frontend.evaluation.races import refuse_races
 from unspool.frontend.flow import merging, paths
 from unspool.frontend.semantics.iteration import Grid
+from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.values import (
     UNBOUND,
     Absent,
@@ -24,6 +26,7 @@ from unspool.frontend.symbolic.values import (
 )
 from unspool.frontend.symbolic.views import View
 from unspool.frontend.syntax import scopes
+from unspool.frontend.variables import objects
 from unspool.frontend.variables.reductions import (
     contribution,
     not_a_reduction,
@@ -32,7 +35,7 @@ from unspool.frontend.variables.reductions import (
 from unspool.frontend.variables.state import Exit, Path, Tracer
 from unspool.ir import build, nodes
 from unspool.ir.build import Values
-from unspool.ir.core import Block, Primitive, Value, emit, emit_all
+from unspool.ir.core import Block, Primitive, Value, collect, emit, emit_all
 from unspool.ir.types import I64
 
 
@@ -41,6 +44,28 @@ class _Reduction:
     combiner: Primitive
     init: Value
     term: Number
+
+
+class _Counter:
+    """An outer int that iterations read as well as update. It is in memory while the loop runs."""
+
+    def __init__(self, cx: Tracer, key: Key, outer: Object) -> None:
+        self.first = expect(Number, objects.ready(cx, outer))
+        self.variable = Shared(key, self.first, cx.site)
+        self.cell = build.alloc(I64, (), name=key[1])
+        build.store(self.cell, (), build.cast(self.first.value, I64))
+
+    def read(self) -> Number:
+        return Number(build.cast(build.load(self.cell, ()), self.first.type), self.first.weak)
+
+    def write_back(self, cx: Tracer, iteration: Path) -> None:
+        end = merging.content(iteration, self.variable.key)
+        if isinstance(end, Number) and end.type.is_integer:
+            with collect(iteration.ops):
+                build.store(self.cell, (), build.cast(end.value, I64))
+        updates = Updates(Block((), tuple(iteration.ops), ()))
+        if not any(op.array is self.cell for op in updates.writes):
+            raise not_a_reduction(cx, self.variable)
 
 
 def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
@@ -56,12 +81,15 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
     with cx.iteration():
         indices = tuple(Value(I64) for _ in grid.ranges)
         extents = [axis.count for axis in grid.ranges]
-        root = _iteration(cx, node, grid, indices, start, keys)
+        counters: dict[Key, _Counter] = {}
+        root = _iteration(cx, node, grid, indices, start, keys, counters)
         cx.path = start
         reductions = {}
         for key in keys:
             outer, end = merging.content(start, key), merging.content(root, key)
-            if isinstance(end, Shared) and end.combiner is not None:
+            if key in counters:
+                counters[key].write_back(cx, root)
+            elif isinstance(end, Shared) and end.combiner is not None:
                 reductions[key] = _reduction(cx, key, outer, end)
             elif not (isinstance(end, Shared) and end.key == key):
                 invalid = isinstance(end, Invalid) and isinstance(outer, Number | Shared)
@@ -69,6 +97,8 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
         body = Block(indices, tuple(root.ops), tuple(r.term.value for r in reductions.values()))
         refuse_races(cx, body, extents)
         results = _emit(body, extents, list(reductions.values()))
+    for key, counter in counters.items():
+        cx.store(key, counter.read())
     for (key, reduction), result in zip(reductions.items(), results, strict=True):
         outer, total = merging.content(start, key), Number(result, reduction.term.weak)
         if isinstance(outer, Shared):  # The enclosing parallel loop goes on reducing it.
@@ -77,15 +107,21 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
             cx.store(key, total)
 
 
-def _marker(key: Key, outer: Object) -> Object:
+def _marker(cx: Tracer, key: Key, outer: Object) -> Object:
     """What an iteration finds in a variable that iterations assign."""
     if isinstance(outer, Absent | Invalid):
         return UNBOUND
-    return Shared(key, outer.outer if isinstance(outer, Shared) else outer)
+    return Shared(key, outer.outer if isinstance(outer, Shared) else outer, cx.site)
 
 
 def _iteration(
-    cx: Tracer, node: ast.For, grid: Grid, indices: Values, start: Path, keys: list[Key]
+    cx: Tracer,
+    node: ast.For,
+    grid: Grid,
+    indices: Values,
+    start: Path,
+    keys: list[Key],
+    counters: dict[Key, _Counter],
 ) -> Path:
     """Trace the body. Variables that it turns out to assign through calls are added to `keys`."""
 
@@ -93,11 +129,18 @@ def _iteration(
         seen = [axis.at(index) for axis, index in zip(grid.ranges, indices, strict=True)]
         cx.parallels.update(zip(indices, seen, strict=True))
         numbers = tuple(map(integer, seen))
+        for key, counter in counters.items():
+            cx.store(key, counter.read())
         cx.bind(node.target, numbers if grid.gives_tuples else numbers[0])
         cx.run(node.body)
 
     while True:
-        head = start.variables | {key: _marker(key, merging.content(start, key)) for key in keys}
+        for key in keys:
+            if key not in counters and cx.assumptions.has(Need.COUNTER, (cx.site, key[1])):
+                counters[key] = _Counter(cx, key, merging.content(start, key))
+        head = start.variables | {
+            key: _marker(cx, key, merging.content(start, key)) for key in keys
+        }
         root = cx.new_path(head)
         cx.loops.append(birth := next(clock))
         try:
@@ -132,5 +175,6 @@ def _emit(body: Block, extents: Sequence[Value], reductions: Sequence[_Reduction
         emit_all(body.ops)
         return tuple(f(a, b) for f, a, b in zip(combiners, inits, body.yields, strict=True))
     operands, results = (*extents, *inits), build.fresh(inits)
-    emit(nodes.Parallel(operands=operands, blocks=(body,), results=results, reductions=combiners))
+    loop = nodes.Parallel(operands=operands, blocks=(body,), results=results, reductions=combiners)
+    emit(replace(loop, unproven=True))
     return results

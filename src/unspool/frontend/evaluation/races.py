@@ -1,17 +1,19 @@
-"""Refusing the races that are certain. The merely possible ones are left to `check_races`.
+"""Refusing the races that are certain. `passes.lowering.races` deals with the possible ones.
 
 Each access gets an address in symbols for the first few iterations. Two iterations that reach one
-address under the same conditions race, unless both only read or both only add.
+address under the same conditions race, unless both only read, or both update or fetch it.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from unspool.analysis.affine import Affine, before_wrapping
+from unspool.analysis.updates import Updates
 from unspool.errors import CompileError, Location
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import known_length
@@ -139,16 +141,18 @@ def _without_calls(body: Block) -> Block:
 
 
 def refuse_races(cx: Context, body: Block, extents: Sequence[Value]) -> None:
-    analysed = _Body(cx, _without_calls(body))
+    analysed = _Body(cx, body := _without_calls(body))
     lengths = (known_length(extent) for extent in extents)
     grid = itertools.product(*(range(2 if n is None else min(n, 4)) for n in lengths))
+    in_order = functools.cache(lambda: Updates(body).accesses)
     first: dict[Hashable, dict[type, tuple[int, _Reach]]] = {}
     for number, indices in enumerate(itertools.islice(grid, _MOST_SAMPLES)):
         iteration = dict(zip(body.params, indices, strict=True))
         for reach in analysed.reaches:
             op, others = reach.op, first.setdefault(analysed.address(reach, iteration), {})
             for kind, (earlier, other) in others.items():
-                if earlier != number and (kind is not type(op) or kind is nodes.Store):
+                clashes = earlier != number and (kind is not type(op) or kind is nodes.Store)
+                if clashes and not {op, other.op} <= in_order():
                     raise _race(other, reach)
             others.setdefault(type(op), (number, reach))
 

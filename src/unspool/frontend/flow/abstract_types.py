@@ -42,6 +42,7 @@ from unspool.frontend.symbolic.views import View
 from unspool.frontend.variables.reductions import (
     contribution,
     not_a_reduction,
+    note_read,
     private_to_iteration,
 )
 from unspool.frontend.variables.state import RESULT, Closure, Path
@@ -265,8 +266,8 @@ def _one_of_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstr
 class AbstractShared(AbstractType):
     """A reduction in progress."""
 
+    variable: Shared = field(compare=False)
     key: Key
-    outer: Object
     combiner: Primitive
     term: AbstractNumber
 
@@ -275,15 +276,13 @@ class AbstractShared(AbstractType):
         return self.term.types
 
     def as_guess(self, first: Object) -> AbstractType | None:
-        return (
-            replace(self, key=first.key, outer=first.outer) if isinstance(first, Shared) else None
-        )
+        return replace(self, variable=first, key=first.key) if isinstance(first, Shared) else None
 
     def _flatten(self, join: Join, thing: Object) -> Row:
         return self.term.flatten(join, contribution(expect(Shared, thing), self.combiner))
 
     def build(self, join: Join, values: Iterator[Value]) -> Shared:
-        return Shared(self.key, self.outer, self.combiner, self.term.build(join, values))
+        return replace(self.variable, combiner=self.combiner, term=self.term.build(join, values))
 
 
 def common_type(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType:
@@ -313,7 +312,7 @@ def _shared_form(join: Join, things: Sequence[Object]) -> AbstractType:
     assert first.combiner is not None
     terms = [contribution(thing, first.combiner) for thing in things]
     return AbstractShared(
-        first.key, first.outer, first.combiner, common_number_type(terms, join.cx.precision)
+        first, first.key, first.combiner, common_number_type(terms, join.cx.precision)
     )
 
 
@@ -327,6 +326,8 @@ def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstra
             continue
         otherwise = _missing(lacking[0])
         if isinstance(otherwise, Shared):
+            if label[0] != otherwise.key[1]:
+                note_read(join.cx, otherwise)
             otherwise = private_to_iteration(join.cx, otherwise.key[1], join.cx.location)
         assert otherwise is None or isinstance(otherwise, Absent)
         content = common_type(join, label, contents)

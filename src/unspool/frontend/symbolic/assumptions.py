@@ -22,6 +22,7 @@ class Need(enum.Enum):
     REFERENCE = enum.auto()  # A site and a label: the arrays that pass there are not copied.
     UNROLLING = enum.auto()  # A `for` statement, or a recursive call: it is unrolled.
     RECURSION = enum.auto()  # A call, and whether it has a choice: it starts a real recursion.
+    COUNTER = enum.auto()  # A parallel loop and a name: iterations read the int that they update.
     SHARING = enum.auto()  # A helper: it is traced once for each signature.
     PARAMETER = enum.auto()  # A shared helper and a label: the literal there differs between sites.
     LITERAL = enum.auto()  # The same: but it must be known while compiling.

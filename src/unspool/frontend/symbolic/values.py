@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeGuard, TypeVar
@@ -237,6 +237,7 @@ class Shared:
 
     key: Key
     outer: Object
+    loop: Hashable  # The site of the parallel loop.
     combiner: Primitive | None = None
     term: Number | None = None
 

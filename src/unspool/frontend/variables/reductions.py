@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from unspool.errors import CompileError, Location
+from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import (
     Absent,
@@ -65,7 +66,14 @@ def combine(cx: Context, function: Object, operands: Sequence[Object]) -> Shared
     return replace(shared, combiner=combiner, term=term)
 
 
+def note_read(cx: Context, shared: Shared) -> None:
+    """An int that iterations both update and read is a counter in the next trace."""
+    if isinstance(shared.outer, Number) and shared.outer.type.is_integer:
+        cx.assumptions.note(Need.COUNTER, [(shared.loop, shared.key[1])])
+
+
 def not_a_reduction(cx: Context, shared: Shared) -> CompileError:
+    note_read(cx, shared)
     name = shared.key[1]
     if isinstance(shared.outer, Number):
         hint = (

@@ -1,5 +1,9 @@
 """Legalisation: from the IR that the front end emits to the kernels that back ends run.
 
+races        conflicts between iterations, which come first:
+  counters     updates and fetches of shared elements, in order
+  watch        the exact test before a loop
+  lookahead    the slice of a loop that both run ahead of it
 kernels      the pass, and its fallback to a serial loop
 lengths      the lengths of arrays as scalars
 capacities   room for each local array, worked out before the kernel
@@ -10,5 +14,6 @@ handles      tags and slots in place of chosen and carried arrays
 """
 
 from unspool.passes.lowering.kernels import as_kernel_code, legalize_kernels
+from unspool.passes.lowering.races import resolve_races
 
-__all__ = ["as_kernel_code", "legalize_kernels"]
+__all__ = ["as_kernel_code", "legalize_kernels", "resolve_races"]

@@ -1,0 +1,373 @@
+"""Loop splitting for updates of shared elements, so that they take effect in order without atomics.
+
+parallel(n) i:                    parallel(n) i: keys[i] = f(i)
+    slot = count[f(i)]     ->     slots = the rank of each key, by histograms of chunks and a scan
+    count[f(i)] += 1              parallel(n) i: g(i, slots[i])
+    g(i, slot)
+
+Minima and maxima are recorded and combined in the same way, and a sum that nothing fetches becomes
+an `AddTo`. The result is plain IR, so it can be differentiated, and it repeats to the bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from unspool.analysis.dependence import Dependences, apart
+from unspool.analysis.summaries import effects_of
+from unspool.analysis.updates import Numbering, Updates, only_combines
+from unspool.ir import build, nodes, ops
+from unspool.ir.build import Values
+from unspool.ir.core import TRUE, Block, Const, Op, Primitive, Value, emit
+from unspool.ir.traverse import Rewriter, walk
+from unspool.ir.types import BOOL, I64, Scalar
+from unspool.passes.editing import empty_sum
+from unspool.passes.loops.serialize import serial_inside, serial_loops
+from unspool.passes.lowering.lookahead import Lookahead, Visitor, flat_position, shared_reads
+
+_SHORTEST_CHUNK = 512
+_MOST_CHUNKS = 1024
+# Inner loops can make far more updates than the program has elements. Those are not logged.
+_MOST_ROWS_EACH, _SPARE_ROWS = 32, 2**20
+
+_DEPENDENT = "an update may depend on what an earlier one left"
+_Cursor = Callable[[Values], Callable[[], Value]]  # For an iteration, what gives each next row.
+
+
+class Unsplittable(Exception):
+    """The loop has to run serially. The argument says why."""
+
+
+@dataclass(frozen=True)
+class _Log:
+    """What one access did, with a row for each iteration."""
+
+    keys: Values  # An array for each axis.
+    values: Value  # The terms of a write, or the answers to a load.
+    reached: Value | None  # Which rows it has filled. None if all.
+    is_load: bool
+
+    def record(self, row: Value, op: nodes.Access, copier: Rewriter) -> None:
+        for keys, index in zip(self.keys, op.indices, strict=True):
+            build.store(keys, [row], copier[index])
+        if isinstance(op, nodes.Write):
+            build.store(self.values, [row], copier[op.value])
+        if self.reached is not None:
+            build.store(self.reached, [row], TRUE)
+
+
+class Splitter:
+    """`arrays` are those at whose updates iterations may meet."""
+
+    def __init__(
+        self, loop: nodes.Parallel, updates: Updates, arrays: Sequence[Value], known: Dependences
+    ) -> None:
+        loop = serial_inside(loop)
+        self.loop, self.known, self.footprint = loop, known, known.footprint(loop)
+        self.numbering = Numbering(loop.body)
+        self.updates = {op: found for op, found in updates.writes.items() if op.array in arrays}
+        self.homes = {op: block for block in _blocks(loop.body) for op in block.ops}
+        # The loads that serve only to update their element, each with its store.
+        self.spent: dict[Op, nodes.Write] = {
+            update.load: store
+            for store, update in self.updates.items()
+            if update.load and self._is_plain_update(store)
+        }
+        self.logged: dict[Value, Primitive] = {}
+        for array in arrays:
+            accesses = [op for op in self.footprint.accesses[array] if op in updates.accesses]
+            combiners = {self.updates[op].combiner for op in accesses if op in self.updates}
+            if len(combiners) > 1:
+                raise Unsplittable(f"it combines into `{array.name}` in more than one way")
+            fetches = any(isinstance(op, nodes.Load) and op not in self.spent for op in accesses)
+            if fetches or combiners != {ops.add}:
+                self._require_a_log_to_suffice(array)
+                self.logged[array] = combiners.pop()
+        self.accesses = [op for array in self.logged for op in self.footprint.accesses[array]]
+        self.recorded = [op for op in self.accesses if op not in self.spent]
+        self.fetches = [op for op in self.recorded if isinstance(op, nodes.Load)]
+
+    def _is_undisturbed(self, store: nodes.Write) -> bool:
+        """Whether the element still holds what was loaded, when the store comes."""
+        load, code = self.updates[store].load, self.homes[store].ops
+        if load not in code or self.numbering.address(load) != self.numbering.address(store):
+            return False
+        return self.footprint.is_only_route_to(store.array) and all(
+            apart(op.indices, store.indices, self.known.forms)
+            for op in walk(code[code.index(load) : code.index(store)])
+            if isinstance(op, nodes.Write) and op.array is store.array
+        )
+
+    def _is_plain_update(self, store: nodes.Write) -> bool:
+        update = self.updates[store]
+        assert update.load is not None
+        return self._is_undisturbed(store) and only_combines(
+            self.homes[store], update.load.result, update.combiner, store
+        )
+
+    def _require_a_log_to_suffice(self, array: Value) -> None:
+        accesses = self.footprint.accesses[array]
+        stores = [op for op in accesses if isinstance(op, nodes.Store)]
+        if array in self.footprint.inside or not self.footprint.is_only_route_to(array):
+            raise Unsplittable(f"it also reaches `{array.name}` in another way")
+        if not all(op in self.updates and self._is_undisturbed(op) for op in stores):
+            raise Unsplittable(f"it overwrites `{array.name}` other than by a plain update")
+
+    def emit(self) -> Values:
+        """Emit the loops, and give what stands for the results."""
+        count = build.product([ops.maximum(extent, 0) for extent in self.loop.extents])
+        if set(self.recorded) <= set(_outside_loops(self.loop.body)):
+            return self._emit_with_logs(count, None)
+        starts, rows = self._first_rows(count)
+        return build.if_(
+            rows <= count * _MOST_ROWS_EACH + _SPARE_ROWS,
+            lambda: self._emit_with_logs(rows, starts),
+            lambda: Rewriter().copy(serial_loops(self.loop))[1:],
+        )
+
+    def _first_rows(self, count: Value) -> Values:
+        """In an inner loop each access takes a row of the logs. This is itself a counter."""
+        sizes, starts = build.alloc(I64, [count], zeroed=True), build.alloc(I64, [count])
+
+        def visitor(*indices: Value) -> Visitor:
+            def visit(op: nodes.Access, _: Rewriter) -> None:
+                if op in self.recorded:
+                    build.add_to(sizes, [flat_position(indices, self.loop.extents)], 1)
+
+            return visit
+
+        self._ahead.launch(self._sliced(visitor))
+        total = build.alloc(I64, (), zeroed=True)
+        logs = [_Log((), starts, None, is_load=True), _Log((), sizes, None, is_load=False)]
+        _Replay(total, ops.add, logs, count).emit()
+        return starts, build.load(total, ())
+
+    def _emit_with_logs(self, rows: Value, starts: Value | None) -> Values:
+        def new_log(op: nodes.Access) -> _Log:
+            full = self.homes[op] is self.loop.body if starts is None else len(self.recorded) == 1
+            return _Log(
+                tuple(build.alloc(I64, [rows]) for _ in op.indices),
+                build.alloc(op.array.array.element, [rows]),
+                None if full else build.alloc(BOOL, [rows], zeroed=True),
+                isinstance(op, nodes.Load),
+            )
+
+        def cursor(indices: Values) -> Callable[[], Value]:
+            position = flat_position(indices, self.loop.extents)
+            if starts is None:
+                return lambda: position
+            build.store(cell := build.alloc(I64, ()), (), build.load(starts, [position]))
+
+            def next_row() -> Value:
+                build.store(cell, (), (row := build.load(cell, ())) + 1)
+                return row
+
+            return next_row
+
+        logs = {op: new_log(op) for op in self.recorded}
+        if self.fetches:
+            self._look_ahead(logs, cursor)
+        else:
+            results = self._emit_loop(logs, cursor)
+        for array, combiner in self.logged.items():
+            own = [log for op, log in logs.items() if op.array is array]
+            _Replay(array, combiner, own, rows).emit()
+        return self._emit_loop(logs, cursor) if self.fetches else results
+
+    def _start(self, store: nodes.Write) -> Value:
+        """With this in place of the old value, an update computes just its term."""
+        return _neutral(self.updates[store].combiner, store.value.scalar)
+
+    def _emit_loop(self, logs: dict[nodes.Access, _Log], cursor: _Cursor) -> Values:
+        """The loop itself, which either fills the logs or takes its answers from them."""
+
+        def iteration(*indices: Value) -> Values:
+            def replacement(op: nodes.Access) -> Values | None:
+                if op in self.spent:
+                    return (self._start(self.spent[op]),)
+                if op in logs:
+                    row = next_row()
+                    if isinstance(op, nodes.Load):
+                        return (build.load(logs[op].values, [row]),)
+                    if not self.fetches:
+                        logs[op].record(row, op, copier)
+                    return ()
+                if isinstance(op, nodes.Write) and op in self.spent.values():
+                    build.add_to(copier[op.array], copier.map(op.indices), copier[op.value])
+                    return ()
+                return None
+
+            next_row, copier = cursor(indices), _Replacer(replacement)
+            return copier.inline(self.loop.body, indices)
+
+        body = build.block(build.fresh(self.loop.counters), iteration)
+        results = build.fresh(self.loop.results)
+        return emit(replace(self.loop, blocks=(body,), results=results)).results
+
+    @cached_property
+    def _ahead(self) -> Lookahead:
+        forwarded = {
+            op: value
+            for op, value in self.numbering.forwarded.items()
+            if op.operands[0] not in self.logged and self.footprint.is_only_route_to(op.operands[0])
+        }
+
+        def changes(array: Value) -> bool:
+            return not self.known.is_local(self.loop, array) and self.footprint.may_write(array)
+
+        unknown = [op for op in shared_reads(self.loop, changes) if op not in forwarded]
+        return Lookahead(self.loop, self.known.aliases, unknown, forwarded)
+
+    def _sliced(self, visitor: Callable[..., Visitor]) -> Block:
+        body = self._ahead.body(visitor)
+        if body is None or any(effects_of(op).tapes for op in walk(body.ops)):
+            raise Unsplittable(_DEPENDENT)
+        return body
+
+    def _look_ahead(self, logs: dict[nodes.Access, _Log], cursor: _Cursor) -> None:
+        """Emit the loop that finds the keys and the terms."""
+        olds: dict[Op, tuple[nodes.Write, Value]] = {
+            update.load: (store, update.load.result.fresh())
+            for store, update in self.updates.items()
+            if update.load and store in logs
+        }
+
+        def visitor(*indices: Value) -> Visitor:
+            def visit(op: nodes.Access, copier: Rewriter) -> Value | None:
+                if op in logs:
+                    logs[op].record(next_row(), op, copier)
+                return olds[op][1] if op in olds else None
+
+            next_row = cursor(indices)
+            return visit
+
+        body = self._sliced(visitor)
+        homes = {op: block for block in _blocks(body) for op in block.ops}
+        for store, old in olds.values():
+            (sink,) = (op for op in homes if logs[store].values in effects_of(op).writes)
+            if not only_combines(homes[sink], old, self.updates[store].combiner, sink):
+                raise Unsplittable(_DEPENDENT)
+        self._require_slots_to_be_free(Lookahead(self.loop, self.known.aliases, self.fetches, {}))
+        neutrals = {old: self._start(store) for store, old in olds.values()}
+        self._ahead.launch(Rewriter(neutrals).block(body))
+
+    def _require_slots_to_be_free(self, unranked: Lookahead) -> None:
+        """Compaction in place, and writing a slot without taking it, are right only in order."""
+        for array, accesses in self.footprint.accesses.items():
+            stores = [op for op in accesses if isinstance(op, nodes.Store)]
+            ranked = [op for op in stores if not unranked.knows(*op.indices)]
+            if not ranked or not unranked.is_shared(array):
+                continue
+            if any(isinstance(op, nodes.Load) and unranked.knows(*op.indices) for op in accesses):
+                raise Unsplittable(f"it reads `{array.name}` while it fills it")
+            if any(self.homes[op] is self.loop.body for op in ranked) and not self._always_moves():
+                raise Unsplittable(f"it may write a slot of `{array.name}` without taking it")
+
+    def _always_moves(self) -> bool:
+        """Whether every iteration adds a literal to some counter."""
+        for op in self.accesses:
+            if isinstance(op, nodes.Write) and self.homes[op] is self.loop.body:
+                load = self.updates[op].load
+                step = self.known.forms[op.value]
+                if isinstance(op.value, Const) or (load and set(step.terms) == {load.result}):
+                    return True
+        return False
+
+
+class _Replacer(Rewriter):
+    def __init__(self, replacement: Callable[[nodes.Access], Values | None]) -> None:
+        super().__init__()
+        self.replacement = replacement
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        results = self.replacement(op) if isinstance(op, nodes.Access) else None
+        return self.copy(op) if results is None else results
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """Applies the logged updates of one array in order, and answers its fetches."""
+
+    array: Value
+    combiner: Primitive
+    logs: Sequence[_Log]
+    count: Value
+
+    def emit(self) -> None:
+        # Each chunk has a copy of the array, so together they are no larger than a log.
+        shape = build.shape(self.array)
+        length = ops.maximum(build.product(shape), self.count // _MOST_CHUNKS)
+        length = ops.maximum(length, _SHORTEST_CHUNK)
+        build.if_(
+            self.count > 2 * length,
+            lambda: self._in_chunks(shape, length),
+            lambda: self._run(self.logs, self.array, (), build.i64(0), self.count),
+        )
+
+    def _in_chunks(self, shape: Values, length: Value) -> None:
+        chunks, element = (self.count - 1) // length + 1, self.array.array.element
+        table = build.alloc(element, [chunks, *shape])
+        neutral = _neutral(self.combiner, element)
+
+        def sweep(logs: Sequence[_Log]) -> None:
+            def chunk(c: Value) -> None:
+                first = c * length
+                self._run(logs, table, (c,), first, ops.minimum(length, self.count - first))
+
+            build.parallel([chunks], chunk)
+
+        def scan(*key: Value) -> None:
+            def trip(c: Value, before: Value) -> list[Value]:
+                own = build.load(table, [c, *key])
+                build.store(table, [c, *key], before)
+                return [self._combined(before, own)]
+
+            build.store(self.array, key, build.for_(chunks, [build.load(self.array, key)], trip)[0])
+
+        build.parallel([chunks, *shape], lambda *cell: build.store(table, cell, neutral))
+        sweep([log for log in self.logs if not log.is_load])
+        build.each(shape, scan, in_kernel=False)
+        if any(log.is_load for log in self.logs):
+            sweep(self.logs)
+
+    def _run(
+        self, logs: Sequence[_Log], array: Value, row: Values, first: Value, count: Value
+    ) -> None:
+        def apply(log: _Log, position: Value) -> None:
+            cell = [*row, *(build.load(keys, [position]) for keys in log.keys)]
+            held = build.load(array, cell)
+            if log.is_load:
+                build.store(log.values, [position], held)
+            else:
+                build.store(array, cell, self._combined(held, build.load(log.values, [position])))
+
+        def trip(k: Value) -> None:
+            for log in logs:
+                reached = TRUE if log.reached is None else build.load(log.reached, [first + k])
+                build.if_(reached, lambda log=log: apply(log, first + k))
+
+        build.for_(count, (), trip)
+
+    def _combined(self, held: Value, term: Value) -> Value:
+        total = self.combiner(held, term)
+        has_ties = self.combiner is not ops.add and total.scalar.is_float
+        return ops.split_tie(total, held, term, self.combiner is ops.maximum) if has_ties else total
+
+
+def _neutral(combiner: Primitive, type: Scalar) -> Value:
+    if combiner in (ops.or_, ops.and_):
+        return build.zero(type) if combiner is ops.or_ else ~build.zero(type)
+    return empty_sum(build.zero(type)) if combiner is ops.add else build.neutral(combiner, type)
+
+
+def _blocks(body: Block) -> list[Block]:
+    return [body, *(block for op in walk(body.ops) for block in op.blocks)]
+
+
+def _outside_loops(block: Block) -> Iterator[Op]:
+    for op in block.ops:
+        yield op
+        for arm in op.blocks if isinstance(op, nodes.If) else ():
+            yield from _outside_loops(arm)

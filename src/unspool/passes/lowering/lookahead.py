@@ -1,0 +1,115 @@
+"""Slicing a parallel loop: the part of an iteration that can run ahead of the loop itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+from unspool.analysis.aliases import Aliases
+from unspool.analysis.summaries import effects_of
+from unspool.ir import build, nodes
+from unspool.ir.core import Block, Op, Value, emit
+from unspool.ir.traverse import Rewriter, block_captures, definitions, walk
+from unspool.passes.dead_code import prune
+
+# Emits what is to happen in place of an access. It may give the value of a load.
+Visitor = Callable[[nodes.Access, Rewriter], Value | None]
+
+
+class Lookahead:
+    """What an iteration can do without the `unknown` loads, and without writing shared arrays."""
+
+    def __init__(
+        self,
+        loop: nodes.Parallel,
+        aliases: Aliases,
+        unknown: Iterable[Op],
+        forwarded: Mapping[Op, Value],
+    ) -> None:
+        """`forwarded` has the values of loads that need not read memory."""
+        self.loop, self.forwarded = loop, forwarded
+        self.unknown = set(unknown)
+        self._aliases, self._inside = aliases, set(definitions([loop]))
+        self._dependent: set[Hashable] = set()  # Values, and operations that may not be reached.
+        size = -1
+        while size < (size := len(self._dependent)):
+            self._spread(loop.body.ops, False)
+
+    def is_shared(self, array: Value) -> bool:
+        return not self._aliases.roots(array) <= self._inside
+
+    def knows(self, *nodes: Hashable) -> bool:
+        """Whether these values can be computed, and whether these operations are reached."""
+        arrays = (node for node in nodes if isinstance(node, Value) and node.is_array)
+        roots = [root for array in arrays for root in self._aliases.roots(array)]
+        return self._dependent.isdisjoint([*nodes, *roots])
+
+    def _spread(self, code: Sequence[Op], uncertain: bool) -> None:
+        for op in code:
+            if uncertain:
+                self._dependent.add(op)
+            flows = op.flows() if op not in self.forwarded else ()
+            reached = [target for _, target, sources in flows if not self.knows(*sources)]
+            if op in self.unknown or not self.knows(op, self.forwarded.get(op)):
+                reached += (*op.results, *effects_of(op).writes)
+                reached += (param for block in op.blocks for param in block.params)
+            for target in reached:
+                if not (isinstance(target, Value) and target.is_array):
+                    self._dependent.add(target)
+                elif target in self._inside:
+                    self._dependent.update({target, *self._aliases.roots(target)} & self._inside)
+            for block in op.blocks:
+                self._spread(block.ops, not self.knows(op))
+
+    def body(self, visitor: Callable[..., Visitor]) -> Block | None:
+        """A body in which `visitor(*indices)` sees each access.
+
+        It has only what the visitor's code needs, and the checks that can be made. None if that
+        needs something unknown.
+        """
+        slicer = _Slicer(self)
+
+        def iteration(*indices: Value) -> None:
+            slicer.visit = visitor(*indices)
+            slicer.inline(self.loop.body, indices)
+
+        body = prune(build.block(build.fresh(self.loop.counters), iteration))
+        return body if slicer.missing.isdisjoint(block_captures(body)) else None
+
+    def launch(self, body: Block) -> None:
+        emit(nodes.Parallel(operands=self.loop.extents, blocks=(body,)))
+
+
+class _Slicer(Rewriter):
+    visit: Visitor
+
+    def __init__(self, ahead: Lookahead) -> None:
+        super().__init__()
+        self.ahead = ahead
+        self.missing: set[Value] = set()  # These stand for what is unknown, and are never defined.
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        ahead, effects = self.ahead, effects_of(op)
+        if isinstance(op, nodes.Access) and (value := self.visit(op, self)) is not None:
+            return [value]
+        if op in ahead.forwarded:
+            return [self[ahead.forwarded[op]]]
+        unchecked = effects.raises and not op.blocks and not ahead.knows(op, *op.operands)
+        outward = effects.prints or any(map(ahead.is_shared, effects.writes))
+        if not (unchecked or outward or op in ahead.unknown):
+            return self.copy(op)
+        results = build.fresh(op.results)
+        self.missing.update(results)
+        return results
+
+
+def shared_reads(loop: nodes.Parallel, is_unknown: Callable[[Value], bool]) -> list[Op]:
+    """The operations of `loop` that read such arrays."""
+    return [op for op in walk(loop.body.ops) if any(map(is_unknown, effects_of(op).reads))]
+
+
+def flat_position(indices: Sequence[Value], extents: Sequence[Value]) -> Value:
+    """How many iterations come before this one."""
+    position = indices[0]
+    for index, extent in zip(indices[1:], extents[1:], strict=True):
+        position = position * extent + index
+    return position

@@ -1,0 +1,218 @@
+"""Holding the user's parallel loops to their promise: no iteration depends on another.
+
+For each pair of accesses to a shared array, of which one writes, the dependence test says when two
+iterations can meet there. If they can:
+
+both are updates or fetches         `counters` splits the loop, or it runs serially
+both follow from arithmetic alone   `watch` looks before the loop, when the test's condition holds
+one depends on an array's contents  `explain` lists them, and only `check_races` can tell
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from unspool.analysis.affine import Affine, Affines
+from unspool.analysis.conflicts import Conflicts
+from unspool.analysis.constraints import System
+from unspool.analysis.dependence import Dependences, only_adds, separates
+from unspool.analysis.updates import Updates
+from unspool.ir import build, nodes, ops
+from unspool.ir.build import Values
+from unspool.ir.core import FALSE, TRUE, Function, Op, Value, collect, emit_all
+from unspool.ir.traverse import Rewriter, definitions, edited, walk
+from unspool.ir.types import I64
+from unspool.passes.array_ops.lowering import lower_small_array_ops
+from unspool.passes.editing import Notes, edit, noted
+from unspool.passes.loops.serialize import serial_loops
+from unspool.passes.lowering.counters import Splitter, Unsplittable
+from unspool.passes.lowering.inspector import Inspector
+from unspool.passes.lowering.lookahead import Lookahead, shared_reads
+from unspool.passes.lowering.watch import Kind, clash, watch
+from unspool.passes.memory.local_arrays import dissolve_small_arrays
+from unspool.passes.scalars.simplify import simplify
+
+_MOST_CASES = 16  # A longer condition is not worth testing.
+
+_UNTESTED = "whether iterations conflict at `{}` depends on an array's contents: run `check_races`"
+_WATCHED = "a test before the loop makes sure that no iterations conflict at `{}`"
+
+
+def resolve_races(function: Function) -> Function:
+    """Leave no loop `unproven`. Most are plainly free of conflicts, and only lose that mark."""
+    if not any(map(_is_unproven, walk(function.body.ops))):
+        return function
+    screen = _Screen(function)
+    function = replace(function, body=replace(function.body, ops=screen.cleared(function.body.ops)))
+    if not screen.has_doubts:
+        return function
+    # The test works best on canonical indices, but a program that passes it is left as it was.
+    plain = simplify(dissolve_small_arrays(simplify(lower_small_array_ops(function))))
+    known, producers = Dependences(plain), definitions(plain.body.ops)
+    notes: Notes = []
+    rewritten = []
+
+    def change(op: Op) -> Sequence[Value] | None:
+        if not (isinstance(op, nodes.Parallel) and op.unproven):
+            return None
+        resolver = _Resolver(op, known, producers, notes)
+        rewritten.append(bool(resolver.contended or resolver.watched))
+        return resolver.emit()
+
+    resolved = edit(plain, change)
+    return noted(resolved if any(rewritten) else edit(function, _trusted), notes)
+
+
+def _is_unproven(op: Op) -> bool:
+    return isinstance(op, nodes.Parallel) and op.unproven
+
+
+def _trusted(op: Op) -> Sequence[Value] | None:
+    if not (isinstance(op, nodes.Parallel) and op.unproven):
+        return None
+    return Rewriter().copy(replace(op, unproven=False))
+
+
+class _Screen:
+    """The quick test: each index of a loop has an axis to itself in all that it writes."""
+
+    def __init__(self, function: Function) -> None:
+        self.known, self.forms, self.has_doubts = Dependences(function), Affines(), False
+        natural: set[Value] = set()
+        for op in walk(function.body.ops):
+            self.forms.learn(op)
+            if isinstance(op, nodes.Repeat | nodes.Dim):
+                natural.update(op.counters if isinstance(op, nodes.Repeat) else op.results)
+            elif isinstance(op, nodes.Index):
+                form = self.forms[op.operands[0]]
+                if form.offset >= 0 and all(k > 0 and a in natural for a, k in form.terms.items()):
+                    self.forms.equate(op.result, form)
+
+    def cleared(self, code: Sequence[Op], nested: bool = False) -> tuple[Op, ...]:
+        def change(op: Op) -> list[Op] | None:
+            if not isinstance(op, nodes.Parallel):
+                return None
+            unproven = op.unproven and not self._passes(op)
+            body = replace(op.body, ops=self.cleared(op.body.ops, nested=True))
+            loop = replace(op, blocks=(body,), unproven=unproven)
+            self.has_doubts |= unproven and not nested
+            # Inside a kernel it would run serially in any case.
+            return [serial_loops(loop) if unproven and nested else loop]
+
+        return edited(code, change)
+
+    def _passes(self, loop: nodes.Parallel) -> bool:
+        footprint = self.known.footprint(loop)
+        return all(
+            footprint.is_only_route_to(array)
+            and (
+                only_adds(footprint.accesses[array])
+                or separates(loop.counters, footprint.accesses[array], footprint.inside, self.forms)
+            )
+            for array in footprint.written
+            if not self.known.is_local(loop, array)
+        )
+
+
+class _Resolver:
+    def __init__(
+        self, loop: nodes.Parallel, known: Dependences, producers: Mapping[Value, Op], notes: Notes
+    ) -> None:
+        self.loop, self.known, self.notes = loop, known, notes
+        self.footprint = known.footprint(loop)
+        self.conflicts, self.updates = Conflicts(loop, producers), Updates(loop.body)
+        contents = shared_reads(loop, lambda array: not known.is_local(loop, array))
+        self.ahead = Lookahead(loop, known.aliases, contents, {})
+        behind = {
+            h: map(producers.get, known.aliases.graph.behind(h)) for h in self.footprint.accesses
+        }
+        self.reshaped = {
+            h for h in behind if any(isinstance(op, nodes.Reshape) for op in behind[h])
+        }
+        # For each array, when its updates can meet, and when other accesses can, and which.
+        self.contended: dict[Value, list[System]] = {}
+        self.watched: dict[Value, tuple[list[System], dict[nodes.Access, Kind]]] = {}
+        for array in known.shared_writes(loop):
+            for first, second in self._pairs(array):
+                self._classify(first, second)
+
+    def _kind(self, op: nodes.Access) -> Kind:
+        return nodes.AddTo if op in self.updates.accesses or only_adds([op]) else type(op)
+
+    def _pairs(self, array: Value) -> Iterator[tuple[nodes.Access, nodes.Access]]:
+        """Each write of `array`, with each access that it must not meet."""
+        accesses = self.footprint.accesses
+        aliased = [h for h in accesses if h is not array and self.footprint.reaches(h, array)]
+        for first, second in itertools.chain(
+            itertools.combinations_with_replacement(accesses[array], 2),
+            itertools.product(accesses[array], [op for h in aliased for op in accesses[h]]),
+        ):
+            writes = isinstance(first, nodes.Write) or isinstance(second, nodes.Write)
+            if writes and not only_adds([first, second]):
+                yield first, second
+
+    def _classify(self, first: nodes.Access, second: nodes.Access) -> None:
+        array, pair = first.array, (first, second)
+        in_order = not clash(self._kind(first), self._kind(second))
+        arithmetic = all(self.ahead.knows(op, *op.indices) for op in pair)
+        if array is not second.array and (array in self.reshaped or second.array in self.reshaped):
+            cases: list[System] = [()]
+        else:
+            placed = self.ahead.knows(*first.indices, *second.indices)
+            cases = self.conflicts.when(first, second, exact=placed if in_order else arithmetic)
+        if not cases:
+            return
+        if in_order:
+            # A second version of the loop is not worth having for small sizes alone.
+            cases = [tuple(row for row in case if min(row.terms.values()) < 0) for case in cases]
+            for op in pair:
+                self.contended.setdefault(op.array, []).extend(cases)
+        elif arithmetic and array is second.array and array not in self.footprint.inside:
+            conditions, kinds = self.watched.setdefault(array, ([], {}))
+            conditions += cases
+            kinds.update({op: self._kind(op) for op in pair})
+            self.notes += [(op.location, _WATCHED.format(array.name)) for op in pair]
+        else:
+            self.notes += [(op.location, _UNTESTED.format(op.array.name)) for op in pair]
+
+    def emit(self) -> Values:
+        for array, (cases, kinds) in self.watched.items():
+            build.if_(self._any(cases), functools.partial(watch, self.ahead, array, kinds))
+        contention = self._any([case for cases in self.contended.values() for case in cases])
+        return build.if_(contention, self._in_order, lambda: _trusted(self.loop))
+
+    def _in_order(self) -> Sequence[Value]:
+        names = ", ".join(f"`{array.name}`" for array in self.contended)
+        loop = replace(self.loop, unproven=False)
+        try:
+            with collect() as emitted:
+                results = Splitter(loop, self.updates, list(self.contended), self.known).emit()
+        except Unsplittable as reason:
+            text = f"this parallel loop runs serially to update {names} in order: {reason}"
+            self.notes.append((loop.location, text))
+            return Rewriter().copy(serial_loops(loop))[1:]
+        emit_all(emitted)
+        self.notes.append((loop.location, f"the updates of {names} are combined in parallel"))
+        return results
+
+    def _any(self, cases: Sequence[System]) -> Value:
+        """Emit the test whether one of these systems holds."""
+        cases = list(dict.fromkeys(cases))
+        if () in cases or len(cases) > _MOST_CASES:
+            return TRUE
+        inspector = Inspector(self.loop, lambda _: True)
+
+        @functools.cache
+        def hoisted(atom: Value) -> Value:
+            value = inspector.hoist(atom)
+            assert value is not None
+            return build.cast(value, I64)
+
+        def holds(row: Affine) -> Value:
+            return Affine({hoisted(a): k for a, k in row.terms.items()}, row.offset).emit() >= 0
+
+        tests = [functools.reduce(ops.and_, map(holds, system)) for system in cases]
+        return functools.reduce(ops.or_, tests) if tests else FALSE

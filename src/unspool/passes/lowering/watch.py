@@ -1,0 +1,79 @@
+"""An exact test for conflicts at run time, by the marking phase of the LRPD test.
+
+parallel(n) i: x[f(i)] = x[g(i)]   ->   parallel(n) i: writer[f(i)] = i; reader[g(i)] = i
+                                        parallel(n) i: check(writer[g(i)] is nobody or i); ...
+
+Only the arithmetic of the indices and guards runs. Several iterations may leave a mark in one
+place. Whichever stays, one of the others then finds a mark that is not its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from unspool.errors import CheckError
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import Value
+from unspool.ir.traverse import Rewriter, definitions
+from unspool.ir.types import I64
+from unspool.passes.lowering.lookahead import Lookahead, Visitor, flat_position
+
+Kind = type[nodes.Access]
+
+_VERBS = {nodes.Load: "reads", nodes.Store: "writes", nodes.AddTo: "updates"}
+_HINT = "write into a second array, give each iteration its own elements, or use `range`"
+
+
+def clash(a: Kind, b: Kind) -> bool:
+    return a is not b or a is nodes.Store
+
+
+def watch(ahead: Lookahead, array: Value, kinds: Mapping[nodes.Access, Kind]) -> None:
+    """Emit code that raises `CheckError` if these accesses to `array` will conflict."""
+    inside = definitions([ahead.loop])
+    columns = [set(column) for column in zip(*(op.indices for op in kinds), strict=True)]
+    # A step of a time loop that fills one row must not take time for all the rows.
+    axes = [k for k, column in enumerate(columns) if len(column) > 1 or column <= inside.keys()]
+    lengths = [build.dim(array, axis) for axis in axes]
+    marks = {kind: build.alloc(I64, lengths, zeroed=True) for kind in dict.fromkeys(kinds.values())}
+
+    def mark(op: nodes.Access, indices: build.Values, iteration: Value) -> None:
+        build.store(marks[kinds[op]], [indices[axis] for axis in axes], iteration)
+
+    def look(op: nodes.Access, indices: build.Values, iteration: Value) -> None:
+        for kind in marks:
+            if clash(kind, kinds[op]):
+                found = build.load(marks[kind], [indices[axis] for axis in axes])
+                failure = _failure(array, _VERBS[kinds[op]], _VERBS[kind])
+                build.check(ops.eq(found, 0) | ops.eq(found, iteration), failure, *indices)
+
+    for action in (mark, look):
+        body = ahead.body(_visitor(ahead, kinds, action))
+        assert body is not None
+        ahead.launch(body)
+
+
+def _visitor(
+    ahead: Lookahead,
+    kinds: Mapping[nodes.Access, Kind],
+    action: Callable[[nodes.Access, build.Values, Value], None],
+) -> Callable[..., Visitor]:
+    def visitor(*indices: Value) -> Visitor:
+        iteration = flat_position(indices, ahead.loop.extents) + 1
+
+        def visit(op: nodes.Access, copier: Rewriter) -> None:
+            if op in kinds:
+                action(op, copier.map(op.indices), iteration)
+
+        return visit
+
+    return visitor
+
+
+def _failure(array: Value, ours: str, theirs: str) -> nodes.Failure:
+    name = (array.name or "an array").replace("{", "{{").replace("}", "}}")
+    element = f"{name}[{', '.join(['{}'] * array.array.rank) or '()'}]"
+    reason = f"iterations of a parallel loop would conflict at `{element}`"
+    return nodes.Failure(
+        CheckError, f"{reason}: this one {ours} it, and another {theirs} it", _HINT
+    )

@@ -1,0 +1,302 @@
+"""Counters, compaction and scattered minima give what CPython gives, in parallel where they can."""
+
+import numpy as np
+import pytest
+from support.optimizer import Backwards, outcome
+from support.tracing import Programs, assert_same, traced
+
+from unspool import CheckError, CompileError, check_grad, check_races, grad, jit, jvp, parallel
+from unspool.ir import nodes
+from unspool.ir.traverse import walk
+from unspool.passes import optimize
+
+split, serial = Programs(), Programs()
+CELLS = 5
+
+
+@split
+def binned(x, k):
+    count, bins = np.zeros(CELLS, np.int64), np.zeros((CELLS, len(x)))
+    for p in parallel(len(x)):
+        slot = count[k[p]]
+        count[k[p]] += 1
+        bins[k[p], slot] = x[p]
+    return bins, count
+
+
+@split
+def ranked_by_a_stored_key(x, k):
+    key, rank, count = np.empty(len(x), np.int32), np.empty(len(x), np.int32), np.ones(9, np.int32)
+    for p in parallel(len(x)):
+        key[p] = k[p] * 2
+        rank[p] = count[key[p]]
+        count[key[p]] = count[key[p]] + 1
+    return rank * x, count
+
+
+@split
+def two_ends_of_each_edge(x, k):
+    degree, out = np.zeros(CELLS, int), np.zeros((CELLS, 2 * len(x)))
+
+    def attach(node, weight):
+        degree[node] += 1
+        out[node, degree[node] - 1] = weight
+
+    for e in parallel(len(x) - 1, 0, -1):
+        attach(k[e], x[e])
+        if x[e] > 0:
+            attach(k[e - 1], -x[e])
+    return out, degree
+
+
+@split
+def one_counter_on_a_grid(x, k):
+    n, out = np.zeros(1, int), np.zeros(2 * len(x))
+    for i, j in parallel((len(x), 2)):
+        if k[i] > j:
+            out[n[0]] = x[i] + j
+            n[0] += 1
+    return out, n
+
+
+@split
+def compacted(x, k):
+    out, n, total = np.zeros(len(x)), 0, 0.0
+    for i in parallel(len(x)):
+        if x[i] < 0:
+            continue
+        out[n] = x[i] ** 2
+        n += 1
+        total += x[i] * n
+    return out[:n], total
+
+
+@split
+def partitioned(x, k):
+    out, low, high = np.zeros(len(x)), 0, len(x)
+    for i in parallel(len(x)):
+        slot = -1
+        if x[i] < 0:
+            slot = low
+            low = low + 1
+        elif k[i]:
+            high -= 1
+            slot = high
+        if slot >= 0:
+            out[slot] = x[i]
+    return out, low
+
+
+@split
+def expanded_in_an_inner_loop(x, k):
+    out, n = np.zeros(CELLS * len(x)), 0
+    for i in parallel(len(x)):
+        for j in parallel(k[i]):
+            if x[i] * j < 1:
+                out[n] = x[i] * j
+                n += 1
+    return out, n
+
+
+@split
+def running_totals(x, k):
+    total, before = np.zeros(CELLS), np.empty(len(x))
+    for i in parallel(len(x)):
+        before[i] = total[k[i]]
+        total[k[i]] += x[i]
+    return before, total
+
+
+@split
+def sums_written_out(x, k):
+    a, rows, one = np.ones(CELLS), np.zeros((CELLS, 2)), np.zeros(1)
+    for i in parallel(len(x)):
+        a[k[i]] = x[i] + a[k[i]] - 0.5
+        rows[k[i]] = rows[k[i]] + np.array([x[i], 1.0])
+        for j in range(k[i]):
+            one[0] = one[0] + x[i] * j
+    return a, rows, one
+
+
+@split
+def extremes(x, k):
+    low, high, last = np.full((CELLS, 2), 9.0), np.zeros(CELLS), np.zeros(CELLS, np.int32)
+    for i in parallel(len(x)):
+        np.minimum.at(low, (k[i], i % 2), x[i])
+        if i % 3:
+            high[k[i]] = max(high[k[i]], x[i], x[i] ** 3)
+        last[k[i]] = max(i, last[k[i]])
+    return low, high, last
+
+
+@split
+def splatted(x, k):
+    z = np.full(CELLS, 9.0)
+    for i in parallel(len(x)):
+        for j in range(k[i] + 1):
+            z[j] = min(z[j], x[i] + j)
+    return (z,)
+
+
+@split
+def pairs(x, k):
+    n, out = np.zeros(1, int), np.zeros(len(x) ** 2)
+    for i in parallel(len(x)):
+        for j in range(i):
+            if k[i] == k[j]:
+                slot = n[0]
+                n[0] = slot + 1
+                out[slot] = x[i] - x[j]
+    return out, n
+
+
+@split
+def flags(x, k):
+    seen, bits = np.zeros(CELLS, bool), np.full(CELLS, 255, np.uint8)
+    for i in parallel(len(x)):
+        seen[k[i]] = max(seen[k[i]], x[i] > 1)
+        bits[k[i]] &= np.uint8(255 - i % 4)
+    return seen, bits
+
+
+@serial
+def minimum_by_a_branch(x, k):
+    z = np.full(CELLS, 9.0)
+    for i in parallel(len(x)):
+        if x[i] < z[k[i]]:
+            z[k[i]] = x[i]
+    return (z,)
+
+
+@serial
+def bounded_bins(x, k):
+    count, bins = np.zeros(CELLS, int), np.zeros((CELLS, 3))
+    for p in parallel(len(x)):
+        slot = count[k[p]]
+        if slot < 3:
+            count[k[p]] += 1
+            bins[k[p], slot] = x[p]
+    return bins, count
+
+
+@serial
+def first_few(x, k):
+    out, n = np.zeros(7), 0
+    for i in parallel(len(x)):
+        if x[i] > 0 and n < len(out):
+            out[n] = x[i]
+            n += 1
+    return out, n
+
+
+@serial
+def compacted_in_place(x, k):
+    y, n = x.copy(), 0
+    for i in parallel(len(y)):
+        if k[i] > 1:
+            y[n] = y[i]
+            n += 1
+    return y, n
+
+
+@serial
+def compacted_without_a_branch(x, k):
+    out, n = np.zeros(len(x)), 0
+    for i in parallel(len(x)):
+        out[n] = x[i]
+        n += k[i] > 1
+    return out, n
+
+
+@serial
+def long_rows(x, k):
+    rows = np.zeros((CELLS, k.max() + 1))
+    for i in parallel(len(x)):
+        rows[k[i]] = np.maximum(rows[k[i]], x[i] * np.arange(rows.shape[1]) - 0.1)
+    return (rows,)
+
+
+@serial
+def old_values_that_may_be_stale(x, k):
+    a = np.zeros(CELLS)
+    for i in parallel(len(x)):
+        p, q = a[k[i]], a[k[i - 1]]
+        a[k[i]], a[k[i - 1]] = p + x[i], q - x[i]
+    return (a,)
+
+
+def inputs(count):
+    rng = np.random.default_rng(count)
+    return rng.normal(size=count), rng.integers(0, CELLS, count)
+
+
+@pytest.mark.parametrize("function", split.all + serial.all)
+def test_any_order_of_iterations_gives_the_answer_of_python(function):
+    optimised = optimize(traced(function, *inputs(30))[0].function)
+    assert any("serially" in note.text for note in optimised.notes) == (function in serial.all)
+    assert not any(op.unproven for op in walk(optimised.body.ops) if isinstance(op, nodes.Parallel))
+    for count in (1, 30):
+        got = outcome(optimised, inputs(count), Backwards)[:-2]
+        assert_same(tuple(got), function(*inputs(count)))
+    checked = check_races(function, device="interpreter")
+    if function in (compacted_in_place, compacted_without_a_branch):  # Their slots are not free.
+        with pytest.raises(CheckError):
+            checked(*inputs(20))
+    else:
+        assert_same(checked(*inputs(20)), function(*inputs(20)))
+
+
+def weighted(function):
+    def loss(x, k):
+        first = function(x, k)[0].ravel()
+        return np.sum(np.sin(first + np.arange(len(first))))
+
+    return loss
+
+
+@pytest.mark.parametrize("function", [binned, compacted, splatted])
+def test_native_code_and_both_modes_on_many_chunks(function):
+    x, k = inputs(3_000)
+    assert_same(jit(function)(x, k), function(x, k))
+    assert_same(jit(function)(x[:0], k[:0]), function(x[:0], k[:0]))
+    loss, direction, step = weighted(function), np.cos(np.arange(len(x))), 1e-7
+    wanted = (loss(x + step * direction, k) - loss(x - step * direction, k)) / (2 * step)
+    np.testing.assert_allclose(grad(loss)(x, k) @ direction, wanted, rtol=1e-4)
+    np.testing.assert_allclose(jvp(loss)(x, k, tangents=direction)[1], wanted, rtol=1e-4)
+
+
+@pytest.mark.parametrize("function", [sums_written_out, running_totals, extremes, bounded_bins])
+def test_gradients(function):
+    check_grad(weighted(function), device="interpreter")(*inputs(8))
+
+
+def test_each_spelling_of_a_maximum_treats_nan_as_python_does():
+    def peaks(x, k):
+        skips, keeps = np.zeros(CELLS), np.zeros(CELLS)
+        for i in parallel(len(x)):
+            skips[k[i]] = max(skips[k[i]], x[i])
+            np.maximum.at(keeps, k[i], x[i])
+        return skips, keeps
+
+    def restarts(x, k):
+        a = np.zeros(CELLS)
+        for i in parallel(len(x)):
+            a[k[i]] = max(x[i], a[k[i]])
+        return a
+
+    x, k = inputs(40)
+    x[[3, 20]] = np.nan
+    with np.errstate(invalid="ignore"):
+        for function in (peaks, restarts):
+            assert_same(jit(function, device="interpreter")(x, k), function(x, k))
+
+
+def test_a_variable_that_is_read_must_be_a_counter():
+    def generator(out):
+        seed = 1
+        for i in parallel(len(out)):
+            seed = seed * 5 % 7
+            out[i] = seed
+
+    with pytest.raises(CompileError, match="`seed`"):
+        jit(generator)(np.zeros(9))
