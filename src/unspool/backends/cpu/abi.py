@@ -78,7 +78,7 @@ class ValueSlot(Record):
     dtype = Field(PTR)
 
 
-class Signature(Record):
+class NativeSignature(Record):
     """What the runtime needs to call a function for Python. Its slots follow it."""
 
     entry = Field(PTR)
@@ -94,7 +94,7 @@ class Signature(Record):
     peak_history = Field()  # Of the last call.
 
     def slots(self) -> ValueSlot:
-        return ValueSlot(self.address + Signature.size)
+        return ValueSlot(self.address + NativeSignature.size)
 
 
 def result_offsets(arguments: int, ranks: Sequence[int | None]) -> list[int]:

@@ -121,7 +121,7 @@ class CpuExecutable:
         self.printer = id(printer)
         self.threads, self.frame_bytes, self.result_offsets = threads, frame.size, frame.results
         self.exception = frame.exception
-        words = abi.Signature.words(
+        words = abi.NativeSignature.words(
             entry=self.entry,
             printer=self.printer,
             threads=threads,
@@ -140,4 +140,4 @@ class CpuExecutable:
     @property
     def peak_history(self) -> int:
         """Bytes, in the last run."""
-        return int(self._signature[abi.Signature.peak_history.offset // WORD])
+        return int(self._signature[abi.NativeSignature.peak_history.offset // WORD])

@@ -1,13 +1,13 @@
 """Removing calls, so that no later pass, derivative or back end meets one.
 
-graph       the call graph, whose components are taken callees first
-inline      what becomes of most calls
-sharing     which calls would multiply too much code; `reroll` and `templates` make them a loop
-recursion   a component that calls itself becomes a loop with a stack:
-  handles     what its calls pass in place of arrays
-  segments    its control-flow graph, and what is live across a call
-  frames      how that is saved
-  machine     the graph as one loop with a program counter
+graph          the call graph, whose components are taken callees first
+inline         what becomes of most calls
+sharing        which calls would multiply too much code; `reroll` and `templates` make them a loop
+recursion      a component that calls itself becomes a loop with a stack:
+  fat_pointers   what its calls pass in place of arrays
+  segments       its control-flow graph, and what is live across a call
+  frames         how that is saved
+  machine        the graph as one loop with a program counter
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ from functools import partial
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Const, Value, emit
 from unspool.ir.types import I64, Array, Scalar
-from unspool.passes.calls.handles import conform
+from unspool.passes.calls.fat_pointers import conform
 
 _MOST_ELEMENTS_IN_FRAME = 32
 

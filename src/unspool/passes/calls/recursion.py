@@ -21,9 +21,9 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.core import Block, Function, Note, Op, Value, at, collect, emit_all
 from unspool.ir.traverse import Rewriter, walk
 from unspool.ir.types import I32, I64, Type
+from unspool.passes.calls.fat_pointers import Pointers
 from unspool.passes.calls.frames import SavedArray, Stack, StackFrame, new_stack
 from unspool.passes.calls.graph import calls_in
-from unspool.passes.calls.handles import Pointers
 from unspool.passes.calls.inline import called_from
 from unspool.passes.calls.machine import run_graph
 from unspool.passes.calls.segments import Liveness, Segment, cut, holds_call, in_order
@@ -52,7 +52,7 @@ def as_loop(
         old = prepared[entry]
         with collect() as passing:
             given = pointers.parts(arguments, old.params)
-        recursion = _Recursion({callee: pointers.body(callee) for callee in order}, pointers)
+        recursion = _LinkedProcedures({callee: pointers.body(callee) for callee in order}, pointers)
         emit_all([*pointers.prologue, *passing])
         return pointers.assembled(old.yields, recursion.run(entry, given, notes))
 
@@ -97,7 +97,7 @@ def _tidied(body: Block) -> Block:
 
 
 @dataclass
-class _Procedure:
+class _ProcedureGraph:
     body: Block
     first: Segment
     last: Segment
@@ -109,7 +109,7 @@ class _Procedure:
         return [*self.body.yields, *(self.body.params[k] for k in sorted(self.handed_back))]
 
 
-class _Recursion:
+class _LinkedProcedures:
     """Links the graphs of the procedures, by turning each call and return into a jump."""
 
     def __init__(self, bodies: Mapping[nodes.Callee, Block], pointers: Pointers) -> None:
@@ -118,7 +118,7 @@ class _Recursion:
         self.procedures = {}
         for callee, body in bodies.items():
             first = Segment()
-            self.procedures[callee] = _Procedure(body, first, cut(body, first))
+            self.procedures[callee] = _ProcedureGraph(body, first, cut(body, first))
         self.segments = in_order(procedure.first for procedure in self.procedures.values())
         self.calls = {s: s.call for s in self.segments if s.call is not None}
         self.endings = {procedure.last: procedure for procedure in self.procedures.values()}

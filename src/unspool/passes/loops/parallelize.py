@@ -1,4 +1,4 @@
-"""Running the serial loops of the host in parallel, where their trips are independent."""
+"""Automatic parallelisation of the host's serial loops, where their trips are independent."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def parallelize_host_loops(function: Function) -> Function:
 
 
 def could_be_parallel(loop: nodes.Loop) -> bool:
-    """Whether it is worth lanes, and nothing but memory and errors can tie its trips together."""
+    """Whether the loop is long enough for SIMD, uses no tape, and carries only sums."""
     short = isinstance(loop.limit, Const) and loop.limit.value < _FEWEST_TRIPS
     if short or loop.descending or loop.is_endless or not only_reduces(loop):
         return False

@@ -31,8 +31,8 @@ from unspool.ir.traverse import Rewriter
 from unspool.ir.types import I64, Array
 from unspool.passes.loops.serialize import all_serial
 from unspool.passes.lowering.capacities import Capacity
+from unspool.passes.lowering.explicit_lengths import rules_of
 from unspool.passes.lowering.layout import RootStorage, RotatingBuffer
-from unspool.passes.lowering.lengths import rules_of
 
 _OUTGROWN = nodes.Failure(ValueError, "this size is {0}, but was foreseen to be at most {1}")
 

@@ -15,8 +15,8 @@ from unspool.ir.traverse import definitions, edited, walk
 from unspool.passes.editing import Notes, noted
 from unspool.passes.loops.serialize import all_serial, serial_inside, serial_loops
 from unspool.passes.lowering.capacities import Capacity, Illegal, capacities
+from unspool.passes.lowering.explicit_lengths import serial_copy, with_explicit_lengths
 from unspool.passes.lowering.handles import without_merged_handles
-from unspool.passes.lowering.lengths import serial_copy, with_explicit_lengths
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
 from unspool.passes.scalars.simplify import simplify
 

@@ -18,7 +18,7 @@ from unspool.ir import nodes
 from unspool.ir.core import Block, Const, Function, Op, Value, is_const
 from unspool.ir.traverse import block_captures, definitions, walk
 from unspool.passes.lowering.capacities import Capacity, Illegal
-from unspool.passes.lowering.lengths import rules_of
+from unspool.passes.lowering.explicit_lengths import rules_of
 from unspool.passes.memory.local_arrays import MOST_ELEMENTS
 
 _UNDERSTOOD = nodes.Access | nodes.Reshape | nodes.Retype | nodes.If | nodes.Loop | nodes.Custom

@@ -65,7 +65,7 @@ def lanes_kept(schedule: Schedule, shared: SharedArray) -> int:
 
 
 @dataclass
-class _Batch:
+class _DeferredAdds:
     """Additions deferred to the end of a block, so that they share one branch or lane loop."""
 
     sampler: Sampler
@@ -125,7 +125,7 @@ class Accumulator:
             for op, way in self.ways.items()
             if way is Way.REGISTER
         }
-        self.batches: list[_Batch] = []
+        self.batches: list[_DeferredAdds] = []
         for op, each in self.shared.items():
             if op in serial.sampler.regions:
                 direct = self.private[each].eq(self.starts[each])
@@ -190,7 +190,7 @@ class Accumulator:
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        self.batches.append(batch := _Batch(self.serial.sampler))
+        self.batches.append(batch := _DeferredAdds(self.serial.sampler))
         yield
         self.batches.pop()
         if batch.scattered:

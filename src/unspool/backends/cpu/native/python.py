@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from unspool.backends.cpu import abi
-from unspool.backends.cpu.abi import Invocation, Kind, ResultSlot, Signature, ValueSlot
+from unspool.backends.cpu.abi import Invocation, Kind, NativeSignature, ResultSlot, ValueSlot
 from unspool.backends.cpu.native import buffers, contexts
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import WORD
@@ -78,7 +78,7 @@ def _free_capsule(capsule: Reg) -> None:
     buffers.recycle(_capsule_pointer(capsule, NULL))
 
 
-def _array(signature: Signature, slot: ValueSlot, result: ResultSlot) -> Reg:
+def _array(signature: NativeSignature, slot: ValueSlot, result: ResultSlot) -> Reg:
     """An `ndarray` that gives the result's buffer back when it dies."""
     data = result.owner
     capsule = _new_capsule(data, NULL, _free_capsule.address)
@@ -123,7 +123,7 @@ def print_(address: Reg, site: Reg, details: Reg) -> Reg:
 
 @routine(PTR, PTR, PTR, I64, PTR, PTR)
 def _take_result(address: Reg, frame: Reg, place: Reg, arguments: Reg, results: Reg) -> Reg:
-    signature = Signature(address)
+    signature = NativeSignature(address)
     slots = signature.slots()[signature.arguments]
     slot = slots[place]
     result = ResultSlot(frame + slot.offset)
@@ -137,7 +137,7 @@ def _take_result(address: Reg, frame: Reg, place: Reg, arguments: Reg, results: 
     return _array(signature, slot, result)
 
 
-def _fill(signature: Signature, call: Invocation, arguments: Reg, memory: Reg) -> None:
+def _fill(signature: NativeSignature, call: Invocation, arguments: Reg, memory: Reg) -> None:
     overflow = stack(WORD)
     budget = _as_integer(memory, overflow)
     call.memory = select(load(I32, overflow).ne(0), buffers.LARGEST, budget)
@@ -154,8 +154,8 @@ def _fill(signature: Signature, call: Invocation, arguments: Reg, memory: Reg) -
 
 @routine(PTR, PTR, PTR)
 def call_from_python(owner: Reg, given: Reg) -> Reg:
-    """Both are tuples: `owner` starts with the address of a `Signature`."""
-    signature = Signature(_as_address(_tuple_item(owner, 0)))
+    """Both are tuples: `owner` starts with the address of a `NativeSignature`."""
+    signature = NativeSignature(_as_address(_tuple_item(owner, 0)))
     arguments, memory = _tuple_item(given, 0), _tuple_item(given, 1)
     with flow.when(memory.eq(0)):
         flow.return_(NULL)
