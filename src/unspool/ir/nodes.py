@@ -255,6 +255,7 @@ class Flush(If):
 
     Both blocks yield (*parts, *totals). The first moves each part into its total, and runs once in
     `TRIPS` trips; the second changes nothing. Both give the same sums, so either may always run.
+    Without results, it moves the elements of an array to an array of totals, after a launch.
     """
 
     TRIPS: ClassVar[int] = 256  # A float32 sum of so many like terms is right to 4e-6.
