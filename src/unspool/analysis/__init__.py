@@ -2,7 +2,7 @@
 
 Data flow   dataflow, summaries, slices
 Integers    affine, ranges, constraints, lengths
-Memory      aliases, effects, overwrites, dependence, conflicts
+Memory      aliases, effects, overwrites, recordings, dependence, conflicts
 Patterns    reductions, updates, stencils, uniformity, hot_additions
 Tools       graphs, scopes
 """
