@@ -5,11 +5,20 @@ Structs exist only here and in the front end: the IR sees their leaves, in field
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from unspool.ir.types import Type
+
+
+class Labels(enum.Enum):
+    """What an array of pandas or xarray has besides its elements."""
+
+    SERIES = enum.auto()
+    FRAME = enum.auto()
+    NAMED_AXES = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,7 @@ class Leaf:
 
     type: Type
     weak: bool = False
+    labels: Labels | None = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from unspool.ir.types import BOOL, F32, F64, I64, SCALARS, Array, Scalar
+from unspool.labelled import Table, columns_of, labels_of
 from unspool.structure import Leaf, Node, Static, Structure
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
@@ -134,6 +135,8 @@ def parts(value: Any) -> Parts | None:
         return None if _holds_numbers(value) else (list, tuple(range(len(value))), value)
     if isinstance(value, dict):
         return dict, tuple(value), list(value.values())
+    if (columns := columns_of(value)) is not None:
+        return Table, tuple(columns), list(columns.values())
     if isinstance(value, _NUMBERS) or is_array(value) or _is_constant(value):
         return None
     if framework := framework_of(value):
@@ -239,7 +242,7 @@ def _leaf(value: Any, precision: Scalar, path: str) -> Leaf:
     if isinstance(value, list):
         return Leaf(_list_type(value, precision, path))
     if is_array(value):
-        return Leaf(_array_type(value, path))
+        return Leaf(_array_type(value, path), labels=labels_of(value))
     hint = "pass numbers, arrays, or tuples, lists, dicts and dataclasses of them"
     raise Unsupported(path, _kind_of(value), hint)
 

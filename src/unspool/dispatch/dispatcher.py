@@ -57,6 +57,8 @@ class Dispatcher:
                 )
         values = self._bind(args, kwargs)
         specialization, given = self._find(values)
+        for caveat in specialization.trace.caveats:
+            caveat.check(given, specialization.names)
         return specialization.run(given, tangents, values)
 
     def find(

@@ -11,6 +11,7 @@ import numpy as np
 
 from unspool import trees
 from unspool.ir.types import SCALARS
+from unspool.labelled import Table
 
 _NUMBERS = frozenset({float, bool, *(dtype.type for dtype in SCALARS)})
 _CONSTANTS = frozenset({NoneType, str, FunctionType, type})
@@ -58,7 +59,8 @@ class Scanner:
             leaves += found
             return
         cls, names, children = container
-        if cls in (tuple, list, dict) or trees.framework_of(value) or _has_empty_slots(value):
+        has_keys = cls in (tuple, list, dict, Table)
+        if has_keys or trees.framework_of(value) or _has_empty_slots(value):
             key += (cls, names)
         else:
             self._fields[layout] = names

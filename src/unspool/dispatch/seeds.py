@@ -10,6 +10,7 @@ import numpy as np
 from unspool import structure, trees
 from unspool.dispatch.devices import Device, adopted
 from unspool.ir.types import Array, holds_floats
+from unspool.labelled import Table, columns_of
 from unspool.staging.steps import in_words
 from unspool.structure import Leaf, Node, Structure
 
@@ -39,6 +40,11 @@ def _children(given: Any, form: Node, path: str) -> Sequence[Any]:
     elif form.cls is dict:
         if isinstance(given, dict) and given.keys() == set(form.keys):
             return [given[key] for key in form.keys]
+    elif form.cls is Table:
+        if (columns := columns_of(given)) is not None:
+            return [columns.get(key) for key in form.keys]
+        if np.shape(given)[1:] == (len(form.keys),):
+            return list(np.transpose(given))
     elif isinstance(given, form.cls):
         return [getattr(given, key, None) for key in form.keys]
     raise TypeError(

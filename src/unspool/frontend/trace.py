@@ -24,6 +24,7 @@ from unspool.frontend.variables.state import Tracer
 from unspool.ir.core import Block, Function, Value, at
 from unspool.ir.types import Scalar
 from unspool.ir.verifier import Level, verify, verifying
+from unspool.labelled import Caveat
 from unspool.structure import Leaf, Structure
 
 
@@ -46,6 +47,7 @@ class Trace:
     # The parts of the result that are an argument itself: their way into `result`, and its name.
     returned: Mapping[tuple[int, ...], str]
     needs_order: bool  # Whether the IR would differ for another order of derivative.
+    caveats: tuple[Caveat, ...]  # Where the labels of an argument could change the answer.
 
 
 def trace(
@@ -103,6 +105,10 @@ class _Evaluator(Tracer):
     def call(self, function: Object, /, *args: Object, **kwargs: Object) -> Object:
         options = {name: adopt(self, thing) for name, thing in kwargs.items()}
         return calls.call(self, function, [adopt(self, thing) for thing in args], options)
+
+    def force(self, thing: Any) -> Any:
+        made, taints = super().force(thing), self.parameters.taints
+        return made if made is thing else taints.mark(made, taints.of(thing))
 
     def evaluate(self, node: ast.expr) -> Object:
         return expressions.evaluate(self, node)
@@ -168,4 +174,5 @@ def _attempt(
         cx.parallels,
         result.returned,
         cx.needs_order,
+        cx.parameters.taints.caveats(list(params)),
     )

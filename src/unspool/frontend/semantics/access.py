@@ -16,7 +16,7 @@ from unspool.analysis.effects import touched
 from unspool.frontend import library
 from unspool.frontend.flow import merging
 from unspool.frontend.library.shapes import rearranged
-from unspool.frontend.semantics import containers, operators, structs, text
+from unspool.frontend.semantics import containers, operators, structs, tables, text
 from unspool.frontend.semantics.iteration import Range, as_sequence, measured
 from unspool.frontend.symbolic.indexing import as_index, escaped, selection, slice_of, subscript
 from unspool.frontend.symbolic.values import (
@@ -29,6 +29,7 @@ from unspool.frontend.symbolic.values import (
     OneOf,
     Shared,
     Struct,
+    all_are,
     integer,
     kind_of,
     known_length,
@@ -68,14 +69,15 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
     is_scalar = isinstance(container, Number) and not container.weak
     if is_scalar and all(i is None or i is Ellipsis for i in _indices(cx, index)):
         container = cx.call(np.asarray, container)
-    if isinstance(container, ArrayValue):
-        indices = _indices(cx, index)
-        if _is_fancy(indices):
-            return library.gather(cx, container, indices, name)
-        view = _part(cx, container, indices, name)
-        if view.rank and any(isinstance(i, ArrayValue) for i in indices):
-            return cx.copy(view)  # Even with no axes, an array of indices gives a copy.
-        return view if view.rank or any(i is Ellipsis for i in indices) else Number(view.at(()))
+    if tables.is_table(container) and isinstance(index, str):
+        return tables.column(cx, container, index)
+    if tables.is_table(container) and isinstance(index, list) and all_are(index, str):
+        return Struct(container.cls, {key: tables.column(cx, container, key) for key in index})
+    if isinstance(container := tables.as_matrix(cx, container), ArrayValue):
+        indices, taints = _indices(cx, index), cx.parameters.taints
+        taint = taints.indexed(container, indices)
+        item = taints.untracked(functools.partial(_item_of_array, cx, container, indices, name))
+        return item if item is container else taints.mark(item, taint)
     if indexer := library.subscript(container):
         return indexer(cx, container, index)
     method = structs.special(cx, container, "__getitem__")
@@ -92,8 +94,8 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
         if key not in container:
             hint = f"its keys are {', '.join(map(repr, container))}"
             raise cx.misuse(container, f"`{name}` has no key {key!r}", hint)
-        item: Object = container[key]
-        return item
+        entry: Object = container[key]
+        return entry
     if isinstance(container, Range):
         count = ops.maximum(container.count, 0)
         if isinstance(index, slice):
@@ -113,6 +115,15 @@ def get_item(cx: Tracer, container: Object, index: Object, name: str) -> Object:
             raise cx.error("this is not a valid slice", "use integers, and a step other than 0")
         return (list if isinstance(container, list) else tuple)(items[slice(*bounds)])
     return _item_of_sequence(cx, items, index, name)
+
+
+def _item_of_array(cx: Tracer, array: ArrayValue, indices: Sequence[Object], name: str) -> Object:
+    if _is_fancy(indices):
+        return library.gather(cx, array, indices, name)
+    view = _part(cx, array, indices, name)
+    if view.rank and any(isinstance(i, ArrayValue) for i in indices):
+        return cx.copy(view)  # Even with no axes, an array of indices gives a copy.
+    return view if view.rank or any(i is Ellipsis for i in indices) else Number(view.at(()))
 
 
 def _item_by_number(cx: Tracer, table: dict[Object, Object], key: Number, name: str) -> Object:
@@ -159,6 +170,7 @@ def set_item(cx: Tracer, container: Object, index: Object, value: Object, name: 
         return
     array, indices = _writable(cx, container, name), _indices(cx, index)
     value = objects.all_ready(cx, value)
+    cx.parameters.taints.indexed(array, indices)
     if _is_fancy(indices):
         library.scatter(cx, array, indices, value, None, name)
     else:
@@ -188,6 +200,7 @@ def update_item(
             set_item(cx, container, index, new, name)
         return
     array, indices = _writable(cx, container, name), _indices(cx, index)
+    cx.parameters.taints.indexed(array, indices)
     if _is_fancy(indices):
         library.scatter(cx, array, indices, objects.all_ready(cx, operand()), function, name)
         return
@@ -215,6 +228,8 @@ def updated(cx: Tracer, old: Object, function: operators.Operator, operand: Obje
     """What `old += operand` leaves in its variable."""
     old = old if isinstance(old, Shared) else objects.ready(cx, old)
     if isinstance(old, View):
+        if cx.parameters.taints.of(old):
+            cx.parameters.taints.combined([old, operand])
         library.update(cx, old, function, objects.all_ready(cx, operand))
         return old
     if isinstance(old, list):
@@ -226,13 +241,23 @@ def updated(cx: Tracer, old: Object, function: operators.Operator, operand: Obje
 
 
 def get_attribute(cx: Tracer, owner: Object, name: str) -> Object:
+    if tables.is_table(owner):
+        if name == "shape":
+            return tables.shape(cx, owner)
+        if name in owner.fields:
+            return tables.column(cx, owner, name)
+        owner = tables.as_matrix(cx, owner)
+    taints = cx.parameters.taints
+    if name in ("values", "to_numpy") and taints.of(owner):
+        plain = taints.stripped(owner)
+        return plain if name == "values" else Bound(np.asarray, (plain,))
     if isinstance(owner, Struct):
         return structs.attribute(cx, owner, name)
     if isinstance(owner, structs.Parent):
         return owner.attribute(cx, name)
     attribute, method = library.attribute(owner, name), library.method(owner, name)
     if attribute is not None:
-        return adopt(cx, attribute(cx, owner))
+        return taints.turned(owner, adopt(cx, attribute(cx, owner)))
     if method is not None:
         return Bound(method, (owner,))
     if isinstance(owner, Number) and name == "value" and owner.weak and owner.type.is_integer:

@@ -15,6 +15,7 @@ from unspool.frontend.semantics import batches, containers, custom, derivatives,
 from unspool.frontend.semantics.inlining import arguments_of, inline, is_foreign
 from unspool.frontend.semantics.intrinsics import INTRINSICS
 from unspool.frontend.semantics.iteration import Items, Range, listed
+from unspool.frontend.semantics.tables import as_matrix
 from unspool.frontend.semantics.transformed import (
     Transformed,
     as_transformed,
@@ -158,7 +159,7 @@ def _call_library(
     entry = function if isinstance(function, Builtin) else library.lookup(function)
     assert entry is not None
     try:
-        return adopt(cx, entry(cx, *things, **options))
+        return adopt(cx, cx.parameters.taints.call(function, entry, things, options))
     except UnknownAxis as unknown:
         if unknown.rank and sum(t is unknown.given for t in (*things, *options.values())) == 1:
             return _along_each_axis(cx, entry, things, options, unknown)
@@ -188,7 +189,7 @@ def _along_each_axis(
 
 def _plain(cx: Tracer, thing: Object) -> Object:
     """The library knows numbers, arrays, tuples and lists."""
-    thing = objects.ready(cx, thing)
+    thing = as_matrix(cx, objects.ready(cx, thing))
     if isinstance(thing, OneOf):
         raise cx.error(f"this function cannot take {kind_of(thing)}", "call it in each branch")
     if structs.is_named_tuple(thing):

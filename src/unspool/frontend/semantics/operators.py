@@ -14,6 +14,7 @@ from unspool.frontend import library
 from unspool.frontend.flow.merging import for_each_option
 from unspool.frontend.semantics import structs
 from unspool.frontend.semantics.iteration import Range, as_sequence
+from unspool.frontend.semantics.tables import as_matrix
 from unspool.frontend.semantics.text import percent_formatted
 from unspool.frontend.symbolic.indexing import as_index
 from unspool.frontend.symbolic.values import (
@@ -38,6 +39,8 @@ from unspool.frontend.variables.state import Tracer
 from unspool.ir import ops
 from unspool.ir.core import FALSE, TRUE, Value, const
 from unspool.ir.types import BOOL
+from unspool.labelled import Hazard
+from unspool.structure import Labels
 
 Operator = Callable[..., Any]
 
@@ -98,7 +101,7 @@ def apply(cx: Tracer, function: Operator, *operands: Object) -> Object:
     if any(isinstance(operand, Shared) for operand in operands):
         others = [x if isinstance(x, Shared) else objects.ready(cx, x) for x in operands]
         return combine(cx, function, others)
-    operands = tuple(objects.ready(cx, operand) for operand in operands)
+    operands = tuple(as_matrix(cx, objects.ready(cx, operand)) for operand in operands)
     exact = _exactly(cx, function, operands)
     if exact is not None:
         return exact
@@ -112,7 +115,7 @@ def apply(cx: Tracer, function: Operator, *operands: Object) -> Object:
         operands = tuple(_numeric(cx, function, operand, operands) for operand in operands)
     implementation = library.lookup(function)
     assert implementation is not None
-    return implementation(cx, *operands)
+    return cx.parameters.taints.call(function, implementation, operands, {})
 
 
 def _exactly(cx: Tracer, function: Operator, operands: tuple[Object, ...]) -> Object | None:
@@ -235,6 +238,9 @@ def identical(cx: Tracer, a: Object, b: Object) -> Value:
 
 def contains(cx: Tracer, item: Object, container: Object) -> Value:
     if isinstance(container, ArrayValue):
+        taint = cx.parameters.taints.of(container)
+        if taint and taint.kind is not Labels.NAMED_AXES:
+            cx.parameters.taints.note(Hazard.ALWAYS, taint)  # pandas searches the index.
         return truth(cx, cx.call(np.any, apply(cx, operator.eq, container, item)))
     if isinstance(container, Range) and isinstance(item, Number) and item.type.is_integer:
         offset = as_index(cx, item) - container.start

@@ -38,6 +38,7 @@ from unspool.frontend.symbolic.values import (
 from unspool.frontend.variables.parameters import Parameters
 from unspool.ir.core import const
 from unspool.ir.types import SCALARS
+from unspool.labelled import Table, as_table
 from unspool.structure import Leaf, Node
 
 _LONGEST_LIST = 32  # A longer list of numbers is taken as an array.
@@ -210,6 +211,11 @@ class Captures:
             return adopt(self.cx, value)
         if type(value) in (tuple, dict) or (type(value) is list and not _is_table(value)):
             return self._container(source, value)
+        if type(value) is not Table and (table := as_table(value)) is not None:
+            code = f"{self._constant(as_table)}({source.code})"
+            return self._take(_Fetcher(code, (*source.key, Table), source.name), table)
+        if type(value) is Table:
+            self._require(f"list(vars({source.code})) == {self._constant(list(vars(value)))}")
         names = _field_names(value)
         if names is not None:
             self._require(f"type({source.code}) is {self._constant(type(value))}")

@@ -9,6 +9,7 @@ from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number, Object, Struct
 from unspool.frontend.symbolic.views import View
+from unspool.frontend.variables.labels import Taint, Taints
 from unspool.ir.core import Op, Value, at, collect
 from unspool.ir.types import Array
 from unspool.structure import Leaf, Static, Structure
@@ -19,6 +20,7 @@ class Parameters:
 
     def __init__(self, cx: Context, prologue: list[Op]) -> None:
         self.cx, self.prologue = cx, prologue
+        self.taints = Taints(cx)
         self.values: dict[Hashable, Value] = {}
         self._defined: set[Value] = set()
 
@@ -46,6 +48,9 @@ class Parameters:
         for axis, length in enumerate(view.shape):
             if value.array.shape[axis] is None:
                 cx.argument_axes[length] = (key, axis, example[axis])
+        if leaf.labels is not None:
+            self.taints.mark(view, Taint(leaf.labels, frozenset([key])))
+            cx.assumptions.remember(Need.INLINING, [None])  # No signature has a place for labels.
         return view
 
     def captured(self) -> list[Value]:
