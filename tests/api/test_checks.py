@@ -65,7 +65,7 @@ def spread(x):
     lengths = np.zeros(len(x))
     for i in parallel(len(x)):
         unused = math.log(x[i] - 10.0)
-        lengths[i] = math.sqrt(x[i] * x[i])
+        lengths[i] = math.cbrt(x[i] * x[i])
         if x[i] > 20.0:
             lengths[i] = unused
     total = 0.0
@@ -75,7 +75,7 @@ def spread(x):
 
 
 def test_a_gradient_that_is_not_finite_is_traced_to_its_line():
-    with pytest.raises(CheckError, match=r"(?s)`x\[1\]` is nan.*= math\.sqrt\(x\[i\] \* x\[i\]\)"):
+    with pytest.raises(CheckError, match=r"(?s)`x\[1\]` is nan.*= math\.cbrt\(x\[i\] \* x\[i\]\)"):
         check_grad(spread)(np.array([1.0, 0.0, 2.0]))
 
 
