@@ -160,7 +160,7 @@ class Note:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A whole program, with every call inlined.
+    """A whole program. Its calls hold their callees.
 
     Array arguments do not overlap unless neither is written. If a function is not `checkpointed`,
     running it raises `HistoryOverflow` once its history outgrows the budget.

@@ -308,6 +308,7 @@ class Loop(Repeat):
     """
 
     descending: bool = False
+    rolled: bool = False  # A hint: it was made to save code, so unrolling would undo that.
 
     @property
     def limit(self) -> Value:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from unspool.errors import Location
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Op, Value, at
+from unspool.ir.core import Op, Value, at, emit
 from unspool.ir.traverse import Rewriter
 
 
@@ -65,8 +65,12 @@ class Inliner(Rewriter):
             inside.counters = (counter, *self.counters)
             return inside.inline(op.body, (counter, *carried))
 
+        body = build.block(build.fresh(op.body.params), trip)
+        operands, results = self.map(op.operands), build.fresh(op.results)
         with at(op.location):
-            return build.loop(self[op.limit], self.map(op.operands[1:]), trip)
+            return emit(
+                nodes.Loop(operands=operands, blocks=(body,), results=results, rolled=True)
+            ).results
 
     def check(self, op: nodes.Check | nodes.Index, condition: Value, *details: Value) -> None:
         failure = replace(op.failure, selectors=op.failure.selectors + len(self.counters))

@@ -25,7 +25,7 @@ from unspool.passes.memory.local_arrays import dissolve_small_arrays
 # Sizes are in operations, weighted by what they take to compile.
 _FEWEST_COPIES = 12
 _LEAST_BLOAT = {False: 400, True: 1000}  # Of one callee's copies, by whether any is in a kernel.
-_LEAST_SAVING = 200  # Of one run.
+_LEAST_SAVING = 100  # Of one run.
 _LOOP_SIZE, _KERNEL_SIZE = 8, 40
 _GLUE_RATIO = 8  # A call this much smaller than others in its block counts as glue.
 

@@ -22,6 +22,8 @@ def unroll_short_loops(function: Function) -> Function:
 
 
 def _is_short(loop: nodes.Loop, limit: Value) -> bool:
+    if loop.rolled:
+        return False
     if not isinstance(limit, Const) or loop.stop is not FALSE or limit.value > _MOST_TRIPS:
         return False
     return int(limit.value) * sum(map(_size, loop.body.ops)) <= _LARGEST_RESULT
