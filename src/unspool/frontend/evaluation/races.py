@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from unspool.analysis.affine import Affine, before_wrapping
+from unspool.analysis.effects import touched
 from unspool.analysis.updates import Updates
 from unspool.errors import CompileError, Location
 from unspool.frontend.symbolic.context import Context
@@ -141,6 +142,8 @@ def _without_calls(body: Block) -> Block:
 
 
 def refuse_races(cx: Context, body: Block, extents: Sequence[Value]) -> None:
+    if cx.assumptions.stale or not touched(body.ops, nodes.Write):
+        return
     analysed = _Body(cx, body := _without_calls(body))
     lengths = (known_length(extent) for extent in extents)
     grid = itertools.product(*(range(2 if n is None else min(n, 4)) for n in lengths))
@@ -153,7 +156,7 @@ def refuse_races(cx: Context, body: Block, extents: Sequence[Value]) -> None:
             for kind, (earlier, other) in others.items():
                 clashes = earlier != number and (kind is not type(op) or kind is nodes.Store)
                 if clashes and not {op, other.op} <= in_order():
-                    raise _race(other, reach)
+                    raise cx.refusal(_race(other, reach))
             others.setdefault(type(op), (number, reach))
 
 

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from unspool.errors import CompileError
 from unspool.frontend.flow.abstract_arrays import common_array_type
 from unspool.frontend.flow.joins import AbstractType, Arrival, Join, Label
 from unspool.frontend.flow.paths import Row
@@ -399,4 +398,4 @@ def _conflict(join: Join, arrivals: Sequence[Arrival]) -> Invalid:
         for condition in join.conditions:
             cx.unroll_for(condition)
 
-    return Invalid(lambda: CompileError(reason, cx.location, notes, hint), unroll)
+    return Invalid(lambda: cx.error(reason, hint, notes), unroll)

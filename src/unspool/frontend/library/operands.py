@@ -37,7 +37,7 @@ def require_shapes(cx: Context, condition: Value, message: str, *shapes: Sequenc
 
     text = message.format(*(f"({', '.join(map(spell, s))}{',' * (len(s) == 1)})" for s in shapes))
     if condition is FALSE:
-        raise ShapeError(text, cx.location, hint="slice or reshape the arrays so that they fit")
+        raise cx.error(text, "slice or reshape the arrays so that they fit", kind=ShapeError)
     build.check(condition, Failure(ValueError, text), *lengths)
 
 

@@ -11,7 +11,6 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.analysis.aliases import Aliases
-from unspool.errors import CompileError
 from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.copies import Copy, ancestry, noticeable, sites_of
 from unspool.frontend.symbolic.procedures import Passing, Procedure
@@ -148,9 +147,9 @@ def check_guesses(cx: Tracer, function: Function) -> None:
         site for body in every for site, a, b in cx.assumed_apart if body.may_alias(a, b)
     }
     copied = {site for body in every for site in body.noticeable(bodies)}
-    refusals = [site for site in copied if isinstance(site, CompileError)]
+    refusals = [site for site in copied if isinstance(site, Exception)]
     if refusals and len(refusals) == len(copied):
-        raise min(refusals, key=str)
+        raise cx.refusal(min(refusals, key=str))
     cx.assumptions.note(Need.TEMPORARY, overlapping)
     cx.assumptions.note(Need.REFERENCE, copied - set(refusals))
     assert cx.assumptions.stale or not (overlapping or copied)

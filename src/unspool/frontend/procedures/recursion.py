@@ -14,7 +14,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TypeAlias
 
-from unspool.errors import CompileError
 from unspool.frontend.flow import frames, merging, paths
 from unspool.frontend.flow.abstract_types import common_type
 from unspool.frontend.flow.joins import AbstractType, Arrival, Join, Label, Part, parts
@@ -198,7 +197,7 @@ def _cycle(cx: Tracer) -> list[Activation]:
     return next((chain for chain in chains if len(chain) >= _LEAST_CYCLES), [])
 
 
-def _bottomless(cx: Tracer, cycle: Sequence[Activation]) -> CompileError:
+def _bottomless(cx: Tracer, cycle: Sequence[Activation]) -> Exception:
     """The error for a recursion that never comes back to the same kinds of argument."""
     second, third = cycle[1:3]
     cx.location = second.caller or cx.location  # The rest of the chain only repeats.

@@ -65,13 +65,13 @@ def _count(cx: Tracer, batches: Mapping[str, Object]) -> Value:
     def measure(batch: Operand, name: str) -> None:
         if not isinstance(batch, View) or not batch.rank:
             reason = f"`vmap` is over `{name}`, but that is {kind_of(batch)}, which has no rows"
-            raise ArgumentError(reason, cx.location, hint="name only batched arguments in `over`")
+            raise cx.error(reason, "name only batched arguments in `over`", kind=ArgumentError)
         counts.append(batch.shape[0])
 
     for name, batch in batches.items():
         pytrees.map_leaves(cx, batch, measure, name)
     if not counts:
-        raise ArgumentError("`vmap` is over no array", cx.location, hint="name one in `over`")
+        raise cx.error("`vmap` is over no array", "name one in `over`", kind=ArgumentError)
     for other in counts[1:]:
         build.check(ops.eq(counts[0], other), _UNEVEN, counts[0], other)
     return counts[0]

@@ -38,9 +38,10 @@ def definition_of(cx: Tracer, callee: Callee) -> tuple[str, Definition, Callable
     if isinstance(callee, Closure):
         node, default = callee.node, callee.defaults.__getitem__
         return getattr(node, "name", "<lambda>"), node, default
-    node = source.definition(callee, cx.location if cx.active else None)
+    if (found := source.definition(callee)) is None:
+        raise cx.refusal(source.why_missing(callee, cx.location if cx.active else None))
     cx.captures.watch(callee)
-    return callee.__code__.co_name, node, _defaults(cx, callee)
+    return callee.__code__.co_name, found, _defaults(cx, callee)
 
 
 def arguments_of(

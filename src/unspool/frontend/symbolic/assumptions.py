@@ -34,6 +34,10 @@ class Restart(Exception):
     """This trace lacks something that it needs, and cannot go on."""
 
 
+class Deoptimize(Restart):
+    """An error in a trace that is stale or has taken a short cut, and so may not be one at all."""
+
+
 class Assumptions:
     """The needs found so far. They only grow, and are finitely many, so retracing ends."""
 
@@ -47,6 +51,9 @@ class Assumptions:
         self._hedges: set[tuple[Need, Hashable]] = set()
 
     def begin_trace(self) -> None:
+        """If the last trace lacked nothing that it knew of, its short cuts are to blame."""
+        if not self.stale:
+            self._needs |= self._hedges
         self.carried.clear()
         self._hedges.clear()
         self.stale = False
@@ -76,6 +83,11 @@ class Assumptions:
     def meet_hedges(self) -> None:
         for need, subject in self._hedges:
             self.note(need, [subject])
+
+    @property
+    def is_final(self) -> bool:
+        """Whether an error in this trace is an error in the program."""
+        return not self.stale and not self._hedges
 
     def require(self, need: Need, subjects: Iterable[Hashable]) -> None:
         """Start again at once, unless the need is met. A stale trace is no evidence of one."""

@@ -11,7 +11,7 @@ from typing import Any, overload
 from unspool.analysis.affine import Affines
 from unspool.analysis.dataflow import underlying
 from unspool.errors import CompileError, Location
-from unspool.frontend.symbolic.assumptions import Assumptions, Need, Site
+from unspool.frontend.symbolic.assumptions import Assumptions, Deoptimize, Need, Site
 from unspool.frontend.symbolic.copies import Copy
 from unspool.frontend.symbolic.values import (
     ArrayValue,
@@ -71,13 +71,23 @@ class Context(ABC):
         self.needs_order = True
         return self._order
 
-    def error(self, reason: str, hint: str | None = None) -> CompileError:
-        return CompileError(reason, self.location, hint=hint)
+    def error(
+        self,
+        reason: str,
+        hint: str | None = None,
+        notes: Sequence[tuple[Location, str]] = (),
+        kind: type[CompileError] = CompileError,
+    ) -> Exception:
+        return self.refusal(kind(reason, self.location, notes, hint))
 
-    def misuse(self, thing: Object, reason: str, hint: str | None = None) -> CompileError:
+    def refusal(self, error: Exception) -> Exception:
+        """What to raise for `error`. Every error of the front end passes through here."""
+        return error if self.assumptions.is_final else Deoptimize()
+
+    def misuse(self, thing: Object, reason: str, hint: str | None = None) -> Exception:
         """The error for `thing` being of the wrong kind, which is the caller's if it passed it."""
         if blame := self.blame(thing):
-            return ArgumentError(f"{blame}: {reason}", self.location, hint=hint)
+            return self.error(f"{blame}: {reason}", hint, kind=ArgumentError)
         return self.error(reason, hint)
 
     def blame(self, thing: Object) -> str | None:

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
-from unspool.errors import CompileError
 from unspool.ir.build import Values
 from unspool.ir.core import Const, Primitive, Value, const
 from unspool.ir.types import I64, Scalar
@@ -95,7 +94,7 @@ class Lazy(ArrayValue):
     should the program be able to tell.
     """
 
-    stands_for: tuple[View, CompileError] | None = None
+    stands_for: tuple[View, Exception] | None = None
 
     def __init__(
         self,
@@ -192,7 +191,7 @@ class Invalid:
     `remedy` starts the trace again, if unrolling a loop would give the variable a meaning.
     """
 
-    error: Callable[[], CompileError]
+    error: Callable[[], Exception]
     remedy: Callable[[], None] = lambda: None
 
     def refuse(self) -> NoReturn:
@@ -204,7 +203,7 @@ class Invalid:
 class Absent:
     """The content of a variable that is not set. `error` refuses a read that is sure to find it."""
 
-    error: Callable[[], CompileError] | None = None
+    error: Callable[[], Exception] | None = None
 
 
 UNBOUND = Absent()

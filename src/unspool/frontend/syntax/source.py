@@ -28,28 +28,27 @@ _SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR"}
 _found: WeakKeyDictionary[CodeType, Definition] = WeakKeyDictionary()
 
 
-def definition(function: FunctionType, caller: Location | None) -> Definition:
+def definition(function: FunctionType) -> Definition | None:
+    """If there is none, `why_missing` gives the error."""
     code = function.__code__
     if code not in _found:
         if steps_in(code) > MOST_STEPS:  # To parse it would take gigabytes.
-            raise too_large(_start(code, caller))
+            return None
         # If the file has been edited and not reloaded, the text that Python kept may still serve.
         kept = _text(function)
         linecache.checkcache(code.co_filename)
         node = _search(code, _text(function)) or _search(code, kept)
         if node is None:
-            raise _missing(function, caller)
+            return None
         _found[code] = without_matches(node)
     return _found[code]
 
 
-def _start(code: CodeType, caller: Location | None) -> Location:
-    return Location(code.co_filename, code.co_firstlineno, code.co_name, caller)
-
-
-def _missing(function: FunctionType, caller: Location | None) -> CompileError:
+def why_missing(function: FunctionType, caller: Location | None) -> CompileError:
     code = function.__code__
-    place = _start(code, caller)
+    place = Location(code.co_filename, code.co_firstlineno, code.co_name, caller)
+    if steps_in(code) > MOST_STEPS:
+        return too_large(place)
     if code.co_flags & _ASYNCHRONOUS:
         return CompileError(f"`{code.co_name}` is asynchronous", place, hint="use a plain `def`")
     if _text(function):

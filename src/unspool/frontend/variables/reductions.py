@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from unspool.errors import CompileError, Location
+from unspool.errors import Location
 from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import (
@@ -72,7 +72,7 @@ def note_read(cx: Context, shared: Shared) -> None:
         cx.assumptions.note(Need.COUNTER, [(shared.loop, shared.key[1])])
 
 
-def not_a_reduction(cx: Context, shared: Shared) -> CompileError:
+def not_a_reduction(cx: Context, shared: Shared) -> Exception:
     note_read(cx, shared)
     name = shared.key[1]
     if isinstance(shared.outer, Number):
@@ -91,10 +91,9 @@ def not_a_reduction(cx: Context, shared: Shared) -> CompileError:
 
 def private_to_iteration(cx: Context, name: str, loop: Location) -> Absent:
     return Absent(
-        lambda: CompileError(
+        lambda: cx.error(
             f"`{name}` belongs to one iteration of a parallel loop, and has no value outside it",
-            cx.location,
-            [(loop, "each iteration of this loop assigns its own")],
             "store it in an array, combine it with `+=`, `max` or `min`, or use `range`",
+            [(loop, "each iteration of this loop assigns its own")],
         )
     )

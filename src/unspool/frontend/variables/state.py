@@ -237,6 +237,7 @@ class Tracer(Context):
             if call.repeats:
                 raise Recursive(call)
         if large:
+            self.assumptions.confirm()  # No short cut makes a program larger.
             raise too_large(self.location)
         if deep:
             raise self.error(
