@@ -285,6 +285,9 @@ def scratch(v, size):
         w[j] = np.sin(v * j) + np.exp(w[j // 2] * 0.1)
     return np.sum(np.tanh(w)) * 0.1
 
+def layer(weights, u):
+    return np.tanh(weights @ u)
+
 def smooth(u, rate):
     out = u.copy()
     for i in parallel(1, len(u) - 1):
@@ -334,6 +337,11 @@ def on_arrays(n):
     return ["u = q[:, 0].copy()", "for _ in range(len(q) // 32):", *calls, "return np.sum(u * u)"]
 
 
+def products(n):
+    calls = ["u = layer(weights, u)"] * n
+    return ["u = q[:, 0].copy()", "weights = np.outer(u, q[:, 1]) / 50", *calls, "return u @ u"]
+
+
 @pytest.fixture
 def written(tmp_path):
     def write(lines):
@@ -347,7 +355,8 @@ def written(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "lines", [plain, interleaved, nested, guarded, in_branches, all_kept, in_a_kernel, on_arrays]
+    "lines",
+    [plain, interleaved, nested, guarded, in_branches, all_kept, in_a_kernel, on_arrays, products],
 )
 def test_many_calls_take_little_more_code_than_one(lines, written):
     function, q = written(lines(64)), numbers(64, 4)

@@ -55,8 +55,11 @@ def trace_call(cx: Tracer, call: Activation) -> Object:
         if found := _shared(cx, call):
             return _call(cx, *found)
         return recursion.trace_call(cx, call)
+    code, start = cx.path.ops, len(cx.path.ops)
     result = recursion.trace_call(cx, call)
-    sites[call.site] = cx.steps - call.steps
+    # A loop or a product is quick to trace, but slow to compile.
+    is_heavy = any(isinstance(op, nodes.Repeat | nodes.ArrayOp) for op in code[start:])
+    sites[call.site] = max(cx.steps - call.steps, _FEW_STEPS * is_heavy)
     return result
 
 
