@@ -151,6 +151,14 @@ def pairs(x, k):
 
 
 @split
+def sums_of_long_rows(x, k):
+    rows = np.zeros((CELLS, len(x)))
+    for i in parallel(len(x)):
+        rows[k[i]] = rows[k[i]] + x[i] * x
+    return (rows,)
+
+
+@split
 def flags(x, k):
     seen, bits = np.zeros(CELLS, bool), np.full(CELLS, 255, np.uint8)
     for i in parallel(len(x)):
@@ -208,7 +216,7 @@ def compacted_without_a_branch(x, k):
     return out, n
 
 
-@serial
+@split
 def long_rows(x, k):
     rows = np.zeros((CELLS, k.max() + 1))
     for i in parallel(len(x)):

@@ -114,6 +114,10 @@ def _hazard(cx: Context, target: View, read: View) -> bool:
                 return False
             if target.rank == read.rank and ours.axes == theirs.axes:
                 pairs = list(zip(ours.numbers, theirs.numbers, strict=True))
+                if cx.in_parallel:  # Two rows are the same or apart, and neither needs a copy.
+                    for a, b in tracks:
+                        if not a.terms:
+                            pairs.remove((a.offset, b.offset))
                 pairs += zip(target.shape, read.shape, strict=True)
                 return not all(alike(cx, a, b) for a, b in pairs)
     return cx.overlaps(target, read)
