@@ -1,6 +1,6 @@
 """Facts about IR that several passes need. Nothing here changes a program.
 
-Data flow   dataflow, summaries, slices
+Data flow   dataflow, summaries, slices, decisions
 Integers    affine, ranges, constraints, lengths
 Memory      aliases, effects, overwrites, recordings, dependence, conflicts
 Patterns    reductions, updates, stencils, uniformity, hot_additions
