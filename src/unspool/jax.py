@@ -66,7 +66,7 @@ class _OnArrays(Bridged):
         if value.ndim:
             return Leaf(Array(element, (None,) * value.ndim))
         if not jax.typeof(value).weak_type:
-            return Leaf(element)
+            return Leaf(element, boxed=True)
         return Leaf(precision if element.is_float else BOOL if element is BOOL else I64, weak=True)
 
 

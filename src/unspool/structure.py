@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from unspool.ir.types import Type
@@ -28,6 +28,7 @@ class Leaf:
     type: Type
     weak: bool = False
     labels: Labels | None = None
+    boxed: bool = field(default=False, compare=False)  # A number held in an array without axes.
 
 
 @dataclass(frozen=True)

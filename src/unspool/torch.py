@@ -66,7 +66,7 @@ class _OnTensors(Bridged):
             raise trees.Unsupported(path, "a sparse or nested tensor", "pass dense tensors")
         element = trees.element_of(str(value.dtype).removeprefix("torch."), path, "a tensor")
         if value.ndim == 0:
-            return Leaf(element)
+            return Leaf(element, boxed=True)
         return Leaf(
             Array(element, (None,) * value.ndim, has_data(value) and not value.is_contiguous())
         )

@@ -12,7 +12,7 @@ from unspool.api.compiled import Compiled, derive
 from unspool.api.shipping import Wrapper
 from unspool.bridges.operations import TracedOperation
 from unspool.dispatch.dispatcher import remember
-from unspool.errors import CompileError
+from unspool.frontend.symbolic.boxed import NeedsArray
 from unspool.ir.types import Array, Scalar
 from unspool.structure import Leaf
 
@@ -54,18 +54,15 @@ class Bridged(Wrapper, ABC):
                 return kernel, given
         try:
             kernel = TracedOperation(dispatcher.recipe, call, self.shows_writes)
-        except (CompileError, TypeError):
-            # The function may need an array without axes as an array, as `total[()] += v` does.
+        except NeedsArray:
             call = dispatcher.flattened(self._compiled._bound + args, kwargs, self._as_array)
-            if tuple(call.structures.values()) == key:
-                raise
             kernel = TracedOperation(dispatcher.recipe, call, self.shows_writes)
         remember(self._known, key, kernel)
         return kernel, kernel.first_arguments(call)
 
     def _as_array(self, value: Any, precision: Scalar, path: str) -> Leaf | None:
         leaf = self.classify(value, precision, path)
-        if leaf is None or leaf.weak or isinstance(leaf.type, Array):
+        if leaf is None or not leaf.boxed or isinstance(leaf.type, Array):
             return leaf
         return Leaf(Array(leaf.type, ()))
 

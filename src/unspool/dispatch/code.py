@@ -17,10 +17,11 @@ from unspool.backends.protocol import Artifact, Backend, Executable
 from unspool.dispatch import cache
 from unspool.dispatch.stages import Stage, Variant
 from unspool.errors import CheckError, CompileError, InfiniteSlope, SettingError, WrongAssumption
+from unspool.frontend.symbolic.boxed import NeedsArray
 from unspool.ir.core import Function
 
 _RAISED_BY_PASSES = (CheckError, WrongAssumption, InfiniteSlope)
-_REFUSALS = (CompileError, SettingError, MemoryError, RuntimeError)
+_REFUSALS = (NeedsArray, CompileError, SettingError, MemoryError, RuntimeError)
 
 _compiler = threading.RLock()
 if hasattr(os, "register_at_fork"):

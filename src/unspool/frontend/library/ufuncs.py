@@ -16,6 +16,7 @@ from unspool.frontend.library.broadcasting import as_operand, elementwise
 from unspool.frontend.library.operands import as_number
 from unspool.frontend.library.promotion import common_type, float_type, nonzero, unify
 from unspool.frontend.library.registry import FUNCTIONS, Implementation, implements
+from unspool.frontend.symbolic.boxed import ask_for_array
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number, Object, Operand, kind_of
 from unspool.frontend.symbolic.views import View
@@ -42,6 +43,7 @@ def deliver(cx: Context, result: Operand, out: Object) -> Operand:
     if out is None:
         return result
     if not isinstance(out, View):
+        ask_for_array(cx, out)
         raise cx.error(f"`out` must be an array, not {kind_of(out)}", "assign the result instead")
     assign(cx, out, result)
     return out

@@ -18,6 +18,7 @@ from unspool.frontend.flow import merging
 from unspool.frontend.library.shapes import rearranged
 from unspool.frontend.semantics import containers, operators, structs, tables, text
 from unspool.frontend.semantics.iteration import Range, as_sequence, measured
+from unspool.frontend.symbolic.boxed import ask_for_array
 from unspool.frontend.symbolic.indexing import as_index, escaped, selection, slice_of, subscript
 from unspool.frontend.symbolic.values import (
     ArrayValue,
@@ -179,6 +180,7 @@ def set_item(cx: Tracer, container: Object, index: Object, value: Object, name: 
 
 def _writable(cx: Tracer, container: Object, name: str) -> View:
     if not isinstance(container, ArrayValue):
+        ask_for_array(cx, container)
         reason = f"`{name}` is {kind_of(container)}, whose items compiled code cannot assign"
         raise cx.misuse(container, reason, _instead(container))
     return cx.force(container)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from unspool.frontend.symbolic.assumptions import Need
+from unspool.frontend.symbolic.boxed import Boxed
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number, Object, Struct
 from unspool.frontend.symbolic.views import View
@@ -40,7 +41,7 @@ class Parameters:
         self.values[key] = value = Value(type, name)
         self._defined.add(value)
         if not value.is_array:
-            return Number(value, leaf.weak)
+            return Boxed(value) if leaf.boxed else Number(value, leaf.weak)
         with collect(self.prologue), at(None):
             view = View.of(value)
         self._defined.update(view.shape)
