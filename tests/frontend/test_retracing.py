@@ -1,10 +1,13 @@
 """How often a function is traced."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.tracing import assert_matches_python, traced
 
-from unspool import CompileError, parallel
+from unspool import CompileError, frontend, parallel
 from unspool.frontend.symbolic.assumptions import Assumptions
 from unspool.frontend.variables.state import Tracer
 
@@ -83,3 +86,11 @@ def test_a_stale_trace_that_finds_nothing_more_is_cut_short(monkeypatch):
     )
     assert_matches_python(long, np.arange(3.0))
     assert 0 < stale.count(True) < stale.count(False) / 3
+
+
+def test_no_error_of_the_front_end_is_raised_but_through_its_context():
+    """One that was would escape from a trace that is about to be discarded."""
+    folder = Path(frontend.__file__).parent
+    direct = re.compile(r"(raise|lambda:) (Compile|Argument|Shape)Error\(")
+    files = [path.name for path in folder.rglob("*.py") if direct.search(path.read_text())]
+    assert files == ["trace.py"]

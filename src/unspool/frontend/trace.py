@@ -16,9 +16,8 @@ from unspool.frontend.evaluation import expressions, statements
 from unspool.frontend.procedures.guesses import check_guesses
 from unspool.frontend.semantics import calls
 from unspool.frontend.semantics.results import Result
-from unspool.frontend.symbolic.assumptions import Assumptions, Need, Restart
+from unspool.frontend.symbolic.assumptions import Assumptions, Restart
 from unspool.frontend.symbolic.values import Object
-from unspool.frontend.syntax.size import TooLarge
 from unspool.frontend.variables.captures import History, adopt
 from unspool.frontend.variables.state import Tracer
 from unspool.ir.core import Block, Function, Value, at
@@ -67,21 +66,12 @@ def trace(
     assumptions, start = Assumptions(), _start_of(function)
     while True:
         assumptions.begin_trace()
-        known = History() if assumptions.has(Need.CONSTANTS, None) else history
-        cx = _Evaluator(precision, order, assumptions, start, known)
+        cx = _Evaluator(precision, order, assumptions, start, history)
         try:
             with _deep_stack():
                 return _attempt(cx, function, parameters, shapes)
         except Restart:
-            pass
-        except CompileError as error:
-            # An error stands only if it comes from a trace with no wrong guess and no short cut.
-            if known.changing:
-                assumptions.hedge(Need.CONSTANTS, None)
-            if not (assumptions.stale or isinstance(error, TooLarge)):
-                assumptions.meet_hedges()
-            if not assumptions.stale:
-                raise
+            continue
         except RecursionError:
             hint = "name some of its parts, or move them into helpers"
             raise CompileError("this function is nested too deeply", start, hint=hint) from None

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-from unspool.errors import CompileError
 from unspool.frontend.flow.abstract_types import same
 from unspool.frontend.symbolic.values import (
     Bound,
@@ -134,7 +133,7 @@ def set_field(cx: Tracer, struct: Struct, name: str, thing: Object) -> None:
     notes = [(cx.location, "this assigns it in a struct that was chosen at run time")]
     reason, hint = f"the field `{name}` may have been changed", "use `dataclasses.replace` there"
     for twin in twins:
-        cx.store((twin, name), Invalid(lambda: CompileError(reason, cx.location, notes, hint)))
+        cx.store((twin, name), Invalid(lambda: cx.error(reason, hint, notes)))
 
 
 def replaced(cx: Tracer, struct: Object, /, **changes: Object) -> Struct:

@@ -80,10 +80,6 @@ class Assumptions:
         """This trace has taken a short cut. If it is refused, the next one meets this need."""
         self._hedges.add((need, subject))
 
-    def meet_hedges(self) -> None:
-        for need, subject in self._hedges:
-            self.note(need, [subject])
-
     @property
     def is_final(self) -> bool:
         """Whether an error in this trace is an error in the program."""

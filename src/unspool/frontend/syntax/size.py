@@ -17,12 +17,8 @@ _STEPS = [
 ]
 
 
-class TooLarge(CompileError):
-    """The program is past the limit."""
-
-
-def too_large(place: Location) -> TooLarge:
-    return TooLarge(
+def too_large(place: Location) -> CompileError:
+    return CompileError(
         f"with its helpers inlined, the function has more than {MOST_CALLS:,} calls "
         f"or {MOST_STEPS:,} operations",
         place,

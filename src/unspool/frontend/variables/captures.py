@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from unspool import trees
+from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import (
     Bound,
@@ -202,11 +203,7 @@ class Captures:
             return Bound(function, expect(tuple, args), expect(dict, kwargs))
         if isinstance(value, bool | int | np.bool_ | np.integer):
             return self._integer(source, value)
-        if (
-            type(value) is tuple
-            and _is_literal(value)
-            and not self.history.changes(source.key, value)
-        ):
+        if type(value) is tuple and _is_literal(value) and not self._changes(source, value):
             self._require(f"{source.code} is {self._constant(value)}")
             return adopt(self.cx, value)
         if type(value) in (tuple, dict) or (type(value) is list and not _is_table(value)):
@@ -222,9 +219,17 @@ class Captures:
             return Struct(type(value), _Fields(self, source, value, names), external=True)
         return self._leaf(source, value)
 
+    def _changes(self, source: _Fetcher, value: Any) -> bool:
+        """What has changed before is a parameter, unless the program must know it to compile."""
+        assumptions = self.cx.assumptions
+        if assumptions.has(Need.CONSTANTS, None) or not self.history.changes(source.key, value):
+            return False
+        assumptions.hedge(Need.CONSTANTS, None)
+        return True
+
     def _integer(self, source: _Fetcher, value: Any) -> Object:
         self._require(f"type({source.code}) is {self._constant(type(value))}")
-        if -(2**63) <= int(value) < 2**63 and self.history.changes(source.key, value):
+        if -(2**63) <= int(value) < 2**63 and self._changes(source, value):
             return self._leaf(source, value)
         self._require(f"{source.code} == {self._constant(value)}")
         return adopt(self.cx, value)
