@@ -220,6 +220,21 @@ def a_derivative_in_a_rule(x, plain):
     return (root_of.__wrapped__(x[0]) if plain else root_of(x[0])) * x[1]
 
 
+def discounted_squares(u):
+    """Its reverse sweep is a loop with no tape."""
+    running, total = 0.0, 0.0
+    for i in range(len(u)):
+        running = 0.5 * running + u[i] ** 2
+        total += running
+    return total
+
+
+@programs
+def a_reversed_loop_is_reversed_again(x, plain):
+    weights = 2 - 0.5 ** np.arange(len(x))[::-1]
+    return np.sum((2 * weights * x if plain else grad(discounted_squares)(x)) ** 3)
+
+
 def versions(program):
     return (lambda x: program(x, False)), (lambda x: program(x, True))
 

@@ -34,11 +34,25 @@ def is_needed(function: Function, pullback: Function) -> bool:
 
 
 def as_ordinary_code(pullback: Function) -> Function:
-    """Its gradient arrays become plain ones, so that no other sweep takes them as its own."""
-    return _Ordinary().function(pullback)
+    """A pullback with no tape, in a form that reverse mode can go through."""
+    return _Ascending().function(_PlainArrays().function(pullback))
 
 
-class _Ordinary(Rewriter):
+class _Ascending(Rewriter):
+    """A sweep takes every loop to count up: it pops, and replays, from the last counter down."""
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if not (isinstance(op, nodes.Loop) and op.descending):
+            return self.copy(op)
+        limit, *inits = self.map(op.operands)
+        return build.loop(
+            limit, inits, lambda k, *carried: self.inline(op.body, [limit - 1 - k, *carried])
+        )
+
+
+class _PlainArrays(Rewriter):
+    """Gradient arrays become plain ones, so that no other sweep takes them as its own."""
+
     def block(self, block: Block) -> Block:
         return build.block(_plain(block.params), lambda *params: self.inline(block, params))
 
@@ -76,7 +90,7 @@ class Rules:
         body, written = function.body, written_parameters(function)
         if written:
             function = without_effects(function, [*body.yields, *(body.params[k] for k in written)])
-        hidden = as_ordinary_code(make(function) if written else made)
+        hidden = _PlainArrays().function(make(function) if written else made)
 
         def with_rules(*params: Value) -> list[Value]:
             results = self.call(function, wrt, of, hidden, params)
