@@ -120,3 +120,12 @@ def test_second_derivatives_through_a_scan():
 
     ours, theirs = twice(function(lambda k: np.sin(k))), twice(jnp.sin)
     assert_allclose(*(jax.grad(jax.grad(f))(0.5) for f in (ours, theirs)), rtol=1e-5)
+
+
+def test_a_batch_is_one_call_in_either_order_with_grad():
+    rows = jnp.asarray(np.random.default_rng(2).random((5, 8), np.float32))
+    one = jax.grad(lambda x: rough(x, 1.5, 2))
+    whole = jax.grad(lambda batch: jax.vmap(lambda x: rough(x, 1.5, 2))(batch).sum())
+    for slopes in (jax.vmap(one), whole):
+        assert_allclose(slopes(rows), np.stack(list(map(one, rows))), rtol=1e-4, atol=1e-5)
+        assert "scan" not in str(jax.make_jaxpr(slopes)(rows))

@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 from unspool import jit, parallel  # noqa: E402
+from unspool.bridges import torch_operations  # noqa: E402
 from unspool.torch import function  # noqa: E402
 
 same = torch.testing.assert_close
@@ -269,3 +270,18 @@ def test_a_tensor_without_axes_can_be_written_by_index(run):
     same(*(torch.autograd.grad(value, (x, gain)) for value in losses))
     with torch.no_grad():
         same(loss(x, gain), losses[1])
+
+
+def test_a_batch_is_one_call_along_any_axis(monkeypatch):
+    x, runs, run = random(6, 9), [], torch_operations._run
+    wanted = torch.stack([rough(column, 2.0, 1) for column in x.T])
+    monkeypatch.setattr(torch_operations, "_run", lambda *args: runs.append(1) or run(*args))
+    found = torch.vmap(lambda column: rough(column, 2.0, 1), in_dims=1)(x)
+    assert len(runs) == 1
+    same(found, wanted)
+    same(*(torch.autograd.grad(y.sum(), x) for y in (found, wanted)))
+
+
+def test_a_few_large_members_run_in_turn():
+    x = random(2, 5000)
+    same(torch.vmap(lambda row: rough(row, 2.0, 1))(x)[1], rough(x[1], 2.0, 1))
