@@ -4,5 +4,5 @@ Data flow   dataflow, summaries, slices, decisions
 Integers    affine, ranges, constraints, lengths
 Memory      aliases, effects, overwrites, recordings, dependence, conflicts
 Patterns    reductions, updates, stencils, uniformity, hot_additions
-Tools       graphs, scopes
+Tools       graphs, scoped_table
 """

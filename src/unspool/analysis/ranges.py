@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unspool.analysis.affine import Affine, Affines
-from unspool.analysis.scopes import Scoped
+from unspool.analysis.scoped_table import Scoped
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Primitive, Value, is_const
 from unspool.ir.types import BOOL, I64

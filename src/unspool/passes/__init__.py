@@ -17,13 +17,12 @@ from collections.abc import Callable
 from unspool.ir.core import Function
 from unspool.ir.printer import show
 from unspool.ir.verifier import InvalidIR, Level, verify, verifying
-from unspool.passes.array_ops.lowering import lower_array_ops, lower_small_array_ops
-from unspool.passes.assumptions import assume_equal_lengths, assume_indices_in_range
+from unspool.passes.array_lowering.lowering import lower_array_ops, lower_small_array_ops
 from unspool.passes.calls import remove_calls
 from unspool.passes.dead_code import remove_dead_code
 from unspool.passes.gradients.finite_slopes import assume_finite_slopes
+from unspool.passes.gradients.scatter_to_gather import gather_stencils
 from unspool.passes.gradients.sinking import sink_into_branches
-from unspool.passes.gradients.stencils import gather_stencils
 from unspool.passes.gradients.strip import (
     spell_out_tangent_products,
     strip_derivative_marks,
@@ -51,6 +50,7 @@ from unspool.passes.scalars.rounding import (
     multiply_by_inverse_roots,
 )
 from unspool.passes.scalars.simplify import simplify
+from unspool.passes.speculation import assume_equal_lengths, assume_indices_in_range
 
 __all__ = [
     "as_kernel_code",

@@ -191,7 +191,7 @@ def reduced(
         given = cx.evaluate(rest[0].value if isinstance(rest[0], ast.keyword) else rest[0])
         variables["<given>"] = objects.storable(cx, given)
         return run(_REDUCERS_GIVEN[function])
-    if function is sum and cx.assumptions.has(Need.UNROLLING, (sum, cx.site)):
+    if function is sum and cx.assumptions.has(Need.FIRST_TERM, cx.site):
         return objects.ready(cx, run(_SUM_OF_ARRAYS))
     variables["<watch>"] = Intrinsic(partial(_watch_total, cx.site))
     return objects.ready(cx, run(_REDUCERS.get(function) or _OF_LISTS[function]))
@@ -204,7 +204,7 @@ def _watch_total(site: Site, cx: Tracer, total: Object) -> None:
     for counter, (loop, _) in cx.counters.items():
         if loop in cx.frame.scope.loops:
             cx.unroll_for(counter)
-    cx.assumptions.require(Need.UNROLLING, [(sum, site)])
+    cx.assumptions.require(Need.FIRST_TERM, [site])
 
 
 @contextmanager

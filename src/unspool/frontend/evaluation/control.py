@@ -1,4 +1,4 @@
-"""The statements that steer: `if`, `for`, `while`, and the ways to leave them."""
+"""Control flow: `if`, `for`, `while`, and the ways to leave them."""
 
 from __future__ import annotations
 

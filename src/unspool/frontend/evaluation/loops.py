@@ -1,7 +1,7 @@
 """Serial loops. `break`, `continue` and `return` become a stop flag and carried variables.
 
-The body is traced on a guess at the form of each carried variable, and again on a wider one until
-the guess holds. Forms are remembered, so a nest costs time in proportion to its depth.
+The body is traced on a guess at the type of each carried variable, and again on a wider one until
+the guess holds. Types are remembered, so a nest costs time in proportion to its depth.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from unspool.ir import build, nodes
 from unspool.ir.core import FALSE, TRUE, Block, Const, Value, collect, emit, is_const
 from unspool.ir.types import I64
 
-Forms: TypeAlias = dict[Key, AbstractType]
+AbstractTypes: TypeAlias = dict[Key, AbstractType]
 
 _FREE_ATTEMPTS = 3  # After these a guess can only widen, so that the search ends.
 _MOST_ATTEMPTS = 100
@@ -52,12 +52,14 @@ class SerialLoop:
 class _TracedBody:
     """The body, traced once."""
 
-    def __init__(self, cx: Tracer, loop: SerialLoop, start: Path, forms: Forms) -> None:
-        self.cx, self.loop, self.start, self.forms = cx, loop, start, forms
+    def __init__(self, cx: Tracer, loop: SerialLoop, start: Path, abstracts: AbstractTypes) -> None:
+        self.cx, self.loop, self.start, self.abstracts = cx, loop, start, abstracts
         self.join = join = Join(cx, cx.loops[-1], set())
         join.at_loop_head = True
         self.counter = Value(I64)
-        self.params = [Value(t, _title(key)) for key, form in forms.items() for t in form.types]
+        self.params = [
+            Value(t, _title(key)) for key, abstract in abstracts.items() for t in abstract.types
+        ]
         self.root = cx.new_path(start.variables)
         self._enter()
         self.head = Path([], dict(self.root.variables))
@@ -71,11 +73,11 @@ class _TracedBody:
     def _enter(self) -> None:
         values = iter(self.params)
         with collect(self.root.ops):
-            for key, form in self.forms.items():
+            for key, abstract in self.abstracts.items():
                 first = merging.content(self.start, key)
                 if isinstance(first, View):
                     self.join.views[key[1],] = [first]
-                self.root.variables[key] = form.build(self.join, values)
+                self.root.variables[key] = abstract.build(self.join, values)
 
     def _finish(self) -> dict[Path, Value]:
         """The stop flag of each path that does not just go on."""
@@ -97,15 +99,15 @@ class _TracedBody:
                 path.variables[cx.frame, _EXIT_FLAGS[path.exit]] = Number(TRUE, weak=True)
         return stops
 
-    def found(self, keep_head: bool) -> Forms:
-        """The forms that this trace calls for. With `keep_head` they cover the guess too."""
+    def found(self, keep_head: bool) -> AbstractTypes:
+        """The types that this trace calls for. With `keep_head` they cover the guess too."""
         changed = merging.changed_keys(self.head.variables, self.ends, self.join.birth)
         sources = [self.start, *([self.head] if keep_head else []), *self.ends]
-        forms = {}
-        for key in dict.fromkeys([*self.forms, *changed]):
+        abstracts = {}
+        for key in dict.fromkeys([*self.abstracts, *changed]):
             arrivals = [Arrival(merging.content(path, key), path, key) for path in sources]
-            forms[key] = common_type(self.join, (key[1],), arrivals)
-        return forms
+            abstracts[key] = common_type(self.join, (key[1],), arrivals)
+        return abstracts
 
     def outcomes(self) -> list[Exit]:
         """The ways in which the loop can end. A `break` differs only if there is an `else`."""
@@ -121,15 +123,15 @@ class _TracedBody:
         }
         return [exit for exit, can in possible.items() if can]
 
-    def emit(self, forms: Forms) -> dict[Key, Object]:
+    def emit(self, abstracts: AbstractTypes) -> dict[Key, Object]:
         """Emit the `Loop`, and give what each carried variable holds after it."""
         join = self.join
         types = [param.type for param in self.params]
-        first = merging.flatten(join, self.start, forms)
+        first = merging.flatten(join, self.start, abstracts)
         join.returning = True
         rows = {}
         for path in self.ends:
-            row = zip(merging.flatten(join, path, forms), self.params, strict=True)
+            row = zip(merging.flatten(join, path, abstracts), self.params, strict=True)
             rows[path] = [self.stops.get(path, FALSE), *(p if v is None else v for v, p in row)]
         closed = paths.close(self.root, rows) or [TRUE, *self.params]
         body = Block((self.counter, *self.params), tuple(self.root.ops), _values(closed))
@@ -141,7 +143,7 @@ class _TracedBody:
             emit(nodes.Loop(operands=(self.loop.limit, *inits), blocks=(body,), results=results))
             join.at_loop_head = False
             values = iter(results[1:])
-            return {key: form.build(join, values) for key, form in forms.items()}
+            return {key: abstract.build(join, values) for key, abstract in abstracts.items()}
 
 
 def _values(row: paths.Row) -> tuple[Value, ...]:
@@ -152,23 +154,23 @@ def _title(key: Key) -> str:
     return key[1].strip("<>")
 
 
-def _first_guess(cx: Tracer, start: Path, keys: Sequence[Key]) -> Forms:
+def _first_guess(cx: Tracer, start: Path, keys: Sequence[Key]) -> AbstractTypes:
     remembered: Mapping[str, AbstractType] = cx.assumptions.carried.get(cx.site, {})
-    forms: Forms = {}
-    for name, form in remembered.items():
+    abstracts: AbstractTypes = {}
+    for name, abstract in remembered.items():
         key: Key = (cx.frame, name)
-        guess = form.as_guess(merging.content(start, key))
+        guess = abstract.as_guess(merging.content(start, key))
         if guess is not None:
-            forms[key] = guess
+            abstracts[key] = guess
     for key in keys:
         first = merging.content(start, key)
-        if key in forms:
+        if key in abstracts:
             continue
         if isinstance(first, Number):
-            forms[key] = AbstractNumber(first.type, first.weak)
+            abstracts[key] = AbstractNumber(first.type, first.weak)
         elif first is None:
-            forms[key] = AbstractMaybe(Fixed(ANYTHING), of_none=True)
-    return forms
+            abstracts[key] = AbstractMaybe(Fixed(ANYTHING), of_none=True)
+    return abstracts
 
 
 def run_serial(cx: Tracer, loop: SerialLoop) -> None:
@@ -181,10 +183,10 @@ def run_serial(cx: Tracer, loop: SerialLoop) -> None:
     keys = [(frame, name) for name in sorted(facts.assigned) if (frame, name) in start.variables]
     cx.loops.append(next(clock))
     try:
-        attempt, forms = _converge(cx, loop, start, _first_guess(cx, start, keys))
+        attempt, abstracts = _converge(cx, loop, start, _first_guess(cx, start, keys))
     finally:
         cx.loops.pop()
-    start.variables.update(attempt.emit(forms))
+    start.variables.update(attempt.emit(abstracts))
     cx.path = start
     taken = {exit: expect(Number, start.variables.pop(key)).value for exit, key in flags.items()}
     outcomes = attempt.outcomes()
@@ -199,28 +201,31 @@ def run_serial(cx: Tracer, loop: SerialLoop) -> None:
     cx.path.exit = _AFTERWARDS[last]
 
 
-def _converge(cx: Tracer, loop: SerialLoop, start: Path, forms: Forms) -> tuple[_TracedBody, Forms]:
+def _converge(
+    cx: Tracer, loop: SerialLoop, start: Path, abstracts: AbstractTypes
+) -> tuple[_TracedBody, AbstractTypes]:
     size = (cx.steps, cx.calls)
     for count in range(_MOST_ATTEMPTS):
         cx.steps, cx.calls = size
-        attempt = _TracedBody(cx, loop, start, forms)
-        guess, forms = forms, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
-        for key, form in forms.items():
+        attempt = _TracedBody(cx, loop, start, abstracts)
+        guess, abstracts = abstracts, attempt.found(keep_head=count >= _FREE_ATTEMPTS)
+        for key, abstract in abstracts.items():
             was_valid = not isinstance(merging.content(start, key), Invalid)
-            thing = form.thing if isinstance(form, Fixed) else None
+            thing = abstract.thing if isinstance(abstract, Fixed) else None
             if loop.unroll and was_valid and isinstance(thing, Invalid):
-                forms[key] = Fixed(replace(thing, remedy=loop.unroll))
-        if _agree(start, guess, forms):
-            own = {key[1]: form for key, form in forms.items() if key[0] is cx.frame}
+                abstracts[key] = Fixed(replace(thing, remedy=loop.unroll))
+        if _agree(start, guess, abstracts):
+            own = {key[1]: abstract for key, abstract in abstracts.items() if key[0] is cx.frame}
             cx.assumptions.carried[cx.site] = own
-            return attempt, forms
+            return attempt, abstracts
     raise cx.error(
         "the types of the variables of this loop do not settle",
         "give each variable its final type before the loop",
     )
 
 
-def _agree(start: Path, guess: Forms, found: Forms) -> bool:
+def _agree(start: Path, guess: AbstractTypes, found: AbstractTypes) -> bool:
     return all(
-        form == guess.get(key, Fixed(merging.content(start, key))) for key, form in found.items()
+        abstract == guess.get(key, Fixed(merging.content(start, key)))
+        for key, abstract in found.items()
     )

@@ -108,7 +108,7 @@ def run_parallel(cx: Tracer, node: ast.For, grid: Grid) -> None:
 
 
 def _marker(cx: Tracer, key: Key, outer: Object) -> Object:
-    """What an iteration finds in a variable that iterations assign."""
+    """The value, at the start of an iteration, of a variable that the loop assigns."""
     if isinstance(outer, Absent | Invalid):
         return UNBOUND
     return Shared(key, outer.outer if isinstance(outer, Shared) else outer, cx.site)

@@ -1,4 +1,4 @@
-"""Running blocks of statements, and the statements that do not steer."""
+"""Running blocks of statements, and the statements other than control flow."""
 
 from __future__ import annotations
 

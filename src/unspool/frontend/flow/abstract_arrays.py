@@ -35,14 +35,14 @@ def common_array_type(join: Join, label: Label, views: Sequence[View]) -> Abstra
             return None
         with collect():
             widened = [_widened(join, view, element) for view in views]
-        join.inside.update(new.places[0].base for new in widened if new not in views)
+        join.inside.update(new.maps[0].base for new in widened if new not in views)
         views = widened
-    return _view_form(join, label, views)
+    return _common_view_type(join, label, views)
 
 
 def _in_one_array(join: Join, views: Sequence[View]) -> bool:
-    kinds = {(place.base, place.axes) for view in views for place in view.places}
-    return len(kinds) == 1 and join.survives(views[0].places[0].base)
+    kinds = {(index_map.base, index_map.axes) for view in views for index_map in view.maps}
+    return len(kinds) == 1 and join.survives(views[0].maps[0].base)
 
 
 def _common_small_shape(join: Join, views: Sequence[View]) -> tuple[int, ...] | None:
@@ -116,43 +116,45 @@ class _AbstractIndexMap:
         handle: list[Type] = [self.base] if isinstance(self.base, Array) else []
         return handle + [I64] * self.numbers.count(None)
 
-    def holds(self, place: IndexMap) -> bool:
-        return self.axes == place.axes and (isinstance(self.base, Array) or self.base is place.base)
+    def holds(self, index_map: IndexMap) -> bool:
+        return self.axes == index_map.axes and (
+            isinstance(self.base, Array) or self.base is index_map.base
+        )
 
-    def flatten(self, place: IndexMap) -> list[Value]:
-        handle = [build.retype(place.base, self.base)] if isinstance(self.base, Array) else []
-        return handle + _varying(self.numbers, place.numbers)
+    def flatten(self, index_map: IndexMap) -> list[Value]:
+        handle = [build.retype(index_map.base, self.base)] if isinstance(self.base, Array) else []
+        return handle + _varying(self.numbers, index_map.numbers)
 
     def build(self, values: Iterator[Value]) -> IndexMap:
         base = next(values) if isinstance(self.base, Array) else self.base
         numbers = iter(_filled(self.numbers, values))
-        tracks = [
+        affines = [
             AffineIndex.summing(next(numbers), [(axis, next(numbers)) for axis in axes])
             for axes in self.axes
         ]
-        return IndexMap(base, tuple(tracks))
+        return IndexMap(base, tuple(affines))
 
 
-def _place_form(join: Join, places: Sequence[IndexMap]) -> _AbstractIndexMap:
-    (shared,) = _shared(join, [[place.base] for place in places])
-    types = [place.base.array for place in places]
+def _common_map_type(join: Join, maps: Sequence[IndexMap]) -> _AbstractIndexMap:
+    (shared,) = _shared(join, [[index_map.base] for index_map in maps])
+    types = [index_map.base.array for index_map in maps]
     lengths = zip(*(type.shape for type in types), strict=True)
     shape = tuple(column[0] if len(set(column)) == 1 else None for column in lengths)
     handle = Array(types[0].element, shape, strided=any(type.strided for type in types))
-    numbers = _shared(join, [place.numbers for place in places])
-    return _AbstractIndexMap(handle if shared is None else shared, places[0].axes, numbers)
+    numbers = _shared(join, [index_map.numbers for index_map in maps])
+    return _AbstractIndexMap(handle if shared is None else shared, maps[0].axes, numbers)
 
 
-def _view_form(join: Join, label: Label, views: Sequence[View]) -> AbstractType:
+def _common_view_type(join: Join, label: Label, views: Sequence[View]) -> AbstractType:
     """Index maps of one form share a place, whose handle is passed on if their arrays differ."""
     groups: dict[object, list[IndexMap]] = {}
     for view in views:
-        for place in view.places:
-            groups.setdefault(place.axes, []).append(place)
-    places = tuple(_place_form(join, group) for group in groups.values())
+        for index_map in view.maps:
+            groups.setdefault(index_map.axes, []).append(index_map)
+    maps = tuple(_common_map_type(join, group) for group in groups.values())
     shape = _shared(join, [view.shape for view in views])
-    whole = len(places) == 1 and all(view.whole for view in views)
-    return AbstractView(label, views[0].element, shape, places, whole)
+    whole = len(maps) == 1 and all(view.whole for view in views)
+    return AbstractView(label, views[0].element, shape, maps, whole)
 
 
 @dataclass(frozen=True)
@@ -162,16 +164,19 @@ class AbstractView(AbstractType):
     label: Label
     element: Scalar
     shape: Slots
-    places: tuple[_AbstractIndexMap, ...]
+    maps: tuple[_AbstractIndexMap, ...]
     whole: bool
 
     @property
     def types(self) -> Sequence[Type]:
-        numbers = (0 if self.whole else self.shape.count(None)) + (len(self.places) > 1)
-        return [*[I64] * numbers, *(type for place in self.places for type in place.types)]
+        numbers = (0 if self.whole else self.shape.count(None)) + (len(self.maps) > 1)
+        return [*[I64] * numbers, *(type for index_map in self.maps for type in index_map.types)]
 
     def as_guess(self, first: Object) -> AbstractType | None:
-        held = [*self.shape, *(v for place in self.places for v in (place.base, *place.numbers))]
+        held = [
+            *self.shape,
+            *(v for index_map in self.maps for v in (index_map.base, *index_map.numbers)),
+        ]
         return self if all(isinstance(v, Const) or not isinstance(v, Value) for v in held) else None
 
     def _flatten(self, join: Join, thing: Object) -> Row:
@@ -182,11 +187,11 @@ class AbstractView(AbstractType):
             emit_all(emitted)
             join.note_conversion(self.label, given, view, emitted[-1])
         lengths = [] if self.whole else _varying(self.shape, view.shape)
-        return [*lengths, *self._chosen(view.tag, view.places, 0)]
+        return [*lengths, *self._chosen(view.tag, view.maps, 0)]
 
-    def _chosen(self, tag: Value, places: Sequence[IndexMap], first: int) -> Row:
-        if first == len(places) - 1:
-            return self._row(places[first])
+    def _chosen(self, tag: Value, maps: Sequence[IndexMap], first: int) -> Row:
+        if first == len(maps) - 1:
+            return self._row(maps[first])
 
         def complete(row: Row) -> list[Value]:
             types = self.types[len(self.types) - len(row) :]
@@ -194,24 +199,24 @@ class AbstractView(AbstractType):
 
         return build.if_(
             ops.eq(tag, first),
-            lambda: complete(self._row(places[first])),
-            lambda: complete(self._chosen(tag, places, first + 1)),
+            lambda: complete(self._row(maps[first])),
+            lambda: complete(self._chosen(tag, maps, first + 1)),
         )
 
-    def _row(self, place: IndexMap) -> Row:
-        chosen = next(n for n, form in enumerate(self.places) if form.holds(place))
-        row: list[Value | None] = [i64(chosen)] if len(self.places) > 1 else []
-        for n, form in enumerate(self.places):
-            row += form.flatten(place) if n == chosen else [None] * len(form.types)
+    def _row(self, index_map: IndexMap) -> Row:
+        chosen = next(n for n, abstract in enumerate(self.maps) if abstract.holds(index_map))
+        row: list[Value | None] = [i64(chosen)] if len(self.maps) > 1 else []
+        for n, abstract in enumerate(self.maps):
+            row += abstract.flatten(index_map) if n == chosen else [None] * len(abstract.types)
         return row
 
     def build(self, join: Join, values: Iterator[Value]) -> View:
         shape = [] if self.whole else _filled(self.shape, values)
-        tag = next(values) if len(self.places) > 1 else ZERO
-        places = tuple(form.build(values) for form in self.places)
+        tag = next(values) if len(self.maps) > 1 else ZERO
+        maps = tuple(abstract.build(values) for abstract in self.maps)
         if self.whole:
             known = enumerate(self.shape)
-            shape = [build.dim(places[0].base, axis) if n is None else n for axis, n in known]
-        view = View(tuple(shape), places, tag, self.whole)
+            shape = [build.dim(maps[0].base, axis) if n is None else n for axis, n in known]
+        view = View(tuple(shape), maps, tag, self.whole)
         join.note_merged(self.label, view)
         return view

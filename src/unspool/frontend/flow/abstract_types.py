@@ -212,7 +212,7 @@ class AbstractItems(AbstractType):
 
 @dataclass(frozen=True)
 class AbstractOneOf(AbstractType):
-    """A tag, then the form of each kind of option."""
+    """A tag, then the type of each kind of option."""
 
     kinds: tuple[object, ...]
     options: tuple[AbstractType, ...]
@@ -229,7 +229,9 @@ class AbstractOneOf(AbstractType):
         *others, tag = map(build.i64, held)
         for position, other in enumerate(others):
             tag = ops.select(ops.eq(expect(OneOf, thing).tag, position), other, tag)
-        rows = (form.flatten(join, held.get(n, ANYTHING)) for n, form in enumerate(self.options))
+        rows = (
+            abstract.flatten(join, held.get(n, ANYTHING)) for n, abstract in enumerate(self.options)
+        )
         return [tag, *(value for row in rows for value in row)]
 
     def build(self, join: Join, values: Iterator[Value]) -> OneOf:
@@ -245,7 +247,9 @@ def _kind(option: Object) -> object:
     return option.cls if isinstance(option, Struct) else Fixed(option)
 
 
-def _one_of_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
+def _common_one_of_type(
+    join: Join, label: Label, arrivals: Sequence[Arrival]
+) -> AbstractType | None:
     spread = [replace(a, thing=option) for a in arrivals for option in _options(a.thing)]
     kinds: list[object] = []
     for option in (arrival.thing for arrival in spread):
@@ -285,7 +289,7 @@ class AbstractShared(AbstractType):
 
 
 def common_type(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType:
-    """Objects with no common form give an `Invalid`, which is an error only if it is used."""
+    """Objects with no common type give an `Invalid`, which is an error only if it is used."""
     arrivals = [arrival for arrival in arrivals if arrival.thing is not ANYTHING]
     things = [arrival.thing for arrival in arrivals]
     if not things:
@@ -296,12 +300,14 @@ def common_type(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstra
         if isinstance(thing, Invalid):
             return Fixed(thing)
     if any(isinstance(thing, Shared) and thing.combiner for thing in things):
-        return _shared_form(join, things)
-    form = _maybe_form(join, label, arrivals) or _plain_form(join, label, arrivals)
-    return form or Fixed(_conflict(join, arrivals))
+        return _common_shared_type(join, things)
+    abstract = _common_maybe_type(join, label, arrivals) or _common_plain_type(
+        join, label, arrivals
+    )
+    return abstract or Fixed(_conflict(join, arrivals))
 
 
-def _shared_form(join: Join, things: Sequence[Object]) -> AbstractType:
+def _common_shared_type(join: Join, things: Sequence[Object]) -> AbstractType:
     first = next(thing for thing in things if isinstance(thing, Shared) and thing.combiner)
     if not all_are(things, Shared) or any(
         thing.key != first.key or thing.combiner not in (None, first.combiner) for thing in things
@@ -315,7 +321,9 @@ def _shared_form(join: Join, things: Sequence[Object]) -> AbstractType:
     )
 
 
-def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
+def _common_maybe_type(
+    join: Join, label: Label, arrivals: Sequence[Arrival]
+) -> AbstractType | None:
     for of_none in (False, True):
         contents = [replace(a, thing=_split(a.thing, of_none)[1]) for a in arrivals]
         lacking = [
@@ -338,7 +346,9 @@ def _maybe_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstra
     return None
 
 
-def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
+def _common_plain_type(
+    join: Join, label: Label, arrivals: Sequence[Arrival]
+) -> AbstractType | None:
     things = [arrival.thing for arrival in arrivals]
     if all_are(things, View) and len({view.rank for view in things}) == 1:
         return common_array_type(join, label, things)
@@ -347,10 +357,12 @@ def _plain_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> Abstra
     ]
     if all_are(numbers, Number):
         return common_number_type(numbers, join.cx.precision)
-    return _items_form(join, label, arrivals) or _one_of_form(join, label, arrivals)
+    return _common_items_type(join, label, arrivals) or _common_one_of_type(join, label, arrivals)
 
 
-def _items_form(join: Join, label: Label, arrivals: Sequence[Arrival]) -> AbstractType | None:
+def _common_items_type(
+    join: Join, label: Label, arrivals: Sequence[Arrival]
+) -> AbstractType | None:
     pairs = [(a, held) for a in arrivals if (held := _contents(a.thing, a.path)) is not None]
     layouts = {(class_of(arrival.thing), tuple(held)) for arrival, held in pairs}
     if len(pairs) < len(arrivals) or len(layouts) > 1:

@@ -1,4 +1,4 @@
-"""A point where paths meet, and the forms in which objects pass through it as IR values."""
+"""Joins (phi merges): where paths meet, and how objects pass there as IR values."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def parts(thing: Part) -> Sequence[Part]:
         case Number():
             return [thing.value]
         case View():
-            return [*thing.shape, thing.tag, *thing.places]
+            return [*thing.shape, thing.tag, *thing.maps]
         case IndexMap():
             return [thing.base, *thing.numbers]
         case tuple() | list():
@@ -63,7 +63,7 @@ def parts(thing: Part) -> Sequence[Part]:
 
 
 class Join:
-    """What was made since `birth`, and the values `inside`, cannot pass it as they are."""
+    """A phi merge. Objects made since `birth`, and the values `inside`, go out of scope at it."""
 
     at_loop_head = False
     conditions: Sequence[Value] = ()  # That tell its paths apart.
@@ -91,7 +91,7 @@ class Join:
         return not self.cx.assumptions.has(Need.REFERENCE, (self.site, label))
 
     def note_source(self, label: Label, view: View) -> None:
-        self._sources[label, self.returning].extend(place.base for place in view.places)
+        self._sources[label, self.returning].extend(m.base for m in view.maps)
 
     def note_merged(self, label: Label, merged: View) -> None:
         """Remember where lengths and handles come from, for specialising the arguments."""
@@ -101,18 +101,18 @@ class Join:
             if arrived and all(length is not view.shape[axis] for view in arrived):
                 first_values[length] = tuple(view.shape[axis] for view in arrived)
         if merged.whole:
-            self.cx.lengths_of[merged.places[0].base] = merged.shape
-        bases = tuple(place.base for view in arrived for place in view.places)
-        first_values.update({p.base: bases for p in merged.places if p.base not in bases})
+            self.cx.lengths_of[merged.maps[0].base] = merged.shape
+        bases = tuple(m.base for view in arrived for m in view.maps)
+        first_values.update({p.base: bases for p in merged.maps if p.base not in bases})
 
     def note_conversion(self, label: Label, view: View, copy: View, filled_by: Op) -> None:
-        sources = [place.base for place in view.places]
-        self.cx.copies.append(Copy((self.site, label), copy.places[0].base, filled_by, sources))
+        sources = [m.base for m in view.maps]
+        self.cx.copies.append(Copy((self.site, label), copy.maps[0].base, filled_by, sources))
 
     def note_copy(self, label: Label, copy: View, filled_by: Op) -> None:
         """The lists are shared, since the head of a loop is built before its sources are known."""
         first, later = self._sources[label, False], self._sources[label, True]
-        handle, site = copy.places[0].base, (self.site, label)
+        handle, site = copy.maps[0].base, (self.site, label)
         if self.at_loop_head:
             self.cx.copies.append(Copy(site, handle, filled_by, first, later))
         else:
@@ -129,7 +129,7 @@ class Arrival:
 
 
 class AbstractType(ABC):
-    """What some objects have in common. The rest of each is a row of IR values."""
+    """What the objects at a join have in common. Their differences become phi operands."""
 
     @property
     @abstractmethod
@@ -142,7 +142,7 @@ class AbstractType(ABC):
     def build(self, join: Join, values: Iterator[Value]) -> Object: ...
 
     def as_guess(self, first: Object) -> AbstractType | None:
-        """This form, from an earlier trace of a loop, for a variable that now starts as `first`.
+        """This type, from an earlier trace of a loop, for a variable that now starts as `first`.
 
         None if it holds values of that trace, which have been discarded.
         """

@@ -1,4 +1,4 @@
-"""Bringing paths together again after a fork."""
+"""SSA construction at branches: merging the variables of the paths below a fork."""
 
 from __future__ import annotations
 
@@ -37,10 +37,14 @@ def changed_keys(start: Mapping[Key, Object], ends: Iterable[Path], birth: int) 
     return list(changed)
 
 
-def flatten(join: Join, path: Path, forms: Mapping[Key, AbstractType]) -> list[Value | None]:
+def flatten(join: Join, path: Path, abstracts: Mapping[Key, AbstractType]) -> list[Value | None]:
     join.path = path
     with collect(path.ops):
-        return [v for key, form in forms.items() for v in form.flatten(join, content(path, key))]
+        return [
+            v
+            for key, abstract in abstracts.items()
+            for v in abstract.flatten(join, content(path, key))
+        ]
 
 
 class _BranchJoin(Join):
@@ -80,10 +84,15 @@ def _regroup(cx: Tracer, root: Path, groups: Mapping[Exit, Sequence[Path]]) -> N
     *flagged, last = groups
     for path, row in rows.items():
         row += [TRUE if path.exit is exit else FALSE for exit in flagged]
-        for exit, forms in plans.items():
-            width = sum(len(form.types) for form in forms.values())
-            row += flatten(join, path, forms) if path.exit is exit else [None] * width
-    types = [type for forms in plans.values() for form in forms.values() for type in form.types]
+        for exit, abstracts in plans.items():
+            width = sum(len(abstract.types) for abstract in abstracts.values())
+            row += flatten(join, path, abstracts) if path.exit is exit else [None] * width
+    types = [
+        type
+        for abstracts in plans.values()
+        for abstract in abstracts.values()
+        for type in abstract.types
+    ]
     merged = paths.close(root, rows)
     assert merged is not None
     flags, rest = merged[: len(flagged)], merged[len(flagged) :]
@@ -103,7 +112,9 @@ def _regroup(cx: Tracer, root: Path, groups: Mapping[Exit, Sequence[Path]]) -> N
             if any(key in p.variables for p in groups[exit])
         }
         with collect(end.ops):
-            end.variables = live | {k: form.build(join, values) for k, form in plans[exit].items()}
+            end.variables = live | {
+                k: abstract.build(join, values) for k, abstract in plans[exit].items()
+            }
         end.exit = exit
     cx.path = ends[0] if ends else root
 

@@ -4,7 +4,7 @@ The rest of NumPy is in `unspool.stdlib`, which adds to the same registry.
 
 Groundwork    registry, operands, promotion, broadcasting, assignment, folds
 Elementwise   arithmetic, formulas, ufuncs, scalars
-Arrays        creation, shapes, joining, gathering
+Arrays        creation, rearranging, joining, gathering
 Reductions    reductions, sequences, products
 """
 

@@ -105,17 +105,17 @@ def _write(
 
 def _hazard(cx: Context, target: View, read: View) -> bool:
     """Whether writing one element of `target` can change what another one reads."""
-    if len(target.places) == len(read.places) == 1:
-        ours, theirs = target.places[0], read.places[0]
+    if len(target.maps) == len(read.maps) == 1:
+        ours, theirs = target.maps[0], read.maps[0]
         if ours.base is theirs.base:
-            tracks = list(zip(ours.tracks, theirs.tracks, strict=True))
-            fixed = [(a.offset, b.offset) for a, b in tracks if a.axis is None and b.axis is None]
+            affines = list(zip(ours.affines, theirs.affines, strict=True))
+            fixed = [(a.offset, b.offset) for a, b in affines if a.axis is None and b.axis is None]
             if any(isinstance(a, Const) and isinstance(b, Const) and a is not b for a, b in fixed):
                 return False
             if target.rank == read.rank and ours.axes == theirs.axes:
                 pairs = list(zip(ours.numbers, theirs.numbers, strict=True))
                 if cx.in_parallel:  # Two rows are the same or apart, and neither needs a copy.
-                    for a, b in tracks:
+                    for a, b in affines:
                         if not a.terms:
                             pairs.remove((a.offset, b.offset))
                 pairs += zip(target.shape, read.shape, strict=True)

@@ -168,12 +168,12 @@ def _meet(cx: Context, a: Value, b: Value) -> tuple[Value, Value]:
     if is_const(b, 1) or alike(cx, a, b):
         return a, TRUE
     if isinstance(a, Const) or isinstance(b, Const):
-        return b, _stretches_to(cx, a, b)
+        return b, _broadcasts_to(cx, a, b)
     single = ops.eq(a, 1)
     return ops.select(single, b, a), ops.eq(a, b) | single | ops.eq(b, 1)
 
 
-def _stretches_to(cx: Context, length: Value, full: Value) -> Value:
+def _broadcasts_to(cx: Context, length: Value, full: Value) -> Value:
     if is_const(length, 1) or alike(cx, length, full):
         return TRUE
     return ops.eq(length, full) | ops.eq(length, 1)
@@ -183,7 +183,7 @@ def broadcast_to(cx: Context, array: ArrayValue, shape: Values) -> ArrayValue:
     """As the right side of an assignment is, which may have extra leading axes of length 1."""
     extra = max(array.rank - len(shape), 0)
     padded = (*[build.i64(1)] * extra, *shape)
-    fits = all_of([_stretches_to(cx, *pair) for pair in zip(array.shape[::-1], padded[::-1])])  # noqa: B905
+    fits = all_of([_broadcasts_to(cx, *pair) for pair in zip(array.shape[::-1], padded[::-1])])  # noqa: B905
     message = "could not broadcast input array from shape {} into shape {}"
     require_shapes(cx, fits, message, array.shape, shape)
     wide = spread(cx, array, padded)
@@ -197,16 +197,16 @@ def spread(cx: Context, array: ArrayValue, shape: Values) -> ArrayValue:
     if array.shape == shape:
         return array
     extra = len(shape) - array.rank
-    stretched = [_stretched(cx, *pair) for pair in zip(array.shape, shape[extra:], strict=True)]
+    flags = [_is_broadcast(cx, *pair) for pair in zip(array.shape, shape[extra:], strict=True)]
 
     def at(indices: Values) -> Value:
-        pairs = zip(stretched, indices[extra:], strict=True)
+        pairs = zip(flags, indices[extra:], strict=True)
         return array.at([choose(flag, ZERO, index) for flag, index in pairs])
 
     return Lazy(shape, array.element, at, array.reads)
 
 
-def _stretched(cx: Context, length: Value, full: Value) -> Value:
+def _is_broadcast(cx: Context, length: Value, full: Value) -> Value:
     if known_length(length) is not None:
         return ops.eq(length, 1)
     if alike(cx, length, full):

@@ -25,8 +25,8 @@ from unspool.frontend.library.operands import (
     as_shape,
 )
 from unspool.frontend.library.promotion import common_type, float_type, unify
+from unspool.frontend.library.rearranging import perhaps_a_view, with_new_axes
 from unspool.frontend.library.registry import implements
-from unspool.frontend.library.shapes import perhaps_a_view, with_new_axes
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Operand
 from unspool.frontend.symbolic.views import View

@@ -34,8 +34,8 @@ from unspool.frontend.library.broadcasting import (
 from unspool.frontend.library.folds import fold
 from unspool.frontend.library.operands import as_axis
 from unspool.frontend.library.promotion import nonzero, unify
+from unspool.frontend.library.rearranging import ravel
 from unspool.frontend.library.registry import implements
-from unspool.frontend.library.shapes import ravel
 from unspool.frontend.library.ufuncs import RULES, deliver
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.indexing import position_in, subscript

@@ -22,8 +22,8 @@ from unspool.frontend.library.broadcasting import (
 )
 from unspool.frontend.library.operands import as_axis, as_number, as_shape, as_tuple, require_shapes
 from unspool.frontend.library.promotion import common_type, convert
+from unspool.frontend.library.rearranging import ravel, window, with_new_axes
 from unspool.frontend.library.registry import implements
-from unspool.frontend.library.shapes import ravel, window, with_new_axes
 from unspool.frontend.library.ufuncs import deliver
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Object, Operand, kind_of

@@ -38,8 +38,8 @@ from unspool.frontend.library.operands import (
     specialise,
 )
 from unspool.frontend.library.promotion import common_type
+from unspool.frontend.library.rearranging import diagonal, ravel, rearranged, with_new_axes
 from unspool.frontend.library.registry import FUNCTIONS, implements
-from unspool.frontend.library.shapes import diagonal, ravel, rearranged, with_new_axes
 from unspool.frontend.library.ufuncs import RULES, deliver
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import (
@@ -125,13 +125,13 @@ def _contraction(
 
 
 def _window(cx: Context, array: ArrayValue) -> Window:
-    view = array if isinstance(array, View) and len(array.places) == 1 else cx.copy(array)
-    (place,) = view.places
-    steps = [[ZERO] * len(place.tracks) for _ in view.shape]
-    for column, track in enumerate(place.tracks):
-        for axis, step in track.terms:
+    view = array if isinstance(array, View) and len(array.maps) == 1 else cx.copy(array)
+    (place,) = view.maps
+    steps = [[ZERO] * len(place.affines) for _ in view.shape]
+    for column, affine in enumerate(place.affines):
+        for axis, step in affine.terms:
             steps[axis][column] = plus(steps[axis][column], step)
-    origin = tuple(track.offset for track in place.tracks)
+    origin = tuple(affine.offset for affine in place.affines)
     return Window(place.base, view.shape, origin, tuple(map(tuple, steps)))
 
 
@@ -139,18 +139,18 @@ def _over_batch(cx: Context, matrices: View, batch: Values) -> tuple[View, list[
     """Broadcast without a copy. Gives the labels of the axes along which they can differ."""
     own = max(matrices.rank - 2, 0)
     names: list[str] = []
-    shape, tracks = [], []
+    shape, affines = [], []
     aligned = list(zip(_names("batch", len(batch)), batch, strict=True))[len(batch) - own :]
     for length, (name, full) in zip(matrices.shape, aligned, strict=False):
         if known_length(length) == 1 and known_length(full) != 1:
-            tracks.append(AffineIndex())
+            affines.append(AffineIndex())
             continue
         step = ONE if alike(cx, length, full) else choose(ops.ne(length, full), ZERO, ONE)
-        tracks.append(AffineIndex(axis=len(names), step=step))
+        affines.append(AffineIndex(axis=len(names), step=step))
         names.append(name)
         shape.append(full)
-    tracks += [AffineIndex(axis=len(names) + axis) for axis in range(matrices.rank - own)]
-    return matrices.through([*shape, *matrices.shape[own:]], tracks), names
+    affines += [AffineIndex(axis=len(names) + axis) for axis in range(matrices.rank - own)]
+    return matrices.through([*shape, *matrices.shape[own:]], affines), names
 
 
 def _names(prefix: str, count: int) -> list[str]:

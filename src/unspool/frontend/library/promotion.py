@@ -1,4 +1,4 @@
-"""The type in which numbers meet: NumPy 2's rules, bent only by the working precision."""
+"""Type promotion by NumPy 2's rules (NEP 50), with Python floats in the working precision."""
 
 from __future__ import annotations
 

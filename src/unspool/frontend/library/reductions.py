@@ -17,9 +17,9 @@ from unspool.frontend.library.broadcasting import (
 )
 from unspool.frontend.library.folds import fold
 from unspool.frontend.library.operands import as_axes, as_axis, as_element, as_literal, as_number
+from unspool.frontend.library.rearranging import flatten, with_new_axes
 from unspool.frontend.library.registry import FUNCTIONS, Implementation, implements
 from unspool.frontend.library.scalars import truth
-from unspool.frontend.library.shapes import flatten, with_new_axes
 from unspool.frontend.library.ufuncs import RULES, deliver, isclose
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, Operand

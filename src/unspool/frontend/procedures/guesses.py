@@ -52,7 +52,7 @@ def _ports(
     return {(side, key): arrays for key, arrays in (*handles.items(), *by_value.items())}
 
 
-class _Body:
+class _CheckedBody:
     """The function or one procedure, as if its arrays all came in and went out by reference."""
 
     def __init__(self, cx: Tracer, function: Function, procedure: Procedure | None = None) -> None:
@@ -71,7 +71,7 @@ class _Body:
         # For each result that can be a copy: what it can stand for, and where it was copied.
         self.lineage: dict[_Port, tuple[list[_Port], frozenset[Hashable]]] = {}
 
-    def join_parameters(self, bodies: Mapping[Procedure, _Body]) -> bool:
+    def join_parameters(self, bodies: Mapping[Procedure, _CheckedBody]) -> bool:
         """Tell the callees which of their arguments can be one array. Whether any is news."""
         news = False
         for op, passing in self.calls.items():
@@ -85,7 +85,7 @@ class _Body:
     def may_alias(self, a: Value, b: Value) -> bool:
         return a in self.present and b in self.present and self.aliases.may_alias(a, b)
 
-    def copies(self, bodies: Mapping[Procedure, _Body]) -> Iterator[Copy]:
+    def copies(self, bodies: Mapping[Procedure, _CheckedBody]) -> Iterator[Copy]:
         """Its own, and those that its calls return."""
         yield from self.own_copies
         for op, passing in self.calls.items():
@@ -96,7 +96,7 @@ class _Body:
                 filled_by = passing.results[port[1]][1] if port[1] in made else op
                 yield Copy(sites, arrays[port][0], filled_by, sources)
 
-    def find_lineage(self, bodies: Mapping[Procedure, _Body]) -> bool:
+    def find_lineage(self, bodies: Mapping[Procedure, _CheckedBody]) -> bool:
         """Whether it has grown."""
         if self.procedure is None:
             return False
@@ -118,7 +118,7 @@ class _Body:
     def _roots(self, handles: Iterable[Value]) -> set[Value]:
         return {root for handle in handles for root in self.aliases.roots(handle)}
 
-    def noticeable(self, bodies: Mapping[Procedure, _Body]) -> set[Hashable]:
+    def noticeable(self, bodies: Mapping[Procedure, _CheckedBody]) -> set[Hashable]:
         copies = list(self.copies(bodies))
         lent = {op: [*itertools.chain(*p.arguments.values())] for op, p in self.calls.items()}
         return noticeable(self.function, copies, self.aliases, lent) if copies else set()
@@ -132,12 +132,12 @@ def check_guesses(cx: Tracer, function: Function) -> None:
     """Note what the wrong guesses need, or raise the error of a copy that nothing can avoid."""
     if not (cx.copies or cx.assumed_apart or cx.passings):
         return
-    every, bodies = [_Body(cx, function)], {}
+    every, bodies = [_CheckedBody(cx, function)], {}
     for body in every:
         for procedure in (passing.procedure for passing in body.calls.values()):
             if procedure not in bodies:
                 traced = Function(procedure.callee.name, procedure.traced)
-                bodies[procedure] = _Body(cx, traced, procedure)
+                bodies[procedure] = _CheckedBody(cx, traced, procedure)
                 every.append(bodies[procedure])
     while sum(body.join_parameters(bodies) for body in every):
         pass

@@ -54,7 +54,7 @@ from unspool.ir import nodes
 from unspool.ir.core import Block, Const, Op, Value, collect
 from unspool.ir.traverse import block_captures
 
-Forms: TypeAlias = dict[Key, AbstractType]
+AbstractTypes: TypeAlias = dict[Key, AbstractType]
 
 MOST_UNROLLED_DEPTH = 24
 # An unrolled recursion with more calls or steps than these is better off as a real one, unless it
@@ -243,10 +243,10 @@ class _CallJoin(Join):
         return super().survives(thing)
 
     def note_source(self, label: Label, view: View) -> None:
-        self.sources[label] = [place.base for place in view.places]
+        self.sources[label] = [m.base for m in view.maps]
 
     def note_copy(self, label: Label, copy: View, filled_by: Op) -> None:
-        self.copies[label] = (copy.places[0].base, filled_by)
+        self.copies[label] = (copy.maps[0].base, filled_by)
 
     def stand_in(self, struct: Struct, sources: Sequence[Struct]) -> Struct:
         """A result can be an old struct, an argument of this call, or another of its results."""
@@ -276,7 +276,7 @@ class Recursion:
         self.join = _CallJoin(cx, self.calls[0])
         self.assigned: list[Key] = []  # Outer variables and fields.
         self.inputs = self._inputs()
-        self.outputs: Forms | None = None
+        self.outputs: AbstractTypes | None = None
         self.lifted: dict[Value, None] = {}
 
     def trace(self) -> Object:
@@ -310,7 +310,7 @@ class Recursion:
         arguments = {(self.owner, name): thing for name, thing in call.arguments.items()}
         return Path([], self.cx.path.variables | arguments)
 
-    def _forms(self, side: str, keys: Sequence[Key], ends: Sequence[Path]) -> Forms:
+    def _common_types(self, side: str, keys: Sequence[Key], ends: Sequence[Path]) -> AbstractTypes:
         return {
             key: common_type(
                 self.join, (side, n), [Arrival(merging.content(p, key), p, key) for p in ends]
@@ -318,9 +318,9 @@ class Recursion:
             for n, key in enumerate(keys)
         }
 
-    def _inputs(self) -> Forms:
+    def _inputs(self) -> AbstractTypes:
         arguments = [(self.owner, name) for name in self.first.arguments]
-        return self._forms("in", [*arguments, *self.assigned], self.calls)
+        return self._common_types("in", [*arguments, *self.assigned], self.calls)
 
     def _widen(self, path: Path) -> None:
         """Start the body again, unless the signature covers what `path` passes and has assigned."""
@@ -357,7 +357,7 @@ class Recursion:
         if root.exit is not Exit.RAISE:
             self._widen(root)
             self.returns.append(root)
-            self.outputs = self._forms("out", [result, *self.assigned], self.returns)
+            self.outputs = self._common_types("out", [result, *self.assigned], self.returns)
         if guess is not None and guess != self.outputs:
             return False
         with collect(root.ops):
@@ -375,18 +375,18 @@ class Recursion:
         join, values = self.join, iter(params)
         join.begin(root)
         with collect(root.ops):
-            built = {key: form.build(join, values) for key, form in self.inputs.items()}
+            built = {key: abstract.build(join, values) for key, abstract in self.inputs.items()}
         self.cx.copies += [self.procedure.receive(k, *copy) for k, copy in join.copies.items()]
         root.variables |= {key: built[key] for key in self.assigned}
         self.head, self.structs = dict(root.variables), set(join.stand_ins)
         return {name: built[self.owner, name] for name in self.first.arguments}
 
-    def _flatten(self, path: Path, forms: Forms) -> list[Value]:
+    def _flatten(self, path: Path, abstracts: AbstractTypes) -> list[Value]:
         self.join.begin(path)
         values = []
-        for key, form in forms.items():
-            row = form.flatten(self.join, merging.content(path, key))
-            pairs = zip(row, form.types, strict=True)
+        for key, abstract in abstracts.items():
+            row = abstract.flatten(self.join, merging.content(path, key))
+            pairs = zip(row, abstract.types, strict=True)
             values += [paths.placeholder(t) if v is None else v for v, t in pairs]
         return values
 
@@ -398,7 +398,7 @@ class Recursion:
         given = [merging.content(arrival, key) for key in self.inputs]
         join.begin(cx.path, [s for s in _within(given, arrival) if isinstance(s, Struct)])
         results = iter(call.results)
-        built = {key: form.build(join, results) for key, form in outputs.items()}
+        built = {key: abstract.build(join, results) for key, abstract in outputs.items()}
         cx.passings[call] = Passing(self.procedure, lent, join.copies)
         if self.outputs is None:
             raise Unreachable
@@ -407,6 +407,8 @@ class Recursion:
         return built[self.owner, RESULT]
 
 
-def _values(forms: Forms) -> tuple[Value, ...]:
-    names = {key: "" if key[1] == RESULT else key[1] for key in forms}
-    return tuple(Value(t, names[key]) for key, form in forms.items() for t in form.types)
+def _values(abstracts: AbstractTypes) -> tuple[Value, ...]:
+    names = {key: "" if key[1] == RESULT else key[1] for key in abstracts}
+    return tuple(
+        Value(t, names[key]) for key, abstract in abstracts.items() for t in abstract.types
+    )

@@ -234,7 +234,7 @@ def _is_worth_forcing(result: Lazy, code: Sequence[Op]) -> bool:
 
 
 def _is_fresh(cx: Tracer, given: Arguments, view: View) -> bool:
-    base = view.places[0].base
+    base = view.maps[0].base
     return isinstance(cx.definitions.get(base), nodes.Alloc) and base not in given.placeholders
 
 

@@ -132,9 +132,9 @@ class Substitution:
         return struct.originals
 
     def _view(self, view: View, label: Label) -> View:
-        self.note(view.whole, view.rank, *(place.axes for place in view.places))
+        self.note(view.whole, view.rank, *(m.axes for m in view.maps))
         shape = tuple(map(self.length, view.shape))
-        places = (self._place(p, view, shape, (*label, n)) for n, p in enumerate(view.places))
+        places = (self._place(p, view, shape, (*label, n)) for n, p in enumerate(view.maps))
         return View(shape, tuple(places), self.length(view.tag), view.whole)
 
     def _place(
@@ -154,14 +154,14 @@ class Substitution:
             self.note(tuple(spans))
             lengths = tuple(Value(I64) if n is None else shape[n] for n in spans)
             self.cx.lengths_of.setdefault(base, lengths)
-        tracks = [
+        affines = [
             AffineIndex.summing(
-                track.offset if view.whole else self.number(track.offset, (*label, n)),
-                [(axis, self.length(step)) for axis, step in track.terms],
+                affine.offset if view.whole else self.number(affine.offset, (*label, n)),
+                [(axis, self.length(step)) for axis, step in affine.terms],
             )
-            for n, track in enumerate(place.tracks)
+            for n, affine in enumerate(place.affines)
         ]
-        return IndexMap(base, tuple(tracks))
+        return IndexMap(base, tuple(affines))
 
 
 def _is_global(struct: Struct) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from unspool.analysis.effects import touched
 from unspool.frontend import library
 from unspool.frontend.flow import merging
-from unspool.frontend.library.shapes import rearranged
+from unspool.frontend.library.rearranging import rearranged
 from unspool.frontend.semantics import containers, operators, structs, tables, text
 from unspool.frontend.semantics.iteration import Range, as_sequence, measured
 from unspool.frontend.symbolic.boxed import ask_for_array

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from unspool.frontend.semantics import pytrees
 from unspool.frontend.semantics.results import Result
-from unspool.frontend.semantics.transformed import Arguments, Transformed
+from unspool.frontend.semantics.transformed import NamedArguments, Transformed
 from unspool.frontend.symbolic.context import ArgumentError
 from unspool.frontend.symbolic.values import Intrinsic, Number, Object, Operand, integer, kind_of
 from unspool.frontend.symbolic.views import View
@@ -24,7 +24,7 @@ def call(
     cx: Tracer, mapped: Transformed, args: Sequence[Object], kwargs: Mapping[str, Object]
 ) -> Object:
     assert isinstance(mapped.step, Batch)
-    arguments = Arguments(cx, mapped.function, args, kwargs)
+    arguments = NamedArguments(cx, mapped.function, args, kwargs)
     batches = arguments.named(mapped.step.over, "over")
     count = _count(cx, batches)
     results: list[Result] = []

@@ -1,4 +1,4 @@
-"""Changed copies of lists and dicts, for the names that own theirs."""
+"""Functional updates of the lists and dicts that only one name can see."""
 
 from __future__ import annotations
 

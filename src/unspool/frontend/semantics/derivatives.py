@@ -17,7 +17,7 @@ from unspool.frontend.flow import merging
 from unspool.frontend.semantics import pytrees
 from unspool.frontend.semantics.pytrees import handle
 from unspool.frontend.semantics.results import Result
-from unspool.frontend.semantics.transformed import Arguments, Transformed
+from unspool.frontend.semantics.transformed import NamedArguments, Transformed
 from unspool.frontend.symbolic.values import (
     ArrayValue,
     Bound,
@@ -45,7 +45,7 @@ from unspool.structure import Leaf, Node, Structure, leaves
 def call(
     cx: Tracer, derivative: Transformed, args: Sequence[Object], kwargs: Mapping[str, Object]
 ) -> Object:
-    step, arguments = derivative.step, Arguments(cx, derivative.function, args, kwargs)
+    step, arguments = derivative.step, NamedArguments(cx, derivative.function, args, kwargs)
     assert isinstance(step, Step)
     tangents = arguments.pop_tangents() if isinstance(step, Tangent) else None
     chosen = arguments.named(step.wrt, "wrt")
@@ -63,7 +63,7 @@ def call(
 class _TracedCall:
     """A call as a function of the leaves of the `chosen` arguments. It captures all else."""
 
-    def __init__(self, cx: Tracer, arguments: Arguments, chosen: Mapping[str, Object]) -> None:
+    def __init__(self, cx: Tracer, arguments: NamedArguments, chosen: Mapping[str, Object]) -> None:
         self.cx, self.result = cx, Result(cx, {})
         self.inputs: list[Value] = []
         self.params: list[Value] = []

@@ -62,7 +62,7 @@ def map_floats(cx: Tracer, thing: Object, change: Callable[[Operand], Object]) -
 def handle(leaf: Operand) -> Value:
     """The IR value of a number, or of an array that is whole."""
     assert isinstance(leaf, Number | View)
-    return leaf.value if isinstance(leaf, Number) else leaf.places[0].base
+    return leaf.value if isinstance(leaf, Number) else leaf.maps[0].base
 
 
 def whole(cx: Tracer, array: ArrayValue) -> View:

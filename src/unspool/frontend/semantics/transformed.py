@@ -121,7 +121,7 @@ def _signature(cx: Tracer, function: Object) -> _DeclaredParameters:
     )  # A library's function, of which only the first argument is named.
 
 
-class Arguments:
+class NamedArguments:
     """Those of one call, which can be read and replaced by their parameters' names."""
 
     def __init__(

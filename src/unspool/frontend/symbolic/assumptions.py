@@ -21,6 +21,7 @@ class Need(enum.Enum):
     TEMPORARY = enum.auto()  # The site of an assignment: its two sides may overlap.
     REFERENCE = enum.auto()  # A site and a label: the arrays that pass there are not copied.
     UNROLLING = enum.auto()  # A `for` statement, or a recursive call: it is unrolled.
+    FIRST_TERM = enum.auto()  # The site of a `sum` of arrays: it starts from its first term.
     RECURSION = enum.auto()  # A call, and whether it has a choice: it starts a real recursion.
     COUNTER = enum.auto()  # A parallel loop and a name: iterations read the int that they update.
     SHARING = enum.auto()  # A helper: it is traced once for each signature.
@@ -43,7 +44,7 @@ class Assumptions:
 
     def __init__(self) -> None:
         self._needs: set[tuple[Need, Hashable]] = set()
-        self.carried: dict[Site, Any] = {}  # The forms found for loops' variables.
+        self.carried: dict[Site, Any] = {}  # The abstract types found for loops' variables.
         self.stale = False  # Whether the trace in progress will be discarded.
         self.notes = 0  # How often a trace has been found stale.
         # What shared helpers were first given, by helper and label: a literal, or else None.

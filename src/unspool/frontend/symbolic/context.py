@@ -95,9 +95,9 @@ class Context(ABC):
         op = self.definitions.get(thing.value) if isinstance(thing, Number) else None
         base = op.array if isinstance(op, nodes.Load) else None
         if isinstance(thing, ArrayValue) and thing.reads:
-            base = max(thing.reads, key=lambda view: view.rank).places[0].base
+            base = max(thing.reads, key=lambda view: view.rank).maps[0].base
         for name, passed in self.passed:
-            if passed is thing or (isinstance(passed, View) and passed.places[0].base is base):
+            if passed is thing or (isinstance(passed, View) and passed.maps[0].base is base):
                 return f"the argument `{name}` is {kind_of(passed)}, which this line cannot use"
         return None
 
@@ -158,8 +158,8 @@ class Context(ABC):
         emit_all(emitted)
         if thing.stands_for is not None and emitted:
             view, refusal = thing.stands_for
-            sources = [place.base for place in view.places]
-            self.copies.append(Copy(refusal, made.places[0].base, emitted[-1], sources))
+            sources = [m.base for m in view.maps]
+            self.copies.append(Copy(refusal, made.maps[0].base, emitted[-1], sources))
         return made
 
     def copy(self, array: ArrayValue) -> View:
@@ -214,7 +214,7 @@ class Context(ABC):
 
     def overlaps(self, a: View, b: View) -> bool:
         """Whether two views may be of one array. A guess of no is checked when tracing is over."""
-        pairs = [(p.base, q.base) for p in a.places for q in b.places]
+        pairs = [(p.base, q.base) for p in a.maps for q in b.maps]
         if self.assumptions.has(Need.TEMPORARY, self.site):
             return True
         if any(self.underlying(p) is self.underlying(q) for p, q in pairs):
@@ -224,7 +224,7 @@ class Context(ABC):
 
     def is_shared(self, view: View) -> bool:
         """Whether the iterations of the parallel loop around here can all reach it."""
-        origins = (origin for place in view.places for origin in self.origins(place.base))
+        origins = (origin for m in view.maps for origin in self.origins(m.base))
         private = self.private
         return private is not None and any(v.is_array and v not in private for v in origins)
 

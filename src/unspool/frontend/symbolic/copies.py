@@ -1,4 +1,4 @@
-"""Checking that a program cannot tell an array from a copy that tracing put in its place.
+"""Checking that passing an array by value, where Python shares it, changes no result.
 
 Small arrays cross branches and trips by value, so that they can live in registers. That is exact
 unless one of two arrays that Python would share is written while the other is still to be read:

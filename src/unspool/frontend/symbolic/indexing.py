@@ -39,18 +39,18 @@ def selection(
 ) -> tuple[list[Value], list[AffineIndex]]:
     """The shape of `view[indices]`, and the index that it gives to each axis of `view`."""
     shape: list[Value] = []
-    tracks: list[AffineIndex] = []
+    affines: list[AffineIndex] = []
     for index in _every_axis(cx, view, indices, name):
-        axis = len(tracks)
+        axis = len(affines)
         if index is None:
             shape.append(ONE)
         elif isinstance(index, slice):
             start, step, length = slice_of(cx, index, view.shape[axis])
-            tracks.append(AffineIndex(start, len(shape), step))
+            affines.append(AffineIndex(start, len(shape), step))
             shape.append(length)
         else:
-            tracks.append(AffineIndex(position_in(cx, index, view.shape[axis], axis, name)))
-    return shape, tracks
+            affines.append(AffineIndex(position_in(cx, index, view.shape[axis], axis, name)))
+    return shape, affines
 
 
 def _every_axis(

@@ -14,8 +14,8 @@ from unspool.ir.core import Const, Value
 
 def reshaped(cx: Context, view: View, shape: Sequence[Value]) -> View | None:
     """The same memory under a shape of equal size, or None."""
-    if view.whole and _is_dense(cx, view.places[0].base):
-        return View.of(build.reshape(view.places[0].base, shape), shape)
+    if view.whole and _is_dense(cx, view.maps[0].base):
+        return View.of(build.reshape(view.maps[0].base, shape), shape)
     flat = view if view.rank == 1 else _flattened(cx, view)
     if flat is None:
         return None
@@ -29,22 +29,23 @@ def reshaped(cx: Context, view: View, shape: Sequence[Value]) -> View | None:
 
 def _flattened(cx: Context, view: View) -> View | None:
     """One axis, if the view is a run of whole rows of its base, as `x[i, 1:3]` is."""
-    if len(view.places) > 1 or not 0 < view.rank <= len(view.places[0].tracks):
+    if len(view.maps) > 1 or not 0 < view.rank <= len(view.maps[0].affines):
         return None
-    base, tracks = view.places[0].base, view.places[0].tracks
-    fixed = len(tracks) - view.rank
-    first = tracks[fixed]
+    base, affines = view.maps[0].base, view.maps[0].affines
+    fixed = len(affines) - view.rank
+    first = affines[fixed]
     rows = all(
-        tracks[fixed + axis] == AffineIndex(axis=axis) and is_length(cx, length, base, fixed + axis)
+        affines[fixed + axis] == AffineIndex(axis=axis)
+        and is_length(cx, length, base, fixed + axis)
         for axis, length in enumerate(view.shape[1:], 1)
     )
-    in_order = first == AffineIndex(first.offset, 0) and not any(t.terms for t in tracks[:fixed])
+    in_order = first == AffineIndex(first.offset, 0) and not any(t.terms for t in affines[:fixed])
     if not (rows and in_order and _is_dense(cx, base)):
         return None
     *leading, count = (build.dim(base, axis) for axis in range(fixed + 1))
     row = build.product(view.shape[1:])
     merged = build.reshape(base, [*leading, times(count, row)])
-    place = IndexMap(merged, (*tracks[:fixed], AffineIndex(times(first.offset, row), 0)))
+    place = IndexMap(merged, (*affines[:fixed], AffineIndex(times(first.offset, row), 0)))
     return View((times(view.shape[0], row),), (place,))
 
 

@@ -54,69 +54,69 @@ class AffineIndex:
             total = plus(total, times(step, indices[axis]))
         return total
 
-    def after(self, tracks: Sequence[AffineIndex]) -> AffineIndex:
-        terms = [(a, times(step, s)) for axis, step in self.terms for a, s in tracks[axis].terms]
-        return AffineIndex.summing(self.at([track.offset for track in tracks]), terms)
+    def after(self, affines: Sequence[AffineIndex]) -> AffineIndex:
+        terms = [(a, times(step, s)) for axis, step in self.terms for a, s in affines[axis].terms]
+        return AffineIndex.summing(self.at([affine.offset for affine in affines]), terms)
 
 
 @dataclass(frozen=True)
 class IndexMap:
-    """An IR array, and a track for each of its axes."""
+    """An IR array, and an affine index for each of its axes."""
 
     base: Value
-    tracks: tuple[AffineIndex, ...]
+    affines: tuple[AffineIndex, ...]
 
     def locate(self, indices: Sequence[Value]) -> list[Value]:
-        return [track.at(indices) for track in self.tracks]
+        return [affine.at(indices) for affine in self.affines]
 
     @property
     def axes(self) -> tuple[tuple[int, ...], ...]:
-        """The form of the map, and `numbers` its offsets and steps."""
-        return tuple(tuple(axis for axis, _ in track.terms) for track in self.tracks)
+        """Which axes each index depends on. `numbers` has the offsets and the steps."""
+        return tuple(tuple(axis for axis, _ in affine.terms) for affine in self.affines)
 
     @property
     def numbers(self) -> list[Value]:
-        return [v for t in self.tracks for v in (t.offset, *(step for _, step in t.terms))]
+        return [v for t in self.affines for v in (t.offset, *(step for _, step in t.terms))]
 
 
 @dataclass(frozen=True)
 class View(ArrayValue):
-    """If control flow chose among several `places`, `tag` is the position of the one in use.
+    """If control flow chose among several `maps`, `tag` is the position of the one in use.
 
     A `whole` view is its one base, unchanged.
     """
 
     shape: Values
-    places: tuple[IndexMap, ...]
+    maps: tuple[IndexMap, ...]
     tag: Value = ZERO
     whole: bool = False
 
     @staticmethod
     def of(base: Value, shape: Sequence[Value] | None = None) -> View:
         """All of an IR array. `shape` must be its lengths."""
-        tracks = tuple(AffineIndex(axis=axis) for axis in range(base.array.rank))
+        affines = tuple(AffineIndex(axis=axis) for axis in range(base.array.rank))
         lengths = build.shape(base) if shape is None else tuple(shape)
-        return View(lengths, (IndexMap(base, tracks),), whole=True)
+        return View(lengths, (IndexMap(base, affines),), whole=True)
 
     @property
     def element(self) -> Scalar:
-        return self.places[0].base.array.element
+        return self.maps[0].base.array.element
 
     @property
     def reads(self) -> tuple[View, ...]:
         return (self,)
 
-    def through(self, shape: Sequence[Value], tracks: Sequence[AffineIndex]) -> View:
-        """Another view of the same memory. `tracks` has the index of each axis of this one."""
-        if tuple(shape) == self.shape and list(tracks) == [
+    def through(self, shape: Sequence[Value], affines: Sequence[AffineIndex]) -> View:
+        """Another view of the same memory. `affines` has the index of each axis of this one."""
+        if tuple(shape) == self.shape and list(affines) == [
             AffineIndex(axis=a) for a in range(self.rank)
         ]:
             return self
-        places = tuple(
-            replace(place, tracks=tuple(track.after(tracks) for track in place.tracks))
-            for place in self.places
+        maps = tuple(
+            replace(index_map, affines=tuple(affine.after(affines) for affine in index_map.affines))
+            for index_map in self.maps
         )
-        return View(tuple(shape), places, self.tag)
+        return View(tuple(shape), maps, self.tag)
 
     def item(self, *indices: Value) -> View:
         """The view with its first axes fixed, at indices that are known to be in range."""
@@ -138,12 +138,12 @@ class View(ArrayValue):
         action: Callable[[Value, list[Value]], Values | None],
         first: int = 0,
     ) -> Values:
-        place = self.places[first]
+        index_map = self.maps[first]
 
         def here() -> Values:
-            return action(place.base, place.locate(indices)) or ()
+            return action(index_map.base, index_map.locate(indices)) or ()
 
-        if first == len(self.places) - 1:
+        if first == len(self.maps) - 1:
             return here()
         chosen = ops.eq(self.tag, first)
         return build.if_(chosen, here, lambda: self._access(indices, action, first + 1))

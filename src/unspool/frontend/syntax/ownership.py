@@ -1,4 +1,4 @@
-"""The names whose lists and dicts nothing else can see change.
+"""Escape analysis: the names whose lists and dicts have no other reference, and so may change.
 
 To change such a container is the same as to give its name a changed copy, which is all that
 compiled code can do.

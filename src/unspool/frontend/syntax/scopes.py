@@ -1,4 +1,4 @@
-"""Which names a function owns, and at which points their values can still be needed."""
+"""Scopes and liveness analysis: a function's local names, and where each is still needed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a program takes from outside its arguments: globals, closure cells, defaults and classes.
+"""Captured values and their guards: globals, closure cells, defaults and class attributes.
 
 Floats and arrays become parameters, and all else is compiled in. Each look-up also adds to one
 Python function, which repeats it before every call and tests that the result is still alike:
@@ -72,7 +72,7 @@ def adopt(cx: Context, value: Any) -> Object:
 
 @dataclass
 class History:
-    """The ints and tuples that a function has compiled in. One that changes is not, again."""
+    """The global ints and tuples that were compiled in. One that changes becomes a parameter."""
 
     seen: dict[Hashable, Any] = field(default_factory=dict)
     changing: set[Hashable] = field(default_factory=set)

@@ -61,7 +61,7 @@ class Taints:
             return None
         if id(thing) in self._arrays:
             return self._arrays[id(thing)][1]
-        places = thing.places if isinstance(thing, View) else ()
+        places = thing.maps if isinstance(thing, View) else ()
         origins = (origin for place in places for origin in self.cx.origins(place.base))
         found = [self._memory[origin] for origin in origins if origin in self._memory]
         return replace(found[0], certain=False) if found else None
@@ -70,7 +70,7 @@ class Taints:
         if isinstance(thing, ArrayValue) and (taint or self._arrays) and not self._in_library:
             self._arrays[id(thing)] = (thing, taint)
             if taint and isinstance(thing, View):
-                self._memory.setdefault(thing.places[0].base, taint)
+                self._memory.setdefault(thing.maps[0].base, taint)
         return thing
 
     def stripped(self, thing: Object) -> Object:

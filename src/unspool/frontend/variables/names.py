@@ -28,7 +28,7 @@ def load(cx: Tracer, name: str) -> Object:
 def _held_values(thing: Object) -> list[Value]:
     if isinstance(thing, Number) and thing.known is None:
         return [thing.value]
-    return [place.base for place in thing.places] if isinstance(thing, View) else []
+    return [m.base for m in thing.maps] if isinstance(thing, View) else []
 
 
 def store(cx: Tracer, name: str, thing: Object) -> None:

@@ -1,4 +1,4 @@
-"""Making the contents of variables ready for use, or for keeping."""
+"""Checking what a variable holds before it is used, and forcing lazy arrays before it is stored."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where tracing stands: the calls in progress, and the open paths through the control flow."""
+"""The state of the tracer: the calls in progress, and the open paths through the control flow."""
 
 from __future__ import annotations
 

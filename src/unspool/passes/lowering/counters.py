@@ -41,7 +41,7 @@ class Unsplittable(Exception):
 
 
 @dataclass(frozen=True)
-class _Log:
+class _KeyLog:
     """What one access did, with a row for each iteration."""
 
     keys: Values  # An array for each axis.
@@ -140,14 +140,14 @@ class Splitter:
 
         self._ahead.launch(self._sliced(visitor))
         total = build.alloc(I64, (), zeroed=True)
-        logs = [_Log((), starts, None, is_load=True), _Log((), sizes, None, is_load=False)]
-        _Replay(total, ops.add, logs, count).emit()
+        logs = [_KeyLog((), starts, None, is_load=True), _KeyLog((), sizes, None, is_load=False)]
+        _RankReader(total, ops.add, logs, count).emit()
         return starts, build.load(total, ())
 
     def _emit_with_logs(self, rows: Value, starts: Value | None) -> Values:
-        def new_log(op: nodes.Access) -> _Log:
+        def new_log(op: nodes.Access) -> _KeyLog:
             full = self.homes[op] is self.loop.body if starts is None else len(self.recorded) == 1
-            return _Log(
+            return _KeyLog(
                 tuple(build.alloc(I64, [rows]) for _ in op.indices),
                 build.alloc(op.array.array.element, [rows]),
                 None if full else build.alloc(BOOL, [rows], zeroed=True),
@@ -173,14 +173,14 @@ class Splitter:
             results = self._emit_loop(logs, cursor)
         for array, combiner in self.logged.items():
             own = [log for op, log in logs.items() if op.array is array]
-            _Replay(array, combiner, own, rows).emit()
+            _RankReader(array, combiner, own, rows).emit()
         return self._emit_loop(logs, cursor) if self.fetches else results
 
     def _start(self, store: nodes.Write) -> Value:
         """With this in place of the old value, an update computes just its term."""
         return _neutral(self.updates[store].combiner, store.value.scalar)
 
-    def _emit_loop(self, logs: dict[nodes.Access, _Log], cursor: _Cursor) -> Values:
+    def _emit_loop(self, logs: dict[nodes.Access, _KeyLog], cursor: _Cursor) -> Values:
         """The loop itself, which either fills the logs or takes its answers from them."""
 
         def iteration(*indices: Value) -> Values:
@@ -226,7 +226,7 @@ class Splitter:
             raise Unsplittable(_DEPENDENT)
         return body
 
-    def _look_ahead(self, logs: dict[nodes.Access, _Log], cursor: _Cursor) -> None:
+    def _look_ahead(self, logs: dict[nodes.Access, _KeyLog], cursor: _Cursor) -> None:
         """Emit the loop that finds the keys and the terms."""
         olds: dict[Op, tuple[nodes.Write, Value]] = {
             update.load: (store, update.load.result.fresh())
@@ -287,12 +287,12 @@ class _Replacer(Rewriter):
 
 
 @dataclass(frozen=True)
-class _Replay:
+class _RankReader:
     """Applies the logged updates of one array in order, and answers its fetches."""
 
     array: Value
     combiner: Primitive
-    logs: Sequence[_Log]
+    logs: Sequence[_KeyLog]
     count: Value
 
     def emit(self) -> None:
@@ -311,7 +311,7 @@ class _Replay:
         table = build.alloc(element, [chunks, *shape])
         neutral = _neutral(self.combiner, element)
 
-        def sweep(logs: Sequence[_Log]) -> None:
+        def sweep(logs: Sequence[_KeyLog]) -> None:
             def chunk(c: Value) -> None:
                 first = c * length
                 self._run(logs, table, (c,), first, ops.minimum(length, self.count - first))
@@ -333,9 +333,9 @@ class _Replay:
             sweep(self.logs)
 
     def _run(
-        self, logs: Sequence[_Log], array: Value, row: Values, first: Value, count: Value
+        self, logs: Sequence[_KeyLog], array: Value, row: Values, first: Value, count: Value
     ) -> None:
-        def apply(log: _Log, position: Value) -> None:
+        def apply(log: _KeyLog, position: Value) -> None:
             cell = [*row, *(build.load(keys, [position]) for keys in log.keys)]
             held = build.load(array, cell)
             if log.is_load:

@@ -25,7 +25,7 @@ from unspool.ir.build import Values
 from unspool.ir.core import FALSE, TRUE, Function, Op, Value, collect, emit_all
 from unspool.ir.traverse import Rewriter, definitions, edited, walk
 from unspool.ir.types import I64
-from unspool.passes.array_ops.lowering import lower_small_array_ops
+from unspool.passes.array_lowering.lowering import lower_small_array_ops
 from unspool.passes.editing import Notes, edit, noted
 from unspool.passes.loops.serialize import serial_loops
 from unspool.passes.lowering.counters import Splitter, Unsplittable

@@ -8,7 +8,7 @@ from dataclasses import replace
 from unspool.analysis.affine import Affine
 from unspool.analysis.lengths import Axis, Lengths
 from unspool.analysis.ranges import Ranges
-from unspool.analysis.scopes import Scoped
+from unspool.analysis.scoped_table import Scoped
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import (
     FALSE,

@@ -21,8 +21,8 @@ from unspool.frontend.library.broadcasting import (
 from unspool.frontend.library.creation import eye
 from unspool.frontend.library.operands import as_literal, require_shapes, specialise
 from unspool.frontend.library.promotion import float_type
+from unspool.frontend.library.rearranging import rearranged, with_new_axes
 from unspool.frontend.library.registry import implements
-from unspool.frontend.library.shapes import rearranged, with_new_axes
 from unspool.frontend.symbolic.context import SHORT, Context
 from unspool.frontend.symbolic.values import (
     ArrayValue,
@@ -95,8 +95,8 @@ def _over_stacks(
     results = [cx.allocate(operands[0].element, batch + shape) for shape in shapes]
 
     def one(*place: Value) -> None:
-        tracks = [*map(AffineIndex, place), AffineIndex(axis=0), AffineIndex(axis=1)]
-        computed = compute(*(rearranged(array, array.shape[-2:], tracks) for array in stacks))
+        affines = [*map(AffineIndex, place), AffineIndex(axis=0), AffineIndex(axis=1)]
+        computed = compute(*(rearranged(array, array.shape[-2:], affines) for array in stacks))
         for result, part in zip(results, computed, strict=True):
             if isinstance(part, np.ndarray):
                 for at, entry in np.ndenumerate(part):

@@ -9,7 +9,7 @@ from unspool.ir import nodes
 from unspool.ir.array_ops import Contraction, emit_body, windows_of
 from unspool.ir.core import Const, Function, Op, Value
 from unspool.ir.traverse import walk
-from unspool.passes.array_ops.tiling import tiled_contraction
+from unspool.passes.array_lowering.tiling import tiled_contraction
 from unspool.passes.editing import edit
 
 _MOST_ELEMENTS = 81

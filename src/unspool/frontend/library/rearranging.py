@@ -74,27 +74,27 @@ def _fill(cx: Context, a: Object, value: Object, /) -> None:
 
 
 def rearranged(
-    array: ArrayValue, shape: Sequence[Value], tracks: Sequence[AffineIndex]
+    array: ArrayValue, shape: Sequence[Value], affines: Sequence[AffineIndex]
 ) -> ArrayValue:
-    """`tracks` has the index of each axis of `array`, in terms of the new indices."""
+    """`affines` has the index of each axis of `array`, in terms of the new indices."""
     if isinstance(array, View):
-        return array.through(shape, tracks)
+        return array.through(shape, affines)
 
     def at(indices: Values) -> Value:
-        return array.at([track.at(indices) for track in tracks])
+        return array.at([affine.at(indices) for affine in affines])
 
     return Lazy(shape, array.element, at, anywhere(array))
 
 
 def permuted(array: ArrayValue, axes: Sequence[int]) -> ArrayValue:
-    tracks = [AffineIndex(axis=list(axes).index(axis)) for axis in range(array.rank)]
-    return rearranged(array, [array.shape[axis] for axis in axes], tracks)
+    affines = [AffineIndex(axis=list(axes).index(axis)) for axis in range(array.rank)]
+    return rearranged(array, [array.shape[axis] for axis in axes], affines)
 
 
 def window(array: ArrayValue, axis: int, start: Value, length: Value) -> ArrayValue:
     shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
-    tracks = [AffineIndex(start if a == axis else ZERO, a) for a in range(array.rank)]
-    return rearranged(array, shape, tracks)
+    affines = [AffineIndex(start if a == axis else ZERO, a) for a in range(array.rank)]
+    return rearranged(array, shape, affines)
 
 
 def with_new_axes(array: ArrayValue, axes: Sequence[int]) -> ArrayValue:
@@ -162,21 +162,21 @@ def _squeeze(cx: Context, a: Object, axis: Object = None) -> ArrayValue:
     single = all_of([ops.eq(array.shape[axis], 1) for axis in axes])
     require_shapes(cx, single, "cannot squeeze an axis that is not 1 long out of {}", array.shape)
     kept = [axis for axis in range(array.rank) if axis not in axes]
-    tracks = [
+    affines = [
         AffineIndex(axis=kept.index(a)) if a in kept else AffineIndex() for a in range(array.rank)
     ]
-    return rearranged(array, [array.shape[axis] for axis in kept], tracks)
+    return rearranged(array, [array.shape[axis] for axis in kept], affines)
 
 
 @implements(np.flip)
 def _flip(cx: Context, m: Object, axis: Object = None) -> ArrayValue:
     array = as_array(cx, m)
     axes = as_axes(cx, axis, array.rank)
-    tracks = [
+    affines = [
         AffineIndex(length - 1, a, build.i64(-1)) if a in axes else AffineIndex(axis=a)
         for a, length in enumerate(array.shape)
     ]
-    return rearranged(array, array.shape, tracks)
+    return rearranged(array, array.shape, affines)
 
 
 @implements(np.broadcast_to)
@@ -196,10 +196,10 @@ def diagonal(
     top, left = ops.maximum(-shift, 0), ops.maximum(shift, 0)
     length = ops.maximum(ops.minimum(array.shape[rows] - top, array.shape[columns] - left), 0)
     rest = [axis for axis in range(array.rank) if axis not in (rows, columns)]
-    tracks = {axis: AffineIndex(axis=place) for place, axis in enumerate(rest)}
-    tracks |= {rows: AffineIndex(top, len(rest)), columns: AffineIndex(left, len(rest))}
+    affines = {axis: AffineIndex(axis=place) for place, axis in enumerate(rest)}
+    affines |= {rows: AffineIndex(top, len(rest)), columns: AffineIndex(left, len(rest))}
     shape = [*(array.shape[axis] for axis in rest), length]
-    return rearranged(array, shape, [tracks[axis] for axis in range(array.rank)])
+    return rearranged(array, shape, [affines[axis] for axis in range(array.rank)])
 
 
 @implements(np.diag)
@@ -258,11 +258,11 @@ def _with_unit_axes_moved(array: ArrayValue, shape: Values) -> ArrayValue | None
         len(old) > 1 and [array.shape[a] for a in old] != [shape[a] for a in new]
     ):
         return None
-    tracks = [
+    affines = [
         AffineIndex(axis=new[old.index(a)]) if a in old else AffineIndex()
         for a in range(array.rank)
     ]
-    return rearranged(array, shape, tracks)
+    return rearranged(array, shape, affines)
 
 
 @implements(np.reshape)
