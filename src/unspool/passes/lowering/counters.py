@@ -41,7 +41,7 @@ class Unsplittable(Exception):
 
 
 @dataclass(frozen=True)
-class _KeyLog:
+class _AccessLog:
     """What one access did, with a row for each iteration."""
 
     keys: Values  # An array for each axis.
@@ -140,14 +140,17 @@ class Splitter:
 
         self._ahead.launch(self._sliced(visitor))
         total = build.alloc(I64, (), zeroed=True)
-        logs = [_KeyLog((), starts, None, is_load=True), _KeyLog((), sizes, None, is_load=False)]
-        _RankReader(total, ops.add, logs, count).emit()
+        logs = [
+            _AccessLog((), starts, None, is_load=True),
+            _AccessLog((), sizes, None, is_load=False),
+        ]
+        _LogPlayer(total, ops.add, logs, count).emit()
         return starts, build.load(total, ())
 
     def _emit_with_logs(self, rows: Value, starts: Value | None) -> Values:
-        def new_log(op: nodes.Access) -> _KeyLog:
+        def new_log(op: nodes.Access) -> _AccessLog:
             full = self.homes[op] is self.loop.body if starts is None else len(self.recorded) == 1
-            return _KeyLog(
+            return _AccessLog(
                 tuple(build.alloc(I64, [rows]) for _ in op.indices),
                 build.alloc(op.array.array.element, [rows]),
                 None if full else build.alloc(BOOL, [rows], zeroed=True),
@@ -173,14 +176,14 @@ class Splitter:
             results = self._emit_loop(logs, cursor)
         for array, combiner in self.logged.items():
             own = [log for op, log in logs.items() if op.array is array]
-            _RankReader(array, combiner, own, rows).emit()
+            _LogPlayer(array, combiner, own, rows).emit()
         return self._emit_loop(logs, cursor) if self.fetches else results
 
     def _start(self, store: nodes.Write) -> Value:
         """With this in place of the old value, an update computes just its term."""
         return _neutral(self.updates[store].combiner, store.value.scalar)
 
-    def _emit_loop(self, logs: dict[nodes.Access, _KeyLog], cursor: _Cursor) -> Values:
+    def _emit_loop(self, logs: dict[nodes.Access, _AccessLog], cursor: _Cursor) -> Values:
         """The loop itself, which either fills the logs or takes its answers from them."""
 
         def iteration(*indices: Value) -> Values:
@@ -226,7 +229,7 @@ class Splitter:
             raise Unsplittable(_DEPENDENT)
         return body
 
-    def _look_ahead(self, logs: dict[nodes.Access, _KeyLog], cursor: _Cursor) -> None:
+    def _look_ahead(self, logs: dict[nodes.Access, _AccessLog], cursor: _Cursor) -> None:
         """Emit the loop that finds the keys and the terms."""
         olds: dict[Op, tuple[nodes.Write, Value]] = {
             update.load: (store, update.load.result.fresh())
@@ -287,12 +290,12 @@ class _Replacer(Rewriter):
 
 
 @dataclass(frozen=True)
-class _RankReader:
+class _LogPlayer:
     """Applies the logged updates of one array in order, and answers its fetches."""
 
     array: Value
     combiner: Primitive
-    logs: Sequence[_KeyLog]
+    logs: Sequence[_AccessLog]
     count: Value
 
     def emit(self) -> None:
@@ -311,7 +314,7 @@ class _RankReader:
         table = build.alloc(element, [chunks, *shape])
         neutral = _neutral(self.combiner, element)
 
-        def sweep(logs: Sequence[_KeyLog]) -> None:
+        def sweep(logs: Sequence[_AccessLog]) -> None:
             def chunk(c: Value) -> None:
                 first = c * length
                 self._run(logs, table, (c,), first, ops.minimum(length, self.count - first))
@@ -333,9 +336,9 @@ class _RankReader:
             sweep(self.logs)
 
     def _run(
-        self, logs: Sequence[_KeyLog], array: Value, row: Values, first: Value, count: Value
+        self, logs: Sequence[_AccessLog], array: Value, row: Values, first: Value, count: Value
     ) -> None:
-        def apply(log: _KeyLog, position: Value) -> None:
+        def apply(log: _AccessLog, position: Value) -> None:
             cell = [*row, *(build.load(keys, [position]) for keys in log.keys)]
             held = build.load(array, cell)
             if log.is_load:
