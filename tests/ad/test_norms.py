@@ -87,6 +87,14 @@ def test_every_order_of_the_modes_finds_the_curvature():
     assert softplus(0.0) == 0.25
 
 
+def test_compiled_code_finds_the_curvature_at_a_tie():
+    def softplus(s):
+        return np.sum(np.maximum(s, 0) + np.log1p(np.exp(-np.abs(s))))
+
+    inside = unspool.jit(lambda s: 2 * hessian(softplus)(s), **ON)
+    np.testing.assert_allclose(inside(np.zeros(2)), np.eye(2) / 2)
+
+
 def test_code_that_uses_a_gradient_gets_the_same_one_under_a_derivative():
     def step(x):
         return x - grad(lambda v: abs(v) + max(v, 0.0))(x)

@@ -21,7 +21,7 @@ from unspool.ad.jacobian import jacobian
 from unspool.ad.reverse import pullback
 from unspool.analysis.effects import written_parameters
 from unspool.ir import build, nodes
-from unspool.ir.core import Block, Function, Note, Op, Value, emit
+from unspool.ir.core import Apply, Block, Function, Note, Op, Value, emit
 from unspool.ir.nodes import Mode
 from unspool.ir.traverse import Rewriter, block_captures, walk
 from unspool.passes.loops.serialize import serial_loops
@@ -37,7 +37,7 @@ class _Surroundings:
     optimistic: bool = False  # Whether nothing has happened yet, so that the call can start again.
     in_kernel: bool = False
     outer: tuple[Mode, ...] = ()  # The derivatives that are still to come, the next one first.
-    direct: bool = False  # Whether the next derivative is one of this derivative and nothing else.
+    direct: bool = False  # Whether the next derivative takes this one's results as they are.
 
     def has_work_in(self, code: Sequence[Op]) -> bool:
         kinds = (nodes.Derive, nodes.Custom) if self.outer else nodes.Derive
@@ -70,6 +70,17 @@ def _only_derives(function: Function) -> bool:
     return all(op.location is None for op in code) and any(map(_is_derive, code))
 
 
+def _ends_in_derivative(function: Function) -> bool:
+    """Whether it has one derivative, and computes no float from that."""
+    code = function.body.ops
+    first = next(k for k, op in enumerate(code) if any(map(_is_derive, walk([op]))))
+    computes = (
+        _is_derive(op) or (isinstance(op, Apply) and op.result.scalar.is_float)
+        for op in walk(code[first + 1 :])
+    )
+    return _is_derive(code[first]) and not any(computes)
+
+
 def _is_derive(op: Op) -> bool:
     return isinstance(op, nodes.Derive)
 
@@ -93,8 +104,8 @@ def _prepared(function: Function, around: _Surroundings) -> Function:
 def _expanded(function: Function, around: _Surroundings) -> Function:
     if not around.has_work_in(function.body.ops):
         return function
-    bare = _only_derives(function)
-    around = replace(around, optimistic=around.optimistic and bare, direct=bare)
+    optimistic = around.optimistic and _only_derives(function)
+    around = replace(around, optimistic=optimistic, direct=_ends_in_derivative(function))
     expander = _Expander(function, around)
     body = expander.block(function.body)
     notes = tuple(dict.fromkeys([*function.notes, *expander.notes]))
