@@ -73,7 +73,9 @@ def _only_derives(function: Function) -> bool:
 def _ends_in_derivative(function: Function) -> bool:
     """Whether it has one derivative, and computes no float from that."""
     code = function.body.ops
-    first = next(k for k, op in enumerate(code) if any(map(_is_derive, walk([op]))))
+    first = next((k for k, op in enumerate(code) if any(map(_is_derive, walk([op])))), None)
+    if first is None:
+        return False
     computes = (
         _is_derive(op) or (isinstance(op, Apply) and op.result.scalar.is_float)
         for op in walk(code[first + 1 :])
