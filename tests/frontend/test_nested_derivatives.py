@@ -284,6 +284,20 @@ def test_any_mode_of_any_mode(order):
         assert run(unspool.jit, f, 0.3, 2) == pytest.approx(wanted, rel=1e-9), modes
 
 
+def test_a_hessian_whose_shape_comes_out_of_a_tape():
+    def trimmed(u, n):
+        for _ in range(n):
+            u = np.sin(u[1:]) * u[0]
+        return u.sum()
+
+    def trace(x, n):
+        return np.trace(hessian(trimmed)(x, n))
+
+    slope = grad(trimmed, device="interpreter")
+    expected = sum(central(lambda x: slope(x, 2), X, unit) @ unit for unit in np.eye(len(X)))
+    assert run(unspool.jit, trace, X, 2) == pytest.approx(expected, rel=1e-6)
+
+
 def test_four_gradients_in_a_row():
     fourth = grad(grad(grad(grad(doubled_wave))), device="interpreter")
     assert fourth(0.3, 2) == pytest.approx(8**4 * math.sin(2.4), rel=1e-9)

@@ -68,6 +68,8 @@ class Tangents(ShadowRewriter):
             if isinstance(op, nodes.Pop):
                 known = self.records.get(op.slot, [False] * len(op.results))
                 self.records[op.slot] = list(map(operator.or_, known, self.marks(op.results)))
+        # The records have more fields than those of `function`, which a Jacobian runs as well.
+        self.slots = {slot: nodes.Slot() for slot in self.records}
 
     def zeros_like(self, array: Value) -> Value:
         return arrays.allocate(self.array_type(array.array), build.shape(array), zeroed=True)
@@ -104,10 +106,11 @@ class Tangents(ShadowRewriter):
             case nodes.ArrayOp() if not self.chosen.isdisjoint(op.outputs):
                 return self.array_op(op)
             case nodes.Push():
-                build.push(op.slot, self.use_with(op.operands, self.records[op.slot]))
+                build.push(self.slots[op.slot], self.use_with(op.operands, self.records[op.slot]))
                 return ()
             case nodes.Pop():
-                emit(replace(op, results=self.define_with(op.results, self.records[op.slot])))
+                results = self.define_with(op.results, self.records[op.slot])
+                emit(replace(op, slot=self.slots[op.slot], results=results))
                 return self.map(op.results)
             case nodes.Parallel():
                 return self.parallel(op)
