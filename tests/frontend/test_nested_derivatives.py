@@ -235,6 +235,37 @@ def a_reversed_loop_is_reversed_again(x, plain):
     return np.sum((2 * weights * x if plain else grad(discounted_squares)(x)) ** 3)
 
 
+def waves(p, speed):
+    return np.sin(p * speed)
+
+
+@programs
+def a_pullback_reads_only_its_own_row(x, plain):
+    points, speeds = np.outer(x, x[:2]), np.outer(x, x[2:4])
+    for i in parallel(len(x)):
+        if plain:
+            y = waves(points[i], speeds[i])
+            speeds[i] = y + y * np.cos(points[i] * speeds[i]) * speeds[i]
+        else:
+            y, pullback = vjp(waves)(points[i], speeds[i])
+            speeds[i] = y
+            speeds[i] += pullback(y)
+    return np.sum(speeds**2)
+
+
+def cubes_in(p, work):
+    work[:] = work * p**3
+    return work.sum()
+
+
+@programs
+def a_hessian_writes_only_its_own_row(x, plain):
+    points, work = np.outer(x, x[:2]), np.outer(x, x[2:4])
+    if plain:
+        return np.sum(6 * points * work) * np.sum(work * points**3)
+    return unspool.vmap(hessian(cubes_in), over=("p", "work"))(points, work).sum() * work.sum()
+
+
 def versions(program):
     return (lambda x: program(x, False)), (lambda x: program(x, True))
 

@@ -38,7 +38,7 @@ from unspool.ir.build import Values
 from unspool.ir.core import TRUE, Apply, Block, Function, Op, Value, collect, emit, emit_all
 from unspool.ir.traverse import Rewriter, block_captures, definitions
 from unspool.ir.types import Array, holds_floats
-from unspool.staging.steps import Plan, Step, Tangent, choose, in_words
+from unspool.staging.steps import DenseJacobian, Plan, Pullback, Step, Tangent, choose, in_words
 from unspool.structure import Leaf, Node, Structure, leaves
 
 
@@ -52,6 +52,8 @@ def call(
     structures = {name: pytrees.structure_of(cx, thing) for name, thing in chosen.items()}
     choice = choose(step.wrt, structures, cx.location)
     traced = _TracedCall(cx, arguments, chosen)
+    if rows := _rows_to_copy(cx, arguments, traced.copied_by(step)):
+        traced = _TracedCall(cx, arguments, chosen, rows)
     plan = step.apply(Plan(traced.function, traced.result.structure, cx.location), choice)
     if plan.pullback is not None:
         return traced.with_pullback(plan.pullback)
@@ -60,15 +62,39 @@ def call(
     return traced.derive(plan, seeds, derivative.memory)
 
 
-class _TracedCall:
-    """A call as a function of the leaves of the `chosen` arguments. It captures all else."""
+def _rows_to_copy(cx: Tracer, arguments: NamedArguments, copied: Sequence[Value]) -> list[View]:
+    """An iteration that copied all of a shared array would read the rows that others write."""
+    views = {id(thing): thing for thing in arguments.given if isinstance(thing, View)}
+    return [
+        view
+        for view in views.values()
+        if cx.is_shared(view)
+        and any(m.base in copied and view.rank < m.base.array.rank for m in view.maps)
+    ]
 
-    def __init__(self, cx: Tracer, arguments: NamedArguments, chosen: Mapping[str, Object]) -> None:
+
+class _TracedCall:
+    """A call as a function of the leaves of the `chosen` arguments. It captures all else.
+
+    The arguments `rows` go by value and result: it gets copies, which are written back.
+    """
+
+    def __init__(
+        self,
+        cx: Tracer,
+        arguments: NamedArguments,
+        chosen: Mapping[str, Object],
+        rows: Sequence[View] = (),
+    ) -> None:
         self.cx, self.result = cx, Result(cx, {})
         self.inputs: list[Value] = []
         self.params: list[Value] = []
         self.shapes: dict[Value, Values] = {}
-        self.views: dict[Value, tuple[View, View]] = {}  # Of array parameters: as given, and whole.
+        self.views: dict[Value, tuple[View, View]] = {}  # Of array arguments: as given, and whole.
+        for row in rows:
+            copy = cx.copy(row)
+            self.views[handle(copy)] = (row, copy)
+            arguments.substitute(row, copy)
         given = {
             name: pytrees.map_leaves(cx, v, self.parameter, name) for name, v in chosen.items()
         }
@@ -103,6 +129,12 @@ class _TracedCall:
         assert isinstance(leaf, View)
         self.shapes[param], self.views[param] = given.shape, (leaf, given)
         return View.of(param, given.shape)
+
+    def copied_by(self, step: Step) -> Sequence[Value]:
+        """What `step` copies of the captured arrays, to run the function again from them."""
+        if isinstance(step, Pullback):
+            return list(block_captures(self.function.body))
+        return self.written if isinstance(step, DenseJacobian) else ()
 
     def refuse_overlaps(self) -> None:
         """As in a call from Python: which of two names gets the gradient would be unclear."""

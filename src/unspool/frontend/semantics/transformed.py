@@ -154,6 +154,14 @@ class NamedArguments:
         except KeyError:
             raise self.cx.error(f"this call lacks the argument `{name}`", "pass it") from None
 
+    @property
+    def given(self) -> list[Object]:
+        return [*self.args, *self.kwargs.values()]
+
+    def substitute(self, old: Object, new: Object) -> None:
+        self.args = [new if thing is old else thing for thing in self.args]
+        self.kwargs = {name: new if thing is old else thing for name, thing in self.kwargs.items()}
+
     def pop_tangents(self) -> Object:
         if "tangents" in self.kwargs:
             return self.kwargs.pop("tangents")
