@@ -266,6 +266,14 @@ def a_hessian_writes_only_its_own_row(x, plain):
     return unspool.vmap(hessian(cubes_in), over=("p", "work"))(points, work).sum() * work.sum()
 
 
+@programs
+def a_tangent_that_the_function_overwrites(x, plain):
+    work = x**2
+    if plain:
+        return np.sum(3 * x**2 * work**2)
+    return jvp(cubes_in)(x, work, tangents=work)[1]
+
+
 def versions(program):
     return (lambda x: program(x, False)), (lambda x: program(x, True))
 

@@ -168,6 +168,8 @@ class _TracedCall:
     def derive(self, plan: Plan, seeds: Sequence[Value], memory: int | None) -> Object:
         """Emit the operations of `plan` themselves, since the tracer knows them by identity."""
         body = plan.function.body
+        if self.written:  # A tangent may be one of those arrays, and counts as it is now.
+            seeds = list(map(_copied, seeds))
         given = Rewriter(dict(zip(body.params, [*self.inputs, *seeds], strict=True)))
         *setup, op = body.ops
         assert isinstance(op, nodes.Derive)
