@@ -274,6 +274,14 @@ def a_tangent_that_the_function_overwrites(x, plain):
     return jvp(cubes_in)(x, work, tangents=work)[1]
 
 
+@programs
+def a_batch_of_cotangents(x, plain):
+    if plain:
+        return np.sum((np.cos(x * x) * x) ** 2)
+    _, pullback = vjp(waves)(x, x)
+    return np.sum(unspool.vmap(pullback)(np.eye(len(x))) * jacobian(pullback)(x))
+
+
 def versions(program):
     return (lambda x: program(x, False)), (lambda x: program(x, True))
 

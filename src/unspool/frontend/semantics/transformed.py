@@ -84,6 +84,9 @@ class _DeclaredParameters:
         return (*self.positional, *([self.rest] if self.rest else []), *self.keyword_only)
 
 
+_FIRST_ONLY = _DeclaredParameters(("x",))  # Of a function that has no source.
+
+
 def _signature(cx: Tracer, function: Object) -> _DeclaredParameters:
     function = as_transformed(cx, objects.ready(cx, function))
     if isinstance(function, MethodType | partial):
@@ -95,6 +98,8 @@ def _signature(cx: Tracer, function: Object) -> _DeclaredParameters:
         inner = _signature(cx, function.function)
         added = ("tangents",) if isinstance(function.step, Tangent) else ()
         return replace(inner, keyword_only=inner.keyword_only + added)
+    if isinstance(function.function if isinstance(function, Bound) else function, Intrinsic):
+        return _FIRST_ONLY  # Such as a pullback, or a method of an array.
     if isinstance(function, Bound):
         inner, given = _signature(cx, function.function), function.kwargs
         return replace(
@@ -116,9 +121,7 @@ def _signature(cx: Tracer, function: Object) -> _DeclaredParameters:
         )
     if not callable(function):
         raise cx.error(f"expected a function, not {kind_of(function)}", "options go by keyword")
-    return _DeclaredParameters(
-        ("x",)
-    )  # A library's function, of which only the first argument is named.
+    return _FIRST_ONLY
 
 
 class NamedArguments:
