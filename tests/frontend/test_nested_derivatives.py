@@ -355,6 +355,15 @@ def test_the_gradient_of_a_product_with_the_hessian():
     assert third(0.3, 2, tangents=1.0) == pytest.approx(-(8**3) * math.cos(2.4), rel=1e-9)
 
 
+def test_a_derivative_can_be_chosen_at_run_time():
+    def either(a):
+        first, second = grad(np.sin), grad(np.exp)
+        return (first if a > 0 else second)(a)
+
+    assert run(grad, either, 0.5) == pytest.approx(-math.sin(0.5))
+    assert run(grad, either, -0.5) == pytest.approx(math.exp(-0.5))
+
+
 def test_a_pullback_prints_nothing_again(capsys):
     def noisy(a):
         print("once")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType, MethodType
-from typing import TypeGuard
+from typing import NoReturn, TypeGuard
 
 from unspool.frontend.semantics import custom, inlining, structs
 from unspool.frontend.symbolic.values import Bound, Composite, Intrinsic, Object, kind_of
@@ -20,6 +20,9 @@ class Transformed(Composite):
     function: Object
     step: Step | Batch
     memory: int | None = None
+
+    def __call__(self) -> NoReturn:
+        raise TypeError("only compiled code can call this function")
 
 
 def as_transformed(cx: Tracer, function: Object) -> Object:
