@@ -17,15 +17,18 @@ from unspool.ir.traverse import Rewriter, walk
 from unspool.passes.loops.serialize import serial_loops
 
 
-def select_extremes(function: Function, active: set[Value], frugal: bool = False) -> Function:
+def select_extremes(
+    function: Function, active: set[Value], checkpointed: bool | None = None
+) -> Function:
     """Gives back `function` itself if it has no such reduction.
 
-    The terms of a grid count as history, as they may far outnumber the program's own elements. If
-    `frugal`, each row of the grid is reduced serially to one term.
+    Only reverse mode has a budget, and says whether it is `checkpointed`. The terms of a grid may
+    far outnumber the program's own elements. So they count as history, or else each row is reduced
+    serially to one term.
     """
     if not any(_extremes(op, active) for op in walk(function.body.ops)):
         return function
-    return _Selector(active, frugal).function(function)
+    return _Selector(active, checkpointed).function(function)
 
 
 def _extremes(op: Op, active: set[Value]) -> list[int]:
@@ -40,21 +43,20 @@ def _is_winner(term: Value, best: Value) -> Value:
 
 
 class _Selector(Rewriter):
-    def __init__(self, active: set[Value], frugal: bool) -> None:
+    def __init__(self, active: set[Value], checkpointed: bool | None) -> None:
         super().__init__()
-        self.active, self.frugal = active, frugal
+        self.active, self.checkpointed = active, checkpointed
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         chosen = _extremes(op, self.active)
         if not chosen:
             return self.copy(op)
         assert isinstance(op, nodes.Parallel)
-        if self.frugal and len(op.extents) > 1:
+        if self.checkpointed and len(op.extents) > 1:
             op = _by_rows(op)
         extents = [ops.maximum(extent, 0) for extent in self.map(op.extents)]
-        terms = {
-            k: build.alloc(op.results[k].scalar, extents, history=len(extents) > 1) for k in chosen
-        }
+        counted = self.checkpointed is not None and len(extents) > 1
+        terms = {k: build.alloc(op.results[k].scalar, extents, history=counted) for k in chosen}
 
         def stopped(values: Sequence[Value]) -> list[Value]:
             return [ops.stop_gradient(v) if k in terms else v for k, v in enumerate(values)]

@@ -45,7 +45,7 @@ class ShadowedFunction:
             return active_values(function, inputs, [function.body.yields[place] for place in of])
 
         function = resolve_probes(function)
-        function = select_extremes(function, activity(function), frugal=checkpointed)
+        function = select_extremes(function, activity(function), checkpointed)
         source, active = function.body, activity(function)
         paired = {v for v in active.union(source.params[place] for place in wrt) if v.is_array}
         shadows = _Shadows(paired)
