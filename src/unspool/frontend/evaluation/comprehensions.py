@@ -50,7 +50,7 @@ _EXTREME = (
 # The sum of no arrays would be the number 0.
 _SUM_OF_ARRAYS = (_EXTREME[0], "TOTAL = 0 + ITEM if TOTAL is None else TOTAL + ITEM", _EXTREME[2])
 _REDUCERS: Mapping[object, tuple[str, str, str]] = {
-    sum: ("TOTAL = 0", "TOTAL = TOTAL + ITEM; WATCH(TOTAL)", "return TOTAL"),
+    sum: ("TOTAL = 0", "TOTAL = TOTAL + WATCH(ITEM)", "return TOTAL"),
     math.fsum: ("TOTAL = 0.0", "TOTAL = TOTAL + ITEM", "return TOTAL"),
     math.prod: ("TOTAL = 1", "TOTAL = TOTAL * ITEM", "return TOTAL"),
     any: ("pass", "if ITEM: return True", "return False"),
@@ -193,18 +193,20 @@ def reduced(
         return run(_REDUCERS_GIVEN[function])
     if function is sum and cx.assumptions.has(Need.FIRST_TERM, cx.site):
         return objects.ready(cx, run(_SUM_OF_ARRAYS))
-    variables["<watch>"] = Intrinsic(partial(_watch_total, cx.site))
+    variables["<watch>"] = Intrinsic(partial(_watch_term, cx.site))
     return objects.ready(cx, run(_REDUCERS.get(function) or _OF_LISTS[function]))
 
 
-def _watch_total(site: Site, cx: Tracer, total: Object) -> None:
+def _watch_term(site: Site, cx: Tracer, term: Object) -> Object:
     """A sum starts as the number 0, which cannot meet an array or a struct at a join."""
-    if isinstance(total, Number) or cx.path is cx.frame.root:
-        return
+    is_number = isinstance(term, Number) or (isinstance(term, ArrayValue) and not term.rank)
+    if is_number or cx.path is cx.frame.root:
+        return term
     for counter, (loop, _) in cx.counters.items():
         if loop in cx.frame.scope.loops:
             cx.unroll_for(counter)
     cx.assumptions.require(Need.FIRST_TERM, [site])
+    return term
 
 
 @contextmanager
