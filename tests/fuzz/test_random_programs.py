@@ -1,4 +1,4 @@
-"""About a minute of seeded random programs. `run.py` goes on for longer."""
+"""Seeded random programs. `run.py` goes on for longer."""
 
 import pytest
 import stand_in
