@@ -36,7 +36,12 @@ def curvatures_of_rows(x, count):
 
 
 @pytest.mark.parametrize(
-    "function", [slopes_in_a_kernel, forces_in_a_time_loop, curvatures_of_rows]
+    "function",
+    [
+        slopes_in_a_kernel,
+        forces_in_a_time_loop,
+        pytest.param(curvatures_of_rows, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_the_gradient_is_that_of_the_interpreter(function, device):
     x = np.linspace(-1, 1.2, 14)
