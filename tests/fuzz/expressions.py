@@ -51,7 +51,7 @@ TEMPLATES = {
     "smooth": SMOOTH,
     "piecewise": PIECEWISE,
     "through_kinks": THROUGH_KINKS,
-    "u": ["math.sin({f})", "math.tanh({f})"],  # From -1 to 1.
+    "u": ["math.sin({f})", "math.tanh({f})", "squash({f})"],  # From -1 to 1.
     "P": ["1.5 + {u}", "0.5 + {f} ** 2"],  # At least a half.
     "j": ["{f} + 0.0137", "{f} - 0.2291"],  # Not at a jump.
     "k": [
@@ -128,7 +128,9 @@ class Expressions:
     def __init__(self, rng):
         self.rng = rng
         self.pick = rng.choice
-        self.lavish = self.chance(10)
+        self.lavish = self.chance(5)
+        # Most faults are in how statements combine, and short expressions compile sooner.
+        self.terse = not self.lavish and self.chance(75)
 
     def chance(self, percent):
         return self.rng.randrange(100) < percent
@@ -195,7 +197,9 @@ class Expressions:
         return [t for t in templates if all(map(known, HOLE.findall(t)))]
 
     def expression(self, kind, scope, depth):
-        grow = self.chance(60)
+        grow = self.chance(35 if self.terse else 60)
+        if self.terse and kind == "u":
+            return self.fill("squash({f})", scope, depth)
         stop = kind not in TEMPLATES or depth <= 0 or not (grow or kind in FREE)
         options = self.leaves(kind, scope) if stop else None
         if options:

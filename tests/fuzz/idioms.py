@@ -42,6 +42,11 @@ RARITIES = [
     "    total += np.mean(np.tanh(np.dot($, np.cos(np.arange(40) * table[#, 0])) / 40))",
     "for # in parallel(r):\n    $ = []\n    for @ in range(1100 + #):\n"
     "        $.append(table[#, @ % 7])\n    total += $[-1] * $[r]",
+    "for # in parallel(n):\n"
+    "    total += np.dot(np.sort(table[#] + 0.0137 * np.arange(7)), table[r])",
+    "$ = dict()\nfor # in range(n):\n"
+    "    $[int(count[#])] = $.get(int(count[#]), {f}) * 0.5 + x[#]\n"
+    "for @ in $:\n    total += squash($[@]) * @",
 ]
 # fmt: on
 
@@ -174,7 +179,8 @@ total += np.sum({new} * np.cos(order))"""
     def many_calls(self, scope):
         name, a = self.helper(scope.inner(trips=scope.trips * 3), writes=False), self.name("a")
         (array,) = self.one_of(["{array}"], scope)
-        calls = (f"{name}(math.sin({a}), {array}, {k % 4}, r, {CONTEXT})" for k in range(13))
+        kinds = self.pick([1, 1, 4])  # A literal that changes the trace makes another callee.
+        calls = (f"{name}(math.sin({a}), {array}, {k % kinds}, r, {CONTEXT})" for k in range(13))
         lines = [self.fill(f"{a} = {{f}}", scope), *(f"{a} = {call}" for call in calls)]
         scope.add(a, "float", "=float")
         return lines

@@ -96,9 +96,16 @@ def random_like(value, seed):
 
 
 def converted(value, dtype):
+    """A copy with floats of that type, whose vectors have the same steps."""
+
     def convert(leaf):
-        floats = isinstance(leaf, np.ndarray) and is_float(leaf)
-        return leaf.astype(dtype, copy=False) if floats else leaf
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        step = leaf.strides[0] // leaf.itemsize if leaf.ndim == 1 and leaf.size else 1
+        kind = dtype if is_float(leaf) else leaf.dtype
+        copy = np.empty((len(leaf) * abs(step), *leaf.shape[1:]), kind)[::step]
+        copy[...] = leaf
+        return copy
 
     return rebuild(convert, value)
 
@@ -108,21 +115,24 @@ class Point:
 
     def __init__(self, subject, n, data="plain", seed=0):
         self.subject = subject
-        self.named = functools.partial(world.arguments, n, seed, data)
-        named = self.named()
-        self.direction = random_like(tuple(named[name] for name in subject.wrt), seed + 1)
+        self.named = world.arguments(n, seed, data)
+        self.seed = seed
+
+    @functools.cached_property
+    def direction(self):
+        return random_like(tuple(self.named[name] for name in self.subject.wrt), self.seed + 1)
 
     def arguments(self, step=0, dtype="float64"):
-        named = self.named()
+        named = {name: self.named[name] for name in self.subject.parameters}
 
         def move(leaf, towards):
-            if towards is not None and step:
+            if towards is not None:
                 leaf += step * towards
             return leaf
 
-        for name, towards in zip(self.subject.wrt, self.direction, strict=True):
-            named[name] = rebuild(move, named[name], towards)
-        return converted(tuple(named[name] for name in self.subject.parameters), dtype)
+        for name, towards in zip(self.subject.wrt, self.direction, strict=True) if step else ():
+            named[name] = rebuild(move, converted(named[name], "float64"), towards)
+        return converted(tuple(named.values()), dtype)
 
 
 class Reference(Point):
@@ -247,7 +257,7 @@ class Subject:
         self.check_at(wide, self.small)
         if most >= WIDE:
             self.check_at(wide, Reference(self, WIDE))
-        if most >= LARGE:
+        if most >= LARGE and trial == wide:
             with contextlib.suppress(IllConditioned):
                 self.check_at(wide, Reference(self, LARGE))
                 self.seen.add("with 4,099 elements")

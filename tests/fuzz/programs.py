@@ -12,7 +12,7 @@ from fuzz.scope import Buffer, Scope
 IMPORTS = """\
 import math
 import numpy as np
-from fuzz.world import BODY, Law, Spring, kepler, relaxed, twice, unit
+from fuzz.world import BODY, Law, Spring, kepler, relaxed, squash, twice, unit
 from unspool import callback, grad, jacobian, jvp, parallel, random, stop_gradient, vjp, vmap
 """
 MOST_TRIPS, DEEPEST = 40, 4
@@ -480,6 +480,7 @@ def statements(source):
 def program(seed, sizes=SIZES):
     rng, (least, most) = random.Random(seed), sizes
     races = rng.random() < 0.04
+    most = rng.choice([least + (most - least) // 4] * 3 + [most])
     while True:
         source = Writer(rng, rng.randint(1, most // 2)).program(races)
         if least <= statements(source) <= most:

@@ -1,4 +1,4 @@
-"""Run random programs through the compiler, and save a shrunk program for each kind of fault.
+"""Run random programs through the compiler, and save those that fail.
 
 python tests/fuzz/run.py --programs 1000 --devices interpreter,cpu,vulkan
 python tests/fuzz/run.py fuzz-faults/17.py       # run a saved program again
@@ -12,6 +12,8 @@ import os
 import signal
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
@@ -29,6 +31,7 @@ def parse():
     parser.add_argument("files", nargs="*", type=Path, help="saved programs to run instead")
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="programs at a time")
     parser.add_argument("--devices", default="cpu", help="they take turns")
     parser.add_argument("--sizes", type=int, nargs=2, default=programs.SIZES, help="in statements")
     parser.add_argument("--faults", type=Path, default=Path("fuzz-faults"), help="where to save")
@@ -37,22 +40,26 @@ def parse():
 
 
 def explore(options, folder):
-    worker = search.Worker()
-    found = search.Search(folder, worker, options.shrink, options.sizes)
+    found = search.Search(folder, search.Worker(), options.shrink, options.sizes)
     counts = found.counts
     devices = options.devices.split(",")
-    try:
-        for seed in range(options.seed, options.seed + options.programs):
-            trial = search.random_trial(seed, devices[seed % len(devices)])
-            if kind := found.attempt(seed, trial):
-                options.faults.mkdir(exist_ok=True)
-                (options.faults / f"{seed}.py").write_text(found.faults[kind])
-                print(f"{options.faults / f'{seed}.py'}: {kind}")
-            print(f"seed {seed}: {counts['passed']} passed, {counts['failed']} failed", flush=True)
-    except KeyboardInterrupt:
-        print("interrupted")
-    finally:
-        worker.stop()
+
+    def attempt(seed):
+        start = time.monotonic()
+        if fault := found.attempt(seed, search.random_trial(seed, devices[seed % len(devices)])):
+            options.faults.mkdir(exist_ok=True)
+            (options.faults / f"{seed}.py").write_text(fault.details)
+            print(f"{options.faults / f'{seed}.py'}: {fault.kind}")
+        tally = f"{counts['passed']} passed, {counts['failed']} failed"
+        print(f"seed {seed} in {time.monotonic() - start:.1f} s: {tally}", flush=True)
+
+    # Workers are daemons, which end with this process.
+    with ThreadPoolExecutor(options.jobs) as pool:
+        try:
+            list(pool.map(attempt, range(options.seed, options.seed + options.programs)))
+        except KeyboardInterrupt:
+            print("interrupted")
+            pool.shutdown(cancel_futures=True)
     for name, count in sorted(counts.items()):
         print(f"{count:8}  {name}")
     print("\nPrograms in which each pass and strategy fired")

@@ -6,6 +6,7 @@ import hashlib
 import multiprocessing
 import random
 import re
+import threading
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from fuzz.oracle import Trial
 from fuzz.shrink import shrunk
 from support.processors import PROCESSORS
 
-PATIENCE = 600  # Seconds after which a program counts as hung.
+PATIENCE = 200  # Seconds after which a program counts as hung.
 
 
 @dataclass
@@ -53,8 +54,8 @@ def serve(connection, examine):
             connection.send(examine(*connection.recv()))
 
 
-class Worker:
-    """`examine` in a process of its own, so that a crash or a hang is one more fault to shrink."""
+class Worker(threading.local):
+    """`examine` in a process for each thread, so that a crash or a hang is one more fault."""
 
     LIFETIME = 500  # Programs, after which a new process gives back the compiled code.
 
@@ -93,12 +94,12 @@ class Worker:
 
 def random_trial(seed, device):
     rng = random.Random(seed)
-    mode = rng.choice(["reverse"] * 10 + ["hessian", "forward"] * 2 + ["jit"])
+    mode = rng.choice(["reverse"] * 10 + ["hessian"] + ["forward", "jit"] * 2)
     memory = rng.choice([None] * 6 + [1, 1, 300]) if mode in ("reverse", "hessian") else None
-    dtype = rng.choice(["float64"] * 5 + ["float32"] * (device != "interpreter"))
-    large = device == "cpu" and rng.random() < (0.2 if dtype == "float64" else 0.8)
+    dtype = rng.choice(["float64"] * 11 + ["float32"] * (device != "interpreter"))
+    large = device == "cpu" and rng.random() < (0.1 if dtype == "float64" else 0.6)
     processor = rng.choice([None, *PROCESSORS]) if device == "cpu" else None
-    edge = rng.choice([None] * 5 + list(oracle.EDGES))
+    edge = rng.choice([None] * 12 + list(oracle.EDGES))
     return Trial(mode, device, memory, dtype, large, processor, edge)
 
 
@@ -108,7 +109,8 @@ class Search:
         self.sizes = sizes
         self.counts = collections.Counter()
         self.fired = collections.Counter()  # In how many programs; 0 for what never has.
-        self.faults = {}  # From a kind to a report of it.
+        self.faults = []
+        self.lock = threading.Lock()  # Threads may make attempts side by side.
 
     def outcome(self, source, trial):
         path = self.folder / f"program_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
@@ -119,23 +121,25 @@ class Search:
             path.unlink()
 
     def attempt(self, seed, trial):
-        """Examine one program. If it shows a new kind of fault, shrink it and give the kind."""
+        """Examine one program. If it fails, give it as a fault, shrunk if that is of a new kind."""
         source = programs.program(seed, self.sizes)
         outcome = self.outcome(source, trial)
-        if isinstance(outcome, Success):
-            self.counts.update(outcome.counters)
-            self.fired.update({name: int(fired) for name, fired in outcome.fired.items()})
-            return None
-        self.counts.update(["failed", f"failed: {outcome.kind}"])
-        if outcome.kind in self.faults:
-            return None
+        with self.lock:
+            if isinstance(outcome, Success):
+                self.counts.update(outcome.counters)
+                self.fired.update({name: int(fired) for name, fired in outcome.fired.items()})
+                return None
+            self.counts.update(["failed", f"failed: {outcome.kind}"])
+            is_new = all(outcome.kind != fault.kind for fault in self.faults)
         faults = {source: outcome}
 
         def still_fails(candidate):
             faults[candidate] = found = self.outcome(candidate, trial)
             return isinstance(found, Fault) and found.kind == outcome.kind
 
-        source = shrunk(source, still_fails, self.shrink_seconds)
+        source = shrunk(source, still_fails, self.shrink_seconds * is_new)
         notes = "".join(f"# {line}\n" for line in faults[source].details.splitlines())
-        self.faults[outcome.kind] = f"{source}\nTRIAL = {vars(trial)}\n\n{notes}"
-        return outcome.kind
+        fault = Fault(outcome.kind, f"{source}\nTRIAL = {vars(trial)}\n\n{notes}")
+        with self.lock:
+            self.faults.append(fault)
+        return fault

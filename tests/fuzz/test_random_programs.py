@@ -37,5 +37,5 @@ def test_random_programs_have_the_right_values_and_derivatives(seed, tmp_path):
     search = Search(tmp_path, sizes=SIZES if trial.device == "interpreter" else SHORT)
     for number in range(3):
         search.attempt(100 * seed + number, trial)
-    assert not search.faults, "\n".join(search.faults.values())
+    assert not search.faults, "\n".join(fault.details for fault in search.faults)
     assert search.counts["passed"] >= 2

@@ -1,5 +1,6 @@
 """What every random program can use: its arguments, their classes, and a few fixed helpers."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,6 +29,11 @@ class Law:
 
     def response(self, strain):
         return math.tanh(self.gain * strain) * self.spring.stiffness
+
+
+def squash(value):
+    """Bounded and smooth, and much quicker to compile than `tanh`."""
+    return 2 * value / (1 + value * value)
 
 
 def twice(function, value):
@@ -72,8 +78,9 @@ def relaxed(a):
     return root
 
 
+@functools.cache
 def arguments(n, seed=0, data="plain"):
-    """A value for each parameter that a program may have. Floats are exact in float32.
+    """The value to copy for each parameter that a program may have. Floats are exact in float32.
 
     Programs index by numbers from -4 to 4, so with `n` below 5 many of them raise.
     """

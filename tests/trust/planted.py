@@ -194,8 +194,8 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             worker = search.Worker(functools.partial(examine, name))
             found = search.Search(folder, worker, shrink_seconds=0)
-            kinds = (found.attempt(seed, FAULTS[name].trial) for seed in range(1000))
-            kind = next(filter(None, kinds), None)
+            faults = (found.attempt(seed, FAULTS[name].trial) for seed in range(1000))
+            kind = next((fault.kind for fault in faults if fault), None)
             worker.stop()
         print(f"| {name.replace('_', ' ')} | {found.counts['passed'] + 1} | {kind} |", flush=True)
         missed |= kind is None
