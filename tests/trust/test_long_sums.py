@@ -243,6 +243,21 @@ def test_the_gradient_of_a_few_elements_of_a_large_array(device, many, others):
     assert_sums(got[:3], many // 2 + 3 * everywhere)
 
 
+def test_a_loop_that_hardly_runs_does_not_pay_for_draining_the_totals():
+    """Going by its estimated work, each iteration would drain them all: minutes in all."""
+
+    def once(x, order):
+        s = 0.0
+        for i in parallel(len(x)):
+            s += 0.1 * x[order[i]]
+            if order[i] == 0:
+                for k in range(len(x)):
+                    s += 0.1 * x[k]
+        return s
+
+    assert_sums(grad(once)(ones(2**21), np.arange(2**21)), 2)
+
+
 def test_the_gradient_of_a_broadcast_column(device, many):
     got = grad(lambda w, x: 0.1 * np.sum(x * w), device=device)(ones(2, 1), ones(2, many // 2))
     assert_sums(got, many // 2)

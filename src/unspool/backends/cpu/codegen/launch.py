@@ -35,6 +35,8 @@ from unspool.ir.types import F32, F64, I64, Scalar
 
 # The most terms that a float32 is trusted to sum before they move on to a float64.
 _TERMS_PER_BLOCK = 256
+# Guessed trips multiply up to this. Deep nests, as of checkpoints, are mostly of a trip or two.
+_MOST_GUESSED = 512
 _WORTH_A_CHANGE = 1.3  # How much sooner the schedule for few iterations must promise to end.
 
 
@@ -190,14 +192,16 @@ class _Launch:
         else:
             self.host.lower(op)
 
-    def _work(self, work: Work) -> Reg:
+    def _work(self, work: Work, most_guessed: float = _MOST_GUESSED) -> Reg:
         total = literal(F64, work.cycles)
         for loop in work.loops:
-            steps = literal(F64, loop.steps(loop.guess))
+            guess = min(loop.steps(loop.guess), most_guessed)
+            steps, left = literal(F64, guess), most_guessed / max(guess, 1)
             if loop.limit is not None:
                 trips = convert(maximum(self._early(loop.limit), 0), F64)
                 steps = trips if loop.lanes == 1 else trips / loop.lanes + 1
-            total += steps * self._work(loop.body)
+                left = most_guessed
+            total += steps * self._work(loop.body, left)
         return total
 
     def _needs_one_thread(self) -> Reg:

@@ -32,6 +32,7 @@ class ThreadContext(Record):
     call = Field(PTR)
     part = Field()
     fuel = Field()
+    burnt = Field()  # Fuel, up to the last poll.
     tape = Field(PTR)
     top = Field(PTR)  # Compiled code keeps this in a register, and stores it for the runtime.
     end = Field(PTR)
@@ -49,6 +50,11 @@ class ThreadContext(Record):
     @property
     def clock(self) -> SampleClock:
         return SampleClock(ThreadContext.sampling.of(self))
+
+    @property
+    def trips(self) -> Reg:
+        """A count that rises by the trips of each loop that ends."""
+        return self.burnt + FUEL - self.fuel
 
     def spills(self, of_kernel: bool) -> SpillTable:
         field = ThreadContext.kernel_spills if of_kernel else ThreadContext.loop_spills
@@ -100,7 +106,7 @@ def poll(address: Reg) -> Reg:
     """Refuel, let Python handle its signals now and then, and tell whether to stop."""
     context = ThreadContext(address)
     call = Invocation(context.call)
-    context.fuel = FUEL
+    context.burnt, context.fuel = context.trips, FUEL
     with flow.when(system.thread_id().eq(load(I64, _main_thread()))):
         now = system.microseconds()
         with flow.when(call.last_signal_check.eq(0)):

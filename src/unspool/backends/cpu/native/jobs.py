@@ -33,6 +33,7 @@ _COPIES_WORK = 60_000  # A small scatter loses more by moving its data between c
 _PER_LANE_WORK = 40  # The least, for each element and part, that pays for a `per_lane` buffer.
 _TOTALS_WORK = 200  # Likewise for `totals`.
 _PATIENCE_IF_SAMPLED = 8
+_DRAINED_PER_TRIP = 8  # The most elements, for each trip that a part has really made.
 _TOTALS_FROM = 2**9  # Iterations.
 _MOST_PER_LANE_BYTES = 2 << 20
 # All private buffers together get this many times their arrays, and this share of the budget.
@@ -69,6 +70,7 @@ class Job(Record):
     rows = Field(PTR)  # For each part, its partial reductions and then its private buffers.
     row_bytes = Field()
     settle_every = Field()  # Blocks.
+    settle_after = Field()  # Trips. An estimate of work may count loops that hardly ever run.
     allowance = Field()
     tape_bytes = Field()
 
@@ -91,8 +93,25 @@ def _settle(address: Reg, part: Reg) -> None:
         privatization.settle(target, job.private_buffers(part)[k])
 
 
+class _Unsettled:
+    """The work of a part since it last drained its buffers."""
+
+    def __init__(self, job: Job, context: ThreadContext) -> None:
+        self.job, self.context = job, context
+        self.blocks, self.first_trip = flow.variable(i64(0)), flow.variable(context.trips)
+
+    def after_block(self) -> None:
+        job, context = self.job, self.context
+        self.blocks.set(self.blocks.get() + 1)
+        is_due = job.settle_every.ne(0) & (self.blocks.get() >= job.settle_every)
+        with flow.when(is_due & (context.trips - self.first_trip.get() >= job.settle_after)):
+            self.blocks.set(0)
+            self.first_trip.set(context.trips)
+            _settle(job.address, context.part)
+
+
 def _run_blocks(
-    job: Job, context: ThreadContext, begin: Reg, end: Reg, unsettled: flow.Variable
+    job: Job, context: ThreadContext, begin: Reg, end: Reg, unsettled: _Unsettled
 ) -> None:
     next_unit = flow.variable(begin)
     with flow.loop() as leave_if:
@@ -100,11 +119,8 @@ def _run_blocks(
         leave_if((first >= end) | contexts.must_stop(context))
         next_unit.set(minimum(first + job.block, end))
         KERNEL.call_at(job.kernel, job.captures, context.address, first, next_unit.get())
-        unsettled.set(unsettled.get() + 1)
-        with flow.when(unsettled.get().eq(job.settle_every)):
-            unsettled.set(0)
-            _settle(job.address, context.part)
         context.fuel -= job.block
+        unsettled.after_block()
         with flow.when(context.fuel < 0):
             contexts.poll(context.address)
 
@@ -119,13 +135,14 @@ def _take_scratch(job: Job, context: ThreadContext) -> None:
 
 @routine(None, *threads.TASK.params)
 def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
-    job, context, unsettled = Job(address), ThreadContext.on_stack(), flow.variable(i64(0))
+    job, context = Job(address), ThreadContext.on_stack()
     context.start(job.call, job.allowance)
     context.part, context.host = part, select(part.eq(0), caller, NULL)
     context.partials, context.private_buffers = job.row(part), job.private_buffers(part).address
     with flow.when(caller.ne(0)):  # Many short loops add up to a poll as well.
         context.fuel = ThreadContext(caller).fuel
     _take_scratch(job, context)
+    unsettled = _Unsettled(job, context)
     with flow.count(0, job.stripes) as stripe:
         begin, end = threads.portion(job.units, stripe * job.parts + part, job.stripes * job.parts)
         late, seam = job.on_seams.ne(0), end - job.seam
@@ -200,6 +217,7 @@ def _choose_layers(job: Job, work: Reg, block_work: Reg, room: Reg) -> None:
             work_each = select(target.per_lane_bytes.ne(0), i64(_TOTALS_WORK), _TOTALS_WORK // 2)
             repaying = 1 + work_each * patience * target.count // block_work
             job.settle_every = maximum(job.settle_every, repaying)
+            job.settle_after = maximum(job.settle_after, target.count // _DRAINED_PER_TRIP)
 
 
 @contextmanager
