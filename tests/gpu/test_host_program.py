@@ -12,6 +12,7 @@ import unspool
 from unspool import parallel
 from unspool.backends.gpu import cuda as cuda_backends
 from unspool.backends.gpu.cuda import driver as binding
+from unspool.backends.gpu.driver.workspace import Workspace
 
 
 class Since:
@@ -147,16 +148,102 @@ def test_a_first_call_does_not_run_twice_for_want_of_tape(function, driver):
     assert_allclose(got, unspool.grad(function)(x.copy(), trips), rtol=1e-9)
 
 
-def test_a_call_whose_guess_at_a_tape_was_short_starts_again_and_writes_once(device):
-    def visited(x, visits, trips):
-        for i in parallel(len(visits)):
-            visits[i] += 1
-        return open_ended(x, trips)
+def outcomes(monkeypatch, method):
+    """A list that gets what each call of a workspace's method gives."""
+    found, original = [], getattr(Workspace, method)
 
-    x, visits = np.array([0.5, 0.7]), unspool.to_device(np.zeros(3, np.int32), device)
-    got = unspool.grad(visited)(x, visits, 100_000)
-    assert_allclose(np.asarray(got), unspool.grad(open_ended)(x, 100_000), rtol=1e-6)
-    assert_array_equal(np.asarray(visits), 1)
+    def recorded(*arguments):
+        found.append(None)
+        found[-1] = original(*arguments)
+        return found[-1]
+
+    monkeypatch.setattr(Workspace, method, recorded)
+    return found
+
+
+def visited(x, visits, trips):
+    """Iteration 0 is short, so its additions land before another fills its tape."""
+    total = 0.0
+    for step in range(2):
+        for i in parallel(len(x)):
+            visits[i % 2] += 1
+            state = x[i] * x[0]
+            while state > 1 / (1 + i * step * trips):
+                state -= state * state
+            total += state
+    return total
+
+
+def visited_serially(x, visits, trips):
+    state = x[0]
+    for step in range(3):
+        visits[step % 2] += 1
+        while state > 1 / (3 + step * trips):
+            state -= state * state
+        for i in parallel(len(x)):
+            x[i] += state
+    return state * x[1]
+
+
+def depth_first(state, depth):
+    if depth <= 0:
+        return state
+    return math.sin(depth_first(state, depth - 1)) * depth_first(state, 0) + 0.1 * state
+
+
+def visited_deeply(x, visits, trips):
+    total = 0.0
+    for i in parallel(len(x)):
+        visits[i % 2] += 1
+        total += depth_first(x[i] * x[0], i * trips // 1000)
+    return total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [visited, visited_serially, pytest.param(visited_deeply, marks=pytest.mark.exhaustive)],
+)
+def test_a_first_call_repeats_only_the_launch_that_lacked_room(function, device, monkeypatch):
+    attempts, undone = outcomes(monkeypatch, "run"), outcomes(monkeypatch, "_trial")
+    compiled, x = unspool.grad(function, device=device), np.array([0.5, 0.7, 0.6])
+    # A later call that outgrows the first has run ahead, so it starts again, but only once.
+    calls = [(25_000, 1), (100_000, 2)] if function is visited else [(80_000, 1)]
+    for trips, starts in calls if device == "cuda" else calls[:1]:
+        visits, wanted = unspool.to_device(np.zeros(2, np.int32), device), np.zeros(2, np.int32)
+        attempts.clear(), undone.clear()
+        got = np.asarray(compiled(x.copy(), visits, trips))
+        assert len(attempts) == starts and (any(undone) or starts > 1)
+        assert_allclose(got, unspool.grad(function)(x.copy(), wanted, trips), rtol=1e-6)
+        assert_array_equal(np.asarray(visits), wanted)
+
+
+def test_only_a_first_call_waits_to_see_whether_a_guess_was_enough(driver):
+    def bounded(x, most):
+        total = 0.0
+        for i in parallel(len(x)):
+            state = x[i]
+            for _ in range(most):
+                if (state := state - state * state) < 0.1:
+                    break
+            total += state
+        return total
+
+    x = np.linspace(0.1, 0.9, 9)
+    for most, waits in (50, [1, 1]), (5000, [2, 1]):
+        compiled = unspool.grad(bounded, device="cuda")
+        for wanted in waits:
+            call = Since(driver)
+            compiled(x, most)
+            assert call.waits == wanted
+        del compiled
+        gc.collect()
+
+
+def test_a_warm_start_compiles_no_host_program(driver, monkeypatch):
+    for _ in range(2):
+        with stand_in.installed():  # A new back end finds the code only on the disk.
+            assert unspool.jit(counted, device="cuda")(np.ones(3), 0) == 3
+        monkeypatch.setattr("unspool.backends.gpu.driver.backend.compile_host", None)
 
 
 def test_a_callback_may_call_the_function_that_is_running(cuda):

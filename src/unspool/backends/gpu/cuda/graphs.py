@@ -75,7 +75,7 @@ def _native_issue() -> Any:
     module = Module()
     with _ISSUE.define(module) as params:
         _issue(*params)
-    table = runtime.link(module, [_ISSUE], {}, level=1)
+    table = runtime.link(module, [_ISSUE])
     issue: Any = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(table[_ISSUE.name])
     issue.table = table
     return issue

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from unspool.backends.gpu.device import Gpu
 from unspool.backends.gpu.driver.arrays import DeviceArray
 from unspool.backends.gpu.driver.executable import GpuExecutable, staged
+from unspool.backends.gpu.driver.host import HostProgram, compile_host
 from unspool.backends.gpu.driver.pool import DevicePool, allocate
 from unspool.backends.gpu.lower.program import MANIFEST_VERSION, explain, lower
 from unspool.backends.protocol import Artifact
@@ -35,14 +38,21 @@ class GpuBackend:
         self._gatherers: dict[Array, GpuExecutable] = {}
 
     def identity(self) -> str:
-        return f"gpu {MANIFEST_VERSION} {self.device.features} {self.device.identity()}"
+        host = llvm.get_process_triple()
+        return f"gpu {MANIFEST_VERSION} {host} {self.device.features} {self.device.identity()}"
 
     def compile(self, function: Function) -> Artifact:
         program = lower(function, self.device.features)
-        return Artifact(self.device.compile(program.kernels), program.manifest)
+        host = base64.b64encode(compile_host(program.manifest)).decode()
+        return Artifact(self.device.compile(program.kernels), program.manifest | {"native": host})
 
     def load(self, artifact: Artifact, referents: Mapping[str, Any]) -> GpuExecutable:
-        return GpuExecutable(self, artifact, referents)
+        """The manifest of an export comes without the host's native code."""
+        manifest = artifact.manifest
+        if manifest["version"] > MANIFEST_VERSION:
+            raise ValueError(f"a manifest of version {manifest['version']} cannot be run")
+        code = base64.b64decode(manifest.get("native", "")) or compile_host(manifest)
+        return GpuExecutable(self, artifact, HostProgram(code), referents)
 
     def explain(self, function: Function) -> Sequence[Note]:
         return explain(function, self.device.features)

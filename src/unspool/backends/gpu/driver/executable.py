@@ -17,7 +17,6 @@ from unspool.backends.gpu.driver.host import HostProgram
 from unspool.backends.gpu.driver.pool import Allocation, DevicePool, allocate, padded
 from unspool.backends.gpu.driver.tapes import Tapes, TapeTooShort
 from unspool.backends.gpu.driver.workspace import LoadedProgram, Workspace
-from unspool.backends.gpu.lower.program import MANIFEST_VERSION
 from unspool.backends.protocol import Artifact
 from unspool.dlpack import c_order
 from unspool.errors import HistoryOverflow, ListOverflow
@@ -36,18 +35,16 @@ class Mover(ArrayOwner, Protocol):
 class GpuExecutable:
     """Fits `protocol.Executable`. After a `HistoryOverflow` the arguments are as they were."""
 
-    def __init__(self, backend: Mover, artifact: Artifact, referents: Mapping[str, Any]) -> None:
+    def __init__(
+        self, backend: Mover, artifact: Artifact, host: HostProgram, referents: Mapping[str, Any]
+    ) -> None:
         self.backend, self.manifest = backend, artifact.manifest
         device, manifest = backend.device, artifact.manifest
-        if manifest["version"] > MANIFEST_VERSION:
-            raise ValueError(f"a manifest of version {manifest['version']} cannot be run")
         kernels = manifest["kernels"]
         with device.session():
             play = device.player(device.load(artifact.code, kernels), kernels)
         tapes = Tapes(len(kernels), manifest["checkpointed"])
-        self.program = LoadedProgram(
-            backend, manifest, referents, HostProgram(manifest), play, tapes
-        )
+        self.program = LoadedProgram(backend, manifest, referents, host, play, tapes)
         self.idle: list[Workspace] = []  # There are several only if a callback calls this again.
         self.params = [
             (k, _number_type(param), param) for k, param in enumerate(manifest["parameters"])

@@ -34,7 +34,7 @@ from unspool.backends.gpu.driver.variables import (
     width,
 )
 from unspool.backends.gpu.words import WORD_BYTES
-from unspool.backends.llvm import flow
+from unspool.backends.llvm import flow, loader
 from unspool.backends.llvm.code import Module
 from unspool.backends.llvm.instructions import Symbol, below, convert, load, maximum, minimum, store
 from unspool.backends.llvm.lowering import Lowering
@@ -47,16 +47,20 @@ _ENTRY = Symbol("unspool_gpu_host", PTR, (PTR,))
 _NEVER_RELEASED = 2**62
 
 
+def compile_host(manifest: Mapping[str, Any]) -> bytes:
+    """Object code, which holds no address of this process."""
+    module = Module()
+    with _ENTRY.define(module) as (address,):
+        _HostWriter(manifest, HostRun(address)).write()
+        flow.return_(address)
+    return runtime.object_code(module, level=0)  # No call could win back the optimiser's time.
+
+
 class HostProgram:
     """`run` takes the address of a `HostRun`. It keeps the GIL, and raises what its requests do."""
 
-    def __init__(self, manifest: Mapping[str, Any]) -> None:
-        module = Module()
-        with _ENTRY.define(module) as (address,):
-            _HostWriter(manifest, HostRun(address)).write()
-            flow.return_(address)
-        # Optimising would take longer than any call could win back.
-        self._table = runtime.link(module, [_ENTRY], runtime.routines()[0], level=0)
+    def __init__(self, code: bytes) -> None:
+        self._table = loader.load([code], runtime.routines()[0], [_ENTRY.name])
         self.run = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._table[_ENTRY.name])
 
 
@@ -156,7 +160,8 @@ class _HostWriter:
             case "push" | "pop":
                 self.keep_history(step)
             case "parallel" | "serial":
-                writer = LaunchWriter(self.run, self.kernels, self.variables, step)
+                signatures = self.manifest["kernels"]
+                writer = LaunchWriter(self.run, signatures, self.kernels, self.variables, step)
                 (writer.serial if step["op"] == "serial" else writer.parallel)()
                 for name, cell in zip(step["results"], writer.results, strict=True):
                     self.variables[name] = in_cell(cell, self.described[name])

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from unspool.backends.cpu.records import WORD
 from unspool.backends.gpu.driver import runtime
-from unspool.backends.gpu.driver.records import HostRun, PoolBlock
+from unspool.backends.gpu.driver.commands import Command
+from unspool.backends.gpu.driver.records import HostRun, PoolBlock, Request
 from unspool.backends.gpu.driver.runtime import checked, plus, times
 from unspool.backends.gpu.driver.variables import Held, HostArray, HostScalar, number_in, to_word
-from unspool.backends.gpu.kernel import GROUP_SIZE
+from unspool.backends.gpu.kernel import GROUP_SIZE, Signature
 from unspool.backends.gpu.words import CELL_WORDS, WORD_BYTES
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.instructions import load, maximum, store
-from unspool.backends.llvm.values import Reg, i64, select
-from unspool.ir.types import I64
+from unspool.backends.llvm.values import Reg, i64, literal, select
+from unspool.ir.types import BOOL, I64
 
 Step = Mapping[str, Any]
 
@@ -27,35 +28,58 @@ class LaunchWriter:
     """Writes one `parallel` or `serial` step. `results` holds the cells that it fills."""
 
     def __init__(
-        self, run: HostRun, kernels: Mapping[str, int], variables: Mapping[str, Held], step: Step
+        self,
+        run: HostRun,
+        signatures: Mapping[str, Signature],
+        kernels: Mapping[str, int],
+        variables: Mapping[str, Held],
+        step: Step,
     ) -> None:
         self.run, self.kernels, self.variables, self.step = run, kernels, variables, step
+        self.signature = signatures[step["kernel"]]
         self.results = [checked(runtime.new_cell(run.address)) for _ in step["results"]]
         self.scratch: dict[str, Reg] = {}
         self.facts: dict[str, Any] = {}
-        self.local_words = list(map(self._local_words, step["locals"]))
+        self.local_words: list[Reg] = []
         self.taped = ["tape"] in step["buffers"]
+        self.has_stack = ["stack_rows"] in step["scalars"]
 
     def serial(self) -> None:
+        self._until_it_fits(self._serial)
+
+    def parallel(self) -> None:
+        iterations = self._count(self.step["extents"])
+        if self.results:
+            self._until_it_fits(lambda: self._parallel(iterations))
+        else:
+            with flow.when(iterations > 0):
+                self._until_it_fits(lambda: self._parallel(iterations))
+
+    def _until_it_fits(self, attempt: Callable[[], Reg]) -> None:
+        """`attempt` tells whether it has been undone."""
+        if self.taped or self.has_stack:
+            with flow.loop() as leave_if:
+                leave_if(~attempt())
+        else:
+            attempt()
+
+    def _serial(self) -> Reg:
         run = self.run
         self._choose_threads(i64(1))
         if self.taped or ["history_budget"] in self.step["scalars"]:
             runtime.share_tape(run.address, 0, run.memory, 0, 0)
         if self.taped:
-            checked(runtime.grow_serial_tape(run.address, *self._tape_estimates()))
+            checked(runtime.grow_serial_tape(run.address, *self._tape_estimates()[:2]))
         self._allocate_locals(i64(1), tape=0)
-        self._launch(self.step, i64(1))
+        slots = self._launch(self.step, i64(1))
+        # A tape that has all of its budget is full because of earlier launches too.
+        undone = self._try(slots, lambda: self._may_fill() & (run.room * WORD_BYTES < run.budget))
+        if self.taped:
+            run.serial_height = select(undone, run.serial_room, run.serial_height)
         self._release_scratch()
+        return undone
 
-    def parallel(self) -> None:
-        iterations = self._count(self.step["extents"])
-        if self.results:
-            self._parallel(iterations)
-        else:
-            with flow.when(iterations > 0):
-                self._parallel(iterations)
-
-    def _parallel(self, iterations: Reg) -> None:
+    def _parallel(self, iterations: Reg) -> Reg:
         run, step = self.run, self.step
         self._choose_threads(iterations)
         tape = 1 + self.kernels[step["kernel"]]
@@ -63,7 +87,7 @@ class LaunchWriter:
             # With checkpoints, the host fills the budget with snapshots whatever kernels need.
             least = select(run.checkpointed.ne(0), run.memory >> 2, 0)
             allowance = maximum(run.memory - run.history, least)
-            runtime.share_tape(run.address, tape, allowance, *self._tape_estimates())
+            runtime.share_tape(run.address, tape, allowance, *self._tape_estimates()[:2])
         threads = run.threads
         groups = (threads + (GROUP_SIZE - 1)) // GROUP_SIZE
         if self.taped:
@@ -73,11 +97,31 @@ class LaunchWriter:
         self._allocate_locals(threads, tape)
         rounds, remainder = iterations // threads, iterations % threads
         self.facts |= {"groups": groups, "rounds": rounds, "remainder": remainder}
-        self._launch(step, groups)
+        undone = self._try(self._launch(step, groups), self._may_fill)
         if self.results:
-            with flow.when(groups > 1):
+            with flow.when((groups > 1) & ~undone):
                 self._launch(step["combine"], i64(1))
         self._release_scratch()
+        return undone
+
+    def _may_fill(self) -> Reg:
+        if self.has_stack:
+            return literal(BOOL, True)
+        _, guess, is_limit = self._tape_estimates()
+        # The estimates leave out the snapshots of a loop that is reversed from checkpoints.
+        return is_limit.eq(0) | (self.run.room < guess) | self.run.checkpointed.ne(0)
+
+    def _try(self, slots: Reg, is_in_doubt: Callable[[], Reg]) -> Reg:
+        """Make a trial of the launch just recorded, if need be. Tell whether it has been undone."""
+        if not (self.taped or self.has_stack):
+            return literal(BOOL, False)
+        run, buffers = self.run, zip(self.step["buffers"], self.signature["buffers"], strict=True)
+        written = [s for s, buffer in buffers if buffer["written"] and s[0] not in self.scratch]
+        run.reply = 0
+        with flow.when((run.trials > 0) & is_in_doubt(), rare=True):
+            memories = [self._buffer(*source) for source in written]
+            runtime.ask(run, Request.TRIAL, slots - Command.size, len(memories), *memories)
+        return run.reply.ne(0)
 
     def _count(self, lengths: Sequence[str]) -> Reg:
         return runtime.count(number_in(self.variables[name]) for name in lengths)
@@ -88,10 +132,12 @@ class LaunchWriter:
         return times(array["words"], self._count(array["lengths"]))
 
     def _tape_estimates(self) -> list[Reg]:
-        return [self._count([name]) for name in self.step.get("tape_words", ())] or [i64(0)] * 2
+        """A kernel that pushes nothing has none, and its guess of no words is a limit."""
+        estimates = [self._count([name]) for name in self.step.get("tape_words", ())]
+        return estimates or [i64(0), i64(0), i64(1)]
 
     def _choose_threads(self, iterations: Reg) -> None:
-        total = i64(0)
+        self.local_words, total = list(map(self._local_words, self.step["locals"])), i64(0)
         for words in self.local_words:
             total = plus(total, words)
         checked(runtime.choose_threads(self.run.address, iterations, total))
@@ -110,7 +156,8 @@ class LaunchWriter:
         for block in self.scratch.values():
             runtime.release(self.run.address, block)
 
-    def _launch(self, launch: Step, groups: Reg) -> None:
+    def _launch(self, launch: Step, groups: Reg) -> Reg:
+        """Give the address of the command's slots."""
         run, buffers, scalars = self.run, launch["buffers"], launch["scalars"]
         kernel, count = self.kernels[launch["kernel"]], len(buffers) + len(scalars)
         slots = checked(runtime.record(run.address, kernel, groups, count))
@@ -123,6 +170,7 @@ class LaunchWriter:
             run.clear_buffer = slots + WORD * (len(buffers) - clears)
             run.clear_words = slots + WORD * (count - clears)
             run.clear_bytes = groups * (GROUP_SIZE * _CLEARED_BYTES)
+        return slots
 
     def _buffer(self, kind: str, variable: str = "") -> Reg:
         if kind == "array":

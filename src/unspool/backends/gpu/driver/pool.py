@@ -108,6 +108,7 @@ class DevicePool:
         self.classes = (_ClassFields * SIZE_CLASSES)()
         self.blocks: dict[int, list[Any]] = defaultdict(list)  # By size class.
         self.memories: dict[int, Memory] = {}  # By handle.
+        self.sizes: dict[int, int] = {}  # Likewise.
         self.call = 0
         self.flush: Callable[[], None] | None = None  # During a run: submits what it has recorded.
         self._grown = False
@@ -117,6 +118,7 @@ class DevicePool:
         _check_size(self.device, size)
         memory = _new_memory(self.device, self._capacity(size_class))
         self.memories[handle(memory)] = memory
+        self.sizes[handle(memory)] = self._capacity(size_class)
         self._grown = True
         return self.link(size_class, handle(memory))
 
@@ -191,6 +193,7 @@ class DevicePool:
                 block.next = following
             self.classes[number] = _ClassFields(first=addresses[1], last_taken=addresses[-2])
         for memory in unwanted:
+            del self.sizes[memory]
             self.device.free(self.memories.pop(memory))
 
     def __del__(self) -> None:

@@ -26,6 +26,7 @@ class Request(IntEnum):
     GROW_STACK = 7  # The words that it must hold.
     POLL = 8  # Python runs its signal handlers, and may switch threads.
     LOCALS_TOO_LARGE = 9  # The words that one iteration needs.
+    TRIAL = 10  # The last command, a count, and the memories that it writes. The reply: again?
 
 
 class PoolBlock(Record):
@@ -77,6 +78,7 @@ class HostRun(Record):
     memory = Field()  # The budget for history, in bytes.
     checkpointed = Field()
     stack_rows = Field()  # Of each stack in a parallel kernel.
+    trials = Field()  # How many more launches may be trials: see `tapes`.
     state = Field()
     log = Field()
     batch = Field(PTR)

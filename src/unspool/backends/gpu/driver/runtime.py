@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -318,12 +318,15 @@ def python_functions() -> dict[str, int]:
     }
 
 
-def link(
-    module: Module, exports: Iterable[Symbol], imports: Mapping[str, int], level: int
-) -> loader.SymbolTable:
+def object_code(module: Module, level: int) -> bytes:
+    """For any processor of this kind."""
     machine = loader.target_machine(llvm.get_process_triple(), level=level)
-    code = machine.emit_object(toolchain.optimized(module.text(), machine))
-    return loader.load([code], imports, [symbol.name for symbol in exports])
+    code: bytes = machine.emit_object(toolchain.optimized(module.text(), machine))
+    return code
+
+
+def link(module: Module, exports: Iterable[Symbol]) -> loader.SymbolTable:
+    return loader.load([object_code(module, level=1)], {}, [symbol.name for symbol in exports])
 
 
 @functools.cache
@@ -333,5 +336,5 @@ def routines() -> tuple[dict[str, int], loader.SymbolTable]:
     for symbol, body in _ROUTINES.items():
         with symbol.define(module) as (run, *params):
             flow.return_(body(HostRun(run), *params))
-    table = link(module, _ROUTINES, {}, level=1)
+    table = link(module, _ROUTINES)
     return {symbol.name: table[symbol.name] for symbol in _ROUTINES}, table

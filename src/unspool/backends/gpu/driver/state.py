@@ -60,6 +60,11 @@ class State:
         self.seen = download(memory, 0, self.near * WORD_BYTES)
         return bool(_unpack_count(self.seen.data, words.FAILED * WORD_BYTES)[0])
 
+    def failures(self) -> np.ndarray:
+        """An array that, after the next wait, is not zero if a thread had failed by now."""
+        span = words.FAILED * WORD_BYTES, WORD_BYTES
+        return self.device.download(self.buffer.memory, *span, wait=False)
+
     def has(self, cell: Pending) -> bool:
         return cell.address * WORD_BYTES < len(self.seen) or cell.address in self.far
 

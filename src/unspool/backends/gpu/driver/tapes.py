@@ -1,7 +1,9 @@
 """What a call learns when a kernel's tape fills.
 
-The host sizes a tape from trip counts, and guesses those that only the kernel can know. If one
-fills, the whole call starts again with more room, since atomics of the kernel have already landed.
+The host sizes a tape from trip counts, and guesses those that only the kernel can know. Until a
+call has shown that a guess is enough, its launch is a *trial*: the host waits for it, and if the
+tape has filled, restores what it wrote and launches it again with more room. If a tape fills at any
+other time, the host has run ahead, and the whole call starts again.
 """
 
 from __future__ import annotations

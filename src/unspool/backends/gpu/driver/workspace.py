@@ -7,7 +7,7 @@ import itertools
 import math
 import struct
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,14 @@ from unspool.backends.gpu.driver.arrays import ArrayOwner, DeviceArray
 from unspool.backends.gpu.driver.commands import BATCH_COMMANDS, HEADER_WORDS, handle
 from unspool.backends.gpu.driver.frames import HostFrame
 from unspool.backends.gpu.driver.host import HostProgram
-from unspool.backends.gpu.driver.pool import CAPACITIES, Allocation, BlockFields, DevicePool, padded
+from unspool.backends.gpu.driver.pool import (
+    CAPACITIES,
+    Allocation,
+    BlockFields,
+    DevicePool,
+    allocate,
+    padded,
+)
 from unspool.backends.gpu.driver.records import CELL_CLASS, HostRun, Request, mirror
 from unspool.backends.gpu.driver.state import Log, Pending, State
 from unspool.backends.gpu.driver.tapes import Tapes, TapeTooShort, most_words
@@ -34,6 +41,8 @@ _RunFields = mirror(HostRun)
 _unpack_word = struct.Struct("<q").unpack_from
 _FIRST_STACK_ROWS, _STACK_GROWTH = 32, 8
 _RUN_AHEAD = 8192  # The host waits after so many launches, so that failures and Ctrl-C get through.
+_TRIALS = 1024  # In one call. Each costs a wait.
+_TRIALS_FOR_A_FULL_BUFFER = 128  # Backups count too, as a loop may write one large array often.
 
 
 @dataclass
@@ -47,16 +56,18 @@ class LoadedProgram:
     play: Player
     tapes: Tapes
     stack_rows: int = _FIRST_STACK_ROWS  # What has proved enough so far.
+    trials: int = _TRIALS  # For the next call. There are none once the sizes have proved enough.
 
     def failure(self, number: int, details: np.ndarray) -> BaseException:
         site = self.manifest["sites"][number]
         values = words.decode(details, site["details"])
+        if site["kind"] not in (words.FULL_STACK, words.FULL_TAPE):
+            return sites.exception_at(site, values, self.referents)
+        self.trials = _TRIALS
         if site["kind"] == words.FULL_STACK:
             rows = self.stack_rows * _STACK_GROWTH  # Only a list goes past a recursion's depth.
             self.stack_rows = rows if self.stack_rows >= MAX_DEPTH else min(rows, MAX_DEPTH)
             return TapeTooShort()
-        if site["kind"] != words.FULL_TAPE:
-            return sites.exception_at(site, values, self.referents)
         tape, room, budget = map(int, values)
         return self.tapes.filled(tape, room, budget, self.owner.device.limits)
 
@@ -103,7 +114,7 @@ class Workspace:
             self._adopt_limits()
         pool.call += 1
         native.serve, native.call, native.memory = id(serve), pool.call, memory
-        native.stack_rows = self.program.stack_rows
+        native.stack_rows, native.trials = self.program.stack_rows, self.program.trials
         frame.arguments.pack_into(frame.words, 0, *arguments)
         self.arrays, self.launches_seen, self.lines_reached = arrays, 0, 0
         if self.log is not None:
@@ -146,6 +157,7 @@ class Workspace:
     def finish(self, results: list[Any]) -> None:
         """Wait, raise any failure of a kernel, and put the values of cells in their place."""
         self._read_back(results)
+        self.program.trials = 0
         for place, result in enumerate(results):
             if type(result) is Pending:
                 results[place] = self.state.value(result)
@@ -154,9 +166,14 @@ class Workspace:
         """The memory that a command names."""
         if word in self.pool.memories:
             return self.pool.memories[word]
+        return self._outside_the_pool(word).memory
+
+    def _outside_the_pool(self, word: int) -> Allocation:
+        """The largest, if several arguments start at one address."""
         own = (self.state.buffer, *([self.log.buffer] if self.log else ()))
         allocations = (*own, *(array.allocation for array in self.arrays.values()))
-        return next(each.memory for each in allocations if handle(each.memory) == word)
+        found = (each for each in allocations if handle(each.memory) == word)
+        return max(found, key=lambda each: each.size)
 
     def _submit(self) -> None:
         native = self.native
@@ -183,8 +200,46 @@ class Workspace:
         if self.log is not None and printed is not None:
             self.log.drain(int(printed[0]), self._write)
         if failed:
-            seen = self.state.seen.view(np.uint32)
-            raise self.program.failure(int(seen[words.SITE]), seen[words.DETAILS :])
+            raise self._failure()
+
+    def _failure(self) -> BaseException:
+        seen = self.state.seen.view(np.uint32)
+        return self.program.failure(int(seen[words.SITE]), seen[words.DETAILS :])
+
+    def _trial(self, command: int, written: Iterable[int]) -> bool:
+        """Run the batch's last command. If it lacked room, undo it and ask for it again."""
+        native, device = self.native, self.device
+        end, native.command_end = native.command_end, command
+        self._submit()
+        backups = self._backups(written)
+        earlier = self.state.failures()
+        self.program.play(command, end, self)
+        if not self.state.read(()):
+            return False
+        if backups is None or earlier.any() or not isinstance(self._failure(), TapeTooShort):
+            self._read_back(())  # It raises, after what has been printed.
+        for memory, backup in backups or ():
+            device.copy(memory, backup.memory, backup.size)
+        native.stack_rows = self.program.stack_rows
+        return True
+
+    def _backups(self, written: Iterable[int]) -> list[tuple[Memory, Allocation]] | None:
+        """Each memory with a copy of it, or None if the device has no room for those."""
+        device = self.device
+        sizes = {w: self.pool.sizes.get(w) or self._outside_the_pool(w).size for w in written}
+        cost = _TRIALS_FOR_A_FULL_BUFFER * sum(sizes.values()) // device.limits.buffer_bytes
+        self.native.trials -= 1 + cost
+        backups = []
+        for word, size in sizes.items():
+            if size:
+                try:
+                    backups.append((self[word], backup := allocate(device, size)))
+                except MemoryError:
+                    self.native.trials = 0
+                    return None
+                backup.size = size  # A borrowed array has no padding.
+                device.copy(backup.memory, self[word], size)
+        return backups
 
     def _tape_height(self) -> int:
         return int(self.state.value(Pending(words.TAPE_HEIGHT, _unpack_word)))
@@ -225,6 +280,9 @@ class Workspace:
                 self._submit()
                 target, source, size = itertools.islice(message, 3)
                 self.device.copy(self[target], self[source], size)
+            case Request.TRIAL:
+                command, count = next(message), next(message)
+                native.reply = self._trial(command, itertools.islice(message, count))
             case Request.GROW_STACK:
                 self._grow_stack(next(message))
             case Request.LOCALS_TOO_LARGE:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from unspool.backends.gpu import words
 from unspool.backends.gpu.lower.placement import Placement
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import FALSE, Op, Value
+from unspool.ir.core import FALSE, TRUE, Op, Value
 from unspool.ir.traverse import definitions, walk
+from unspool.ir.types import I64
 
 _GUESSED_TRIPS = 1024
 
@@ -19,7 +21,7 @@ _Around = tuple[Op, ...]
 def tape_estimates(code: Sequence[Op], placement: Placement) -> list[Value]:
     """Emit the words of the records whose number is known, and of all with a guess for the rest.
 
-    Code that pushes nothing has neither.
+    The third is 1 if that guess is also a limit. Code that pushes nothing has none of them.
     """
     inside, sizes = definitions(code), Counter[_Around]()
     for push, around in _pushes(code, ()):
@@ -46,13 +48,16 @@ def tape_estimates(code: Sequence[Op], placement: Placement) -> list[Value]:
         return limit if is_certain(loop) else ops.minimum(limit, _GUESSED_TRIPS)
 
     known = guessed = build.i64(0)
+    is_limit: Value = TRUE
     for around, size in sizes.items():
-        loops = (op for op in around if isinstance(op, nodes.Loop))
+        loops = [op for op in around if isinstance(op, nodes.Loop)]
+        for loop in itertools.filterfalse(is_certain, loops):
+            is_limit &= loop.limit <= _GUESSED_TRIPS if on_host(loop) else FALSE
         total = build.product([build.i64(size), *map(trips, loops)])
         guessed += total
         if all(map(is_certain, around)):
             known += total
-    return [known, guessed]
+    return [known, guessed, build.cast(is_limit, I64)]
 
 
 def _pushes(code: Sequence[Op], around: _Around) -> Iterator[tuple[nodes.Push, _Around]]:
