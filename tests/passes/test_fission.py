@@ -9,7 +9,8 @@ import unspool
 from unspool import parallel, passes
 from unspool.frontend.library import products
 from unspool.ir import nodes
-from unspool.ir.array_ops import Compaction
+from unspool.ir.array_ops import Compaction, windows_of
+from unspool.ir.core import is_const
 from unspool.ir.traverse import walk
 from unspool.passes.array_lowering import fission
 
@@ -143,6 +144,15 @@ def test_values_writes_and_gradients_are_cpythons(function, whole):
         np.testing.assert_allclose(ours, theirs)
         rise = function(w + dw, x + dx, steps) - function(w - dw, x - dx, steps)
         assert np.vdot(gw, dw) + np.vdot(gx, dx) == pytest.approx(rise / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(("function", "axis"), [(swapped, -1), (on_a_grid, -1), (routed, 0)])
+def test_the_vectors_of_neighbouring_iterations_lie_side_by_side(function, axis):
+    trace = traced(function, numbers(6, 6), numbers(5, 5, 6), 3)[0].function
+    lifted = fission.batch_products(trace)
+    found = [op for op in walk(lifted.body.ops) if isinstance(op, nodes.ArrayOp)]
+    (output,) = windows_of(found[-1])[1]
+    assert is_const(output.steps[0][axis], 1)
 
 
 def test_a_light_product_stays_in_its_loop():

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from support.optimizer import Optimized, count, loops, numbers
+from support.optimizer import Optimized, assert_alike, count, loops, numbers, outcome
+from support.tracing import traced
 
 import unspool
-from unspool import parallel
+from unspool import parallel, passes
 from unspool.ir import nodes, ops
 
 
@@ -141,6 +142,47 @@ def test_writes_merge_only_if_nothing_reads_between_them():
         return y[i] + seen
 
     Optimized(rewrite, numbers(5), numbers(5), 1, 1).check(numbers(5), numbers(5), 1, 2)
+
+
+def test_zeros_are_skipped_only_where_loops_write_every_element():
+    def swept(x, n):
+        rows, columns = x.shape
+        whole, short, stopped, again = (np.zeros((columns, rows)) for _ in range(4))
+        for i in parallel(rows):
+            carried = 0.0
+            for j in range(columns):
+                carried = math.sin(carried + x[i, j])
+                whole[j, i] += carried
+            for j in range(n):
+                carried = math.sin(carried)
+                short[j, i] += carried
+            for j in range(columns):
+                stopped[j, i] += carried
+                if x[i, j] > 1:
+                    break
+            for _ in range(n):
+                for j in range(columns):
+                    again[j, i] += carried
+        return whole, short, stopped, again
+
+    def zeroed(function):
+        return [alloc.zeroed for alloc in loops(function, nodes.Alloc)]
+
+    raw = traced(swept, numbers(5, 6), 2)[0].function
+    finished = passes.finish(passes.optimize(raw))
+    assert zeroed(finished) == [False, True, True, True]
+    for given in ([numbers(5, 6), 2], [numbers(3, 2), 0], [numbers(2, 0), 0]):
+        assert_alike(outcome(finished, given), outcome(passes.legalize_kernels(raw), given), 1e-12)
+
+
+def test_the_gradient_of_a_product_needs_no_zeros_unless_it_is_of_a_part():
+    def products(a, b, c):
+        return np.sum(np.sin(a @ b.T)) + np.sum(np.sin(c[1:] @ b.T))
+
+    program = Optimized(products, numbers(7, 8), numbers(9, 8), numbers(7, 8))
+    zeroed = {alloc.result.name: alloc.zeroed for alloc in loops(program.gradient, nodes.Alloc)}
+    assert zeroed["c"] and not zeroed["a"]
+    program.check(numbers(7, 8), numbers(0, 8), numbers(1, 8))
 
 
 def test_a_fully_written_gradient_is_not_zeroed_first():

@@ -8,7 +8,7 @@ Its derivatives are contractions too, with the same letters in other places.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -68,6 +68,9 @@ class Contraction(ArrayOperation):
     def shapes(self, inputs: Windows) -> Sequence[tuple[Scalar, Values]]:
         lengths = self.lengths(inputs)
         return [(inputs[0].element, tuple(lengths[letter] for letter in self.terms[2]))]
+
+    def filling(self) -> Contraction:
+        return replace(self, adds=False) if self.adds else self
 
     def numpy(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         left, right, out = self.terms

@@ -35,7 +35,7 @@ from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Block, Function, Op, Primitive, Value, at
 from unspool.ir.notes import Note, Optimization
 from unspool.ir.traverse import Rewriter, captures, walk
-from unspool.ir.types import BOOL, Array
+from unspool.ir.types import BOOL
 from unspool.passes.array_lowering.fission_plan import (
     VIEWS,
     FissionPlan,
@@ -74,6 +74,8 @@ def batch_products(function: Function) -> Function:
 def _in_strips(plan: FissionPlan) -> Sequence[Value]:
     extent = build.product([ops.maximum(length, 0) for length in plan.loop.extents])
     height = ops.maximum(_ELEMENTS_PER_STRIP // ops.maximum(_row_size(plan), 1), _FEWEST_PER_STRIP)
+    if plan.is_transposed:  # Rows that are an odd number of groups apart share no cache sets.
+        height = height & -_FEWEST_PER_STRIP | _FEWEST_PER_STRIP
 
     def strip(number: Value, *totals: Value) -> Sequence[Value]:
         first = number * height
@@ -115,10 +117,6 @@ def _clamped(host: Rewriter, lengths: Iterable[Value]) -> list[Value]:
     return [ops.maximum(host[length], 0) for length in lengths]
 
 
-def _stack_of(array: Value) -> Array:
-    return replace(array.array, shape=(None, *array.array.shape), strided=False)
-
-
 class _Strip:
     """Emits `count` iterations from the `first` on.
 
@@ -152,17 +150,17 @@ class _Strip:
         """Emit what the host does for `op`. Gives whether that is all."""
         expanded = [value for value in op.results if value in self.plan.expanded]
         if isinstance(op, nodes.Dim) and op.operands[0] in self.rows:
-            self.host.mapping[op.result] = build.dim(self.rows[op.operands[0]], op.axis + 1)
+            self.host.mapping[op.result] = self.length(op)
         elif is_arithmetic(op) and self.plan.are_uniform(op.results):
             _hoist(self.host, op)
             return op.pure
         elif expanded and isinstance(op, nodes.Alloc):
-            lengths, type = [self.count, *_clamped(self.host, op.operands)], op.result.array
+            lengths, type = self.lengths(op.operands), op.result.array
             self.rows[op.result] = build.alloc(
                 type.element, lengths, zeroed=op.zeroed, gradient=type.gradient, name=op.result.name
             )
         elif expanded and isinstance(op, nodes.Reshape):
-            lengths = [self.count, *_clamped(self.host, op.operands[1:])]
+            lengths = self.lengths(op.operands[1:])
             self.rows[op.result] = build.reshape(self.rows[op.operands[0]], lengths)
         elif expanded and isinstance(op, VIEWS):
             self.rows[op.result] = self.rows[op.operands[0]]
@@ -170,6 +168,28 @@ class _Strip:
             self.rows.update({value: self.column(value) for value in expanded})
             return False
         return True
+
+    def lengths(self, own: Iterable[Value]) -> Values:
+        return self.plan.with_row(self.count, _clamped(self.host, own))
+
+    def length(self, op: nodes.Dim) -> Value:
+        return build.dim(self.rows[op.operands[0]], op.axis + (not self.plan.is_transposed))
+
+    def new_stack(self, like: Window) -> Window:
+        """Room for such a window in each iteration."""
+        array = build.alloc(like.element, self.lengths(like.shape))
+        return self.along_rows(Window.of(array, _clamped(self.host, like.shape)), array)
+
+    def widened(self, window: Window, array: Value, row: Value) -> Window:
+        """A window of one iteration's array, in that row of its expansion."""
+        steps = tuple(self.plan.with_row(_ZERO, step) for step in window.steps)
+        return Window(array, window.shape, self.plan.with_row(row, window.origin), steps)
+
+    def along_rows(self, window: Window, array: Value) -> Window:
+        """Likewise in all the rows, along a new first axis."""
+        one, step = self.widened(window, array, _ZERO), [_ZERO] * len(window.origin)
+        steps = (self.plan.with_row(_ONE, step), *one.steps)
+        return Window(array, (self.count, *one.shape), one.origin, steps)
 
     def column(self, like: Value) -> Value:
         return build.alloc(like.scalar, [self.count], name=like.name)
@@ -189,11 +209,7 @@ class _Strip:
 
     def product(self, piece: Sequence[Op], op: nodes.ArrayOp) -> None:
         inputs, (output,) = windows_of(op)
-        copies = {
-            w: Window.new(w.element, [self.count, *_clamped(self.host, w.shape)])
-            for w in inputs
-            if self.plan.needs_copy(w)
-        }
+        copies = {w: self.new_stack(w) for w in inputs if self.plan.needs_copy(w)}
 
         def gather(iteration: _RowRewriter) -> None:
             for window, copy in copies.items():
@@ -212,9 +228,8 @@ class _Strip:
         shape, steps = self.host.map(window.shape), tuple(map(self.host.map, window.steps))
         array, step = self.host[window.array], tuple(build.i64(int(m)) for m in moves)
         if window.array in self.rows:
-            array, origin, step = self.rows[window.array], (_ZERO, *origin), (_ONE, *step)
-            steps = tuple((_ZERO, *each) for each in steps)
-        elif not any(moves):
+            return self.along_rows(Window(array, shape, origin, steps), self.rows[window.array])
+        if not any(moves):
             return Window(array, shape, origin, steps)
         return Window(array, (self.count, *shape), origin, (step, *steps))
 
@@ -240,9 +255,12 @@ class _Strip:
             else:
                 if (stack := self.rows.get(value)) is None:
                     whole = Window.of(self.host[value], build.shape(self.host[value]))
-                    stack = build.alloc(whole.element, [self.count, *whole.shape])
+                    stack = build.alloc(whole.element, self.plan.with_row(self.count, whole.shape))
                     shared.append((stack, whole))
-                sent.append(build.retype(stack, _stack_of(variable)))
+                shape = self.plan.with_row(None, variable.array.shape)
+                sent.append(
+                    build.retype(stack, replace(variable.array, shape=shape, strided=False))
+                )
 
         def deliver(iteration: _RowRewriter) -> None:
             for write, entries in ((build.store, numbers), (build.add_to, sums)):
@@ -325,7 +343,7 @@ class _RowRewriter(Rewriter):
 
     def __init__(self, strip: _Strip, row: Value) -> None:
         super().__init__(strip.host.mapping)
-        self.plan, self.rows, self.row = strip.plan, strip.rows, row
+        self.strip, self.plan, self.rows, self.row = strip, strip.plan, strip.rows, row
         place, (outermost, *inner) = strip.first + row, self.plan.counters
         for counter, extent in zip(inner[::-1], self.plan.loop.extents[::-1], strict=False):
             place, self.mapping[counter] = place // extent, place % extent
@@ -351,17 +369,17 @@ class _RowRewriter(Rewriter):
 
     def fill(self, stack: Value, source: Window) -> None:
         def element(*at: Value) -> None:
-            build.store(stack, [self.row, *at], source.load(at))
+            build.store(stack, self.plan.with_row(self.row, at), source.load(at))
 
         build.parallel(source.shape, element)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if isinstance(op, nodes.Dim) and op.operands[0] in self.rows:
-            return [build.dim(self.rows[op.operands[0]], op.axis + 1)]
+            return [self.strip.length(op)]
         if isinstance(op, nodes.Access) and op.array in self.rows:
-            return self.copy(
-                replace(op, operands=(self.rows[op.array], self.row, *op.operands[1:]))
-            )
+            indices = self.plan.with_row(self.row, op.indices)
+            operands = (self.rows[op.array], *indices, *op.operands[len(indices) :])
+            return self.copy(replace(op, operands=operands))
         if isinstance(op, nodes.ArrayOp):
             op.operation.emit(*(list(map(self.window, windows)) for windows in windows_of(op)))
             return ()
@@ -369,7 +387,7 @@ class _RowRewriter(Rewriter):
 
     def window(self, window: Window) -> Window:
         shape, origin, *steps = map(self.map, (window.shape, window.origin, *window.steps))
+        own = Window(self[window.array], shape, origin, tuple(steps))
         if window.array not in self.rows:
-            return Window(self[window.array], shape, origin, tuple(steps))
-        longer = tuple((_ZERO, *step) for step in steps)
-        return Window(self.rows[window.array], shape, (self.row, *origin), longer)
+            return own
+        return self.strip.widened(own, self.rows[window.array], self.row)

@@ -10,7 +10,8 @@ A *cut* is a product, or a loop or a branch around one.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 from unspool.analysis.aliases import Aliases
 from unspool.ir import nodes
@@ -20,6 +21,7 @@ from unspool.ir.traverse import definitions, uses, walk
 from unspool.passes.array_lowering.lowering import is_small
 
 VIEWS = (nodes.Retype, nodes.Reshape)
+_T = TypeVar("_T")
 
 
 class KernelPart(NamedTuple):
@@ -204,6 +206,27 @@ class FissionPlan:
             op for op in self.cuts - self.lifted if len(self.counters) == 1 or self._gains(op)
         ]
         return bool(products) and arrays.isdisjoint(self.irregular)
+
+    @cached_property
+    def is_transposed(self) -> bool:
+        """Whether the iterations go along the last axis of an expanded array, and not the first.
+
+        SIMD lanes then reach it without gathers. That suits a shared matrix times a vector from
+        each iteration, but it would scatter the matrices of a stack, and the lines of an FFT.
+        """
+
+        def is_on_vectors(op: Op) -> bool:
+            if not isinstance(op, nodes.ArrayOp):
+                return not self.diverges(op)
+            inputs, (output,) = windows_of(op)
+            own = [len(window.shape) for window in (*inputs, output) if self.varies(window)]
+            return isinstance(op.operation, Contraction) and own == [1, 1]
+
+        return all(map(is_on_vectors, self.cuts))
+
+    def with_row(self, row: _T, axes: Iterable[_T]) -> tuple[_T, ...]:
+        """The lengths or indices of an expanded array, from the iterations' and the others."""
+        return (*axes, row) if self.is_transposed else (row, *axes)
 
     def is_counter(self, index: Value) -> bool:
         """The counter is not negative, so a check that has passed leaves it as it is."""

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.analysis.aliases import Aliases
 from unspool.ir import build, nodes, ops
 from unspool.ir.array_ops import Window, windows_of
-from unspool.ir.core import Apply, Block, Function, Op, Value, emit, is_const
+from unspool.ir.core import FALSE, Apply, Block, Function, Op, Value, emit, is_const
 from unspool.ir.traverse import uses, walk
 from unspool.passes.editing import edit
+
+_Raised = Mapping[Value, Value]  # Each `maximum(n, 0)`, with its `n`.
 
 
 def drop_unread_writes(function: Function) -> Function:
@@ -62,16 +65,18 @@ def skip_zero_fills(function: Function) -> Function:
     return edit(function, change) if fills else function
 
 
-def _covered_fills(block: Block, raised: Mapping[Value, Value]) -> Iterable[tuple[Op, Op]]:
+def _covered_fills(block: Block, raised: _Raised) -> Iterable[tuple[Op, Op]]:
     """Each zeroed array whose first use is to write all of it, with each such write."""
     unused: dict[Value, Op] = {}
     for op in block.ops:
         for array in unused.keys() & uses(op) if unused else ():
             alloc = unused.pop(array)
             lengths = tuple(raised.get(length, length) for length in alloc.operands)
-            if isinstance(op, nodes.Parallel) and op.extents == lengths[: len(op.extents)]:
+            if isinstance(op, nodes.Parallel) and (write := _sweeping_write(op, alloc, raised)):
+                yield alloc, write
+            elif isinstance(op, nodes.Parallel) and op.extents == lengths[: len(op.extents)]:
                 yield from ((alloc, write) for write in _covering_writes(op, array))
-            elif isinstance(op, nodes.ArrayOp) and _could_fill(op, array, lengths):
+            elif isinstance(op, nodes.ArrayOp) and _could_fill(op, alloc, raised):
                 yield alloc, op
         if isinstance(op, nodes.Alloc) and op.zeroed:
             unused[op.result] = op
@@ -79,10 +84,35 @@ def _covered_fills(block: Block, raised: Mapping[Value, Value]) -> Iterable[tupl
             yield from _covered_fills(inner, raised)
 
 
-def _could_fill(op: nodes.ArrayOp, array: Value, lengths: Sequence[Value]) -> bool:
-    """Whether it adds to all of the array, and has a form that stores."""
-    whole = Window.of(array, lengths)
-    return op.operation.filling() is not op.operation and windows_of(op)[1] == [whole]
+def _spans(axes: Iterable[object], lengths: Iterable[Value], raised: _Raised) -> Counter[object]:
+    """Each axis with its length, in no order."""
+    return Counter(zip(axes, (raised.get(length, length) for length in lengths), strict=True))
+
+
+def _could_fill(op: nodes.ArrayOp, alloc: Op, raised: _Raised) -> bool:
+    """Whether it adds to all of the array or of its transpose, and has a form that stores."""
+    if op.operation.filling() is op.operation or op.operands.count(alloc.result) > 1:
+        return False
+    (window,), whole = windows_of(op)[1], Window.of(alloc.result, alloc.operands)
+    covered, wanted = (_spans(each.steps, each.shape, raised) for each in (window, whole))
+    return window.array is whole.array and window.origin == whole.origin and covered == wanted
+
+
+def _sweeping_write(kernel: nodes.Parallel, alloc: Op, raised: _Raised) -> Op | None:
+    """The kernel's one use of the array, if that is a write in a full loop for each axis."""
+
+    def search(block: Block, around: Counter[object]) -> Op | None:
+        for op in block.ops:
+            if isinstance(op, nodes.Write) and op.array is alloc.result:
+                return op if _spans(op.indices, alloc.operands, raised) == around else None
+            if not isinstance(op, nodes.Loop) or op.stop is not FALSE:
+                continue
+            if found := search(op.body, around + _spans([op.counter], [op.limit], raised)):
+                return found
+        return None
+
+    write = search(kernel.body, _spans(kernel.body.params, kernel.extents, raised))
+    return write if write and list(uses(kernel)).count(alloc.result) == 1 else None
 
 
 def _covering_writes(kernel: nodes.Parallel, array: Value) -> list[Op]:

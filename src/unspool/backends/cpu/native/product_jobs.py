@@ -31,6 +31,8 @@ _GRAIN = 8  # Cuts fall on multiples of this.
 _FEW_TOTALS, _SHORT_STRETCH, _ADJACENT_STRETCH, _LONG_STRETCH = 1024, 512, 4096, 2**16
 _MOST_SPLIT_TOTALS, _FEWEST_SPLIT_TERMS = 2**16, 1024
 _FEW_USES, _TILE_BITS = 16, 7  # An operand with so few is packed in tiles that stay in the cache.
+# A small matrix times a long one is made in pieces, which stay in the cache and BLAS need not pack.
+_SMALL_MATRIX, _WORK_PER_PIECE = 2**11, 2**19
 _STRIP = 128  # Rows of a symmetric product. It needs a few strips, and as many terms, to gain.
 
 
@@ -106,7 +108,9 @@ def _plan(element: Scalar, job: ProductJob, wanted: Reg) -> None:
     large = m.eq(n) & (m >= maximum(parts, 3) * _STRIP) & (k >= 2 * _STRIP)
     job.is_symmetric = mirrored & large & single & job.rounds.eq(1) & ~job.adds
     strips = (m // (2 * _STRIP * parts) + 1) * 2 * parts
-    cuts = select(m >= n, many.get(), few.get()), select(m >= n, few.get(), many.get()), deep_cuts
+    across = select(m >= n, few.get(), many.get())
+    across *= select(_is_small_matrix(m, k), _quotient(m * n * k // _WORK_PER_PIECE, across) + 1, 1)
+    cuts = select(m >= n, many.get(), few.get()), across, deep_cuts
     left, right = gemm.operands_of(job, element, job.left, job.right, m, n, k)
     in_tiles = (shorter <= _FEW_USES) & ~(left.suits_blas & right.suits_blas)
     most = select(in_tiles & deep_cuts.eq(1), _TILE_BITS, LONGEST.bit_length() - 1)
@@ -118,9 +122,14 @@ def _plan(element: Scalar, job: ProductJob, wanted: Reg) -> None:
     if element is F32:
         is_short = shorter.eq(1) | (m * n <= _FEW_TOTALS)
         short = select(terms.left.eq(1) & terms.right.eq(1), _ADJACENT_STRETCH, _SHORT_STRETCH)
+        short = select(_is_small_matrix(m, n), _SHORT_STRETCH, short)
         job.stretch = select(is_short, short, _LONG_STRETCH)
         job.has_totals |= (k * job.rounds > job.stretch) | (job.rounds > _SHORT_STRETCH // 4)
     job.stretch = select(in_tiles, 1 << _TILE_BITS, job.stretch)
+
+
+def _is_small_matrix(rows: Reg, columns: Reg) -> Reg:
+    return (minimum(rows, columns) > _GRAIN) & (rows * columns <= _SMALL_MATRIX)
 
 
 def _has_repeated_elements(job: ProductJob) -> Reg:
