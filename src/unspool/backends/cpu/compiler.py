@@ -17,9 +17,10 @@ from unspool.backends.cpu.native import calls, system
 from unspool.backends.cpu.schedule.choices import Schedules
 from unspool.backends.cpu.schedule.facts import FunctionFacts
 from unspool.backends.cpu.schedule.flatten import flatten_short_rows
-from unspool.backends.cpu.target import Target
+from unspool.backends.cpu.target import Target, thread_count
 from unspool.backends.llvm import toolchain
 from unspool.backends.llvm.code import Module
+from unspool.backends.llvm.emission import ObjectEmitter
 from unspool.backends.llvm.loader import target_machine
 from unspool.backends.protocol import Artifact
 from unspool.ir.core import Function, Value
@@ -27,6 +28,7 @@ from unspool.ir.notes import Note
 
 # LLVM's register allocator takes more than linear time, so a function of more lines goes without.
 _MOST_LINES_TO_OPTIMIZE = 25_000
+_LINES_PER_BATCH = 4000  # Enough to repay a thread and an object of their own.
 
 
 def _facts(function: Function, target: Target) -> FunctionFacts:
@@ -38,9 +40,12 @@ def explain(function: Function, target: Target) -> list[Note]:
 
 
 def lower(
-    function: Function, target: Target, marker: LineMarker | None = None
+    function: Function,
+    target: Target,
+    marker: LineMarker | None = None,
+    module: Module | None = None,
 ) -> tuple[Module, list[sites.Site]]:
-    facts, module, registry = _facts(function, target), Module(), Registry(marker)
+    facts, module, registry = _facts(function, target), module or Module(), Registry(marker)
     with calls.HOST.define(module) as (frame, context):
         emitter = emitter_for(facts.function)
         emitter(Services(context, registry), facts, Schedules(facts)).run(frame)
@@ -76,21 +81,58 @@ def _signature(values: Sequence[Value]) -> list[list[Any]]:
     ]
 
 
-def _objects(module: Module, target: Target) -> Iterator[bytes]:
-    huge = {n for n, text in module.entities.items() if text.count("\n") > _MOST_LINES_TO_OPTIMIZE}
-    for names, level in ((module.entities.keys() - huge, 2), (huge, 0)):
-        if names:
-            machine = target_machine(target.triple, target.cpu, target.features, level)
-            yield machine.emit_object(toolchain.optimized(module.only(names).text(), machine))
+def _machine(target: Target, level: int) -> Any:
+    return target_machine(target.triple, target.cpu, target.features, level)
+
+
+_shared_machine = cache(_machine)  # Setting one up takes as long as compiling a small function.
+
+
+class _Batches:
+    """Hands the functions of a module to LLVM while the rest of it is still being written."""
+
+    def __init__(self, target: Target, emitter: ObjectEmitter) -> None:
+        self.target, self.emitter = target, emitter
+        self.taken: set[str] = set()
+
+    def offer(self, module: Module) -> None:
+        if sum(self._lines_left(module).values()) >= _LINES_PER_BATCH:
+            self._start(module)
+
+    def finish(self, module: Module) -> list[bytes]:
+        if self.taken:
+            self._start(module)
+            return self.emitter.finish()
+        parts = ((text, _shared_machine(self.target, level)) for text, level in self._take(module))
+        return [machine.emit_object(toolchain.optimized(text, machine)) for text, machine in parts]
+
+    def _start(self, module: Module) -> None:
+        for text, level in self._take(module):
+            self.emitter.start(text, _machine(self.target, level))
+
+    def _lines_left(self, module: Module) -> dict[str, int]:
+        functions = module.functions().items()
+        return {name: text.count("\n") for name, text in functions if name not in self.taken}
+
+    def _take(self, module: Module) -> Iterator[tuple[str, int]]:
+        """What is left, as the text of a module for each level of optimisation."""
+        lines = self._lines_left(module)
+        self.taken.update(lines)
+        plain = {name for name, count in lines.items() if count > _MOST_LINES_TO_OPTIMIZE}
+        for names, level in ((lines.keys() - plain, 2), (plain, 0)):
+            if names:
+                yield module.only(names).text(), level
 
 
 def compile_function(
     function: Function, target: Target, marker: LineMarker | None = None
 ) -> Artifact:
     """The artifact starts with the runtime, so that a warm start compiles nothing."""
-    module, all_sites = lower(function, target, marker)
-    runtime, imports = _runtime(target.triple)
-    objects = [runtime, *_objects(module, target)]
+    with ObjectEmitter(thread_count()) as emitter:
+        batches = _Batches(target, emitter)
+        module, all_sites = lower(function, target, marker, Module(on_progress=batches.offer))
+        runtime, imports = _runtime(target.triple)
+        objects = [runtime, *batches.finish(module)]
     manifest = {
         "objects": [len(code) for code in objects],
         "imports": imports,

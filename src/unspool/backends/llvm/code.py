@@ -20,14 +20,21 @@ class Module:
     """Top-level entities by symbol, each as its finished text."""
 
     entities: dict[str, str] = field(default_factory=dict)
+    # Called as each function is begun. Those that are defined by then will not change.
+    on_progress: Callable[[Module], None] = lambda _: None
+
+    def functions(self) -> dict[str, str]:
+        """Those that it defines."""
+        return {name: text for name, text in self.entities.items() if text[-1] == "}"}
 
     def only(self, names: Container[str]) -> Module:
         """The module with only these functions defined, to be linked with the rest."""
-
-        def declared(text: str) -> str:
-            return "declare" + text[len("define") : text.index(" {\n")] if text[-1] == "}" else text
-
-        return Module({n: t if n in names else declared(t) for n, t in self.entities.items()})
+        declared = {
+            name: "declare" + text[len("define") : text.index(" {\n")]
+            for name, text in self.functions().items()
+            if name not in names
+        }
+        return Module(self.entities | declared)
 
     def text(self) -> str:
         weights = '!0 = !{!"branch_weights", i32 1, i32 100000}'

@@ -217,6 +217,7 @@ class Symbol:
     @contextmanager
     def define(self, module: Module, linkage: str = "") -> Iterator[list[Reg]]:
         """Write the body inside the `with`, which gives the parameters."""
+        module.on_progress(module)
         code = Code(module)
         params = [Reg(scalar, 1, code.name()) for scalar in self.params]
         with writing(code):
