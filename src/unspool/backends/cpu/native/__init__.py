@@ -6,6 +6,7 @@ threads, jobs                         the thread pool, and how a parallel loop i
 privatization, hot_elements           additions to shared arrays, and their accuracy in float32
 buffers, arrays                       the memory pool, and reference-counted arrays
 tapes, histories                      the tape, and what a suspended call leaves
+sparse_history                        arrays on the tape that are mostly zero
 libraries                             calling BLAS and LAPACK
 product_jobs, gemm, small_products    matrix products: across threads, one block, and without BLAS
 """

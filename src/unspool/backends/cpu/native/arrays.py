@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from unspool.backends.cpu.abi import Invocation, Status
-from unspool.backends.cpu.native import buffers, tapes, threads
+from unspool.backends.cpu.native import buffers, system, tapes, threads
 from unspool.backends.cpu.native.buffers import header
 from unspool.backends.cpu.native.contexts import ThreadContext, abandon, poll
 from unspool.backends.cpu.native.system import routine
@@ -21,7 +21,8 @@ from unspool.backends.llvm.instructions import (
 from unspool.backends.llvm.values import NULL, PTR, Reg, select
 from unspool.ir.types import BOOL, I64
 
-_BYTES_CLEARED_PER_PART = 1 << 16
+_BYTES_PER_PART = 1 << 16
+_PREFAULT_FROM = 1 << 14
 _BYTES_PER_FUEL = 256
 
 
@@ -38,31 +39,40 @@ class Spares(Record):
         return self.address + size_class * WORD, size_class < Spares.stacks.words
 
 
-class _Clearing(Record):
-    data = Field(PTR)
-    lines = Field()
+class Sweep(Record):
+    """The job of a task that passes over the memory of an array."""
+
+    subject = Field(PTR)
+    bytes = Field()
     parts = Field()
+
+    def stretch(self, part: Reg) -> tuple[Reg, Reg]:
+        """The address and size of a part, if the subject is the memory."""
+        lines = (self.bytes + (CACHE_LINE - 1)) // CACHE_LINE
+        begin, end = (line * CACHE_LINE for line in threads.portion(lines, part, self.parts))
+        return self.subject + begin, minimum(end, self.bytes) - begin
+
+
+@routine(None, PTR, PTR, PTR, I64)
+def sweep(address: Reg, task: Reg, subject: Reg, size: Reg) -> None:
+    """Each thread gets the stretch that it is likely to work on, and so has it in its cache."""
+    context, job = ThreadContext(address), Sweep.on_stack()
+    job.subject, job.bytes = subject, size
+    job.parts = maximum(minimum(size // _BYTES_PER_PART, Invocation(context.call).threads), 1)
+    threads.spread(task, job.address, job.parts, address)
+    context.fuel -= size // _BYTES_PER_FUEL
+    with flow.when(context.fuel < 0):
+        poll(address)
 
 
 @routine(None, *threads.TASK.params)
 def _clear_part(job: Reg, part: Reg, _: Reg) -> None:
-    clearing = _Clearing(job)
-    begin, end = threads.portion(clearing.lines, part, clearing.parts)
-    clear(clearing.data + begin * CACHE_LINE, (end - begin) * CACHE_LINE)
+    clear(*Sweep(job).stretch(part))
 
 
-def _clear(context: ThreadContext, data: Reg, size: Reg) -> None:
-    """Each thread clears the stretch that it is likely to work on, and so has it in its cache."""
-    job = _Clearing.on_stack()
-    job.data, job.lines = data, size // CACHE_LINE
-    job.parts = maximum(
-        minimum(size // _BYTES_CLEARED_PER_PART, Invocation(context.call).threads), 1
-    )
-    threads.spread(_clear_part.address, job.address, job.parts, context.address)
-    clear(data + (size & -CACHE_LINE), size & CACHE_LINE - 1)
-    context.fuel -= size // _BYTES_PER_FUEL
-    with flow.when(context.fuel < 0):
-        poll(context.address)
+@routine(None, *threads.TASK.params)
+def _prefault_part(job: Reg, part: Reg, _: Reg) -> None:
+    system.prefault(*Sweep(job).stretch(part))
 
 
 @routine(PTR, PTR, PTR, I64, BOOL, BOOL)
@@ -87,8 +97,12 @@ def allocate(address: Reg, spares: Reg, size: Reg, zeroed: Reg, history: Reg) ->
         abandon(context, Status.NO_MEMORY)
         flow.return_(NULL)
     buffer = header(data)
+    # A first call spends more on the page faults of its history than on writing it.
+    is_new = buffer.references.eq(buffers.NEVER_USED)
+    with flow.when(history & is_new & (size >= _PREFAULT_FROM) & (size < buffers.HUGE_FROM)):
+        sweep(address, _prefault_part.address, data, size)
     with flow.when(zeroed & buffer.zeroed.eq(0)):
-        _clear(context, data, size)
+        sweep(address, _clear_part.address, data, size)
     buffer.zeroed, buffer.references, buffer.history = 0, 1, select(history, size, 0)
     buffer.next, buffer.link = call.buffers, Invocation.buffers.of(call)
     with flow.when(call.buffers.ne(0)):
@@ -97,13 +111,13 @@ def allocate(address: Reg, spares: Reg, size: Reg, zeroed: Reg, history: Reg) ->
     return select(call.status.eq(Status.DONE), data, NULL)
 
 
-def _is_buffer(owner: Reg) -> Reg:
+def is_buffer(owner: Reg) -> Reg:
     return (convert(owner, I64) & 1).eq(0)
 
 
 @routine(None, PTR)
 def retain(owner: Reg) -> None:
-    with flow.when(_is_buffer(owner)):
+    with flow.when(is_buffer(owner)):
         header(owner).references += 1
 
 
@@ -111,7 +125,7 @@ def retain(owner: Reg) -> None:
 def hand_over(owner: Reg) -> None:
     """Take an array off the call's list, if it is still on it."""
     buffer = header(owner)
-    with flow.when(_is_buffer(owner)), flow.when(buffer.link.ne(0)):
+    with flow.when(is_buffer(owner)), flow.when(buffer.link.ne(0)):
         store(buffer.link, buffer.next)
         with flow.when(buffer.next.ne(0)):
             header(buffer.next).link = buffer.link
@@ -121,7 +135,7 @@ def hand_over(owner: Reg) -> None:
 @routine(None, PTR, PTR, PTR)
 def release(context: Reg, spares: Reg, owner: Reg) -> None:
     buffer = header(owner)
-    with flow.when(_is_buffer(owner)):
+    with flow.when(is_buffer(owner)):
         buffer.references -= 1
         with flow.when(buffer.references.eq(0)):
             # History can be as large as the budget, so the pool must be free to evict it.

@@ -19,13 +19,14 @@ from unspool.backends.llvm.instructions import (
     prefetch,
     store,
 )
-from unspool.backends.llvm.values import FALSE, NULL, PTR, Operand, Reg, select
+from unspool.backends.llvm.values import FALSE, NULL, PTR, Operand, Reg, effect, select
 from unspool.ir.types import BOOL, I64
 
 LARGEST = 2**56
 _MOST_IDLE = 1 << 30
 _SLACK = 24 << 20  # Idle bytes that are kept even while the pool grows.
-_HUGE_FROM = 4 << 20
+HUGE_FROM = 4 << 20
+NEVER_USED = -1
 _STEPS = 3  # Sizes are rounded up to 2**_STEPS classes for each power of two.
 _CLASSES_BELOW_A_LINE = (CACHE_LINE.bit_length() - _STEPS << _STEPS) - 1
 _TAPE_BIN = 2 * 64 << _STEPS  # Before it, each class has a bin of dirty and one of zeroed buffers.
@@ -42,7 +43,7 @@ class Header(Record):
     zeroed = Field()  # 1 if all zeros. `recycle` trusts it, so whoever asked for zeros sets it.
     next = Field(PTR)  # In a bin or in the list of a call.
     link = Field(PTR)  # The address of the pointer to this buffer in the list of a call.
-    references = Field()
+    references = Field()  # `NEVER_USED` until it has been an array.
     history = Field()
 
 
@@ -96,7 +97,7 @@ def free_idle() -> None:
 
 
 def _advise(block: Reg, size: Reg) -> None:
-    with flow.when(size >= _HUGE_FROM):
+    with flow.when(size >= HUGE_FROM):
         system.prefer_huge_pages(block, size)
 
 
@@ -133,7 +134,14 @@ def take(size: Reg, zeroed: Reg) -> Reg:
     data = _data_in(block, padding)
     made = header(data)
     made.block, made.capacity, made.bin, made.zeroed = block, capacity, bin, convert(zeroed, I64)
+    made.references = NEVER_USED
     return data
+
+
+def is_zero(address: Reg, size: int) -> Reg:
+    """Whether no bit is set in so many bytes, which are a whole number of words."""
+    words = load(I64, address, size // WORD)
+    return effect(I64, 1, f"call i64 @llvm.vector.reduce.or({words})").eq(0)
 
 
 def take_zeroed(size: Operand) -> Reg:

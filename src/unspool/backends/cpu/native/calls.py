@@ -12,6 +12,7 @@ from unspool.backends.cpu.native import (
     libraries,
     platforms,
     python,
+    sparse_history,
     system,
     tapes,
     threads,
@@ -25,7 +26,7 @@ from unspool.backends.llvm.values import PTR, Reg
 from unspool.ir.types import I64
 
 # Importing a module defines its routines.
-__all__ = ["HOST", "histories", "jobs", "libraries", "module", "python", "run"]
+__all__ = ["HOST", "histories", "jobs", "libraries", "module", "python", "run", "sparse_history"]
 
 HOST = Symbol("host", None, (PTR, PTR))  # Takes the frame and the host's context.
 

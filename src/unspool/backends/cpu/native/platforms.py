@@ -13,11 +13,14 @@ from unspool.ir.types import I32, I64, U32
 _STACK_BYTES = 8 << 20
 
 _PAGE, _MADV_HUGEPAGE = 1 << 16, 14
+_SMALL_PAGE, _MADV_POPULATE_WRITE = 1 << 12, 23
 _CLOCK_REALTIME = 0  # The one clock with the same number on Linux and macOS.
 
 _FOREVER = 0xFFFFFFFF
 _HIGH_RESOLUTION, _TIMER_ALL_ACCESS = 0x2, 0x1F0003
 _STACK_IS_RESERVED = 0x10000
+
+_madvise = Symbol("madvise", I32, (PTR, I64, I32))
 
 
 def services(triple: str) -> dict[Symbol, system.Body]:
@@ -41,7 +44,12 @@ class _Platform:
     def prefer_huge_pages(self, data: Reg, size: Reg) -> None:
         if "linux" in self.triple:
             start = data + (-convert(data, I64) & _PAGE - 1)
-            Symbol("madvise", I32, (PTR, I64, I32))(start, size - _PAGE, _MADV_HUGEPAGE)
+            _madvise(start, size - _PAGE, _MADV_HUGEPAGE)
+
+    def prefault(self, data: Reg, size: Reg) -> None:
+        if "linux" in self.triple:
+            before = convert(data, I64) & _SMALL_PAGE - 1
+            _madvise(data - before, size + before, _MADV_POPULATE_WRITE)
 
 
 class _Posix(_Platform):

@@ -24,6 +24,7 @@ from unspool.ir.types import F32, F64, I64, Scalar
 
 # Adds `count` elements of the second array to the first, and zeroes them.
 DRAIN = Symbol("drain", None, (PTR, PTR, I64))
+_VECTORS_PER_TEST = 4
 
 
 class ReductionTarget(Record):
@@ -56,15 +57,24 @@ class PrivateBuffers(Record):
 
 
 def write_drain(to: Scalar, source: Scalar, lanes: int, into: Reg, terms: Reg, count: Reg) -> None:
-    """The body of a `DRAIN`."""
-    whole = count & -lanes
+    """The body of a `DRAIN`. It only reads the stretches that got no terms."""
     common = max(to, source, key=lambda scalar: scalar.bits)
-    for begin, end, width in ((0, whole, lanes), (whole, count, 1)):
+
+    def move(k: Reg, width: int) -> None:
+        target, origin = offset(into, to, k), offset(terms, source, k)
+        old, term = load(to, target, width), load(source, origin, width)
+        store(target, convert(convert(old, common) + convert(term, common), to))
+        store(origin, literal(source, 0, width))
+
+    stretch = _VECTORS_PER_TEST * lanes
+    tested, whole = count & -stretch, count & -lanes
+    with flow.count(0, tested, stretch) as k:
+        is_zero = buffers.is_zero(offset(terms, source, k), stretch * source.bytes)
+        with flow.when(~is_zero):
+            move(k, stretch)
+    for begin, end, width in ((tested, whole, lanes), (whole, count, 1)):
         with flow.count(begin, end, width) as k:
-            target, origin = offset(into, to, k), offset(terms, source, k)
-            old, term = load(to, target, width), load(source, origin, width)
-            store(target, convert(convert(old, common) + convert(term, common), to))
-            store(origin, literal(source, 0, width))
+            move(k, width)
 
 
 @routine(None, *DRAIN.params)

@@ -36,6 +36,7 @@ microseconds = _service("microseconds", I64)  # The time of day, which can jump.
 thread_id = _service("thread_id", I64)  # As `threading.get_ident` gives it.
 start_thread = _service("start_thread", BOOL, PTR, PTR)  # Its code, and the argument.
 prefer_huge_pages = _service("prefer_huge_pages", None, PTR, I64)
+prefault = _service("prefault", None, PTR, I64)  # A hint that these bytes will soon be written.
 
 
 def routine(result: Scalar | None, *params: Scalar, rare: bool = False) -> Callable[[Body], Symbol]:
