@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.shaders import vulkan
 
-from unspool import grad, jit, parallel
+from unspool import grad, jit, parallel, value_and_grad
 
 TENTH = np.float32(0.1)
 
@@ -96,6 +96,120 @@ def test_a_sum_over_launches():
         return total
 
     assert_sums(jit(steps)(TENTH * ones(3), 200_000), 600_000)
+
+
+def read_on_the_way(x, n):
+    total, lagging, out = 0.0, 0.0, np.zeros(4, np.float32)
+    for k in range(n // 100):
+        lagging = total
+        for j in range(100):
+            if x[j % 2] > 0:
+                total += x[0]
+                out[k % 2] = total
+        for i in parallel(2):
+            out[2 + i] = total - x[i] * i
+    return total, lagging, out
+
+
+def test_a_running_total(device, many):
+    total, lagging, out = jit(read_on_the_way, device=device)(TENTH * ones(2), many)
+    assert_sums([total, lagging, *out], many - np.array([0, 100, 100, 0, 0, 1]))
+
+
+def test_the_gradient_through_a_running_total():
+    def area(x):
+        height, total = 0.0, 0.0
+        for value in x:
+            height += value
+            total += 0.1 * height
+        return total
+
+    assert_sums(grad(area)(ones(10**6)), np.arange(10**6, 0, -1))
+
+
+def test_a_clock_stops_on_cpythons_trip():
+    def trips(step):
+        time, count = np.float32(0), 0
+        while time < 5000:
+            time, count = time + step, count + 1
+        return count, time
+
+    assert jit(trips)(TENTH) == trips(TENTH)
+
+
+def test_a_sum_that_chooses_a_branch_under_checkpoints():
+    def scaled(w, n):
+        state, total = w, 0.0
+        for _ in range(n // 4):
+            state = np.sin(state)
+            for _ in range(4):
+                total += 0.1
+        return w * total + state if total > 1 else state
+
+    value, _ = value_and_grad(scaled, memory=1)(np.float32(1), 400_000)
+    assert_sums(value, 400_000)
+
+
+@pytest.mark.parametrize("launches", [3, 100_000])
+def test_an_argument_that_launch_after_launch_adds_to(launches):
+    def expose(image, light, count):
+        for _ in range(count):
+            for i in parallel(len(image)):
+                image[i] += light[i]
+
+    image = 7 * TENTH * ones(50)
+    jit(expose)(image, TENTH * ones(50), launches)
+    assert_sums(image, launches + 7)
+
+
+def beside_all_the_elements(out, few, many):
+    for k, i in parallel((few, many)):
+        out[i] += 0.1
+        out[k] += 0.1
+
+
+def beside_all_the_elements_in_columns(out, few, many):
+    for i, k in parallel((many, few)):
+        out[i] += 0.1
+        out[k] += 0.1
+
+
+def by_trips_over_a_short_array(out, few, many):
+    anchors = np.zeros(few)
+    for i in parallel(many):
+        for k in range(len(anchors)):
+            out[i] += 0.1
+            out[k] += 0.1
+
+
+def alone_in_a_large_array(out, few, many):
+    for _, k in parallel((many, few)):
+        out[k] += 0.1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        beside_all_the_elements,
+        beside_all_the_elements_in_columns,
+        by_trips_over_a_short_array,
+        alone_in_a_large_array,
+    ],
+)
+def test_additions_that_ignore_an_index_of_their_loop(function, device, many):
+    out = np.zeros(many // 5, np.float32)
+    jit(function, device=device)(out, 2, many // 5)
+    assert_sums(out[:2], many // 5 + 2 * (function is not alone_in_a_large_array))
+
+
+def test_elements_that_get_all_their_terms_in_one_stretch():
+    def pool(out, length):
+        for i, _, k in parallel((len(out), length, out.shape[1])):
+            out[i, k] += 0.1
+
+    for length in (3, 100_000):
+        jit(pool)(out := np.zeros((40, 16), np.float32), length)
+        assert_sums(out, length)
 
 
 def through_inner_trips(w, n):

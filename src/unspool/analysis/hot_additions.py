@@ -110,7 +110,7 @@ def _lands_on_few(
 ) -> bool:
     """Whether it is like `g[0] += v`, in a kernel that also reaches `g[i]` or `g[-1]`."""
     footprint, indices = known.footprint(kernel), _unwrapped_indices(op, inside, known)
-    if all(any(counter in index.terms for index in indices) for counter in kernel.counters):
+    if not (ignored := set(kernel.counters).difference(*(index.terms for index in indices))):
         return False
 
     def is_short(atom: Value) -> bool:
@@ -140,8 +140,24 @@ def _lands_on_few(
             return None
         return index.terms.keys() - footprint.inside, index.offset < 0
 
+    def counts(index: Affine) -> set[Affine | None]:
+        """Those of the loops that move it. None stands for any that change inside the kernel."""
+        found: set[Affine | None] = set()
+        for atom in footprint.inside.intersection(index.terms):
+            loop, count = inside[atom], None
+            if isinstance(loop, nodes.Repeat) and atom in loop.counters:
+                count = known.forms[loop.counts[loop.counters.index(atom)]]
+            is_fixed = count and footprint.inside.isdisjoint(count.terms)
+            found.add(Affine(count.terms) if count and is_fixed else None)
+        return found
+
+    def may_be_narrower(own: Affine, theirs: Affine) -> bool:
+        """As `g[j]` may be than `g[i]`, unless j and i count to the same length."""
+        is_wide = not ignored.isdisjoint(theirs.terms)
+        return is_wide and None not in counts(own) and not counts(theirs) <= counts(own)
+
     return any(
-        neighbourhood(own) not in (None, neighbourhood(theirs))
+        neighbourhood(own) not in (None, neighbourhood(theirs)) or may_be_narrower(own, theirs)
         for other in footprint.accesses.get(op.array, ())
         for own, theirs in zip(indices, _unwrapped_indices(other, inside, known), strict=True)
     )

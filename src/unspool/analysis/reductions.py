@@ -5,11 +5,13 @@ A reduction is by add, minimum or maximum. It may pass through branches and inne
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import compress
 
+from unspool.analysis.graphs import inverted, reachable
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Op, Primitive, Value
-from unspool.ir.traverse import block_captures, walk
+from unspool.ir.traverse import block_captures, definitions, walk
 from unspool.ir.types import BOOL
 
 # A primitive, the reduction that it continues, and the operands that may hold the running value.
@@ -42,6 +44,57 @@ def combiner(loop: nodes.Loop, carry: nodes.Carry) -> Primitive | None:
 
 def is_sum(loop: nodes.Loop, carry: nodes.Carry) -> bool:
     return combiner(loop, carry) is ops.add
+
+
+class RunningSums:
+    """The variables of a loop to which each trip adds, whatever else reads them on the way."""
+
+    def __init__(self, loop: nodes.Loop) -> None:
+        self._inside = definitions(loop.body.ops)
+        self._earlier = {v: _continued_by(v, op) for v, op in self._inside.items()}
+        self._later = inverted(self._earlier)
+
+    def stages(self, carry: nodes.Carry) -> dict[Value, Sequence[Value]]:
+        """Each value that the sum has during a trip, with the terms that it has just gained.
+
+        It is empty if the variable is no such sum. A term may still depend on the sum itself.
+        """
+        path = reachable([carry.next], self._earlier) & reachable([carry.param], self._later)
+        found: dict[Value, Sequence[Value]] = {carry.param: ()} if path else {}
+        for value in path - {carry.param}:
+            op = self._inside[value]
+            if isinstance(op, Apply) and op.primitive is not ops.select:
+                found[value] = [operand for operand in op.operands if operand not in path]
+                is_stage = len(found[value]) == len(op.operands) - 1
+            else:
+                found[value] = op.body.yields if isinstance(op, nodes.Parallel) else ()
+                is_stage = path.issuperset(self._earlier[value])
+            if isinstance(op, nodes.Loop) and value in op.body.params:
+                is_stage &= op.results[op.body.params.index(value)] in path
+            if not is_stage:
+                return {}
+        return found
+
+
+def _continued_by(value: Value, op: Op) -> Sequence[Value]:
+    """The values that may hold a sum just before it is `value`, which `op` defines."""
+    match op:
+        case Apply() if op.primitive is ops.select:
+            return op.operands[1:]
+        case Apply():
+            kind, places = LINKS.get(op.primitive, (None, ()))
+            return [op.operands[place] for place in places if kind is ops.add]
+        case nodes.If():
+            return [arm.yields[op.results.index(value)] for arm in op.blocks]
+        case nodes.Loop() if value in op.results[1:]:
+            return [op.body.params[op.results.index(value)]]
+        case nodes.Loop() if value in op.body.params[1:]:
+            place = op.body.params.index(value)
+            return [op.operands[place], op.body.yields[place]]
+        case nodes.Parallel() if value in op.results:
+            place = op.results.index(value)
+            return [op.inits[place]] if op.reductions[place] is ops.add else ()
+    return ()
 
 
 def only_reduces(loop: nodes.Loop) -> bool:

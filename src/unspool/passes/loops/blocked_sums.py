@@ -7,44 +7,73 @@
                                   s = total + part
 
 A trip costs what it did, and the error no longer grows with the number of trips. Since `part`
-starts from zero, an inner loop hands the loop around it one term.
+starts from zero, an inner loop hands the loop around it one term. A running total, which the loop
+also reads, is read as `total + part`. If its terms depend on it, it is a recurrence and stays.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache, partial
+from itertools import chain
 
 import numpy as np
 
-from unspool.analysis.reductions import is_sum, only_reduces
+from unspool.analysis.reductions import RunningSums, is_sum, only_reduces
 from unspool.analysis.slices import Slices
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import Block, Const, Function, Op, Value, collect, emit, is_const
-from unspool.ir.traverse import walk
+from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, collect, emit, is_const
+from unspool.ir.traverse import edited, outermost_loops, walk
 from unspool.ir.types import F32
-from unspool.passes.editing import edit, empty_sum
+from unspool.passes.editing import empty_sum, rename
 
 
 def block_sums(function: Function) -> Function:
-    # A replay from checkpoints cuts a loop at other places, and must still take the same branches.
-    exact = Slices(function).affecting_control() if function.checkpointed else set()
-    loops = (op for op in walk(function.body.ops) if isinstance(op, nodes.Loop))
-    chosen = {
-        carry.param
-        for loop in loops
-        for carry in float32_sums(loop)
-        if not (_is_one_block(loop) and is_const(carry.init, 0))
-        and (carry.param not in exact or _needs_no_checkpoints(loop))
-    }
+    chosen, renamed = _chosen_sums(function), dict[Value, Value]()
 
-    def change(op: Op) -> Values | None:
+    def change(op: Op) -> Iterable[Op] | None:
+        """Outer loops come first, so that an inner one's part is a part of theirs."""
         if not isinstance(op, nodes.Loop) or chosen.isdisjoint(op.body.params):
             return None
-        return in_blocks(op, [carry for carry in op.carries if carry.param in chosen])
+        with collect() as emitted, at(op.location):
+            results = in_blocks(op, [carry for carry in op.carries if carry.param in chosen])
+        renamed.update(zip(op.results, results, strict=True))
+        return [replace(new, blocks=tuple(map(changed, new.blocks))) for new in emitted]
 
-    return edit(function, change)
+    def changed(block: Block) -> Block:
+        return replace(block, ops=edited(block.ops, change))
+
+    return rename(replace(function, body=changed(function.body)), renamed) if chosen else function
+
+
+def _chosen_sums(function: Function) -> set[Value]:
+    """The parameters of the loops' variables that are to be blocked."""
+    slices = cache(lambda: Slices(function))
+    # A replay from checkpoints cuts a loop at other places, and must still take the same branches.
+    exact = slices().affecting_control() if function.checkpointed else set()
+    # A clock or a threshold must be reached on CPython's trip. These tests are of slopes.
+    steering = cache(lambda: slices().affecting_control(apart_from=[ops.isnan, ops.ne]))
+    uncut = set(outermost_loops(function.body.ops))
+    chosen, never_replayed = set(), set[Value]()
+    for loop in (op for op in walk(function.body.ops) if isinstance(op, nodes.Loop)):
+        running = cache(partial(RunningSums, loop))
+        for carry in loop.carries:
+            param = carry.param
+            if param.type is not F32 or carry.next is param:
+                continue
+            if is_sum(loop, carry):
+                if param in exact and loop in uncut:
+                    never_replayed.update(running().stages(carry))
+                may = param not in exact or param in never_replayed or _needs_no_checkpoints(loop)
+            else:
+                stages = running().stages(carry)
+                may = bool(stages) and param not in exact and param not in steering()
+                may = may and param not in slices().upstream(chain(*stages.values()))
+            if may and not (_is_one_block(loop) and is_const(carry.init, 0)):
+                chosen.add(param)
+    return chosen
 
 
 def float32_sums(loop: nodes.Loop) -> list[nodes.Carry]:
@@ -59,10 +88,12 @@ def in_blocks(loop: nodes.Loop, sums: Sequence[nodes.Carry]) -> Values:
     for place in places:
         starts[place] = empty_sum(starts[place])
     totals = tuple(carry.init for carry in sums)
+    held = totals if _is_one_block(loop) else build.fresh(totals)
+    loop = _reading_whole_sums(loop, sums, held)
     if _is_one_block(loop):
         ends = emit(replace(loop, operands=tuple(starts), results=build.fresh(starts))).results
     else:
-        operands, body = (*starts, *totals), _flushing_body(loop, places)
+        operands, body = (*starts, *totals), _flushing_body(loop, places, held)
         ends = build.fresh(operands)
         emit(replace(loop, operands=operands, blocks=(body,), results=ends))
         totals = ends[len(starts) :]
@@ -79,10 +110,43 @@ def compensated_add(total: Value, part: Value) -> tuple[Value, Value]:
     return new, ops.select(finite, part - (new - total), 0.0)
 
 
-def _flushing_body(loop: nodes.Loop, places: Sequence[int]) -> Block:
+def _reading_whole_sums(
+    loop: nodes.Loop, sums: Sequence[nodes.Carry], totals: Sequence[Value]
+) -> nodes.Loop:
+    """Wherever a sum is used other than to go on summing, add its total to its part."""
+    read = [k for k, carry in enumerate(sums) if not is_sum(loop, carry)]
+    if not read:
+        return loop
+    running = RunningSums(loop)
+    sum_of = {stage: k for k in read for stage in running.stages(sums[k])}
+
+    def whole(values: Values, targets: Sequence[Value]) -> Values:
+        """`targets` are what the last of the values go on to."""
+        padded = [*[None] * (len(values) - len(targets)), *(sum_of.get(v) for v in targets)]
+        return tuple(
+            totals[k] + value if (k := sum_of.get(value)) is not None and k != target else value
+            for value, target in zip(values, padded, strict=True)
+        )
+
+    def visit(block: Block, owner: Op) -> Block:
+        with collect() as emitted:
+            for op in block.ops:
+                is_repeat = isinstance(op, nodes.Repeat)
+                targets = op.results * len(op.operands) if isinstance(op, Apply) else ()
+                with at(op.location):
+                    operands = whole(op.operands, op.results if is_repeat else targets)
+                blocks = tuple(visit(inner, op) for inner in op.blocks)
+                emitted.append(replace(op, operands=operands, blocks=blocks))
+            ends = owner.results if isinstance(owner, nodes.If) else ()
+            yields = whole(block.yields, block.params if isinstance(owner, nodes.Loop) else ends)
+        return Block(block.params, tuple(emitted), yields)
+
+    return replace(loop, blocks=(visit(loop.body, loop),))
+
+
+def _flushing_body(loop: nodes.Loop, places: Sequence[int], totals: Values) -> Block:
     body, yields = loop.body, list(loop.body.yields)
     parts = tuple(yields[place] for place in places)
-    totals = build.fresh(parts)
 
     def flushed() -> Values:
         sums, lost = zip(*map(compensated_add, totals, parts), strict=True)

@@ -8,6 +8,9 @@
 
 The loop does not read the array, so it cannot tell. Moving is due when the rows that it adds to
 have had 256 terms for each element, or sooner after a scatter, in which a few may have had all.
+
+An argument is never emptied, since the call may be interrupted. If it is going to get that many
+terms, they go to an array of zeros, which is added to it after the loop.
 """
 
 from __future__ import annotations
@@ -37,11 +40,11 @@ _SCATTERED_TERMS = 16  # For each element, between moves.
 
 def block_array_sums(function: Function) -> Function:
     known = Dependences(function)
-    # An error must not leave an argument emptied, and a replay must take the same branches.
-    fixed = {*function.body.params}
+    arguments = {v for v in function.body.params if v.is_array and not v.array.gradient}
+    # A replay must take the same branches.
     exact = Slices(function).affecting_control() if function.checkpointed else set()
 
-    def summed_by(loop: nodes.Loop) -> Iterator[Value]:
+    def summed_by(loop: nodes.Loop) -> Iterator[tuple[Value, bool]]:
         footprint = known.footprint(loop)
         kernels = [op for op in walk([loop]) if isinstance(op, nodes.Parallel | nodes.ArrayOp)]
         for array in dict.fromkeys(
@@ -50,17 +53,26 @@ def block_array_sums(function: Function) -> Function:
             type, roots = array.array, known.aliases.roots(array)
             if type.element is not F32 or type.strided or array in footprint.inside:
                 continue
-            may_move = type.gradient or (fixed.isdisjoint(roots) and exact.isdisjoint(roots))
-            if may_move and footprint.only_gains(array):
-                yield array
+            if not (footprint.only_gains(array) and (type.gradient or exact.isdisjoint(roots))):
+                continue
+            is_argument = not (type.gradient or arguments.isdisjoint(roots))
+            # After an error an argument must hold the terms so far.
+            if not is_argument or (footprint.accesses[array] and _runs_unseen(loop)):
+                yield array, is_argument
 
     loops = (op for op in walk(function.body.ops) if isinstance(op, nodes.Loop))
-    summed = {loop: list(summed_by(loop)) for loop in loops if not _is_short(loop)}
+    summed: dict[Op, dict[Value, bool]] = {
+        loop: dict(summed_by(loop)) for loop in loops if not _is_short(loop)
+    }
     return _ArrayBlocker(summed, known).function(function) if any(summed.values()) else function
 
 
 def _is_short(loop: nodes.Loop) -> bool:
     return isinstance(loop.limit, Const) and bool(loop.limit.value <= _FEW_LAUNCHES)
+
+
+def _runs_unseen(loop: nodes.Loop) -> bool:
+    return not any(op.effects().is_observable for op in walk([loop]))
 
 
 def _rows_of(window: Window) -> list[Value] | None:
@@ -74,7 +86,9 @@ def _rows_of(window: Window) -> list[Value] | None:
 
 @dataclass(frozen=True)
 class _BlockedArray:
-    flat: Value
+    given: Value
+    stands_in: Value | None  # For an argument, whether another array takes its terms.
+    flat: Value  # That which takes them.
     totals: Value  # It holds nothing until the first move.
     row: Value  # Its elements for each first index.
     # The keys of the values that the loop carries.
@@ -89,7 +103,9 @@ class _BlockedArray:
 
 
 class _ArrayBlocker(CellRewriter):
-    def __init__(self, summed: Mapping[nodes.Loop, Sequence[Value]], known: Dependences) -> None:
+    """`summed` has the arrays of each loop, and for each whether it may be an argument."""
+
+    def __init__(self, summed: Mapping[Op, Mapping[Value, bool]], known: Dependences) -> None:
         super().__init__({})
         self.summed, self.known = summed, known
         self.blocked: dict[Value, _BlockedArray] = {}
@@ -104,10 +120,11 @@ class _ArrayBlocker(CellRewriter):
             return ()
         if not isinstance(op, nodes.If | nodes.Repeat):
             return self.copy(op)
-        summed = self.summed.get(op, ()) if isinstance(op, nodes.Loop) else ()
+        summed = self.summed.get(op, {})
         opened = [array for array in summed if array not in self.blocked]
         for array in opened:
-            self.open(array)
+            assert isinstance(op, nodes.Loop)
+            self.open(array, op, summed[array])
         added_to = {array for inner in walk([op]) for array in inner.effects().adds}
         arrays = {array: each for array, each in self.blocked.items() if array in added_to}
         if isinstance(op, nodes.Parallel):
@@ -120,14 +137,23 @@ class _ArrayBlocker(CellRewriter):
             return results
         results = self.region(op, [cell for each in arrays.values() for cell in each.cells])
         for array in opened:
-            self.close(self.blocked.pop(array))
+            self.close(array)
         return results
 
-    def open(self, array: Value) -> None:
-        size = build.product(build.shape(self[array]))
+    def open(self, array: Value, loop: nodes.Loop, is_argument: bool) -> None:
+        given, stands_in = self[array], None
+        size = build.product(lengths := build.shape(given))
+        if is_argument:
+            terms = estimated_terms(loop, array, _UNKNOWN_TRIPS, self.__getitem__)
+            stands_in = (terms > size * nodes.Flush.TRIPS) & (self[loop.limit] > nodes.Flush.TRIPS)
+            (self.mapping[array],) = build.if_(
+                stands_in,
+                lambda: [build.retype(build.alloc(F32, lengths, zeroed=True), given.array)],
+                lambda: [given],
+            )
         flat, totals = build.reshape(self[array], [size]), build.alloc(F32, [size], name="totals")
         row, keys = build.product(build.shape(self[array])[1:]), [(Value(I64),) for _ in range(4)]
-        self.blocked[array] = each = _BlockedArray(flat, totals, row, *keys)
+        self.blocked[array] = each = _BlockedArray(given, stands_in, flat, totals, row, *keys)
         self.contents.update(zip(each.cells, (_ZERO, FALSE, size, _ZERO), strict=True))
 
     def rows(self, kernel: nodes.Parallel, array: Value) -> list[Value] | None:
@@ -160,6 +186,8 @@ class _ArrayBlocker(CellRewriter):
             end = ops.minimum(ops.maximum(end, (reduce(ops.maximum, rows) + 1) * each.row), size)
         span = ops.maximum(end - begin, 0)
         due = terms > (span * block if evenly else span * _SCATTERED_TERMS + block)
+        if each.stands_in is not None:
+            due &= each.stands_in
         # The first move takes the whole array, which gives every total a value.
         first, length = ops.select(moved, begin, 0), ops.select(moved, span, size)
 
@@ -176,9 +204,13 @@ class _ArrayBlocker(CellRewriter):
         after = ops.select(due, 0, terms), moved | due, begin, end
         self.contents.update(zip(each.cells, after, strict=True))
 
-    def close(self, each: _BlockedArray) -> None:
-        def add_back(e: Value) -> None:
-            build.add_to(each.flat, [e], build.load(each.totals, [e]))
+    def close(self, array: Value) -> None:
+        each = self.blocked.pop(array)
+        self.mapping[array], size = each.given, build.dim(each.flat, 0)
 
-        size = build.dim(each.flat, 0)
-        build.if_(self.contents[each.moved], lambda: build.parallel([size], add_back))
+        def add(target: Value, terms: Value) -> None:
+            build.parallel([size], lambda e: build.add_to(target, [e], build.load(terms, [e])))
+
+        build.if_(self.contents[each.moved], lambda: add(each.flat, each.totals))
+        if each.stands_in is not None:
+            build.if_(each.stands_in, lambda: add(build.reshape(each.given, [size]), each.flat))

@@ -87,7 +87,8 @@ class KernelEmitter(ScalarEmitter):
         facts = schedule.nest.facts
         grain = facts.target.register_bits // 8 if schedule.lanes > 1 else WORD
         services = Services(context, registry, grain)
-        super().__init__(services, Sampler.of_kernel(services.context, facts.hot, loop))
+        hot = dict.fromkeys(schedule.bursts, loop) | facts.hot
+        super().__init__(services, Sampler.of_kernel(services.context, hot, loop))
         self.op, self.schedule = loop, schedule
         outside = captured(loop, schedule)
         types = enumerate(views.types_of(outside))

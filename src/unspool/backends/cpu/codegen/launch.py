@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial, reduce
 from operator import add
 
@@ -115,7 +116,8 @@ class _Launch:
             def call() -> None:
                 context.partials = partials
                 self._add_in_place()
-                jobs.KERNEL.call_at(code, captures, context.address, 0, self.units)
+                with context.clock.stopped() if self.schedule.bursts else nullcontext():
+                    jobs.KERNEL.call_at(code, captures, context.address, 0, self.units)
                 context.fuel -= self.units
 
             def as_a_job() -> None:
@@ -275,7 +277,8 @@ class _Launch:
                 known &= (trips := maximum(self._early(limit), 1)) < 2**32
                 stop += (trips - 1) * factor
             begin, end = minimum(begin, base + each.literals.start), maximum(end, stop)
-        begin = select(known, maximum(begin, 0), 0)
+        known &= begin >= 0  # A negative index counts from the end.
+        begin = select(known, begin, 0)
         return begin, select(known, maximum(minimum(end, length), begin), length)
 
     def _reach(self, band: Band) -> Reg:

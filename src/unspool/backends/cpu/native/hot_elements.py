@@ -10,6 +10,9 @@ Most scatters have no hot element, so sampling backs off until one is spilled ag
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from unspool.backends.cpu.native import buffers
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import Field, Record
@@ -50,6 +53,13 @@ class SampleClock(Record):
 
     def start(self) -> None:
         self.countdown, self.alert = GAP, _FIRST_SAMPLES
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        """For a kernel too short to need samples, after which nothing restores its spills."""
+        left, self.countdown = self.countdown, 2**62
+        yield
+        self.countdown = left
 
     def gap(self) -> Reg:
         return select(self.alert > 0, i64(GAP), GAP * _BACK_OFF)

@@ -10,9 +10,9 @@ from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity, tile_number
 from unspool.backends.cpu.schedule import costs, independence, packing
 from unspool.backends.cpu.schedule.costs import Estimator, VectorPlan, Work
 from unspool.backends.cpu.schedule.facts import FunctionFacts, Nest, has_effects
-from unspool.backends.cpu.schedule.sharing import SharedArray, shared_arrays
+from unspool.backends.cpu.schedule.sharing import SharedArray, bursts, shared_arrays
 from unspool.ir import nodes
-from unspool.ir.core import FALSE, Const, Value
+from unspool.ir.core import FALSE, Const, Op, Value
 from unspool.ir.traverse import walk
 from unspool.ir.types import F32, F64
 
@@ -38,6 +38,10 @@ class Schedule:
     def lanes(self) -> int:
         """Iterations in a unit."""
         return self.vectors.lanes if self.vectors and self.nest.loop in self.vectors.loops else 1
+
+    @property
+    def bursts(self) -> list[Op]:
+        return bursts(self.nest, self.order, self.shared)
 
     @property
     def packed_arrays(self) -> list[Value]:

@@ -10,7 +10,8 @@ from unspool.analysis.affine import Affine, before_wrapping
 from unspool.analysis.dependence import separates
 from unspool.backends.cpu.schedule.facts import Nest
 from unspool.ir import nodes
-from unspool.ir.core import Value
+from unspool.ir.core import Const, Op, Value
+from unspool.ir.types import F32
 
 _MOST_RANGES = 8
 
@@ -31,7 +32,7 @@ class Band:
 
 @dataclass(frozen=True)
 class IndexRange:
-    """The indices `base + literal + sum(k * factor)`, for each `k` below its loop's limit."""
+    """The indices `base + literal + sum(k * factor)`, for each `k` below its loop's count."""
 
     base: Affine
     literals: range
@@ -66,6 +67,24 @@ def shared_arrays(nest: Nest, outer: Value) -> list[SharedArray]:
     return found
 
 
+def bursts(nest: Nest, order: Sequence[int], shared: Sequence[SharedArray]) -> list[Op]:
+    """The float32 additions like `g[i] += v` in `parallel((n, m))`, with `order` the axes' order.
+
+    An element gets all its terms in one stretch of the loop, so no draining comes often enough.
+    """
+    counters, counts = ([v[axis] for axis in order] for v in (nest.loop.counters, nest.loop.counts))
+    is_long = [not isinstance(n, Const) or n.value > nodes.Flush.TRIPS for n in counts]
+
+    def comes_in_bursts(op: nodes.Access) -> bool:
+        written = (before_wrapping(index, nest.inside)[0] for index in op.indices)
+        atoms = {atom for index in written for atom in nest.facts.forms[index].terms}
+        first = next((k for k, counter in enumerate(counters) if counter in atoms), len(counters))
+        return any(is_long[k] and counters[k] not in atoms for k in range(first, len(counters)))
+
+    summed = (each for each in shared if each.can_wait and each.array.array.element is F32)
+    return [op for each in summed for op in each.additions if comes_in_bursts(op)]
+
+
 def _prefix(
     nest: Nest, additions: Sequence[nodes.Access], others: Sequence[nodes.Access]
 ) -> Sequence[Value]:
@@ -83,11 +102,17 @@ def _window(nest: Nest, additions: Sequence[nodes.Access], axis: int) -> Sequenc
         return ()
     offsets = defaultdict(list)
     for op in additions:
-        form, loops = nest.facts.forms[op.indices[axis]], []
+        index = op.indices[axis]
+        if not nest.invariant(index):
+            index, _ = before_wrapping(index, nest.inside, modulo=False)
+        form, loops = nest.facts.forms[index], []
         for atom, factor in form.terms.items():
             loop = nest.inside.get(atom)
             if isinstance(loop, nodes.Loop) and atom is loop.counter and nest.invariant(loop.limit):
                 loops.append((loop.limit, factor))
+                form = form.without(atom)
+            elif atom in nest.loop.counters:
+                loops.append((nest.loop.counts[nest.loop.counters.index(atom)], factor))
                 form = form.without(atom)
             elif not nest.invariant(atom):
                 return ()
