@@ -9,6 +9,7 @@ Nothing is divided, so the gradient of a running product is right where a factor
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -32,8 +33,24 @@ _GPU_LONGEST_SERIAL, _GPU_ENOUGH_ROWS = 128, 2**15
 _Element = Callable[[Values], Value]
 
 
+class _ByRows(ABC):
+    """The loops of an operation that a `_RowFiller` emits."""
+
+    def body(self, inputs: Windows, outputs: Windows, in_kernel: bool) -> None:
+        self.fill(inputs, outputs, in_kernel, _RowFiller)
+
+    def on_gpu(self, inputs: Windows, outputs: Windows) -> None:
+        self.fill(inputs, outputs, False, _GpuRowFiller)
+
+    @abstractmethod
+    def fill(
+        self, inputs: Windows, outputs: Windows, in_kernel: bool, filler_type: type[_RowFiller]
+    ) -> None:
+        """Emit it with a filler of this type."""
+
+
 @dataclass(frozen=True)
-class Scan(ArrayOperation):
+class Scan(_ByRows, ArrayOperation):
     """By add, mul, minimum, maximum, or a bitwise operation. Of equal extremes the first wins."""
 
     combiner: Primitive
@@ -45,22 +62,13 @@ class Scan(ArrayOperation):
         assert isinstance(self.combiner.numpy, np.ufunc)
         return [self.combiner.numpy.accumulate(inputs[0], -1, inputs[0].dtype)]
 
-    def on_gpu(self, inputs: Windows, outputs: Windows) -> None:
-        self.body(inputs, outputs, False, _GpuRowFiller)
-
-    def body(
-        self,
-        inputs: Windows,
-        outputs: Windows,
-        in_kernel: bool,
-        filler_type: type[_RowFiller] | None = None,
+    def fill(
+        self, inputs: Windows, outputs: Windows, in_kernel: bool, filler_type: type[_RowFiller]
     ) -> None:
         (x,), (y,) = inputs, outputs
         start = build.neutral(self.combiner, x.element)
         start = const(x.element, -0.0) if self.combiner is ops.add else start
-        filler = (filler_type or _RowFiller)(
-            y, start, lambda before, at: self.combiner(before, x.load(at))
-        )
+        filler = filler_type(y, start, lambda before, at: self.combiner(before, x.load(at)))
         if self.combiner is ops.mul and x.element.is_float:
             filler.emit(in_kernel, lambda: filler.reduce_then_scan(x.load, None, ops.mul))
         else:
@@ -100,7 +108,7 @@ class Scan(ArrayOperation):
 
 
 @dataclass(frozen=True)
-class Recurrence(ArrayOperation):
+class Recurrence(_ByRows, ArrayOperation):
     """Of floats a and b, from y[0] = b[0]. In the product a zero wins, as it does in a tangent."""
 
     def shapes(self, inputs: Windows) -> Sequence[tuple[Scalar, Values]]:
@@ -113,22 +121,15 @@ class Recurrence(ArrayOperation):
             y[..., k] += np.where((link == 0) | (before == 0), 0, link * before)
         return [y]
 
-    def on_gpu(self, inputs: Windows, outputs: Windows) -> None:
-        self.body(inputs, outputs, False, _GpuRowFiller)
-
-    def body(
-        self,
-        inputs: Windows,
-        outputs: Windows,
-        in_kernel: bool,
-        filler_type: type[_RowFiller] | None = None,
+    def fill(
+        self, inputs: Windows, outputs: Windows, in_kernel: bool, filler_type: type[_RowFiller]
     ) -> None:
         (a, b), (y,) = inputs, outputs
 
         def step(before: Value, at: Values) -> Value:
             return ops.mulzz(before, a.load(at)) + b.load(at)
 
-        filler = (filler_type or _RowFiller)(y, build.zero(y.element), step)
+        filler = filler_type(y, build.zero(y.element), step)
         filler.emit(in_kernel, lambda: filler.reduce_then_scan(a.load, step, ops.mulzz))
 
     def forward(
