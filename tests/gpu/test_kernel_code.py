@@ -104,27 +104,6 @@ def test_a_zero_gradient_wins_over_an_infinite_slope_in_a_loop(device):
     assert_allclose(slopes, [2.0, 1.0])
 
 
-def test_a_small_table_takes_its_terms_in_shared_memory(driver):
-    def histogram(counts, weights, keys, x):
-        for i in parallel(len(keys)):
-            counts[keys[i]] += 1
-            weights[keys[i] // 2, i % 2] += x[i]
-
-    compiled, rng = unspool.jit(histogram, device="cuda"), np.random.default_rng(0)
-    for bins, is_small in [(2, True), (130, True), (512, True), (514, False)]:
-        keys, x = rng.integers(0, bins, 40_000), rng.random(40_000)
-        got, wanted = ([np.ones(bins, np.int64), np.ones((bins // 2, 2))] for _ in range(2))
-        before = driver.atomics
-        compiled(*got, keys, x)
-        assert (driver.atomics - before < len(keys) / 2) == is_small
-        np.add.at(wanted[0], keys, 1)
-        np.add.at(wanted[1], (keys // 2, np.arange(len(x)) % 2), x)
-        assert_array_equal(got[0], wanted[0])
-        assert_allclose(got[1], wanted[1], rtol=1e-12)
-    with pytest.raises(IndexError):
-        compiled(np.ones(100, np.int64), np.ones((50, 2)), keys % 101, x)
-
-
 def test_the_hardware_functions_are_within_4_ulp(cuda):
     def table(x):
         return np.stack([np.exp(x), np.log(x), 1 / np.sqrt(x)])

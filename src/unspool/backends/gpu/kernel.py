@@ -31,6 +31,7 @@ class Features:
 
     narrow_buffers: bool  # Buffers of bools and of 8- and 16-bit integers.
     addresses: bool = False  # A buffer is only an address, so one more costs a launch nothing.
+    caches: bool = False  # It has `CachedBuffer`, `CachedAdd` and `Round`.
     host_floats: bool = True  # The host can compute floats. The reader of an export need not.
 
 
@@ -55,6 +56,17 @@ class AtomicAdd(nodes.AddTo):
     """
 
     together: bool = False
+
+
+class CachedAdd(AtomicAdd):
+    """It may wait in the cache of a `CachedBuffer`. It stands in a `Round`."""
+
+
+class Round(nodes.If):
+    """An iteration, if this thread has one. The whole group comes to it, and meets again after it.
+
+    A kernel with rounds has no `Abort` outside them.
+    """
 
 
 class AtomicTake(nodes.Load):
@@ -87,10 +99,11 @@ class Abort(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SmallTable(Op):
-    """A hint, which a target may ignore: a group's additions to a buffer meet, if it is small.
+class CachedBuffer(Op):
+    """Give the group a cache for a buffer that the kernel only adds to, and takes samples from.
 
-    Operands: the buffer, a thread's number of iterations, and lengths whose product is its size.
+    Operands: the buffer, the size of the part that a group can reach, and a thread's least number
+    of iterations. Every thread runs it.
     """
 
     terms: int  # About how many an iteration adds.

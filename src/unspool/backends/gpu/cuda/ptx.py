@@ -6,31 +6,37 @@ passed `byval`, so nothing is copied to local memory.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 
-from unspool.backends.gpu.cuda import additions, elementary, loads, tables, warps
+from unspool.backends.gpu.cuda import additions, elementary, loads, warps
+from unspool.backends.gpu.cuda.scatters import ScatterCache
 from unspool.backends.gpu.groups import Barrier, SharedAlloc
 from unspool.backends.gpu.kernel import (
     SCALAR_BYTES,
     Abort,
     AtomicAdd,
     AtomicTake,
+    CachedAdd,
+    CachedBuffer,
     Features,
     Kernel,
-    SmallTable,
+    Round,
     ThreadIndex,
 )
 from unspool.backends.llvm import flow, toolchain
-from unspool.backends.llvm.code import Module, current
+from unspool.backends.llvm.code import BasicBlock, Module, current
 from unspool.backends.llvm.instructions import Symbol, convert, load, stack, store
 from unspool.backends.llvm.lowering import Lowering
-from unspool.backends.llvm.values import Reg, offset
+from unspool.backends.llvm.values import FALSE, TRUE, Reg, offset
 from unspool.errors import CompileError
 from unspool.ir import build, nodes
 from unspool.ir.core import Block, Op, Value
+from unspool.ir.traverse import walk
 from unspool.ir.types import F32, I64
 
-FEATURES = Features(narrow_buffers=True, addresses=True)
+FEATURES = Features(narrow_buffers=True, addresses=True, caches=True)
 
 # The oldest architecture with all that the kernels use. A driver compiles it for any later one.
 CAPABILITY = (7, 0)
@@ -56,8 +62,9 @@ class _KernelLowering(Lowering):
         super().__init__()
         self.kernel = kernel
         self.report: list[flow.Variable] = []
+        self.exits: list[tuple[BasicBlock, BasicBlock]] = []  # For an abort with a report, or not.
         self.read_only = {buffer.value for buffer in kernel.buffers if not buffer.written}
-        self.tables: dict[Value, tables.BlockTable] = {}
+        self.caches: dict[Value, ScatterCache] = {}
         self.offsets: dict[Value, tuple[Value, int]] = {}
 
     def define(self, module: Module) -> None:
@@ -77,15 +84,12 @@ class _KernelLowering(Lowering):
             self.bind(params, regs)
             for array in kernel.privates:
                 self.regs[array] = stack((array.array.shape[0] or 0) * array.array.element.bytes)
-            hints = tables.hints(kernel)
-            for k, hint in enumerate(hints):
-                table = tables.BlockTable(
-                    f"{kernel.name}_table{k}", hint, self.__getitem__, len(hints)
-                )
-                self.tables[hint.operands[0]] = table
-            terms = self.body()
-            for table in self.tables.values():
-                table.merge()
+            self.report = [flow.Variable(param.scalar) for param in kernel.on_abort.params]
+            terms, _ = self.guarded(lambda: self.run(kernel.body, ()), kernel.body.yields)
+            for cache in self.caches.values():
+                with flow.when(cache.is_whole):
+                    warps.barrier()
+                    cache.drain()
             if terms:
                 shared = warps.gather_warps(f"{kernel.name}_totals", kernel.combiners, terms)
                 with flow.when(warps.is_first_of_block()):
@@ -97,22 +101,53 @@ class _KernelLowering(Lowering):
         self.bind(block.params, arguments)
         return self.block(block)
 
-    def body(self) -> list[Reg]:
-        """Threads that abort come out here too, since the whole block must meet at a barrier."""
-        code, kernel = current(), self.kernel
-        terms = [flow.variable(self[build.zero(term.scalar)]) for term in kernel.body.yields]
-        self.report = [flow.Variable(param.scalar) for param in kernel.on_abort.params]
-        start, self.reporting, self.done = code.new_block(), code.new_block(), code.new_block()
+    def guarded(
+        self, body: Callable[[], Sequence[Reg]], like: Sequence[Value]
+    ) -> tuple[list[Reg], Reg]:
+        """What `body` gives, and whether it aborted.
+
+        Threads that abort come out here too, since the whole block must meet at a barrier.
+        """
+        code, aborted = current(), flow.variable(TRUE)
+        results = [flow.variable(self[build.zero(value.scalar)]) for value in like]
+        start, reporting, done = code.new_block(), code.new_block(), code.new_block()
         code.end_block(f"br label %{start.label}")
+        self.exits.append((reporting, done))
         with code.scope(start, rare=True):
-            for term, reg in zip(terms, self.run(kernel.body, ()), strict=True):
-                term.set(reg)
-            code.end_block(f"br label %{self.done.label}")
-        with code.scope(self.reporting, rare=True):
-            self.run(kernel.on_abort, [variable.get() for variable in self.report])
-            code.end_block(f"br label %{self.done.label}")
-        code.resume(self.done)
-        return [term.get() for term in terms]
+            for variable, reg in zip([*results, aborted], [*body(), FALSE], strict=True):
+                variable.set(reg)
+            code.end_block(f"br label %{done.label}")
+        self.exits.pop()
+        with code.scope(reporting, rare=True):
+            self.run(self.kernel.on_abort, [variable.get() for variable in self.report])
+            code.end_block(f"br label %{done.label}")
+        code.resume(done)
+        return [result.get() for result in results], aborted.get()
+
+    def round(self, op: Round) -> None:
+        """If one thread aborts, the whole block leaves."""
+
+        def iteration() -> list[Reg]:
+            self.if_(op)
+            return self.read(op.results)
+
+        caches = self.caches.values()
+        for cache in caches:
+            cache.begin_round()
+        results, aborted = self.guarded(iteration, op.results)
+        self.bind(op.results, results)
+        with flow.when(warps.any_of_block(reduce(or_, (c.is_due() for c in caches), aborted))):
+            for cache in caches:
+                with flow.when(~cache.is_whole):
+                    cache.drain()
+            with flow.when(warps.any_of_block(aborted), rare=True):
+                self.abort(())
+
+    def cache(self, op: CachedBuffer) -> ScatterCache:
+        additions = (each for each in walk(self.kernel.body.ops) if isinstance(each, CachedAdd))
+        index = next(each.operands[1] for each in additions if each.array is op.operands[0])
+        name = f"{self.kernel.name}_cache{len(self.caches)}"
+        return ScatterCache(name, op, self.read(op.operands), index.scalar)
 
     def lower(self, op: Op) -> None:
         match op:
@@ -120,8 +155,10 @@ class _KernelLowering(Lowering):
                 self.regs[op.result] = warps.thread_index()
             case Abort():
                 self.abort(self.read(op.operands))
-            case SmallTable():
-                pass
+            case CachedBuffer():
+                self.caches[op.operands[0]] = self.cache(op)
+            case Round():
+                self.round(op)
             case Barrier():
                 warps.barrier()
             case SharedAlloc():
@@ -153,7 +190,8 @@ class _KernelLowering(Lowering):
     def abort(self, report: Sequence[Reg]) -> None:
         for variable, reg in zip(self.report, report, strict=False):
             variable.set(reg)
-        current().end_block(f"br label %{(self.reporting if report else self.done).label}")
+        reporting, done = self.exits[-1]
+        current().end_block(f"br label %{(reporting if report else done).label}")
 
     def fail(self, op: nodes.Check | nodes.Index, details: Sequence[Reg]) -> None:
         raise AssertionError("the shared lowering leaves no checks in a kernel")
@@ -169,13 +207,15 @@ class _KernelLowering(Lowering):
         match op:
             case AtomicTake():
                 self.regs[op.result] = warps.take_atomically(address)
+                if cache := self.caches.get(op.array):
+                    self.regs[op.result] += cache.take(self[op.operands[1]])
             case nodes.Load() if op.array in self.read_only:
                 self.regs[op.result] = loads.read_only(element, address)
             case nodes.Load():
                 self.regs[op.result] = load(element, address)
             case nodes.Store():
                 store(address, *values)
-            case AtomicAdd() if op.array in self.tables:
-                self.tables[op.array].add(self[op.operands[1]], address, *values)
+            case CachedAdd():
+                self.caches[op.array].add(self[op.operands[1]], address, *values)
             case AtomicAdd():
                 self.bind(op.results, [warps.add_atomically(address, *values)][: len(op.results)])

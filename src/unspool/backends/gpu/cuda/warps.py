@@ -9,11 +9,11 @@ from operator import and_
 from unspool.backends.gpu.kernel import GROUP_SIZE
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
-from unspool.backends.llvm.instructions import Symbol, bitcast, convert, load, store
+from unspool.backends.llvm.instructions import Symbol, bitcast, convert, intrinsic, load, store
 from unspool.backends.llvm.values import Pointer, Reg, effect, offset, pure, select
 from unspool.ir import ops
 from unspool.ir.core import Primitive
-from unspool.ir.types import F32, I32, I64, U32, U64
+from unspool.ir.types import BOOL, F32, I32, I64, U32, U64
 
 GLOBAL, _SHARED = Pointer("p", 64, 1), Pointer("p", 64, 3)
 
@@ -29,6 +29,8 @@ _lanes_matching = {
     for type in (I32, I64)
 }
 _butterfly = Symbol("llvm.nvvm.shfl.sync.bfly.i32", U32, (U32, U32, I32, I32), _CONVERGENT)
+_ballot = Symbol("llvm.nvvm.vote.ballot.sync", U32, (U32, BOOL), _CONVERGENT)
+_barrier_or = Symbol("llvm.nvvm.barrier0.or", I32, (I32,), _CONVERGENT)
 barrier = Symbol("llvm.nvvm.barrier0", None, (), _CONVERGENT)
 
 
@@ -55,6 +57,26 @@ def add_atomically(address: Reg, value: Reg) -> Reg:
 
 def take_atomically(address: Reg) -> Reg:
     return bitcast(effect(U32, 1, f"atomicrmw xchg {address}, i32 0 {_ORDERING}"), F32)
+
+
+def compare_and_swap(address: Reg, expected: Reg, desired: Reg) -> Reg:
+    """Gives what was there."""
+    code = current()
+    pair = code.name()
+    code.write(f"{pair} = cmpxchg {address}, {expected}, {desired} {_ORDERING} monotonic")
+    return effect(desired.scalar, 1, f"extractvalue {{{desired.type}, i1}} {pair}, 0")
+
+
+def any_of_block(condition: Reg) -> Reg:
+    """It is a barrier too."""
+    return _barrier_or(convert(condition, I32)).ne(0)
+
+
+def lanes_with_company(key: Reg) -> Reg:
+    """How many of the lanes that are here have the same key as another."""
+    active = _active_lanes()
+    alike = _lanes_matching[key.scalar](active, key)
+    return intrinsic("ctpop", _ballot(active, intrinsic("ctpop", alike) > 1))
 
 
 def add_together(keys: Sequence[Reg], addresses: Sequence[Reg], terms: Sequence[Reg]) -> None:

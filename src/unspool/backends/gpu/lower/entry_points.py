@@ -16,6 +16,7 @@ from unspool.backends.gpu.kernel import (
     Buffer,
     CompareExchange,
     Kernel,
+    Round,
 )
 from unspool.backends.gpu.lower.contention import atomics, scatters
 from unspool.backends.gpu.lower.narrowing import bounded, narrowed
@@ -47,6 +48,7 @@ def serial_kernel(
     thread = Thread(context, code, serial=True, atomics={})
 
     def body() -> None:
+        thread.stop_if_failed()
         thread.enter()
         thread.run(code)
         thread.leave()
@@ -78,10 +80,13 @@ def parallel_kernel(
         return thread.inline(loop.body, list(map(natural, indices)))
 
     def body() -> Sequence[Value]:
+        cached = scatters(loop, context.forms, context.aliases) if context.features.caches else []
+        if not cached:  # Otherwise each round does.
+            thread.stop_if_failed()
         thread.enter()
-        for array, terms in scatters(loop, thread.atomics).items():
-            thread.hint_at_table(array, terms)
         thread.run(prologue)
+        for scatter in cached:
+            thread.cache(scatter)
         starts = [
             ops.select(ops.eq(thread.index, 0), thread[init], build.neutral(combiner, init.scalar))
             for combiner, init in zip(loop.reductions, loop.inits, strict=True)
@@ -137,7 +142,8 @@ def _share_of_iterations(
     iteration: Callable[[Value], Sequence[Value]],
 ) -> Sequence[Value]:
     index, parameters = thread.index, thread.parameters
-    extra = build.cast(index < bounded(parameters.scalar("remainder"), 0, MOST_THREADS), I64)
+    remainder = bounded(parameters.scalar("remainder"), 0, MOST_THREADS)
+    extra = build.cast(index < remainder, I64)
     rounds = thread.if_moderate(kernel, parameters.scalar("rounds"))
     threads, trips = thread.threads, ops.select(index < thread.threads, rounds + extra, 0)
     if cooperates(kernel.body.ops):  # Its groups are whole, whatever number the host has chosen.
@@ -148,8 +154,18 @@ def _share_of_iterations(
     def trip(k: Value, *totals: Value) -> Sequence[Value]:
         return _combine(kernel.reductions, totals, iteration(k * threads + index))
 
+    def round(k: Value, *totals: Value) -> Sequence[Value]:
+        def work() -> Sequence[Value]:
+            thread.stop_if_failed()
+            return trip(k, *totals)
+
+        arms = build.block((), work), Block((), (), totals)
+        return emit(Round(operands=(k < trips,), blocks=arms, results=build.fresh(totals))).results
+
+    # In rounds, all threads of a group make as many trips as its first.
+    count = rounds + build.cast(index & -GROUP_SIZE < remainder, I64) if thread.cached else trips
     with collect() as made:
-        totals = build.for_(trips, starts, trip)
+        totals = build.for_(count, starts, round if thread.cached else trip)
     (loop,) = made
     assert isinstance(loop, nodes.Loop)
     if sums := float32_sums(loop):

@@ -20,6 +20,7 @@ from unspool.analysis.affine import Affine, Affines
 from unspool.analysis.dependence import Dependences, Footprint, separates
 from unspool.analysis.slices import Slices
 from unspool.analysis.summaries import effects_of
+from unspool.backends.gpu.kernel import ThreadIndex
 from unspool.backends.gpu.lower.stray_accesses import (
     gather_stray_accesses,
     is_single,
@@ -31,7 +32,7 @@ from unspool.ir.traverse import Rewriter, captures, definitions, edited, uses, w
 from unspool.ir.types import I64
 
 _LARGEST_KERNEL = 300  # In operations.
-_PLAIN = (Apply, nodes.Access, nodes.If, nodes.Dim, nodes.Check, nodes.Index)
+_PLAIN = (Apply, nodes.Access, nodes.If, nodes.Dim, nodes.Check, nodes.Index, ThreadIndex)
 
 _MayAlias = Callable[[Value, Value], bool]
 

@@ -37,7 +37,7 @@ class GpuProgram:
 
 def lower(function: Function, features: Features, sites: Sequence[Site] = ()) -> GpuProgram:
     """Its own sites are numbered after `sites`."""
-    function = shard_sums(share_inner_loops(expand_for_groups(function)))
+    function = shard_sums(share_inner_loops(expand_for_groups(function)), features)
     function, moderate = assume_moderate_sizes(defer_running_sums(fuse_kernels(function)))
     if verifying():
         verify(function)

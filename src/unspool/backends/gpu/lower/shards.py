@@ -7,12 +7,15 @@ Atomics add one term at a time: a million like terms in one element come out 1% 
 
 The host chooses `count` from the sizes. If that is 1, `copies` is `a` and nothing is summed.
 Copies cannot help a large array, or terms that come from few iterations: `cascade` does.
+
+A group that gathers a scatter in a cache keeps to one copy. The cascade then sees to the accuracy
+of its terms, and the copies to that of the groups' totals, which may all arrive at once.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.analysis.affine import Affines, before_wrapping
@@ -24,29 +27,31 @@ from unspool.analysis.hot_additions import (
     hot_additions,
     launches,
 )
+from unspool.backends.gpu.kernel import Features, ThreadIndex
 from unspool.backends.gpu.lower.cascade import Cascade, sample
-from unspool.backends.gpu.lower.contention import shared_additions
+from unspool.backends.gpu.lower.contention import scatters, shared_additions
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Function, Op, Value, at, collect, emit
 from unspool.ir.traverse import definitions, edited, walk
-from unspool.ir.types import F32
+from unspool.ir.types import F32, I64
 
 _NEIGHBOUR_BITS = 7  # So many iterations in a row, as a power of two, share a copy.
 _COUNTS = (16, 128, 1024, 8192, 65536)
+_COUNTS_FOR_GROUPS = _COUNTS[:2]
 _MOST_ELEMENTS = 2**20  # Of all copies together.
 _SUMMED_IN_TURN = 256
 _UNKNOWN_TRIPS = 256
 
 
-def shard_sums(function: Function) -> Function:
-    changed = edited(function.body.ops, _Sharder(function).change)
+def shard_sums(function: Function, features: Features) -> Function:
+    changed = edited(function.body.ops, _Sharder(function, features).change)
     return replace(function, body=replace(function.body, ops=changed))
 
 
 class _Sharder:
-    def __init__(self, function: Function) -> None:
-        self.known = Dependences(function)
+    def __init__(self, function: Function, features: Features) -> None:
+        self.known, self.features = Dependences(function), features
         self.hot = hot_additions(function, self.known)
         self.around = dict(float32_additions(function.body.ops))
         self.regions: dict[Op, dict[Value, None]] = defaultdict(dict)  # Each with its arrays.
@@ -83,11 +88,14 @@ class _Sharder:
             sample(self.unsampled.pop(op), self.around[op])
 
     def loop(self, loop: nodes.Repeat) -> None:
-        copies = _copies_for(loop, self.known) if isinstance(loop, nodes.Parallel) else {}
+        cached = self.cached(loop)
+        copies = _copies_for(loop, self.known, cached) if isinstance(loop, nodes.Parallel) else {}
         cascades = {
             (loop, array): cascade
             for array in self.regions[loop]
-            if (cascade := self.cascade(loop, array, copies.get(array)))
+            if (
+                cascade := self.cascade(loop, array, None if array in cached else copies.get(array))
+            )
         }
         if isinstance(loop, nodes.Parallel):
             for array, held in copies.items():
@@ -96,7 +104,7 @@ class _Sharder:
         self.cascades |= cascades
         with collect() as prologue:
             if isinstance(loop, nodes.Parallel) and copies:
-                self.places = _places(loop, copies)
+                self.places = _places(loop, copies, cached)
         self.outer.append(loop)
         body = replace(loop.body, ops=(*prologue, *edited(loop.body.ops, self.change)))
         self.outer.pop()
@@ -107,6 +115,14 @@ class _Sharder:
             _merge(array, held)
         for cascade in cascades.values():
             cascade.add_back()
+
+    def cached(self, loop: nodes.Repeat) -> set[Value]:
+        """The arrays whose terms its groups gather, and a cascade samples."""
+        if not (self.features.caches and isinstance(loop, nodes.Parallel)):
+            return set()
+        arrays = (each.array for each in scatters(loop, self.known.forms, self.known.aliases))
+        accesses = self.known.footprint(loop).accesses
+        return {array for array in arrays if all(op in self.hot for op in accesses[array])}
 
     def cascade(self, loop: nodes.Repeat, array: Value, copies: Value | None) -> Cascade | None:
         """A thread has room for the totals of its own arrays only."""
@@ -144,11 +160,16 @@ class _Sharder:
         return not any(self.known.forms[each].factor(index) for each in written)
 
 
-def _copies_for(loop: nodes.Parallel, known: Dependences) -> dict[Value, Value]:
+def _copies_for(
+    loop: nodes.Parallel, known: Dependences, cached: Collection[Value]
+) -> dict[Value, Value]:
     if not (arrays := _only_added_to(loop, known.aliases, known.forms)):
         return {}
     iterations = build.product([ops.maximum(extent, 0) for extent in loop.extents])
-    return {array: _copies(array, iterations) for array in arrays}
+    return {
+        array: _copies(array, iterations, _COUNTS_FOR_GROUPS if array in cached else _COUNTS)
+        for array in arrays
+    }
 
 
 def _only_added_to(loop: nodes.Parallel, aliases: Aliases, forms: Affines) -> list[Value]:
@@ -166,7 +187,7 @@ def _only_added_to(loop: nodes.Parallel, aliases: Aliases, forms: Affines) -> li
     ]
 
 
-def _copies(array: Value, iterations: Value) -> Value:
+def _copies(array: Value, iterations: Value, counts: Sequence[int]) -> Value:
     """Clearing and summing them costs less than the loop does."""
     lengths = build.shape(array)
     size = ops.maximum(build.product(lengths), 1)
@@ -174,8 +195,8 @@ def _copies(array: Value, iterations: Value) -> Value:
     room = ops.minimum(iterations // ops.maximum(size, 2**_NEIGHBOUR_BITS), _MOST_ELEMENTS // size)
 
     def many() -> list[Value]:
-        count = build.i64(_COUNTS[0])
-        for larger in _COUNTS[1:]:
+        count = build.i64(counts[0])
+        for larger in counts[1:]:
             count = ops.select(room >= larger, larger, count)
         options = {"zeroed": True, "gradient": type.gradient}
         return [build.retype(build.alloc(F32, (count, *lengths), name=array.name, **options), type)]
@@ -183,17 +204,20 @@ def _copies(array: Value, iterations: Value) -> Value:
     def one() -> list[Value]:
         return [build.retype(build.reshape(array, (1, *lengths)), type)]
 
-    return build.if_(room >= _COUNTS[0], many, one)[0]
+    return build.if_(room >= counts[0], many, one)[0]
 
 
 def _places(
-    loop: nodes.Parallel, copies: Mapping[Value, Value]
+    loop: nodes.Parallel, copies: Mapping[Value, Value], cached: Collection[Value]
 ) -> dict[Value, tuple[Value, Value]]:
     flat, *indices = loop.body.params
     for index, extent in zip(indices, loop.extents[1:], strict=True):
         flat = flat * extent + index
-    group = flat >> _NEIGHBOUR_BITS
-    return {array: (held, group & (build.dim(held, 0) - 1)) for array, held in copies.items()}
+    places = {}
+    for array, held in copies.items():
+        number = emit(ThreadIndex(results=(Value(I64),))).result if array in cached else flat
+        places[array] = held, (number >> _NEIGHBOUR_BITS) & (build.dim(held, 0) - 1)
+    return places
 
 
 def _merge(array: Value, copies: Value) -> None:

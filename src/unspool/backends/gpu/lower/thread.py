@@ -14,9 +14,11 @@ from unspool.backends.gpu.kernel import (
     Abort,
     AtomicAdd,
     AtomicTake,
-    SmallTable,
+    CachedAdd,
+    CachedBuffer,
     ThreadIndex,
 )
+from unspool.backends.gpu.lower.contention import Scatter
 from unspool.backends.gpu.lower.narrowing import bounded
 from unspool.backends.gpu.lower.parameters import KernelParameters, ProgramContext, widened
 from unspool.backends.gpu.lower.sizes import MODERATE
@@ -56,7 +58,7 @@ def spilled(code: Sequence[Op]) -> list[nodes.Alloc]:
 
 
 class Thread(Rewriter):
-    """Lowers `code`. Call `enter` first, inside the kernel's body. See `contention.atomics`."""
+    """Lowers `code`. Call `enter` first, inside the kernel's body. See `contention` for atomics."""
 
     def __init__(
         self, context: ProgramContext, code: Sequence[Op], serial: bool, atomics: Mapping[Op, bool]
@@ -67,6 +69,7 @@ class Thread(Rewriter):
         self.state = self.parameters.buffer("state")
         self.threads, self.index = build.i64(1), build.i64(0)
         self.large: set[Value] = set()  # The buffers that need 64-bit indices.
+        self.cached: set[Op] = set()
         self.privates: list[Value] = []
         self.views: dict[Value, KernelArray] = {}
         self.storages: dict[Value, ElementStorage] = {}  # By the handle behind any reshapes.
@@ -83,11 +86,10 @@ class Thread(Rewriter):
         self.details = max((len(site["details"]) for site in failures), default=0)
 
     def enter(self) -> None:
-        """Stop if the call has failed, and fetch what the code captures."""
+        """Fetch what the code captures."""
         if not self.serial:
             self.threads = bounded(self.parameters.scalar("threads"), 1, MOST_THREADS)
             self.index = thread_index()
-        build.if_(ops.ne(build.load(self.state, [words.FAILED]), 0), lambda: self._abort())
         for value in captures(self.code):
             if value.is_array:
                 self.views[value] = self._captured_array(value)
@@ -101,10 +103,15 @@ class Thread(Rewriter):
                 words.read(self.state, words.TAPE_HEIGHT, I64) if self.serial else self.index
             )
 
-    def hint_at_table(self, array: Value, terms: int) -> None:
-        if array in self.views:  # Not one that the code itself reshapes.
-            buffer, rounds = self.views[array].storage.buffer, self.parameters.scalar("rounds")
-            emit(SmallTable(operands=(buffer, rounds, *self._lengths(array)), terms=terms))
+    def stop_if_failed(self) -> None:
+        """It comes before the code, which may rely on the checks of earlier kernels."""
+        build.if_(ops.ne(build.load(self.state, [words.FAILED]), 0), lambda: self._abort())
+
+    def cache(self, scatter: Scatter) -> None:
+        view, rounds = self.views[scatter.array], self.parameters.scalar("rounds")
+        size = build.product(view.lengths[scatter.fixed_axes :])
+        emit(CachedBuffer(operands=(view.storage.buffer, size, rounds), terms=scatter.terms))
+        self.cached.update(scatter.additions)
 
     def leave(self) -> None:
         if self.serial and self.taped:
@@ -182,6 +189,8 @@ class Thread(Rewriter):
                 self._print(op)
             case nodes.Dim():
                 return [self.views[op.operands[0]].lengths[op.axis]]
+            case ThreadIndex():
+                return [self.index]
             case Barrier():
                 emit(op.fresh((), ()))
             case SharedAlloc():
@@ -224,6 +233,8 @@ class Thread(Rewriter):
             return [found]
         if isinstance(op, nodes.Store):
             storage.store(index, self[op.value])
+        elif op in self.cached:
+            emit(CachedAdd(operands=(storage.buffer, index, self[op.value])))
         elif view.shared and op in self.atomics:
             storage.add_atomically(index, self[op.value], self.atomics[op])
         else:

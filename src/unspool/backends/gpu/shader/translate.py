@@ -185,8 +185,6 @@ class _Translation(Rewriter):
                     call("on_abort", None, *operands)
                 statement("return")
                 return ()
-            case gpu.SmallTable():
-                return ()
             case Barrier():
                 command("buffer_barrier" if op.buffers else "barrier")
                 return ()
