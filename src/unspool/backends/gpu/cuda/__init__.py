@@ -4,7 +4,7 @@ Writing PTX:
 
     ptx                 a kernel as an LLVM function
     warps, additions    atomics and reductions, and several additions in one reduction
-    loads, tables       cached and vector loads; a block's own copy of a small table
+    loads, scatters     cached and vector loads; a cache in shared memory for a block's additions
     elementary          float32 functions on the special-function unit
 
 Running it:
