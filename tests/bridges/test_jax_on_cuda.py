@@ -17,7 +17,7 @@ jax = pytest.importorskip("jax")
 
 import jax.numpy as jnp  # noqa: E402
 
-from unspool.bridges import jax_operations, xla, xla_frames  # noqa: E402
+from unspool.bridges import jax_operations, xla, xla_cuda, xla_frames  # noqa: E402
 from unspool.jax import function  # noqa: E402
 
 X = np.random.default_rng(0).random(300, np.float32)
@@ -60,6 +60,57 @@ def test_a_lowering_for_cuda_calls_the_handler_that_is_registered_for_it(monkeyp
     assert f"@{targets['CUDA']}(" in text and "@unspool(" not in text
 
 
+def waits_of_each_call(monkeypatch, driver):
+    """A list that gets the waits of each run of the handler. None may be for another stream."""
+    found, original = [], xla_cuda.CudaRunner.__call__
+
+    def counted(runner, call):
+        before = driver.waits, driver.context_waits
+        original(runner, call)
+        assert driver.context_waits == before[1]
+        found.append(driver.waits - before[0])
+
+    monkeypatch.setattr(xla_cuda.CudaRunner, "__call__", counted)
+    return found
+
+
+def damped(x, rate, shift, steps):
+    for _ in range(steps):
+        x = np.sin(x) * rate
+    return x[::2] * x[shift], np.arange(len(x)) + shift
+
+
+def test_a_call_waits_once_unless_a_traced_number_steers_the_host(driver, monkeypatch):
+    waits, bridged = waits_of_each_call(monkeypatch, driver), function(damped)
+    wanted, counts = damped(X, 0.5, -3, 2)
+    for steps, count in ((), 1), ((2,), 2):
+        got = jax.jit(lambda x, rate, k, n=2: bridged(x, rate, k, n))(X, 0.5, -3, *steps)
+        assert_allclose(got[0], wanted, 1e-5), assert_array_equal(got[1], counts)
+        assert waits.pop() <= count + 1  # The first variant takes no negative index.
+        got = jax.jit(lambda x, rate, k, n=2: bridged(x, rate, k, n))(X, 0.5, 3, *steps)
+        assert_allclose(got[0], damped(X, 0.5, 3, 2)[0], 1e-5)
+        assert waits == [count]
+        waits.clear()
+
+
+def test_numbers_that_keep_changing_compile_no_more_calls(driver, monkeypatch):
+    monkeypatch.setattr(xla_cuda, "_MOST_CONSTANTS", 2)
+    waits, scaled = waits_of_each_call(monkeypatch, driver), function(lambda x, gain: gain * x)
+    before = len(xla_frames._runners)
+    for gain in (0.0, -0.0, 2.0, 3.0, 4.0):
+        got = scaled(jnp.asarray(X), gain)
+        assert np.asarray(got).tobytes() == (gain * X).tobytes()
+    assert len(xla_frames._runners) - before == 3 and waits == [1] * 5
+
+
+def test_each_pass_of_a_large_loss_waits_once(driver, monkeypatch):
+    monkeypatch.setattr(jax_operations, "_WORK_WORTH_A_TICKET", 0)
+    monkeypatch.setattr(jax_operations, "SMALL_BYTES", 0)
+    waits, loss = waits_of_each_call(monkeypatch, driver), function(lambda x: np.sum(np.sin(x)))
+    assert_allclose(jax.jit(jax.grad(loss))(X), np.cos(X), 1e-5)
+    assert waits == [1, 1]
+
+
 def test_a_gradient_with_traced_and_constant_numbers(driver):
     both = jax.jit(jax.value_and_grad(lambda x, gain: function(roughness)(x, gain, 2), (0, 1)))
     value, gradients = both(X, 1.5)
@@ -69,8 +120,10 @@ def test_a_gradient_with_traced_and_constant_numbers(driver):
 
 def test_two_passes_in_a_graph(driver, monkeypatch):
     monkeypatch.setattr(jax_operations, "_WORK_WORTH_A_TICKET", 0)
+    waits = waits_of_each_call(monkeypatch, driver)
     got = jax.jit(jax.grad(lambda x: jnp.sum(function(relax)(x, 3) ** 2)))(X)
     assert_allclose(got, unspool.grad(lambda x: np.sum(relax(x, 3) ** 2))(X), rtol=1e-5)
+    assert waits == [1, 1]
 
 
 def test_results_are_narrowed_and_errors_are_raised(driver):

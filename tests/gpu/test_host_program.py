@@ -278,6 +278,20 @@ def test_a_session_follows_other_streams_without_waiting_for_them(driver):
     assert (call.waits, call.context_waits) == (1, 0)
 
 
+def test_work_that_a_session_leaves_running_comes_before_the_next(driver):
+    device, cuda = cuda_backends.backend().device, binding.driver()
+    array = unspool.to_device(np.ones(4, np.uint8), "cuda")
+    with device.session():
+        first, second = (cuda.get("cuStreamCreate", 1) for _ in range(2))
+    for value, later in enumerate((second, None)):
+        call = Since(driver)
+        with device.session(first, wait=False):
+            device.upload(array.allocation.memory, np.full(4, value, np.uint8))
+        with device.session(later):
+            assert_array_equal(device.download(array.allocation.memory, 0, 4), value)
+        assert (call.waits, call.context_waits) == (1, 0)
+
+
 @pytest.mark.parametrize("default", [True, False])
 def test_memory_is_not_reused_ahead_of_a_borrowers_work(default, driver):
     device, cuda = cuda_backends.backend().device, binding.driver()

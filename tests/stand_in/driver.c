@@ -193,7 +193,9 @@ static int drain(Event upto) {
 
 static int is_idle(void) {
     for (Command *c = queue; c; c = c->next)
-        if (c->device == DEVICE && c->action != RELEASE && pthread_equal(c->thread, pthread_self())) return 0;
+        if (c->device == DEVICE && c->action != RELEASE && c->action != FOLLOW &&
+            pthread_equal(c->thread, pthread_self()))
+            return 0;
     return 1;
 }
 

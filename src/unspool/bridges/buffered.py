@@ -1,7 +1,8 @@
-"""Destination-passing style: a program that fills buffers which its caller owns, as XLA asks."""
+"""Programs on buffers that their caller owns, as XLA asks, and in destination-passing style."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,9 +11,10 @@ from unspool.dispatch.stages import Stage, Variant
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Function, Value
 from unspool.ir.traverse import Rewriter
-from unspool.ir.types import Array, Scalar, Type
+from unspool.ir.types import F32, F64, I32, I64, U32, U64, Array, Scalar, Type
 
 _MISFIT = nodes.Failure(RuntimeError, "a result has length {}, but {} was foreseen")
+_NARROWER = {F64: F32, I64: I32, U64: U32}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,9 +41,53 @@ class Buffered(Stage):
             for buffer, result in zip(buffers[len(params) :], results, strict=True):
                 _fill(buffer, result)
 
-        shapes = (value.array.shape if value.is_array else () for value in params + yields)
-        buffers = [Value(Array(*type)) for type in zip(self.elements, shapes, strict=True)]
-        return replace(function, body=build.block(buffers, body))
+        return replace(function, body=build.block(_buffers(self.elements, params + yields), body))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FromBuffers(Stage):
+    """Takes its inputs as `Buffered` does, and then the numbers `on_host` once more, as numbers.
+
+    It returns its results, and those that are arrays are dense.
+    """
+
+    elements: tuple[Scalar, ...]
+    on_host: tuple[int, ...]
+    narrows: bool  # Whether the arrays that it returns have at most 32 bits in an element.
+
+    @cached_property
+    def key(self) -> str:
+        return f"{super().key} from {self.elements} {self.on_host} {self.narrows}"
+
+    def build(self, variant: Variant) -> Function:
+        function = super().build(variant)
+        params, written = function.body.params, written_parameters(function)
+
+        def body(*given: Value) -> list[Value]:
+            numbers = dict(zip(self.on_host, given[len(params) :], strict=True))
+            arguments = [
+                numbers[k] if k in numbers else _read(given[k], p.type, k in written)
+                for k, p in enumerate(params)
+            ]
+            return list(map(self._returned, Rewriter().inline(function.body, arguments)))
+
+        given = [*_buffers(self.elements, params), *(Value(params[k].type) for k in self.on_host)]
+        return replace(function, body=build.block(given, body))
+
+    def _returned(self, result: Value) -> Value:
+        if not result.is_array:
+            return result
+        element = result.array.element
+        wanted = _NARROWER.get(element, element) if self.narrows else element
+        if wanted is element and not result.array.strided:
+            return result
+        _fill(dense := build.alloc(wanted, build.shape(result)), result)
+        return dense
+
+
+def _buffers(elements: Sequence[Scalar], values: Sequence[Value]) -> list[Value]:
+    shapes = (value.array.shape if value.is_array else () for value in values)
+    return [Value(Array(*type)) for type in zip(elements, shapes, strict=True)]
 
 
 def _read(buffer: Value, type: Type, is_written: bool) -> Value:

@@ -41,19 +41,21 @@ class BatchAxis(NamedTuple):
     outputs: frozenset[int]
 
 
+class Executor:
+    """A `home` that runs operations itself, on arguments in a form of its own."""
+
+    def run(self, operation: Operation, arguments: list[Any]) -> list[Any]:
+        raise NotImplementedError
+
+
 class Runner:
-    """A stage on `device`, or else on the one that these arguments call for."""
+    """A stage on the device that these arguments call for."""
 
     def __init__(
-        self,
-        stage: Stage,
-        recipe: Recipe,
-        parameters: list[Parameter],
-        arguments: Sequence[Any],
-        device: devices.Device | None = None,
+        self, stage: Stage, recipe: Recipe, parameters: list[Parameter], arguments: Sequence[Any]
     ) -> None:
         arrays = [arguments[parameter.place] for parameter in parameters]
-        device = device or devices.for_call(recipe.device, arrays, [p.name for p in parameters])
+        device = devices.for_call(recipe.device, arrays, [p.name for p in parameters])
         self.program = Program(stage, device, recipe.memory)
         self.marshaller = Marshaller(parameters, device)
 
@@ -85,13 +87,11 @@ class Operation:
         self._runners: dict[Hashable, Runner] = {}
 
     def runner(self, arguments: Sequence[Any], home: Hashable = None) -> Runner:
-        """`home` tells apart the devices on which the arguments can be, or is the device."""
+        """`home` tells apart the devices on which the arguments can be."""
         if (runner := self._runners.get(home)) is None:
             arrays = [(k, type) for k, type in enumerate(self.inputs) if isinstance(type, Array)]
             parameters = [Parameter(k, f"input {k}", type, False, None) for k, type in arrays]
-            device = home if isinstance(home, devices.Device) else None
-            runner = Runner(self.stage, self.recipe, parameters, arguments, device)
-            self._runners[home] = runner
+            runner = self._runners[home] = Runner(self.stage, self.recipe, parameters, arguments)
         return runner
 
     @property
@@ -100,6 +100,8 @@ class Operation:
         return self
 
     def run(self, arguments: list[Any], home: Hashable = None) -> list[Any]:
+        if isinstance(home, Executor):
+            return home.run(self, arguments)
         return self.runner(arguments, home)(arguments)
 
     @cached_property

@@ -16,7 +16,7 @@ import numpy as np
 from unspool import foreign
 from unspool.backends.cpu import Cpu
 from unspool.backends.cpu.suspension import Suspension
-from unspool.bridges.operations import Operation, Runner
+from unspool.bridges.operations import Executor, Operation, Runner
 from unspool.bridges.reservations import Reservation, reserve
 from unspool.dispatch.arguments import snapshot
 from unspool.errors import HistoryOverflow, WrongAssumption
@@ -94,7 +94,7 @@ class TwoPasses:
             return runner([*arguments, 0.0, _RUN_THROUGH])
 
     def _runner(self, arguments: Sequence[Any], home: Hashable) -> Runner | None:
-        if (coroutine := self._coroutine) is None:
+        if (coroutine := self._coroutine) is None or isinstance(home, Executor):
             return None
         runner = coroutine.runner([*arguments, *self._no_cotangents], home)
         if isinstance(runner.program.device.backend, Cpu):

@@ -57,13 +57,14 @@ def call(
     operands = [
         v.array.reshape(-1).view(np.uint8) if isinstance(v, Constant) else v for v in inputs
     ]
-    key = (task.identity, buffers)
     if platform == "cuda":
         from unspool.bridges import xla_cuda, xla_frames
 
-        runner = _cuda_runners.setdefault(key, xla_cuda.CudaRunner(task, buffers))
+        constants = {k: v.array for k, v in enumerate(inputs) if isinstance(v, Constant)}
+        narrows = jax.dtypes.canonicalize_dtype(np.float64) != np.float64
+        runner = xla_cuda.runner_for(task, buffers, constants, narrows)
         return xla_frames.call_in_python(runner, "CUDA", operands, outputs, prints)
-    if key not in _calls:
+    if (key := (task.identity, buffers)) not in _calls:
         _calls[key] = _CustomCall(task, buffers)
         xla_handler.keep_for_good(_calls[key])
     run = jax.ffi.ffi_call(_target(), outputs, has_side_effect=prints)
@@ -149,4 +150,3 @@ def _layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.ndarray:
 
 
 _calls: dict[Any, _CustomCall] = {}  # XLA keeps their addresses in its compiled code.
-_cuda_runners: dict[Any, Any] = {}

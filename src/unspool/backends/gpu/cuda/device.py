@@ -41,7 +41,7 @@ class _CudaKernel:
 
 
 class CudaDevice:
-    """Fits `device.Gpu`. Memory is an address, and no work is left when a session ends."""
+    """Fits `device.Gpu`. Memory is an address, and a session usually ends with a wait."""
 
     name = "cuda"
     features = ptx.FEATURES
@@ -78,6 +78,7 @@ class CudaDevice:
         self._stream: int | None = None  # Of the session that is open.
         self._thread: int | None = None  # Likewise.
         self._busy = False  # Whether that stream has had work since the last wait.
+        self._left_running = False  # Whether `own_stream` follows work that nothing waited for.
         self._in_flight: list[np.ndarray] = []  # Host memory that its copies use.
         self._returned: list[tuple[int, object]] = []  # See `retire`.
 
@@ -127,7 +128,8 @@ class CudaDevice:
             self._pop_context()
 
     @contextlib.contextmanager
-    def session(self, *streams: int | None) -> Iterator[None]:
+    def session(self, *streams: int | None, wait: bool = True) -> Iterator[None]:
+        """Work that it does not `wait` for comes before that of any later session, or `free`."""
         self._push_context()
         try:
             with self._lock:
@@ -139,13 +141,13 @@ class CudaDevice:
                     self._stream, self._thread = self.own_stream, threading.get_ident()
                     if any(streams):
                         self._stream = next(filter(None, streams))
-                        self._follow(streams)
+                        self._follow((*streams, self.own_stream) if self._left_running else streams)
                     if self._returned:
                         self._follow_borrowers()
                     yield
                 finally:
                     try:
-                        self._wait()
+                        (self._wait if wait else self._leave_running)()
                     finally:
                         self._stream = self._thread = None
         finally:
@@ -160,15 +162,23 @@ class CudaDevice:
     def _wait(self) -> None:
         if self._busy:
             self.driver.call("cuStreamSynchronize", self._stream)
-            self._busy = False
+            self._busy = self._left_running = False
             self._in_flight.clear()
+
+    def _leave_running(self) -> None:
+        if self._busy:
+            self._order(self._stream, self.own_stream)
+            self._busy, self._left_running = False, True
 
     def _follow(self, streams: Iterable[int | None]) -> None:
         """Order the session's work after what these streams hold now. The host does not wait."""
         for other in streams:
             if other and other != self._stream:
-                self.driver.call("cuEventRecord", self._event, other)
-                self.driver.call("cuStreamWaitEvent", self.busy_stream(), self._event, 0)
+                self._order(other, self.busy_stream())
+
+    def _order(self, earlier: int | None, later: int) -> None:
+        self.driver.call("cuEventRecord", self._event, earlier)
+        self.driver.call("cuStreamWaitEvent", later, self._event, 0)
 
     def retire(self, stream: int, loan: object) -> None:
         """Keep `loan` until its memory cannot be reused ahead of a borrower's work on `stream`."""
