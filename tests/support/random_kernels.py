@@ -181,6 +181,37 @@ class _Body:
             return both()
         return build.if_(self.condition(), both, lambda: [here, limit])
 
+    def tree_walk(self, depth):
+        """A loop that pops nodes from a stack, and pushes one or two in some lanes."""
+        stack = build.alloc(I64, [99])
+        build.store(stack, [build.i64(0)], build.i64(1))
+
+        def trip(k, height, a, total):
+            node = build.load(stack, [height - 1])
+            inner = _WithoutTapes(self.rng, self.inputs, self.sums, [*self.known, k, a, node])
+            inner.locals = list(self.locals)
+            inner.run(5, depth + 1)
+
+            def push():
+                first = 2 * node + self.rng.choice([0, 0, inner.integer() & 1])
+                build.store(stack, [height - 1], first)
+                build.store(stack, [height], first ^ 1)
+                return [height + self.rng.choice([1, 1, inner.integer() & 1])]
+
+            descends = (node < 24) & (inner.condition() | (node < 4))
+            (height,) = build.if_(descends, push, lambda: [height - 1])
+            stop = (height < 1) | (inner.condition() & ops.eq(node, 21))
+            return stop, height, self.rng.choice([a + 1, inner.integer()]), total + inner.integer()
+
+        limit = self.rng.choice([build.i64(nodes.ENDLESS), build.i64(30), self.integer() & 63])
+        return build.loop(limit, [build.i64(1), self.integer(), self.integer()], trip)
+
+
+class _WithoutTapes(_Body):
+    """A loop that uses the tape does not run as packets."""
+
+    taped = _Body.loop
+
 
 class _WithoutLocals(_Body):
     """A loop that uses a local array is not packed."""
@@ -188,7 +219,7 @@ class _WithoutLocals(_Body):
     local = _Body.load
 
 
-def function(seed, with_rows=False):
+def function(seed, with_rows=False, with_a_walk=False):
     rng = random.Random(seed)
 
     def program(*params):
@@ -203,7 +234,9 @@ def function(seed, with_rows=False):
 
         def iteration(*indices):
             body = _Body(rng, inputs, sums, [count, *indices, indices[-1], edge, indices[-1]])
-            body.run(6 if with_rows else 12)
+            body.run(6 if with_rows or with_a_walk else 12)
+            if with_a_walk:
+                body.known += body.tree_walk(0)
             for _ in range(2 * with_rows):
                 body.known += body.row(0)
             result = build.cast(body.known[-1], out.array.element)

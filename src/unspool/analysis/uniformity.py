@@ -7,7 +7,7 @@ branch or the number of trips that gave it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from unspool.ir import nodes, ops
@@ -39,10 +39,19 @@ def _join(*variations: Variation) -> Variation:
 
 
 class Uniformity:
-    """How the values inside `loops` vary, from those `given`. All else outside is uniform."""
+    """How the values inside `loops` vary, from those `given`. All else outside is uniform.
 
-    def __init__(self, loops: Sequence[nodes.Repeat], given: Mapping[Value, Variation]) -> None:
-        self._given = given
+    Lanes take turns at the trips of the inner loops `in_turns`, so they agree on no carried value
+    but those given.
+    """
+
+    def __init__(
+        self,
+        loops: Sequence[nodes.Repeat],
+        given: Mapping[Value, Variation],
+        in_turns: Container[nodes.Loop] = (),
+    ) -> None:
+        self._given, self._in_turns = given, in_turns
         self._found = dict(given)
         self._edges: dict[Value, bool] = {}  # Whether a bool only compares linear indices.
         self._records: dict[nodes.Slot, list[Variation]] = {}
@@ -63,7 +72,7 @@ class Uniformity:
         return all(self._found.get(value, UNIFORM) == UNIFORM for value in values)
 
     def diverges(self, loop: nodes.Loop) -> bool:
-        return not self.uniform(loop.limit, loop.stop)
+        return loop in self._in_turns or not self.uniform(loop.limit, loop.stop)
 
     def record(self, slot: nodes.Slot) -> list[Variation]:
         return self._records[slot]
@@ -99,6 +108,11 @@ class Uniformity:
             self._found[result] = _join(*[self[v] for v in yielded]) if together else None
 
     def _loop(self, op: nodes.Loop) -> None:
+        if op in self._in_turns:
+            apart = (value for value in (*op.body.params, *op.results) if value not in self._given)
+            self._found.update(dict.fromkeys(apart))
+            self._visit(op.body.ops)
+            return
         carries = op.carries
         # The lanes of a descending loop join it at different trips.
         staggered = op.descending and not self.uniform(op.limit)

@@ -69,6 +69,7 @@ class Vectorization(Decision):
     FEW_ITERATIONS = "too few iterations to fill the lanes run {}"
     LONG_ROWS = "long rows run {}"
     PACKED = "the trips of all lanes are packed into full vectors"
+    PACKETS = "lanes walk the tree together, while they are at one node"
     MASKED = "lanes make different numbers of trips, under a mask"
     GATHER = "{} is gathered lane by lane"
 

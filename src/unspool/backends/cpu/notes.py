@@ -62,6 +62,8 @@ def _lane_notes(schedule: Schedule, vectors: VectorPlan) -> Iterator[Note]:
         uniformity = vectors.uniformity_at(op)
         if vectors.packs(op):
             yield Vectorization.PACKED.at(op.location)
+        elif op in vectors.walks:
+            yield Vectorization.PACKETS.at(op.location)
         elif isinstance(op, nodes.Loop) and uniformity.diverges(op):
             yield Vectorization.MASKED.at(op.location)
         elif isinstance(op, nodes.Load) and costs.array_step(op, uniformity) not in (-1, 0, 1):

@@ -72,18 +72,20 @@ class Lowering(ABC):
         self.bind(op.results, flow.if_(self[op.condition], then, otherwise, rare))
 
     def loop(self, op: nodes.Loop) -> None:
-        limit = self[op.limit]
-        state = [
-            flow.variable(reg) for reg in (literal(limit.scalar, 0), *self.read(op.operands[1:]))
-        ]
-        with flow.when(limit > 0), flow.loop() as leave_if:
+        start = [literal(self[op.limit].scalar, 0), *self.read(op.operands[1:])]
+        self.bind(op.results, self.trips_from(op, start))
+
+    def trips_from(self, op: nodes.Loop, start: Sequence[Reg]) -> list[Reg]:
+        """Run a loop on from so many trips and those carried values, and give its results."""
+        limit, state = self[op.limit], [flow.variable(reg) for reg in start]
+        with flow.when(limit > start[0]), flow.loop() as leave_if:
             done, *carried = [variable.get() for variable in state]
             self.bind(op.body.params, [limit - 1 - done if op.descending else done, *carried])
             stop, *carried = self.trip(op, done)
             for variable, reg in zip(state, (done + 1, *carried), strict=True):
                 variable.set(reg)
             leave_if(stop | (done + 1).eq(limit))
-        self.bind(op.results, [variable.get() for variable in state])
+        return [variable.get() for variable in state]
 
     def trip(self, op: nodes.Loop, done: Reg) -> list[Reg]:
         """Lower the body of a loop that has made `done` trips."""

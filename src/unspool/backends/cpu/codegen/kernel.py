@@ -13,6 +13,7 @@ from unspool.backends.cpu.codegen.accumulate import Accumulator
 from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import fold
 from unspool.backends.cpu.codegen.memory import update
+from unspool.backends.cpu.codegen.packets import PacketEmitter
 from unspool.backends.cpu.codegen.packing import PackingEmitter
 from unspool.backends.cpu.codegen.sampling import Sampler
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
@@ -95,9 +96,8 @@ class KernelEmitter(ScalarEmitter):
         self.bind(outside, [load(scalar, captures + WORD * k) for k, scalar in types])
         self.scratch, _ = scratch_layout(schedule, self)
         self.memory = Accumulator(schedule, self)
-        self.vector = schedule.vectors and PackingEmitter(
-            self, schedule.vectors, facts, self.memory
-        )
+        emitter = PacketEmitter if schedule.vectors and schedule.vectors.walks else PackingEmitter
+        self.vector = schedule.vectors and emitter(self, schedule.vectors, facts, self.memory)
         reductions = zip(loop.reductions, loop.results, strict=True)
         self.totals = [flow.variable(identity(c, v.scalar, schedule.lanes)) for c, v in reductions]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity, tile_numbers
@@ -11,6 +11,7 @@ from unspool.backends.cpu.schedule import costs, independence, packing
 from unspool.backends.cpu.schedule.costs import Estimator, VectorPlan, Work
 from unspool.backends.cpu.schedule.facts import FunctionFacts, Nest, has_effects
 from unspool.backends.cpu.schedule.sharing import SharedArray, bursts, shared_arrays
+from unspool.backends.cpu.schedule.walks import TreeWalk, tree_walks
 from unspool.ir import nodes
 from unspool.ir.core import FALSE, Const, Op, Value
 from unspool.ir.traverse import walk
@@ -111,6 +112,8 @@ def _options(loop: nodes.Parallel, nest: Nest) -> Iterator[Schedule]:
             yield option(order, vectors)
             if packed := _packing(vectors, nest):
                 yield option(order, replace(vectors, packed=packed))
+            if walks := tree_walks(nest, vectors.uniformity):
+                yield option(order, _vectors([loop], [loop.body.params[axis]], nest.facts, walks))
         inner = independence.independent_loops(loop.body.ops, nest.facts)
         if inner and _may_reorder(inner, nest):
             yield option(axes, _vectors(inner, [each.counter for each in inner], nest.facts))
@@ -165,17 +168,23 @@ def schedule_host_loops(facts: FunctionFacts) -> dict[nodes.Loop, VectorPlan]:
 
 
 def _vectors(
-    loops: Sequence[nodes.Repeat], indices: Sequence[Value], facts: FunctionFacts
+    loops: Sequence[nodes.Repeat],
+    indices: Sequence[Value],
+    facts: FunctionFacts,
+    walks: Mapping[nodes.Loop, TreeWalk] = {},
 ) -> VectorPlan:
     register_bits = facts.target.register_bits
     tiles = tile_numbers(loops, indices, register_bits // 32)
-    uniformity = Uniformity(
-        loops, dict.fromkeys(indices, Linear(1)) | dict.fromkeys(tiles, UNIFORM)
-    )
+    agreed = [
+        *tiles,
+        *(value for each in walks.values() for value in (each.depth, each.top.result)),
+    ]
+    given = dict.fromkeys(indices, Linear(1)) | dict.fromkeys(agreed, UNIFORM)
+    uniformity = Uniformity(loops, given, walks)
     types = [v.type for op in walk(loops) for v in op.results if uniformity[v] is None]
     bits = 64 if types.count(F64) > types.count(F32) else 32
     return VectorPlan(
-        loops, uniformity, bits, register_bits // bits, tile=math.gcd(*tiles.values())
+        loops, uniformity, bits, register_bits // bits, tile=math.gcd(*tiles.values()), walks=walks
     )
 
 
@@ -197,7 +206,7 @@ def _registers(vectors: VectorPlan, nest: Nest) -> int:
     loops = [op for op in nest.ops if isinstance(op, nodes.Loop) and has_effects([op])]
     if diverging := [op for op in loops if vectors.uniformity.diverges(op)]:
         # The more lanes, the longer they wait for the slowest.
-        only_stop = all(op.stop is not FALSE for op in diverging)
+        only_stop = not vectors.walks and all(op.stop is not FALSE for op in diverging)
         return 2 if only_stop and vectors.width < _MOST_DIVERGING_LANES else 1
     if _local_elements(nest) > _MOST_LOCAL_ELEMENTS:
         return 1

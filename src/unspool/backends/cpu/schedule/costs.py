@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +11,7 @@ from unspool.analysis.reductions import flush_of
 from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity
 from unspool.backends.cpu.schedule.coalescing import AccessRun
 from unspool.backends.cpu.schedule.facts import FunctionFacts, Nest, has_effects
+from unspool.backends.cpu.schedule.walks import TreeWalk
 from unspool.ir import nodes, ops
 from unspool.ir.core import FALSE, Apply, Const, Op, Value
 from unspool.ir.traverse import definitions, walk
@@ -21,6 +23,7 @@ _COALESCED = 1.3  # What a whole run costs, in gathers or scatters.
 _ACROSS_LANES = 6.0
 _LOOP, _MISPREDICTION = 3.0, 12.0
 _FINDING_OWNERS = 6.0  # Of the lanes of a pack.
+_FINDING_A_PACKET = 12.0
 # A divergent loop runs so many times the trips of its average lane. Row lengths are often skewed.
 _IDLE_LANES, _IDLE_LANES_IF_RAGGED = 1.5, 2.5
 _RARE = 0.2  # Arithmetic behind a branch is mostly the rare path of an elementary function.
@@ -40,6 +43,7 @@ class VectorPlan:
     tile: int = 0  # `uniformity` holds for groups whose width divides this.
     ragged_loads: Mapping[Op, Value] = field(default_factory=dict)  # See `Nest.ragged_loads`.
     packed: VectorPlan | None = None  # Inner loops that share out their trips among the same lanes.
+    walks: Mapping[nodes.Loop, TreeWalk] = field(default_factory=dict)  # They run as packets.
 
     @property
     def lanes(self) -> int:
@@ -177,6 +181,9 @@ class Estimator:
         if vectors is not around and vectors is not None:
             lanes = vectors.lanes
             work.cycles += share * _ACROSS_LANES * _reductions(op)
+        elif around is not None and op in around.walks:
+            body.cycles += share * _FINDING_A_PACKET
+            guess *= math.sqrt(around.lanes)  # Between one packet for all lanes, and one for each.
         elif (
             around is not None and around.uniformity.diverges(op) and not self.nest.window_trips(op)
         ):
