@@ -9,6 +9,7 @@ from support import shaders
 
 import unspool
 from unspool import parallel
+from unspool.ir.array_ops import butterflies
 
 exhaustive = pytest.mark.exhaustive
 
@@ -46,6 +47,10 @@ def summed(x):
     return np.sum(np.sum(x, axis=0) ** 2) + np.sum(np.mean(x.T, axis=1) ** 3)
 
 
+def spectrum(z):
+    return np.fft.fft(z)
+
+
 def transformed(x):
     return np.sum(np.abs(np.fft.rfft(x)))
 
@@ -60,7 +65,7 @@ def transformed(x):
         (summed, [(30_000, 3)], 2_000),
         pytest.param(counted, [(30_000,)], 2_000, marks=exhaustive),
         pytest.param(solved, [(3, 48, 48), (3, 48, 1)], 40_000, marks=exhaustive),
-        pytest.param(transformed, [(2**15,)], 5_000, marks=exhaustive),
+        pytest.param(transformed, [(2**15,)], 1_000, marks=exhaustive),
     ],
 )
 def test_no_thread_has_much_to_do(function, shapes, longest, driver):
@@ -168,6 +173,34 @@ def test_scans_and_compaction_at_each_level_of_the_tree(device):
         assert np.all(np.diff(sums) >= 0)
         assert_allclose(sums, np.cumsum(x, dtype=np.float64), rtol=1e-5)
         np.testing.assert_equal(others, running(x)[1:])
+
+
+def test_an_fft_has_a_thread_for_each_butterfly(driver):
+    z, compiled = uniform(2**16, 2).view(complex)[:, 0], unspool.jit(spectrum, device="cuda")
+    with (
+        stand_in.installed(multiprocessors=132, resident_threads=2048),
+        stand_in.recording() as grids,
+    ):
+        assert_allclose(compiled(z), np.fft.fft(z), atol=1e-10)
+    assert min(grid.most_threads for grid in grids if grid.depth > 30) >= 2**14
+    assert max(grid.depth for grid in grids) < 300
+
+
+@exhaustive
+def test_ffts_of_every_radix(device, monkeypatch):
+    monkeypatch.setattr(butterflies, "_ENOUGH_THREADS", 100)
+    compiled = unspool.jit(lambda z: np.fft.ifftn(z, axes=(0, 2)), device=device)
+    for shape in [
+        (1, 2, 2),
+        (7, 3, 4),
+        (31, 1, 30),
+        (77, 2, 9),
+        (37, 1, 5),
+        (8, 2, 128),
+        (3, 0, 2),
+    ]:
+        z = uniform(*shape, 2).view(complex)[..., 0]
+        assert_allclose(compiled(z), np.fft.ifftn(z, axes=(0, 2)), atol=1e-14)
 
 
 def tallied(x, counts, peaks):

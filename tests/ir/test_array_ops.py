@@ -80,7 +80,7 @@ def _short_chunks(monkeypatch):
     monkeypatch.setattr(ranking, "LONGEST_COUNTED", 15)
     monkeypatch.setattr(scan, "LONGEST_SERIAL", 4)
     monkeypatch.setattr(fourier, "LARGEST_PRIME", 5)
-    monkeypatch.setattr(fourier, "GPU_RADIX", 5)
+    monkeypatch.setattr(fourier, "PLAIN_RADIX", 5)
 
 
 def on_pairs(transform, **options):

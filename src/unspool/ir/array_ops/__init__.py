@@ -10,6 +10,7 @@ scan         running sums, products and extremes
 ranking      the order of a stable sort, by `radix` sort or for a GPU by `merging`
 compaction   the indices at which a mask is true
 stockham     the FFT of one line, by one thread
+butterflies  a pass of the FFT for a GPU, with a thread for each butterfly
 bluestein    lengths with a large prime factor
 fourier      the discrete Fourier transform
 

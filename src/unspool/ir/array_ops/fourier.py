@@ -4,8 +4,9 @@ It is linear, and its transpose is the transform with the other sign, so it keep
 
 On the host an axis takes one or more passes. Each is a Stockham stage with a large radix, whose
 butterflies are the iterations of a parallel loop and are themselves FFTs. So many short lines take
-one pass, and a long one is Bailey's four-step algorithm. A length with a large prime factor becomes
-a convolution of a longer, smooth length, by Bluestein's algorithm.
+one pass, and a long one is Bailey's four-step algorithm. A GPU takes passes of small `butterflies`.
+A length with a large prime factor becomes a convolution of a longer, smooth length, by Bluestein's
+algorithm.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,16 +27,23 @@ from unspool.ir.array_ops.bluestein import (
     serial_transform,
     unchirped,
 )
+from unspool.ir.array_ops.butterflies import ButterflyPass, radix_for
 from unspool.ir.array_ops.operation import ArrayOperation, Derivatives, Windows
-from unspool.ir.array_ops.stockham import LineTransform, Phasor, next_radix, root_of_unity
+from unspool.ir.array_ops.stockham import (
+    LineTransform,
+    Phasor,
+    is_unrolled,
+    next_radix,
+    root_of_unity,
+)
 from unspool.ir.array_ops.windows import Window
 from unspool.ir.build import Values, i64
 from unspool.ir.core import FALSE, TRUE, Value
 from unspool.ir.types import Scalar
 
 LARGEST_PRIME = 31  # Of a smooth length. Past this, the convolution is less work.
-# The longest butterfly. A GPU wants many small threads, and a CPU few passes over its memory.
-GPU_RADIX, CPU_RADIX = 32, 4096
+# The longest butterfly. The plain loops may run on any device. A CPU wants few passes over memory.
+PLAIN_RADIX, CPU_RADIX = 32, 4096
 _SPLIT_RADIX = 1024  # Of a line that takes several passes anyway, so that it stays in cache.
 _LONG_STEP = 100  # From here on, most groups of SIMD lanes hold lines that lie side by side.
 _FEWEST_LINES = 32  # That a pass should have, to fill a CPU's lanes and threads.
@@ -67,13 +76,16 @@ class Fourier(ArrayOperation):
         if in_kernel:
             self._serially(inputs[0], outputs[0])
         else:
-            self._in_passes(inputs[0], outputs[0], GPU_RADIX)
+            self._in_passes(inputs[0], outputs[0], partial(_by_lines, most=PLAIN_RADIX))
 
     def filling(self) -> Fourier:
         return replace(self, adds=False) if self.adds else self
 
     def with_libraries(self, inputs: Windows, outputs: Windows) -> None:
-        self._in_passes(inputs[0], outputs[0], CPU_RADIX)
+        self._in_passes(inputs[0], outputs[0], partial(_by_lines, most=CPU_RADIX))
+
+    def on_gpu(self, inputs: Windows, outputs: Windows) -> None:
+        self._in_passes(inputs[0], outputs[0], _by_butterflies)
 
     def forward(
         self, inputs: Windows, outputs: Windows, tangents: Derivatives, into: Derivatives
@@ -105,7 +117,7 @@ class Fourier(ArrayOperation):
         scale = self._scale(build.product([output.shape[a] for a in self.axes]), output.element)
         self._deliver(output, lambda at: phasor_at(source, at).scaled(scale), in_kernel=True)
 
-    def _in_passes(self, source: Window, output: Window, most: int) -> None:
+    def _in_passes(self, source: Window, output: Window, method: _Method) -> None:
         shape = source.shape[:-1]
         layouts = [
             (build.product(shape[:axis]), shape[axis], build.product(shape[axis + 1 :]))
@@ -121,7 +133,7 @@ class Fourier(ArrayOperation):
                 layout = a, b, c
             lines = _Lines(data, *layout)
             target = _Destination(result, self._scale(lines.n, lines.element))
-            _any_length(lines, target, self.sign, most)
+            _any_length(lines, target, self.sign, method)
             return [result]
 
         first = _flattened(source)
@@ -223,7 +235,10 @@ class _Lines(NamedTuple):
         return data
 
 
-def _any_length(lines: _Lines, target: _Destination, sign: int, most: int) -> None:
+_Method = Callable[[_Lines, _Destination, int], None]  # Transforms a smooth length, with this sign.
+
+
+def _any_length(lines: _Lines, target: _Destination, sign: int, method: _Method) -> None:
     """One loop makes the transform of a smooth length, or the two of Bluestein's algorithm."""
     n, inner, element = lines.n, lines.inner, lines.element
     smooth, room = convolution_length(n, LARGEST_PRIME)
@@ -252,7 +267,7 @@ def _any_length(lines: _Lines, target: _Destination, sign: int, most: int) -> No
     def convolve(turn: Value, data: Value, slabs: Value) -> list[Value]:
         given = _Lines(data, slabs, ops.select(smooth, n, room), inner)
         into = target.only_if(smooth, slabs * given.slab)
-        _smooth_length(given, into, sign, most)
+        method(given, into, sign)
         spectra = given._replace(data=into.array, outer=lines.outer)
 
         def filtered(slab: Value, place: Value) -> Phasor:
@@ -275,7 +290,25 @@ def _any_length(lines: _Lines, target: _Destination, sign: int, most: int) -> No
     lines._replace(outer=ops.select(smooth, 0, lines.outer)).tabulated(gathered, target.array)
 
 
-def _smooth_length(lines: _Lines, target: _Destination, sign: int, most: int) -> None:
+def _by_butterflies(lines: _Lines, target: _Destination, sign: int) -> None:
+    n, count, element = lines.n, lines.outer * lines.slab, lines.element
+    roots = _table(element, n, lambda k: root_of_unity(k, n, sign, element))
+
+    def one_pass(_: Value, done: Value, data: Value) -> list[Value]:
+        radix = radix_for(n // done, count)
+        is_last = ops.eq(done * radix, n)
+        into = target.only_if(is_last, count)
+        shape = lines.outer, n, lines.inner
+        ButterflyPass(data, into.array, shape, roots, done, into.scale, sign).emit(radix)
+        return [~is_last, done * radix, into.array]
+
+    # The only pass may write where it reads, so threads that share a butterfly need a copy.
+    shares = ops.eq(radix_for(n, count), n) & ~is_unrolled(n)
+    (first,) = build.if_(shares, lambda: [lines.tabulated(lines.at)], lambda: [lines.data])
+    build.while_(lambda more, *_: more, [TRUE, i64(1), first], one_pass)
+
+
+def _by_lines(lines: _Lines, target: _Destination, sign: int, most: int) -> None:
     n, count = lines.n, lines.outer * lines.slab
     limit = ops.minimum(ops.maximum(count // _FEWEST_LINES, 32), most)
     limit = ops.select(n > limit, ops.minimum(limit, _SPLIT_RADIX), limit)

@@ -8,7 +8,7 @@ SIMD lanes that hold different lines run in step, with plain vector loads and st
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
@@ -80,21 +80,32 @@ def next_radix(rest: Value) -> Value:
     return ops.select(ops.eq(rest & 3, 0), i64(4), factor)
 
 
-def _butterfly(x: Sequence[Phasor], sign: int) -> list[Phasor]:
+def is_unrolled(radix: Value) -> Value:
+    return reduce(ops.or_, (ops.eq(radix, known) for known in _UNROLLED))
+
+
+def for_radix(radix: Value, unrolled: Callable[[int], None], other: build.Body) -> None:
+    """Emit a branch for each radix that has a butterfly of its own, and one for the others."""
+    for known in reversed(_UNROLLED):
+        other = partial(build.if_, ops.eq(radix, known), partial(unrolled, known), other)
+    other()
+
+
+def butterfly(x: Sequence[Phasor], sign: int) -> list[Phasor]:
     """The transform of 2 values, of 4, of 8, or of an odd number."""
     count = len(x)
     if count == 2:
         return [x[0].plus(x[1]), x[0].minus(x[1])]
     if count == 4:
-        (a, b), (c, d) = _butterfly(x[::2], sign), _butterfly(x[1::2], sign)
+        (a, b), (c, d) = butterfly(x[::2], sign), butterfly(x[1::2], sign)
         return [a.plus(c), b.plus(d.turned(sign)), a.minus(c), b.minus(d.turned(sign))]
     if count == 8:
-        evens, (a, b, c, d) = _butterfly(x[::2], sign), _butterfly(x[1::2], sign)
+        evens, (a, b, c, d) = butterfly(x[::2], sign), butterfly(x[1::2], sign)
         b, d = (z.plus(z.turned(sign)).scaled(math.sqrt(0.5)) for z in (b, d.turned(sign)))
         pairs = list(zip(evens, (a, b, c.turned(sign), d), strict=True))
         return [*(e.plus(o) for e, o in pairs), *(e.minus(o) for e, o in pairs)]
     half = range(1, count // 2 + 1)
-    sums, gaps = zip(*(_butterfly([x[t], x[-t]], sign) for t in half), strict=True)
+    sums, gaps = zip(*(butterfly([x[t], x[-t]], sign) for t in half), strict=True)
     out = [reduce(Phasor.plus, sums, x[0])] * count
     for u in half:
         angles = [2 * math.pi * t * u / count for t in half]
@@ -119,11 +130,8 @@ class LineTransform:
         def stage(done: Value, half: Value) -> list[Value]:
             rest = self.n // done
             radix = ops.select(ops.eq(rest & 7, 0) & ops.ne(rest, 16), 8, next_radix(rest))
-            choice: build.Body = partial(self._any_stage, radix, done, half)
-            for known in reversed(_UNROLLED):
-                unrolled = partial(self._unrolled_stage, known, done, half)
-                choice = partial(build.if_, ops.eq(radix, known), unrolled, choice)
-            choice()
+            unrolled = partial(self._unrolled_stage, done=done, half=half)
+            for_radix(radix, unrolled, partial(self._any_stage, radix, done, half))
             return [done * radix, 1 - half]
 
         return build.while_(lambda done, _: done < self.n, [i64(1), half], stage)[1]
@@ -135,17 +143,17 @@ class LineTransform:
         def column(k: Value) -> None:
             twiddles = [Phasor.load(self.roots, k * blocks * t) for t in range(1, radix)]
 
-            def butterfly(block: Value) -> None:
+            def one(block: Value) -> None:
                 source, target = block * done + k, block * done * radix + k
                 first, *rest = (
                     Phasor.load(self.work, half, source + apart * t) for t in range(radix)
                 )
                 for u, y in enumerate(
-                    _butterfly([first, *map(Phasor.times, rest, twiddles)], self.sign)
+                    butterfly([first, *map(Phasor.times, rest, twiddles)], self.sign)
                 ):
                     y.store(self.work, other, target + done * u)
 
-            build.for_(blocks, (), butterfly)
+            build.for_(blocks, (), one)
 
         build.for_(done, (), column)
 
