@@ -7,13 +7,13 @@ import pytest
 
 from unspool import ad, frontend, parallel, passes
 from unspool.backends.interpreter import Interpreter
-from unspool.ir import ops
+from unspool.ir import nodes, ops
 from unspool.ir.types import F64, I64, Array
 from unspool.structure import Leaf
 
 
 class Meter(Interpreter):
-    peak = sines = largest = allocated = 0
+    peak = sines = largest = stores = 0
 
     def hold(self, size):
         super().hold(size)
@@ -21,11 +21,11 @@ class Meter(Interpreter):
 
     def alloc(self, op, lengths):
         self.largest = max(self.largest, math.prod(lengths))
-        self.allocated += math.prod(lengths)
         return super().alloc(op, lengths)
 
     def execute(self, op, operands):
         self.sines += getattr(op, "primitive", None) is ops.sin
+        self.stores += isinstance(op, nodes.Store)
         return super().execute(op, operands)
 
 
@@ -221,9 +221,13 @@ def test_a_series_that_is_read_back_is_checkpointed_without_copies_of_it():
     assert max(short.peak, long.peak) <= 2000
 
 
+def exhaustive(function):
+    return pytest.param(function, marks=pytest.mark.exhaustive)
+
+
 def sparse_sweeps(x, steps):
     u = x.copy()
-    for _ in range(steps):
+    for _ in range(min(steps, 2)):
         for i in range(len(u)):
             total = 0.0
             for k in range(1 + i % 3):
@@ -233,13 +237,51 @@ def sparse_sweeps(x, steps):
     return np.sum(u * u)
 
 
-def test_a_short_inner_loop_does_not_copy_the_array_that_it_reads():
-    x = np.sin(np.arange(500.0))
-    (_, few), (gradient, many) = (measure(sparse_sweeps, y, 2, memory=1) for y in (x[:50], x))
-    np.testing.assert_allclose(gradient, measure(sparse_sweeps, x, 2)[0], rtol=1e-12)
-    assert many.allocated <= 20 * few.allocated
-    short = measure(sparse_sweeps, x[:20], 2, memory=1)[0]  # Here both versions run.
-    assert_is_the_slope(short, sparse_sweeps, x[:20], 2)
+def walks(x, steps):
+    u = x.copy()
+    for i in range(steps):
+        at, total = i, 0.0
+        while at % 4 or (i == 9 and at > -len(u) // 2):  # One walk is long enough for checkpoints.
+            total = math.sin(total + u[at])
+            at -= 1
+        u[i * 7 % len(u)] += total
+    return np.sum(u * u)
+
+
+def walks_in_a_kernel(x, steps):
+    total = 0.0
+    for _ in parallel(1):
+        total += walks(x, steps)
+    return total
+
+
+def substeps(x, steps):
+    u = np.ones((steps + 1, 2))
+    for t in range(steps):
+        for _ in range(1 + t % 2):
+            for i in parallel(2):
+                u[t + 1, i] = math.sin(u[t + 1, i] * u[t, i] + x[t])
+    return u.sum()
+
+
+def growing_list(x, steps):
+    series = [x[0]]
+    for t in range(steps):
+        for _ in range(t % 3):
+            series.append(math.sin(series[-1] + series[t // 2] * x[t]))
+    return sum(series)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [walks, *map(exhaustive, [sparse_sweeps, walks_in_a_kernel, substeps, growing_list])],
+)
+def test_a_short_inner_loop_does_not_copy_the_array_that_it_reads(function):
+    x = np.sin(np.arange(1.0, 161.0))
+    (gradient, few), (_, many) = (measure(function, x[:n], n, memory=1) for n in (16, 160))
+    assert_is_the_slope(gradient, function, x[:16], 16)
+    assert many.stores <= 20 * few.stores
+    assert many.peak <= 25 * few.peak  # The checkpoints grow as the logarithm too.
 
 
 @pytest.mark.parametrize("function", [all_pairs, closest_pair])

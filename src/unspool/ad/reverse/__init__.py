@@ -5,7 +5,7 @@ The sweep walks a scope backwards, and calls the rule of each operation:
     elements   arithmetic, loads and writes
     array_ops  the matrix product, and the other operations on whole arrays
     control    branches and serial loops; `checkpoints` bounds their tape, with `schedule`,
-               `tape_sizes` and `short_loops`
+               `state`, `tape_sizes` and `splitting`
     parallel   parallel loops; `preserve` and `regions` keep what their replay reads
     custom     helpers with a `custom_gradient`
 

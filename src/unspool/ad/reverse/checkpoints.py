@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from unspool.ad import arrays
-from unspool.ad.reverse import schedule, tape_sizes
+from unspool.ad.reverse import schedule, state, tape_sizes
 from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.sweep import Reversal, Sweep
 from unspool.analysis.aliases import Aliases
@@ -26,7 +26,7 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Op, Value, collect
 from unspool.ir.effects import combined
 from unspool.ir.notes import Recording
-from unspool.ir.traverse import Rewriter, definitions, edited, uses, walk
+from unspool.ir.traverse import Rewriter, captures, definitions, edited, walk
 from unspool.ir.types import I64
 from unspool.passes.editing import unchecked
 
@@ -34,7 +34,7 @@ _MOST_LANES = 64  # That share a tape. Sizes that are not measured allow for the
 
 
 def should_checkpoint(sweep: Sweep, loop: nodes.Loop) -> bool:
-    if loop.counter in sweep.program.short:
+    if loop.counter in sweep.program.taped:
         return False
     stale = sweep.stale_arrays(loop, [loop])
     if sweep.setting.in_kernel and not all(map(sweep.program.is_local, stale)):
@@ -44,16 +44,16 @@ def should_checkpoint(sweep: Sweep, loop: nodes.Loop) -> bool:
 
 def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:
     """The forward loop runs as it is, after a snapshot of what it is going to overwrite."""
-    stale, empty = sweep.stale_arrays(loop, [loop]), _empty_stacks(sweep.scope, loop)
+    stale, empty = sweep.stale_arrays(loop, [loop]), state.empty_stacks(sweep.scope, loop)
     with collect() as forward:
         entry = {array: sweep.snapshot(array) for array in stale if array not in empty}
-    rerun = _Rerun(sweep, loop)
+    rerun, renewed = _Rerun(sweep, loop), empty | _lone_stacks(loop, stale, sweep.program)
 
     def body(*adjoints: Value) -> Sequence[Value]:
-        for array, snapshot in entry.items():
-            build.copy_into(array, snapshot, sweep.setting.in_kernel)
         copier = Rewriter()
-        copier.run(empty.values())  # A new stack is as good, and the old one need not be kept.
+        copier.run(renewed.values())  # A new stack is as good, and the old one need not be kept.
+        for array, snapshot in entry.items():
+            build.copy_into(copier[array], snapshot, sweep.setting.in_kernel)
         return copier.inline(build.block(build.fresh(adjoints), rerun.reverse), adjoints)
 
     ends = [sweep.adjoint(v) for v in (*rerun.captured, *(c.result for c in rerun.active))]
@@ -64,23 +64,24 @@ def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:
     return [*forward, loop]
 
 
-def _is_stack(op: Op | None) -> bool:
-    return isinstance(op, nodes.Alloc) and op.stack
-
-
-def _empty_stacks(scope: Block, loop: nodes.Loop) -> dict[Value, Op]:
-    """The stacks that nothing has used when `loop` starts, with their allocations."""
-    blocks = (scope, *(block for op in walk(scope.ops) for block in op.blocks))
-    before = next((block.ops[: block.ops.index(loop)] for block in blocks if loop in block.ops), ())
-    used = {value for op in before for value in uses(op)}
-    stacks = (op for op in before if _is_stack(op) and op.result not in used)
-    return {op.result: op for op in stacks if not op.result.array.gradient}
+def _lone_stacks(
+    loop: nodes.Loop, arrays: Sequence[Value], program: ShadowedFunction
+) -> dict[Value, Op]:
+    """The stacks among `arrays` to which `loop` has no other handle, with their allocations."""
+    handles = [value for value in captures([loop]) if value.is_array]
+    return {
+        array: program.definitions[array]
+        for array in arrays
+        if state.is_stack(program.definitions.get(array))
+        and sum(array in program.aliases.roots(handle) for handle in handles) == 1
+    }
 
 
 class _Allowance(NamedTuple):
     room: Value  # Bytes for the tape of one stretch.
     first_stretch: Value  # In trips.
     checkpoints: Value
+    reserve: Value  # More of them, once the first stretch has been measured.
 
 
 class _Rerun:
@@ -103,7 +104,8 @@ class _Rerun:
         aliases = self.program.aliases
         self.needless_writes = _needless_writes(loop, self.program)  # A rerun leaves these out.
         self.changing = _changing_arrays(self.stretch, self.program)  # A checkpoint copies these.
-        self.fresh = _places_of_fresh_arrays(loop, aliases)  # A checkpoint keeps these alive.
+        self.fresh = state.fresh(loop, aliases)  # A checkpoint keeps these alive.
+        self.regrown = state.regrown(loop, aliases)
         # A rerun makes new shadows, and what the old ones have gathered must move over.
         self.remade = [place for place in self.fresh if self.starts[place].array.gradient]
         self.slot = nodes.Slot()
@@ -141,6 +143,10 @@ class _Rerun:
         before = schedule.history_used()
         copier.run(self.again(self.reversal.forward))
         taped = schedule.history_used() - before
+        # Buffers that double add up to twice their growth, which says nothing of other trips.
+        ends = copier.map(self.loop.carries[place].result for place in self.regrown)
+        starts = [carried[place] for place in self.regrown]
+        taped -= 2 * ops.maximum(tape_sizes.total_bytes(ends) - tape_sizes.total_bytes(starts), 0)
         for place, old in zip(self.remade, pending[len(self.seeds) :], strict=True):
             _move(old, copier[self.loop.carries[place].result])
         copier.run(self.reversal.backward)
@@ -163,24 +169,28 @@ class _Rerun:
         build.push(self.slot, [first, *carried])
 
     def pop_state(self) -> Sequence[Value]:
-        state = build.pop(self.slot, [self.first, *self.starts])
-        pairs = zip(self.state_arrays(state[1:]), self.array_slots, strict=True)
+        saved = build.pop(self.slot, [self.first, *self.starts])
+        pairs = zip(self.state_arrays(saved[1:]), self.array_slots, strict=True)
         for array, slot in reversed(list(pairs)):
             if self.in_kernel:
                 arrays.pop_elements(slot, array)
             else:
                 build.copy_into(array, build.pop(slot, [array])[0])
-        return state
+        return saved
+
+    def state_bytes(self, carried: Sequence[Value]) -> Value:
+        fresh = (carried[place] for place in self.fresh)
+        return tape_sizes.total_bytes([*self.state_arrays(carried), *fresh])
 
     def plan(self, trips: Value) -> _Allowance:
         inits, lanes = self.inits, _MOST_LANES if self.in_kernel else 1
         nested = any(isinstance(op, nodes.HistoryBudget) for op in walk(self.reversal.backward))
         room = schedule.half_of_free_budget(nested)
-        held = [*self.state_arrays(inits), *(inits[place] for place in self.fresh)]
-        sizes = (tape_sizes.array_bytes(array, build.shape(array)) for array in held)
-        contents = sum(sizes, build.i64(0))
-        state = (contents + tape_sizes.record_bytes([trips, *inits])) * lanes
-        checkpoints = schedule.checkpoint_count(trips, room, state)
+        ends = [c.result if k in self.fresh else c.init for k, c in enumerate(self.loop.carries)]
+        contents = ops.maximum(self.state_bytes(inits), self.state_bytes(ends))
+        size = (contents + tape_sizes.record_bytes([trips, *inits])) * lanes
+        least = schedule.least_checkpoints(trips)
+        checkpoints = schedule.checkpoint_count(least, room, size)
 
         # A tape smaller than one checkpoint saves nothing, however small the budget.
         room = ops.maximum(room, contents)
@@ -191,9 +201,11 @@ class _Rerun:
         if per_trip is not None:
             stretch = schedule.stretch_that_fits(room, per_trip * lanes)
         # A checkpoint copies all the rows of a stack, so a short recursion must not need one.
-        if any(_is_stack(self.program.definitions.get(array)) for array in self.changing):
+        if any(state.is_stack(self.program.definitions.get(array)) for array in self.changing):
             stretch = ops.maximum(stretch, nodes.MAX_DEPTH)
-        return _Allowance(room, stretch, checkpoints)
+        # Until the stretch is known, they might land on every one of many cheap trips.
+        early = least if per_trip is None and self.changing else checkpoints
+        return _Allowance(room, stretch, early, checkpoints - early)
 
     def advance(self, end: Value, stretch: Value, position: Sequence[Value]) -> Sequence[Value]:
         """Leave checkpoints and run on, until `end` is at most `stretch` trips away.
@@ -232,9 +244,10 @@ class _Rerun:
             free, first, *carried = self.advance(end, stretch, position)
             taped, earlier = self.run_stretch(first, end, carried, pending)
             densest = ops.maximum(densest, taped // (end - first))
-            state = build.if_(first > 0, self.pop_state, lambda: [first, *carried])
+            saved = build.if_(first > 0, self.pop_state, lambda: [first, *carried])
             stretch = schedule.next_stretch(stretch, plan.room, densest)
-            return [first, stretch, densest, free + 1, *state, *earlier]
+            free += 1 + ops.select(ops.eq(end, trips), plan.reserve, 0)
+            return [first, stretch, densest, free, *saved, *earlier]
 
         inits = [trips, plan.first_stretch, zero, *start, *pending]
         results = build.while_(lambda end, *_: end > 0, inits, last_stretch)
@@ -280,16 +293,6 @@ def _changing_arrays(stretch: nodes.Loop, program: ShadowedFunction) -> list[Val
         for handle in dict.fromkeys([*carried, *touched(stretch.body.ops, nodes.Load)])
         if not read.isdisjoint(aliases.roots(handle))
         and overwrites.since(stretch.body.ops[0], handle)
-    ]
-
-
-def _places_of_fresh_arrays(loop: nodes.Loop, aliases: Aliases) -> list[int]:
-    """Which carried values can be arrays that a trip allocates."""
-    made = {op.result for op in walk(loop.body.ops) if isinstance(op, nodes.Alloc)}
-    return [
-        place
-        for place, carry in enumerate(loop.carries)
-        if carry.param.is_array and not made.isdisjoint(aliases.roots(carry.param))
     ]
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from unspool.ad import arrays
 from unspool.ad.reverse.program import ShadowedFunction
+from unspool.ad.reverse.splitting import rejoin_untaped_loops
 from unspool.ad.reverse.sweep import Setting, Sweep
 from unspool.ad.winners import replay_winners
 from unspool.analysis.aliases import Aliases
@@ -65,7 +66,7 @@ def _reverse(
     body = _keeping_outputs(source.params + cotangents, reversal.forward, backward, yields)
     notes = program.function.notes + tuple(dict.fromkeys(program.notes))
     derivative = Function(program.function.name, body, program.checkpointed, notes)
-    return _count_history(remove_dead_code(derivative))
+    return _count_history(rejoin_untaped_loops(remove_dead_code(derivative)))
 
 
 def _keeping_outputs(

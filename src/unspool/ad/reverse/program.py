@@ -11,7 +11,7 @@ from unspool.ad.activity import active_values
 from unspool.ad.extremes import select_extremes
 from unspool.ad.marks import resolve_marks
 from unspool.ad.norms import Radicands
-from unspool.ad.reverse.short_loops import version_short_loops
+from unspool.ad.reverse.splitting import SplitFunction, split_inner_loops
 from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.single_assignment import single_assignment_arrays
@@ -48,9 +48,8 @@ class ShadowedFunction:
 
         function = resolve_marks(function)
         function = select_extremes(function, activity(function), checkpointed)
-        short: set[Value] = set()
-        if checkpointed and not in_kernel:
-            function, short = version_short_loops(function)
+        split = split_inner_loops(function, in_kernel) if checkpointed else SplitFunction(function)
+        function = split.function
         source, active = function.body, activity(function)
         paired = {v for v in active.union(source.params[place] for place in wrt) if v.is_array}
         shadows = _Shadows(paired)
@@ -67,10 +66,11 @@ class ShadowedFunction:
         self.active = {shadows[value] for value in active}
         self.shadows = {shadows[old]: shadow for old, shadow in shadows.shadows.items()}
         self.checkpointed = checkpointed
-        self.short = set(shadows.map(short))  # The counters of loops that are taped even so.
+        self.taped = set(shadows.map(split.taped))  # The counters of loops that are taped even so.
         self.in_kernel = in_kernel  # Whether the function is going to be inlined into a kernel.
         self.aliases = Aliases(self.function)
         self.assigned_once = frozenset() if in_kernel else single_assignment_arrays(self.function)
+        self.assigned_once |= frozenset(shadows.map(split.assigned_once))
         self.definitions = definitions(self.function.body.ops)
         self.notes: list[Note] = []
         radicands = Radicands(self.function)

@@ -31,12 +31,15 @@ def half_of_free_budget(leave_for_inner_loops: bool) -> Value:
     return free >> (2 if leave_for_inner_loops else 1)
 
 
-def checkpoint_count(trips: Value, room: Value, state_bytes: Value) -> Value:
-    """As many as fit beside the running state, and never fewer than the logarithm of the trips."""
-    one = build.i64(1)
-    _, least = build.while_(
-        lambda left, _: left > 1, [trips, one], lambda left, n: [left >> 1, n + 1]
-    )
+def least_checkpoints(trips: Value) -> Value:
+    """The logarithm of the trips."""
+    return build.while_(
+        lambda left, _: left > 1, [trips, build.i64(1)], lambda left, n: [left >> 1, n + 1]
+    )[1]
+
+
+def checkpoint_count(least: Value, room: Value, state_bytes: Value) -> Value:
+    """As many as fit beside the running state."""
     return ops.maximum(least, ops.minimum(room // state_bytes - 1, _MOST_CHECKPOINTS))
 
 

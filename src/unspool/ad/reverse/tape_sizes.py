@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from unspool.analysis.affine import before_wrapping
@@ -19,6 +20,16 @@ def record_bytes(fields: Sequence[Value]) -> int:
 
 def array_bytes(array: Value, lengths: Sequence[Value]) -> Value:
     return build.product(lengths) * array.array.element.bytes
+
+
+def total_bytes(arrays: Sequence[Value]) -> Value:
+    return sum((array_bytes(array, build.shape(array)) for array in arrays), build.i64(0))
+
+
+def is_within(array: Value, size: int) -> bool:
+    """Whether its type says that it has at most `size` bytes."""
+    lengths = [size + 1 if length is None else length for length in array.array.shape]
+    return math.prod(lengths) * array.array.element.bytes <= size
 
 
 def bytes_per_trip(loop: nodes.Loop, inits: Sequence[Value]) -> Value | None:
