@@ -88,11 +88,34 @@ def test_every_order_of_the_modes_finds_the_curvature():
 
 
 def test_compiled_code_finds_the_curvature_at_a_tie():
-    def softplus(s):
-        return np.sum(np.maximum(s, 0) + np.log1p(np.exp(-np.abs(s))))
-
     inside = unspool.jit(lambda s: 2 * hessian(softplus)(s), **ON)
     np.testing.assert_allclose(inside(np.zeros(2)), np.eye(2) / 2)
+
+
+def softplus(s):
+    return np.sum(np.maximum(s, 0) + np.log1p(np.exp(-np.abs(s))))
+
+
+def softplus_in_place(s):
+    s *= 1.0
+    return softplus(s)
+
+
+INNER = {
+    "grad": lambda w: np.sum(grad(softplus)(w) ** 2),
+    "jvp": lambda w: sum(jvp(softplus)(w, tangents=row)[1] ** 2 for row in np.eye(2)),
+    "jacobian": lambda w: np.sum(jacobian(softplus)(w) ** 2),
+    "written": lambda w: jvp(softplus_in_place)(w + 0.0, tangents=np.ones(2))[1] ** 2 / 2,
+    "kernel": lambda w: np.sum(unspool.vmap(grad(lambda s: softplus(s)))(w) ** 2),
+}
+
+
+@pytest.mark.parametrize("inner", INNER)
+def test_arithmetic_on_an_inner_derivative_keeps_its_curvature_at_a_tie(inner):
+    zero = np.zeros(2)
+    np.testing.assert_allclose(grad(INNER[inner], **ON)(zero), [0.25, 0.25])
+    value, slope = jvp(INNER[inner], **ON)(zero, tangents=np.array([3.0, -4.0]))
+    np.testing.assert_allclose([value, slope], [0.5, -0.25])
 
 
 def test_code_that_uses_a_gradient_gets_the_same_one_under_a_derivative():

@@ -31,6 +31,14 @@ from unspool.passes.editing import edit
 _TIES = (ops.absolute, ops.split_tie)
 
 
+def has_ties(function: Function, wrt: Sequence[int]) -> bool:
+    """Whether its derivative by the parameters `wrt` can meet a tie."""
+    applies = (op for op in walk(function.body.ops) if isinstance(op, Apply))
+    ties = {op.result for op in applies if op.primitive in _TIES and op.result.scalar.is_float}
+    inputs = [function.body.params[place] for place in wrt]
+    return bool(ties and ties & active_values(function, inputs, function.body.yields))
+
+
 def break_ties(function: Function) -> Function:
     """This changes the first derivative too, at a real kink: it becomes that of one side."""
     if not any(isinstance(op, Apply) and op.primitive in _TIES for op in walk(function.body.ops)):

@@ -28,6 +28,7 @@ from unspool.ir.traverse import Rewriter, block_captures, walk
 from unspool.passes.loops.serialize import serial_loops
 from unspool.passes.lowering import as_kernel_code
 from unspool.passes.memory.snapshots import borrow_shared_arrays
+from unspool.staging.derivatives import differentiated
 
 _NEEDS_HOST = "a derivative in it needs arrays that a kernel cannot have"
 
@@ -183,12 +184,16 @@ class _Expander(Rewriter):
         body = Rewriter().block(Block((*op.body.params, *captured), op.body.ops, op.body.yields))
         function, wrt = Function("", body), tuple(range(len(op.inputs)))
         with self.within(replace(self.around, outer=()) if op.frozen else self.around):
-            if op.mode is Mode.FORWARD:
-                made = forward(_prepared(function, self.around.under(Mode.FORWARD)), wrt)
-            elif op.mode is Mode.REVERSE:
+            if op.mode is Mode.REVERSE:
                 made = self.reverse(function, wrt, op.of)
             else:
-                made = self.jacobian(function, wrt, op.of)
+                prepared = _prepared(function, self.around.under(Mode.FORWARD))
+                if self.loses_curvature(prepared, wrt):
+                    made = self.under_rules(differentiated(function, op.mode, wrt, op.of))
+                elif op.mode is Mode.FORWARD:
+                    made = forward(prepared, wrt)
+                else:
+                    made = self.jacobian(function, prepared, wrt, op.of)
         if op.frozen and Mode.REVERSE in self.around.outer:
             made = symmetry.as_inactive_code(made)
         self.notes += made.notes
@@ -197,30 +202,47 @@ class _Expander(Rewriter):
         arguments = [arrays.as_type(value, param.type) for value, param in pairs]
         return Rewriter().inline((passes.strip_prints(made) if op.quiet else made).body, arguments)
 
+    def loses_curvature(self, prepared: Function, wrt: tuple[int, ...]) -> bool:
+        """Whether ties stay split for the code that uses a derivative, and another passes that.
+
+        It is then hidden under rules. Those are direct second derivatives, which break ties.
+        """
+        around = self.around
+        is_used = bool(around.outer) and around.past_kinks and not around.direct
+        return is_used and kinks.has_ties(prepared, wrt)
+
+    def rules(self, function: Function) -> symmetry.Rules:
+        around = self.around
+        if around.in_kernel and written_parameters(function):
+            raise _NeedsHost  # It is going to copy what it writes, which others may write too.
+        return symmetry.Rules(
+            around.outer, around.in_kernel, lambda f, mode: _expanded(f, around.after(mode))
+        )
+
+    def under_rules(self, derivative: Function) -> Function:
+        alone = replace(self.around, outer=(), optimistic=False)
+        return self.rules(derivative).opaque(derivative, lambda pure: _expanded(pure, alone))
+
     def reverse(self, function: Function, wrt: tuple[int, ...], of: tuple[int, ...]) -> Function:
         around = self.around
 
         def pullback_of(function: Function) -> tuple[Function, bool]:
             prepared = _prepared(function, around.under(Mode.REVERSE))
             made = pullback(prepared, wrt, of, around.checkpointed, around.in_kernel)
-            return made, symmetry.is_needed(prepared, made)
+            is_opaque = Mode.REVERSE in around.outer and symmetry.is_needed(prepared, made)
+            return made, is_opaque or self.loses_curvature(prepared, wrt)
 
-        made, needs_symmetry = pullback_of(function)
-        if Mode.REVERSE not in around.outer:
-            return made
-        if not needs_symmetry:
-            return symmetry.as_ordinary_code(made)
-        if around.in_kernel and written_parameters(function):
-            raise _NeedsHost  # It is going to copy what it writes, which others may write too.
-        rules = symmetry.Rules(
-            around.outer, around.in_kernel, lambda f, mode: _expanded(f, around.after(mode))
-        )
+        made, needs_rules = pullback_of(function)
+        if not needs_rules:
+            return symmetry.as_ordinary_code(made) if Mode.REVERSE in around.outer else made
+        rules = self.rules(function)
         return rules.pullback(function, wrt, of, made, lambda pure: pullback_of(pure)[0])
 
-    def jacobian(self, function: Function, wrt: tuple[int, ...], of: tuple[int, ...]) -> Function:
+    def jacobian(
+        self, function: Function, prepared: Function, wrt: tuple[int, ...], of: tuple[int, ...]
+    ) -> Function:
         """By rows only where that puts no reverse sweep inside another."""
         around = self.around
-        prepared = _prepared(function, around.under(Mode.FORWARD))
         nested = Mode.REVERSE in around.outer or any(
             map(nodes.may_reverse, walk(function.body.ops))
         )

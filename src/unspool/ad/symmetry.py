@@ -7,12 +7,14 @@ a `Custom` whose rules are pullbacks again. With g = J'c, each reverses the tang
     forward    for tangents v of x and d of c, that of g is the gradient of c.(Jv) + d.y
 
 The outer sweep then stores only the arguments of the inner one, and none of its history.
+A derivative that meets ties is hidden too, in any mode, so that its rules can break them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from unspool.ad import arrays, rules
 from unspool.analysis.effects import written_parameters
@@ -97,31 +99,65 @@ class Rules:
             function = without_effects(function, [*body.yields, *(body.params[k] for k in written)])
         hidden = as_inactive_code(make(function) if written else made)
 
+        count = len(body.params)
+
+        def writer(given: Sequence[Value]) -> _RuleWriter:
+            return _RuleWriter(function, wrt, of, given[:count], given[count:], self.expand)
+
+        return self.calling(hidden, writer, written, len(body.yields))
+
+    def opaque(self, function: Function, make: Callable[[Function], Function]) -> Function:
+        """`function` under rules that are its plain derivatives. `make` gives its own code."""
+        body, written = function.body, written_parameters(function)
+        if written:
+            function = without_effects(function, [*body.yields, *(body.params[k] for k in written)])
+        writer = partial(_PlainRuleWriter, function, self.expand)
+        return self.calling(as_inactive_code(make(function)), writer, written, len(body.yields))
+
+    def calling(
+        self,
+        hidden: Function,
+        writer_for: Callable[[Sequence[Value]], _RuleWriter | _PlainRuleWriter],
+        written: Collection[int],
+        count: int,
+    ) -> Function:
+        """After `count` results, `hidden` gives what the `written` parameters are to hold."""
+
         def with_rules(*params: Value) -> list[Value]:
-            results = self.call(function, wrt, of, hidden, params)
-            for place, content in zip(written, results[len(body.yields) :], strict=False):
+            # Arrays that can take each other's place are active together, so the host's are copied.
+            apart = [rules.stopped(v) if v.is_array and not self.in_kernel else v for v in params]
+            made, given = Rewriter().inline(hidden.body, apart), list(params)
+            if Mode.REVERSE in self.outer[:-1]:  # A later derivative may meet it in a replay.
+                given = [arrays.copy_of(v, build.shape(v)) if v.is_array else v for v in given]
+            writer = writer_for(given)
+            forward = writer.forward if Mode.FORWARD in self.outer else None
+            unused = [given[place] for place in float_places(given)]
+            reverse = writer.reverse if Mode.REVERSE in self.outer else lambda _: unused
+            results = rules.attached(given, made, reverse, forward)
+            for place, content in zip(written, results[count:], strict=False):
                 build.copy_into(params[place], content)
-            return [*results[: len(body.yields)], *results[len(results) - len(wrt) :]]
+            return [*results[:count], *results[count + len(written) :]]
 
         return replace(hidden, body=build.block(build.fresh(hidden.body.params), with_rules))
 
-    def call(
-        self,
-        function: Function,
-        wrt: Positions,
-        of: Positions,
-        hidden: Function,
-        given: Sequence[Value],
-    ) -> list[Value]:
-        # Arrays that can take each other's place are active together, so host code gets its own.
-        apart = [rules.stopped(v) if v.is_array and not self.in_kernel else v for v in given]
-        results = Rewriter().inline(hidden.body, apart)
-        if Mode.REVERSE in self.outer[:-1]:  # A later derivative may meet the `Custom` in a replay.
-            given = [arrays.copy_of(v, build.shape(v)) if v.is_array else v for v in given]
-        count = len(function.body.params)
-        writer = _RuleWriter(function, wrt, of, given[:count], given[count:], self.expand)
-        forward = writer.forward if Mode.FORWARD in self.outer else None
-        return rules.attached(given, results, writer.reverse, forward)
+
+@dataclass(frozen=True)
+class _PlainRuleWriter:
+    function: Function
+    expand: Callable[[Function, Mode], Function]
+    arguments: Sequence[Value]
+
+    def run(self, mode: Mode, of: Positions, seeds: Sequence[Value]) -> Sequence[Value]:
+        body = self.function.body
+        derivative = differentiated(self.function, mode, float_places(body.params), of, quiet=True)
+        results = Rewriter().inline(self.expand(derivative, mode).body, [*self.arguments, *seeds])
+        return results[len(body.yields) :]
+
+    def reverse(self, seeds: Sequence[Value]) -> Sequence[Value]:
+        return self.run(Mode.REVERSE, float_places(self.function.body.yields), seeds)
+
+    def forward(self, tangents: Sequence[Value]) -> Sequence[Value]:
+        return self.run(Mode.FORWARD, (), tangents)
 
 
 @dataclass(frozen=True)
