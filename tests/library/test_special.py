@@ -50,6 +50,7 @@ def test_literal_orders_and_functions_of_whole_arrays():
     [
         ("special.log_ndtr(x)", lambda x: mp.log(mp.ncdf(x)), (-1e6, -40, 0, 6)),
         ("special.betaln(x, 0.5)", lambda x: mp.log(mp.beta(x, 0.5)), (0.5, 9.9, 10.1, 1e9)),
+        ("special.beta(x, 0.3)", lambda x: mp.beta(x, 0.3), (-9.9, -10.1, -800.5)),
         ("special.ndtri(x)", lambda x: mp.sqrt(2) * mp.erfinv(2 * x - 1), (1e-9, 0.4)),
         ("special.exprel(x)", lambda x: mp.hyp1f1(1, 2, x), (0, 0.49, -0.51)),
     ],
@@ -144,5 +145,15 @@ def test_beta_is_scipys_at_its_poles_and_where_they_cancel(name):
     function = with_scipy(f"special.{name}(a, b)", "a, b")
     a, b = np.array([[-2, -2, -3, -0.5, -1.5, 1, -2], [1, 2, 2, -0.5, 0.5, -5, 0.5]])
     assert_close(interpreted(function)(a, b), function(a, b))
-    a, b = np.meshgrid(*[[-800.5, -2.5, 0.0, 1e-9, 0.3, 0.9, 40.0, np.nan]] * 2)
+    a, b = np.meshgrid([-800.5, -40.0, -2.5, 0.0, 0.3, 40.0, np.nan], [-800.5, -40.0, 0.0, np.nan])
     assert_close(interpreted(function)(a, b), function(a, b))
+
+
+def test_beta_keeps_its_digits_far_to_either_side():
+    function = interpreted(with_scipy("special.beta(a, b), special.betaln(a, b)", "a, b"))
+    far = [-1e6 - 0.25, -800.5, -31.7, 805.2, 1e9]
+    a, b = np.meshgrid([*far, -2.4, 1e-9, 0.9], [-10.1, -2.4, 1e-9, 0.35, 0.9, 7.6, 40.0])
+    exact = [mp.beta(*pair) for pair in zip(a.flat, b.flat, strict=True)]
+    values, logarithms = function(a.ravel(), b.ravel())
+    np.testing.assert_allclose(values, [float(x) for x in exact], 1e-13, 1e-300)
+    np.testing.assert_allclose(logarithms, [float(mp.log(abs(x))) for x in exact], 1e-14, 1e-14)

@@ -87,7 +87,7 @@ def _log_beta(a: Value, b: Value) -> Value:
     """For a large argument, the great terms of its two gamma functions are cancelled by hand."""
     first = ops.absolute(a) < ops.absolute(b)
     small, large = select(first, a, b), select(first, b, a)
-    is_far = (large > _STIRLING_FROM) & (small > 0.0)
+    is_far = (large > _STIRLING_FROM) & (a + b > _STIRLING_FROM)
     p, q = select(is_far, small, 1.0), select(is_far, large, _STIRLING_FROM)
     far = _stirling_rest(q) - _stirling_rest(p + q) - (q - 0.5) * log1p(p / q) + p - p * log(p + q)
     far = select(q < math.inf, far, -math.inf)
@@ -113,12 +113,16 @@ def _sin_pi(x: Value) -> Value:
 def _reflected(a: Value, b: Value) -> tuple[Value, Value, Value]:
     """`p`, `q` and a factor with beta(a, b) = factor * beta(p, q), where p + q is not a pole.
 
+    Far to the left of zero it reflects too, since only a positive argument has its terms cancelled.
     If the poles of gamma(a) and gamma(a + b) cancel, the factor is SciPy's: the limit along `a`.
     """
     first = a < b
     small, large = select(first, a, b), select(first, b, a)
-    reflects = _is_pole(a + b) & ~_is_pole(large)
-    above, below = _sin_pi(a + b), _sin_pi(small)
+    at_pole, is_far = _is_pole(a + b), (small < -_STIRLING_FROM) & (a + b < 0.0)
+    reflects = (at_pole | is_far) & ~_is_pole(large)
+    # Whole turns come off first, so that the sum keeps its fraction.
+    phase = (a - 2.0 * ops.rint(0.5 * a)) + (b - 2.0 * ops.rint(0.5 * b))
+    above, below = _sin_pi(select(at_pole, a + b, phase)), _sin_pi(small)
     cancel = _is_pole(small)
     ratio = above / select(reflects & ~cancel, below, 1.0)
     factor = select(reflects, select(cancel, _sin_pi(large + 0.5), ratio), 1.0)
