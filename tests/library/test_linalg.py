@@ -234,6 +234,9 @@ def test_the_other_names_give_what_numpy_and_scipy_do(text):
         ("scipy.linalg.solve_banded((1, 1), a[:3] * 0, a[0])", np.linalg.LinAlgError),
         ("scipy.linalg.solveh_banded(a[:2] + 1, a[0])", np.linalg.LinAlgError),
         ("scipy.linalg.lu_factor(a + np.nan)", ValueError),
+        ("np.linalg.eigh(np.full((3, 3), a[0, 0] + np.nan))[0]", np.linalg.LinAlgError),
+        ("np.linalg.svd(np.full((2, 3), a[0, 0] + np.nan))[1]", np.linalg.LinAlgError),
+        ("np.linalg.lstsq(np.full((3, 2), np.nan), a[0, :3])[0]", np.linalg.LinAlgError),
     ],
 )
 def test_bad_input_raises_the_librarys_exception_at_the_users_line(text, error):

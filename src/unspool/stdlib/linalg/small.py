@@ -22,6 +22,8 @@ from unspool.stdlib.linalg.matrices import Matrix
 MOST_ELIMINATED = 6  # Elimination is cheap enough to write out for every array held in registers.
 _SINGULAR = Failure(np.linalg.LinAlgError, "Singular matrix")
 _INDEFINITE = Failure(np.linalg.LinAlgError, "Matrix is not positive definite")
+_NO_EIGENVALUES = Failure(np.linalg.LinAlgError, "Eigenvalues did not converge")
+_NO_SVD = Failure(np.linalg.LinAlgError, "SVD did not converge")
 
 
 def _size(array: ArrayValue) -> tuple[int, ...]:
@@ -107,9 +109,15 @@ def cholesky(cx: Context, a: ArrayValue) -> View:
     return _over_stacks(cx, [a], [_size(a)], compute)[0]
 
 
+def _refuse_nan(entries: Matrix, failure: Failure) -> None:
+    build.check(~reduce(ops.or_, map(ops.isnan, entries.flat)), failure)
+
+
 def eigh(cx: Context, a: ArrayValue, upper: bool, order: int) -> list[View]:
     def compute(matrix: Matrix) -> Sequence[Matrix]:
         below = np.tri(len(matrix), dtype=bool)
+        if len(matrix) > 2:  # LAPACK has a formula for the others, and gives NaN.
+            _refuse_nan(matrix[below != upper], _NO_EIGENVALUES)
         return spectral.eigh(np.where(below != upper, matrix, matrix.T), order)
 
     return _over_stacks(cx, [a], [_size(a)[1:], _size(a)], compute)
@@ -121,6 +129,7 @@ def svd(cx: Context, a: ArrayValue, full: bool, order: int) -> list[View]:
     shapes = [(rows, rows if full else rank), (rank,), (columns if full else rank, columns)]
 
     def compute(matrix: Matrix) -> Sequence[Matrix]:
+        _refuse_nan(matrix, _NO_SVD)
         # Columns of zeros make a tall matrix square, and never mix with the others.
         square = np.full((max(rows, columns),) * 2, build.zero(a.element))
         square[:, :rank] = matrix if rows >= columns else matrix.T
