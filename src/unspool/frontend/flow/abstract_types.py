@@ -20,6 +20,7 @@ from unspool.frontend.flow.abstract_arrays import common_array_type
 from unspool.frontend.flow.abstract_references import common_reference_type
 from unspool.frontend.flow.joins import AbstractType, Arrival, Join, Label
 from unspool.frontend.flow.paths import Row
+from unspool.frontend.library.promotion import as_choice
 from unspool.frontend.symbolic.assumptions import Need
 from unspool.frontend.symbolic.lists import Reference, is_dynamic
 from unspool.frontend.symbolic.values import (
@@ -102,8 +103,8 @@ class AbstractNumber(AbstractType):
         return (self.type,)
 
     def _flatten(self, join: Join, thing: Object) -> Row:
-        value = thing.at(()) if isinstance(thing, View) else expect(Number, thing).value
-        return (build.cast(value, self.type),)
+        number = Number(thing.at(())) if isinstance(thing, View) else expect(Number, thing)
+        return (as_choice(join.cx, number, self.type),)
 
     def build(self, join: Join, values: Iterator[Value]) -> Number:
         return Number(next(values), self.weak)

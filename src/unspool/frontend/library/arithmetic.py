@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from unspool.frontend.library.promotion import common_type, float_type, holds, result_of, unify
+from unspool.frontend.library.promotion import (
+    common_type,
+    float_type,
+    holds,
+    may_be_negative,
+    result_of,
+    signed,
+    unify,
+)
 from unspool.frontend.symbolic.complexes import part_of
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number, kind_of
@@ -53,22 +61,26 @@ def _require_bits(cx: Context, symbol: str, *numbers: Number) -> None:
 
 
 def add(cx: Context, a: Number, b: Number) -> Number:
+    if may_be_negative(a, b):
+        a, b = signed(cx, a, b)
     x, y = _operands(cx, a, b, bools=BOOL)
     return result_of(x | y if x.type is BOOL else x + y, a, b)
 
 
 def subtract(cx: Context, a: Number, b: Number) -> Number:
-    x, y = _numeric(cx, "-", a, b)
+    x, y = _numeric(cx, "-", *signed(cx, a, b))
     return result_of(x - y, a, b)
 
 
 def multiply(cx: Context, a: Number, b: Number) -> Number:
+    if may_be_negative(a, b):
+        a, b = signed(cx, a, b, below=2**31)
     x, y = _operands(cx, a, b, bools=BOOL)
     return result_of(x & y if x.type is BOOL else x * y, a, b)
 
 
 def negative(cx: Context, a: Number) -> Number:
-    return result_of(-_numeric(cx, "-", a)[0], a)
+    return result_of(-_numeric(cx, "-", *signed(cx, a))[0], a)
 
 
 def positive(cx: Context, a: Number) -> Number:
@@ -220,8 +232,8 @@ def _comparison(test: Callable[[Value, Value], Value]) -> Rule:
                 return result_of(test(build.cast(a.value, type), build.cast(b.value, type)), a, b)
         # One is a uint64, and the other is the lesser whenever it is negative.
         x, y = build.cast(a.value, U64), build.cast(b.value, U64)
-        signed, order = (b, (1, 0)) if a.type is U64 else (a, (0, 1))
-        outcome = ops.select(signed.value < 0, test(*map(build.i64, order)), test(x, y))
+        other, order = (b, (1, 0)) if a.type is U64 else (a, (0, 1))
+        outcome = ops.select(other.value < 0, test(*map(build.i64, order)), test(x, y))
         return result_of(outcome, a, b)
 
     return rule

@@ -10,7 +10,7 @@ from typing import Any
 
 from unspool.frontend.library.broadcasting import anywhere
 from unspool.frontend.library.operands import as_number, specialise
-from unspool.frontend.library.promotion import choice_type
+from unspool.frontend.library.promotion import as_choice, choice_type
 from unspool.frontend.library.reductions import extreme, quantified, total
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.scalars import truth
@@ -131,7 +131,7 @@ def _extreme(
         chosen = ops.select(beaten, challenger, held)
         return ops.split_tie(chosen, held, challenger, combiner is ops.maximum)
 
-    return Number(reduce(pick, [build.cast(number.value, type) for number in numbers]), weak)
+    return Number(reduce(pick, [as_choice(cx, number, type) for number in numbers]), weak)
 
 
 implements(min)(partial(_extreme, ops.minimum))

@@ -30,7 +30,9 @@ def cancel_squared_roots(function: Function) -> Function:
         root = roots[op.operands[0]]
         if root.primitive is ops.hypot:
             a, b = root.operands
-            return [a * a + b * b]
+            either = ops.eq(ops.absolute(a), math.inf) | ops.eq(ops.absolute(b), math.inf)
+            total = a * a + b * b  # An infinity beats a NaN, as it does in `hypot`.
+            return [ops.select(either & ops.isnan(total), math.inf, total)]
         (y,) = root.operands
         return [(y + 0.0) * ops.select(y < 0, const(y.scalar, math.nan), 1)]
 
