@@ -32,7 +32,9 @@ class Affine:
         return frozenset(self.terms.items()), self.offset
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Affine) and self.key == other.key
+        if not isinstance(other, Affine):
+            return False
+        return self.offset == other.offset and self.terms == other.terms
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -55,8 +57,8 @@ class Affine:
             return Affine(self.terms, self.offset + sign * other)
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
-            terms[atom] = terms.get(atom, 0) + sign * factor
-            if not terms[atom]:
+            terms[atom] = total = terms.get(atom, 0) + sign * factor
+            if not total:
                 del terms[atom]
         return Affine(terms, self.offset + sign * other.offset)
 
@@ -64,7 +66,9 @@ class Affine:
         return self.terms.get(atom, 0)
 
     def without(self, atom: Value) -> Affine:
-        return Affine({a: k for a, k in self.terms.items() if a is not atom}, self.offset)
+        terms = dict(self.terms)
+        terms.pop(atom, None)
+        return Affine(terms, self.offset)
 
     def emit(self) -> Value:
         total: Value = (zero := const(I64, 0))

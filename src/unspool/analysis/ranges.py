@@ -61,17 +61,22 @@ class Ranges:
     # Questions
 
     def bounds(self, form: Affine) -> Interval:
+        return Interval(*self._ends(form))
+
+    def _ends(self, form: Affine) -> tuple[int, int]:
+        """The bounds as a plain pair, which is several times as quick to make."""
         low = high = form.offset
         for atom, factor in form.terms.items():
             least, greatest = self._intervals.get(atom, _ANY)
             low += factor * (least if factor > 0 else greatest)
             high += factor * (greatest if factor > 0 else least)
-        return Interval(low, high)
+        return low, high
 
     def exact(self, value: Value) -> Affine:
         """A form that equals `value` as a whole number, and not only modulo 2**64."""
         form = self.forms[value]
-        return form if self.bounds(form).within(_ANY) else Affine({value: 1})
+        low, high = self._ends(form)
+        return form if _ANY.low <= low and high <= _ANY.high else Affine({value: 1})
 
     def interval(self, value: Value) -> Interval:
         return self.bounds(self.exact(value))
@@ -113,11 +118,11 @@ class Ranges:
         return relation is ops.eq if self.proves(gap) and self.proves(-gap) else None
 
     def _derive(self, goal: Affine, assumable: Assumable | None) -> list[Affine] | None:
-        reach = self.bounds(goal)
+        low, high = self._ends(goal)
         self._steps_left -= 1
-        if reach.low >= 0:
+        if low >= 0:
             return []
-        if reach.high < 0 or self._steps_left < 0:
+        if high < 0 or self._steps_left < 0:
             return None
         if assumable and assumable(goal):
             return [goal]
@@ -134,7 +139,8 @@ class Ranges:
             if first is not None and (second := self._derive(other, assumable)) is not None:
                 return first + second
         # An interval may be far wider than the atom's real range, so assume nothing from it.
-        return self._derive(rest + self.bounds(Affine({atom: factor})).low, None)
+        least, _ = self._ends(Affine({atom: factor}))
+        return self._derive(rest + least, None)
 
     def newest(self, form: Affine) -> Value:
         return max(form.terms, key=self._age.__getitem__)
@@ -225,7 +231,7 @@ class Ranges:
         filed = self._facts.get(atom, ())
         if fact not in filed:
             self._facts[atom] = (*filed[-_FACTS_PER_ATOM:], fact)
-        factor, most = fact.terms[atom], self.bounds(fact.without(atom)).high
+        factor, (_, most) = fact.terms[atom], self._ends(fact.without(atom))
         if factor > 0:
             self.narrow(atom, Interval(-(most // factor), _ANY.high))
         else:

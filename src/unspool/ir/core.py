@@ -8,11 +8,11 @@ Arithmetic on values emits operations, so IR is written as ordinary expressions:
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, ClassVar, Self, TypeVar, Union
 from weakref import WeakValueDictionary
 
@@ -104,6 +104,17 @@ def const(type: Scalar, value: Any) -> Const:
     """The literal `value` of `type`. Integers wrap around and floats round."""
     if type.is_integer:
         return _integer(type, int(value))
+    if value.__class__ is float and not math.isnan(value):
+        return _float(type, value.hex())  # As keys, 0.0 and -0.0 would be equal.
+    return _rounded(type, value)
+
+
+@lru_cache(1024)
+def _float(type: Scalar, digits: str) -> Const:
+    return _rounded(type, float.fromhex(digits))
+
+
+def _rounded(type: Scalar, value: Any) -> Const:
     with np.errstate(over="ignore"):
         return _interned(type, type.dtype.type(value))
 
@@ -114,7 +125,16 @@ def _integer(type: Scalar, value: int) -> Const:
 
 
 def _interned(type: Scalar, number: Any) -> Const:
-    return _literals.setdefault((type, number.tobytes()), Const(type, number))
+    key = type, number.tobytes()
+    found = _literals.get(key)
+    return _literals.setdefault(key, Const(type, number)) if found is None else found
+
+
+def all_const(values: Iterable[Value]) -> bool:
+    for value in values:  # noqa: SIM110  (A generator would cost more than the test.)
+        if not isinstance(value, Const):
+            return False
+    return True
 
 
 def is_const(value: Value, number: float) -> bool:
@@ -152,8 +172,10 @@ class Op:
 
     def fresh(self, operands: tuple[Value, ...], blocks: tuple[Block, ...]) -> Self:
         """A copy with new results. Passes make so many that `dataclasses.replace` is too slow."""
-        made, results = object.__new__(type(self)), tuple([v.fresh() for v in self.results])
-        vars(made).update(vars(self), operands=operands, blocks=blocks, results=results)
+        made, fields = object.__new__(type(self)), self.__dict__.copy()
+        fields["operands"], fields["blocks"] = operands, blocks
+        fields["results"] = tuple([Value(v.type, v.name) for v in self.results])
+        object.__setattr__(made, "__dict__", fields)
         return made
 
     # Neither has a default: one that was forgotten would be a zero gradient or a lost write.
@@ -204,10 +226,9 @@ class Primitive:
     def arity(self) -> int:
         return len(self.signature) - 1
 
-    def types(self, shared: Scalar, asked: Scalar | None = None) -> list[Scalar]:
+    def types(self, shared: Scalar, asked: Scalar | None = None) -> tuple[Scalar, ...]:
         """The types of the operands and then of the result."""
-        known = {"T": shared, "b": BOOL, "i": I64, "*": asked or shared}
-        return [known[letter] for letter in self.signature]
+        return _types(self.signature, shared, asked)
 
     def evaluate(self, result: Scalar, *operands: Any) -> Any:
         """Compute on NumPy scalars. Callers silence NumPy's floating-point warnings."""
@@ -217,15 +238,28 @@ class Primitive:
 
     def __call__(self, *operands: Operand, to: Scalar | None = None) -> Value:
         """Emit this primitive, or fold it. Python numbers take the type of the other operands."""
-        pairs = zip(operands, self.signature[:-1], strict=True)
-        shared = next(v.scalar for v, letter in pairs if letter == "T" and isinstance(v, Value))
-        *types, result = self.types(shared, to)
-        values = tuple(map(as_value, operands, types))
-        literals = [v.value for v in values if isinstance(v, Const)]
-        if len(literals) == len(values) and not shared.is_complex:
+        shared = self._shared_type(operands)
+        types = _types(self.signature, shared, to)
+        values, result = tuple(map(as_value, operands, types)), Value(types[-1])
+        if all_const(values) and not shared.is_complex:
+            literals = [v.value for v in values if isinstance(v, Const)]
             with np.errstate(all="ignore"):
-                return const(result, self.evaluate(result, *literals))
-        return emit(Apply(primitive=self, operands=values, results=(Value(result),))).result
+                return const(types[-1], self.evaluate(types[-1], *literals))
+        emit(Apply(primitive=self, operands=values, results=(result,)))
+        return result
+
+    def _shared_type(self, operands: Sequence[Operand]) -> Scalar:
+        if len(operands) == len(self.signature) - 1:
+            for place, operand in enumerate(operands):
+                if isinstance(operand, Value) and self.signature[place] == "T":
+                    return operand.scalar
+        raise TypeError(f"{self} cannot take {operands}")
+
+
+@cache
+def _types(signature: str, shared: Scalar, asked: Scalar | None) -> tuple[Scalar, ...]:
+    known = {"T": shared, "b": BOOL, "i": I64, "*": asked or shared}
+    return tuple(known[letter] for letter in signature)
 
 
 PRIMITIVES: dict[str, Primitive] = {}
@@ -269,14 +303,18 @@ def emit_all(ops: Sequence[Op]) -> None:
         emit(op)
 
 
-@contextmanager
-def collect(into: list[Op] | None = None) -> Iterator[list[Op]]:
-    """Gather the operations emitted inside, in a new list or at the end of `into`."""
-    outer, _cursor.ops = _cursor.ops, [] if into is None else into
-    try:
-        yield _cursor.ops
-    finally:
-        _cursor.ops = outer
+class collect:
+    """Gather the operations emitted inside the `with`, in a new list or at the end of `into`."""
+
+    def __init__(self, into: list[Op] | None = None) -> None:
+        self.ops = [] if into is None else into
+
+    def __enter__(self) -> list[Op]:
+        self.outer, _cursor.ops = _cursor.ops, self.ops
+        return self.ops
+
+    def __exit__(self, *_: object) -> None:
+        _cursor.ops = self.outer
 
 
 class at:
@@ -285,8 +323,15 @@ class at:
     def __init__(self, location: Location | None) -> None:
         self.location = location
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         self.outer, _cursor.location = _cursor.location, self.location
+        return self
 
     def __exit__(self, *_: object) -> None:
         _cursor.location = self.outer
+
+    def each(self, ops: Iterable[Op]) -> Iterator[Op]:
+        """Move to the line of each of `ops` in turn."""
+        for op in ops:
+            _cursor.location = op.location
+            yield op

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from unspool.foreign import PythonCall
 from unspool.ir import build, nodes
-from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, emit
+from unspool.ir.core import Apply, Block, Const, Function, Op, Value, all_const, at, emit
 
 
 def walk(ops: Iterable[Op]) -> Iterator[Op]:
@@ -62,7 +62,8 @@ def definitions(ops: Iterable[Op]) -> dict[Value, Op]:
     """The operation behind each result and each block parameter."""
     found: dict[Value, Op] = {}
     for op in walk(ops):
-        found.update(dict.fromkeys(op.results, op))
+        for result in op.results:
+            found[result] = op
         for block in op.blocks:
             found.update(dict.fromkeys(block.params, op))
     return found
@@ -70,7 +71,7 @@ def definitions(ops: Iterable[Op]) -> dict[Value, Op]:
 
 def uses(op: Op) -> Iterator[Value]:
     """The operands and yields of `op` and of everything inside it."""
-    for inner in walk([op]):
+    for inner in walk([op]) if op.blocks else (op,):
         yield from inner.operands
         for block in inner.blocks:
             yield from block.yields
@@ -145,14 +146,19 @@ class Rewriter:
 
     def copy(self, op: Op) -> Sequence[Value]:
         operands = self.map(op.operands)
-        if isinstance(op, Apply) and all(isinstance(value, Const) for value in operands):
+        if isinstance(op, Apply) and all_const(operands):
             return [op.primitive(*operands, to=op.result.scalar)]
-        return emit(op.fresh(operands, tuple(map(self.block, op.blocks)))).results
+        blocks = tuple(map(self.block, op.blocks)) if op.blocks else ()
+        return emit(op.fresh(operands, blocks)).results
 
     def run(self, ops: Iterable[Op]) -> None:
-        for op in ops:
-            with at(op.location):
-                self.bind(op.results, self.rewrite(op))
+        with at(None) as place:
+            for op in place.each(ops):
+                old, new = op.results, self.rewrite(op)
+                if len(old) == 1 == len(new):
+                    self.mapping[old[0]] = new[0]
+                else:
+                    self.bind(old, new)
 
     def inline(self, block: Block, arguments: Sequence[Value] = ()) -> tuple[Value, ...]:
         """Emit the operations of `block` here, and return its yields."""

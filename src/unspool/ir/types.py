@@ -24,15 +24,15 @@ class Scalar:
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(f"{self.kind}{self.bytes}")
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.bits // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind in "fc"
 
-    @property
+    @cached_property
     def is_complex(self) -> bool:
         return self.kind == "c"
 
@@ -46,7 +46,7 @@ class Scalar:
         """The complex type of this float's precision."""
         return scalar_of(f"c{self.part.bytes * 2}")
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in "iu"
 

@@ -6,10 +6,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cache
 
 from unspool.ir import nodes, ops
 from unspool.ir.array_ops import windows_of
-from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Value, collect
+from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Primitive, Value, collect
 from unspool.ir.traverse import callees
 from unspool.ir.types import BOOL, I64, Array, Scalar, Type, element_of, holds_floats, rank_of
 
@@ -53,8 +54,8 @@ def _require(condition: bool, rule: str) -> None:
 
 
 def _expect(values: Sequence[Value], types: Sequence[Type], what: str) -> None:
-    found = _types(values)
-    _require(found == list(types), f"{what} have types {found}, not {list(types)}")
+    if (found := _types(values)) != list(types):
+        raise InvalidIR(f"{what} have types {found}, not {list(types)}")
 
 
 def _types(values: Sequence[Value]) -> list[Type]:
@@ -62,12 +63,26 @@ def _types(values: Sequence[Value]) -> list[Type]:
 
 
 def _array(value: Value) -> Array:
-    _require(value.is_array, f"{value} is not an array")
+    if not value.is_array:
+        raise InvalidIR(f"{value} is not an array")
     return value.array
 
 
 def _scalars(values: Sequence[Value], what: str) -> None:
     _require(not any(value.is_array for value in values), f"{what} must be scalars")
+
+
+@cache
+def _signature(primitive: Primitive, arity: int, *types: Type) -> None:
+    """Check the types of its operands and result. Most operations are of a few signatures."""
+    values = [Value(type) for type in types]
+    _require(arity == primitive.arity == len(values) - 1, f"{primitive} has the wrong arity")
+    _scalars(values, f"the values of {primitive}")
+    shared, result = values[primitive.signature.index("T")].scalar, values[-1].scalar
+    _require(shared.kind in primitive.kinds, f"{primitive} is not defined on {shared}")
+    _expect(values, primitive.types(shared, result), f"the values of {primitive}")
+    if primitive is ops.bitcast:
+        _require(shared.bits == result.bits, "a bitcast changes the width")
 
 
 class _Verifier:
@@ -79,16 +94,19 @@ class _Verifier:
 
     def define(self, values: Sequence[Value], block: Block, place: _Position) -> None:
         for value in values:
-            _require(value not in self.homes, f"{value} is defined twice")
-            _require(not isinstance(value, Const), f"the literal {value} is defined")
+            if value in self.homes:
+                raise InvalidIR(f"{value} is defined twice")
+            if isinstance(value, Const):
+                raise InvalidIR(f"the literal {value} is defined")
             self.depths[value], self.homes[value] = place.depth, block
 
     def use(self, values: Sequence[Value], place: _Position) -> None:
         for value in values:
-            if not isinstance(value, Const):
-                _require(value in self.depths, f"{value} is not in scope")
-                fresh = place.reverse is None or self.depths[value] >= place.reverse
-                _require(fresh, f"reverse code uses the forward value {value} without `primal`")
+            if (depth := self.depths.get(value)) is None:
+                if not isinstance(value, Const):
+                    raise InvalidIR(f"{value} is not in scope")
+            elif place.reverse is not None and depth < place.reverse:
+                raise InvalidIR(f"reverse code uses the forward value {value} without `primal`")
 
     def block(self, block: Block, place: _Position) -> None:
         self.define(block.params, block, place)
@@ -97,8 +115,11 @@ class _Verifier:
                 place = replace(place, mirrored=place.mirrored | {op.forward})
             try:
                 self.use(op.operands, place)
-                self.types(op)
-                self.placement(op, place)
+                if isinstance(op, Apply):
+                    _signature(op.primitive, len(op.operands), *_types(op.operands + op.results))
+                else:
+                    self.types(op)
+                    self.placement(op, place)
             except InvalidIR as error:
                 raise InvalidIR(f"{error} ({type(op).__name__} from {op.location})") from None
             for inner in op.blocks:
@@ -128,13 +149,11 @@ class _Verifier:
             _require(op.array.array.gradient, "reverse code loads from memory that may be stale")
         if isinstance(op, nodes.Primal):
             _require(place.reverse is not None, "`primal` stands outside reverse code")
-            known = op.of in self.depths or self.homes.get(op.of) in place.mirrored
-            _require(known, f"`primal` of {op.of} stands outside the mirror of its block")
+            if op.of not in self.depths and self.homes.get(op.of) not in place.mirrored:
+                raise InvalidIR(f"`primal` of {op.of} stands outside the mirror of its block")
 
     def types(self, op: Op) -> None:
         match op:
-            case Apply():
-                self.apply(op)
             case nodes.Access():
                 self.access(op)
             case nodes.Alloc() | nodes.Dim() | nodes.Reshape() | nodes.Retype():
@@ -165,17 +184,6 @@ class _Verifier:
             case nodes.Primal():
                 _expect(op.results, [op.of.type], "results")
 
-    def apply(self, op: Apply) -> None:
-        primitive = op.primitive
-        _require(len(op.operands) == primitive.arity, f"{primitive} has the wrong arity")
-        _scalars(op.operands + op.results, f"the values of {primitive}")
-        shared = op.operands[primitive.signature.index("T")].scalar
-        _require(shared.kind in primitive.kinds, f"{primitive} is not defined on {shared}")
-        wanted = primitive.types(shared, op.result.scalar)
-        _expect(op.operands + op.results, wanted, f"the values of {primitive}")
-        if primitive is ops.bitcast:
-            _require(shared.bits == op.result.scalar.bits, "a bitcast changes the width")
-
     def access(self, op: nodes.Access) -> None:
         array = _array(op.array)
         wanted: list[Scalar] = [*[I64] * array.rank, array.element]
@@ -183,8 +191,8 @@ class _Verifier:
         _require(len(op.results) == isinstance(op, nodes.Load), "only a load has a result")
         if isinstance(op, nodes.AddTo):
             _require(array.element is not BOOL, "bools cannot be added")
-        if isinstance(op, nodes.Accumulate):
-            _require(array.gradient, f"a gradient is accumulated into {op.array}")
+        if isinstance(op, nodes.Accumulate) and not array.gradient:
+            raise InvalidIR(f"a gradient is accumulated into {op.array}")
 
     def array_op(self, op: nodes.ArrayOp) -> None:
         arrays, numbers = op.inputs + op.outputs, op.operands[len(op.ranks) :]

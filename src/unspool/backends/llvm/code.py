@@ -119,8 +119,8 @@ class Code:
 
     def home(self, floor: int) -> int:
         """The depth for a pure instruction whose operands are defined at depths up to `floor`."""
-        home = self.depth
-        for depth in range(self.depth, floor, -1):
+        home = len(self.scopes) - 1
+        for depth in range(home, floor, -1):
             if self.scopes[depth].rare:
                 break
             if self.scopes[depth].repeats:

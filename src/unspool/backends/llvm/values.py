@@ -9,6 +9,7 @@ import operator
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Union
 
 from unspool.backends.llvm.code import current
@@ -29,10 +30,16 @@ UNSIGNED = {t.bits: t for t in (U8, U16, U32, U64)}
 
 
 def spell(scalar: Scalar, lanes: int = 1) -> str:
+    is_mask = scalar is BOOL and lanes > 1
+    return _spelling(scalar, lanes, current().mask_bits if is_mask else 1)
+
+
+@cache
+def _spelling(scalar: Scalar, lanes: int, mask_bits: int) -> str:
     if isinstance(scalar, Pointer):
         name = f"ptr addrspace({scalar.space})" if scalar.space else "ptr"
     elif scalar is BOOL:
-        name = "i1" if lanes == 1 else f"i{current().mask_bits}"
+        name = f"i{mask_bits}"
     else:
         name = {F32: "float", F64: "double"}.get(scalar) or f"i{scalar.bits}"
     return name if lanes == 1 else f"<{lanes} x {name}>"
@@ -68,7 +75,7 @@ class Reg:
         return spell(self.scalar, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.text}"
+        return f"{spell(self.scalar, self.lanes)} {self.text}"
 
     def __bool__(self) -> bool:
         raise TypeError("a register has no truth value while compiling")
@@ -104,8 +111,8 @@ def _wrapped(scalar: Scalar, number: Number) -> Number:
         return bool(number)
     if scalar.is_float:
         return float(scalar.dtype.type(number))
-    low = -(2 ** (scalar.bits - 1)) if scalar.kind == "i" else 0
-    return int((int(number) - low) % 2**scalar.bits + low)
+    low = -1 << scalar.bits - 1 if scalar.kind == "i" else 0
+    return (int(number) - low) % (1 << scalar.bits) + low
 
 
 def literal(scalar: Scalar, number: Number, lanes: int = 1) -> Reg:
@@ -122,7 +129,15 @@ def literal(scalar: Scalar, number: Number, lanes: int = 1) -> Reg:
 
 
 def literals(scalar: Scalar, numbers: Sequence[Number]) -> Reg:
-    return Reg(scalar, len(numbers), f"<{', '.join(str(literal(scalar, n)) for n in numbers)}>")
+    spelled = _integers if scalar.is_integer else _elements
+    return Reg(scalar, len(numbers), spelled(scalar, *numbers))
+
+
+def _elements(scalar: Scalar, *numbers: Number) -> str:
+    return f"<{', '.join(str(literal(scalar, n)) for n in numbers)}>"
+
+
+_integers = lru_cache(1024)(_elements)  # Shuffles repeat a few long patterns.
 
 
 def i64(number: Operand) -> Reg:
@@ -146,9 +161,13 @@ def pure(scalar: Scalar, lanes: int, instruction: str, *operands: Reg) -> Reg:
     key = (scalar, instruction)
     result: Reg | None = code.find(key)
     if result is None:
-        depth = code.home(max([operand.depth for operand in operands], default=0))
-        result = code.scopes[depth].known[key] = Reg(scalar, lanes, code.name(), depth)
-        code.scopes[depth].block.lines.append(f"{result.text} = {instruction}")
+        floor = 0
+        for operand in operands:
+            if operand.depth > floor:
+                floor = operand.depth
+        scope = code.scopes[depth := code.home(floor)]
+        result = scope.known[key] = Reg(scalar, lanes, code.name(), depth)
+        scope.block.lines.append(f"{result.text} = {instruction}")
     return result
 
 
@@ -169,9 +188,12 @@ def splat(value: Reg, lanes: int) -> Reg:
 
 def alike(*operands: Operand) -> list[Reg]:
     """The operands as registers of one lane count."""
-    regs = [operand for operand in operands if isinstance(operand, Reg)]
-    lanes = max([reg.lanes for reg in regs], default=1)
-    scalar = regs[0].scalar if regs else I64
+    lanes, scalar = 1, I64
+    for operand in reversed(operands):
+        if isinstance(operand, Reg):
+            scalar = operand.scalar
+            if operand.lanes > 1:
+                lanes = operand.lanes
     return [splat(v, lanes) if isinstance(v, Reg) else literal(scalar, v, lanes) for v in operands]
 
 

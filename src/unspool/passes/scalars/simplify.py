@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from unspool.analysis.affine import Affine
 from unspool.analysis.lengths import Axis, Lengths
@@ -19,6 +20,7 @@ from unspool.ir.core import (
     Function,
     Op,
     Value,
+    all_const,
     collect,
     emit,
     is_const,
@@ -46,14 +48,22 @@ class _Simplifier(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__()
         self.known = Ranges()
-        self.old_lengths = Lengths(function)
+        self.old = function
         self.lengths: dict[Value, tuple[Value, ...]] = {}
         self.untyped: dict[Value, Value] = {}  # The array behind a `Retype`.
         self.computed: Scoped[Hashable, Value] = Scoped()
         self.equals: Scoped[Value, Value] = Scoped()
 
+    @cached_property
+    def old_lengths(self) -> Lengths:
+        return Lengths(self.old)
+
     def map(self, values: Iterable[Value]) -> tuple[Value, ...]:
-        return tuple([self.canonical(self.mapping.get(value, value)) for value in values])
+        found = []
+        for old in values:
+            new = self.mapping.get(old, old)
+            found.append(new if self.equals.get(new) is None else self.canonical(new))
+        return tuple(found)
 
     def canonical(self, value: Value) -> Value:
         while (equal := self.equals.get(value)) is not None:
@@ -107,7 +117,7 @@ class _Simplifier(Rewriter):
 
     def arithmetic(self, op: Apply, operands: tuple[Value, ...]) -> Value:
         primitive, type = op.primitive, op.result.scalar
-        if all(isinstance(value, Const) for value in operands):
+        if all_const(operands):
             return primitive(*operands, to=type)
         commutes = primitive in algebra.COMMUTATIVE or (
             primitive in algebra.COMMUTATIVE_ON_INTEGERS and type.is_integer
