@@ -38,6 +38,10 @@ def measure(function, x, steps, memory=None):
     return meter.block(gradient.body, [x.copy(), np.int64(steps)])[-1], meter
 
 
+def exhaustive(function):
+    return pytest.param(function, marks=pytest.mark.exhaustive)
+
+
 def swapped_stencil(x, steps):
     u, other = x.copy(), x.copy()
     for _ in range(steps):
@@ -204,6 +208,36 @@ def test_a_loop_saves_only_the_range_that_it_reads(function):
     assert long.peak <= 11 * short.peak
 
 
+def solved_by_levels(x, steps):
+    u, columns = x.copy(), np.arange(len(x)) * 7919
+    for level in range(1, steps):
+        for i in parallel(2):
+            row, total = 2 * level + i, 0.0
+            for e in range(row - 1 - row % 2, row):
+                total += math.sin(u[columns[e] % (2 * level)])
+            u[row] += total * u[row]
+    return u @ u
+
+
+def updated_by_batches(x, steps):
+    table, rows = np.outer(x, np.arange(1.0, 3 + steps % 2)), np.arange(len(x)) * 7 % len(x)
+    for t in range(steps):
+        for i, j in parallel((2, 1)):
+            for k in range(2 * table.shape[1]):
+                row = rows[t + i + j]
+                table[row, k // 2] = math.sin(2.0 * table[row, k // 2])
+    return np.sum(table * table)
+
+
+@pytest.mark.parametrize("function", [solved_by_levels, exhaustive(updated_by_batches)])
+def test_a_small_loop_saves_only_the_elements_that_data_makes_it_read(function):
+    x = np.sin(np.arange(1.0, 1301.0))
+    (gradient, small), (_, large) = (measure(function, x[:n], 4) for n in (260, 1300))
+    assert_is_the_slope(gradient, function, x[:260], 4)
+    assert large.peak == small.peak
+    assert_is_the_slope(measure(function, x[:9], 4)[0], function, x[:9], 4)  # From a plain copy.
+
+
 def test_rows_that_are_never_overwritten_are_not_saved():
     def last(x, steps):
         return filled_rows(x, steps)[steps, 0]
@@ -219,10 +253,6 @@ def test_a_series_that_is_read_back_is_checkpointed_without_copies_of_it():
     (_, short), (gradient, long) = (measure(recorded_series, x, n, memory=2000) for n in (60, 600))
     assert_is_the_slope(gradient, recorded_series, x, 600)
     assert max(short.peak, long.peak) <= 2000
-
-
-def exhaustive(function):
-    return pytest.param(function, marks=pytest.mark.exhaustive)
 
 
 def sparse_sweeps(x, steps):

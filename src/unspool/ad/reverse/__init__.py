@@ -6,7 +6,8 @@ The sweep walks a scope backwards, and calls the rule of each operation:
     array_ops  the matrix product, and the other operations on whole arrays
     control    branches and serial loops; `checkpoints` bounds their tape, with `schedule`,
                `state`, `tape_sizes` and `splitting`
-    parallel   parallel loops; `preserve` and `regions` keep what their replay reads
+    parallel   parallel loops; `preserve` keeps what their replay reads, in `regions` or
+               `sparse_snapshots`
     custom     helpers with a `custom_gradient`
 
 A rule only asks for the forward values that it needs. `storage` serves them all, by a `mincut`.

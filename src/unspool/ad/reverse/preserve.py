@@ -14,7 +14,8 @@ from functools import cached_property
 
 from unspool.ad.reverse.mincut import Price, cheapest
 from unspool.ad.reverse.program import ShadowedFunction
-from unspool.ad.reverse.regions import ArrayRegion, Snapshot
+from unspool.ad.reverse.regions import ArrayRegion
+from unspool.ad.reverse.sparse_snapshots import snapshot_for
 from unspool.ad.reverse.storage import describe
 from unspool.analysis.dataflow import underlying
 from unspool.ir import build, nodes, ops
@@ -40,9 +41,12 @@ def preserve_reads(
         extents = [ops.maximum(extent, 0) for extent in loop.extents] if taped else []
         tapes = {value: build.alloc(value.scalar, extents) for value in taped}
         regions = dict.fromkeys([*snapshotted, *restored])
-        snapshots = {r: Snapshot(r, reads.loads_in(r), reads.bounds) for r in regions}
+        snapshots = {
+            r: snapshot_for(program, loop, r, reads.loads_in(r), reads.bounds) for r in regions
+        }
         emit(_filling(loop, tapes))
     with collect() as restoring:
+        copies = {region: snapshots[region].contents() for region in snapshotted}
         for region in restored:
             snapshots[region].restore()
 
@@ -60,8 +64,8 @@ def preserve_reads(
             elif (
                 isinstance(op, nodes.Load) and op in reads.saved and reads.region(op) in snapshotted
             ):
-                snapshot = snapshots[reads.region(op)]
-                source = (snapshot.copy, *snapshot.locate(op.indices))
+                region = reads.region(op)
+                source = (copies[region], *snapshots[region].locate(op.indices))
             else:
                 return None
             emit(nodes.Load(operands=source, results=op.results))

@@ -35,9 +35,19 @@ class Snapshot:
         self.region, self.shape = region, build.shape(region.array)
         spans = [self._span(axis, loads, bounds) for axis in region.free]
         self.starts, self.lengths = [start for start, _ in spans], [length for _, length in spans]
-        array = region.array
-        self.copy = build.alloc(array.array.element, self.lengths, name=array.name)
+        self.save()
+
+    def save(self) -> None:
+        self.copy_part(self.lengths)
+
+    def copy_part(self, lengths: Sequence[Value]) -> None:
+        array, self._copied = self.region.array, lengths
+        self.copy = build.alloc(array.array.element, lengths, name=array.name)
         self._each(lambda full, own: build.store(self.copy, own, build.load(array, full)))
+
+    def contents(self) -> Value:
+        """Emit the array that a replay is to read, at the indices which `locate` gives."""
+        return self.copy
 
     @property
     def is_whole(self) -> bool:
@@ -73,14 +83,21 @@ class Snapshot:
         array = self.region.array
         self._each(lambda full, own: build.store(array, full, build.load(self.copy, own)))
 
+    def in_array(self, own: Sequence[Value]) -> list[Value]:
+        """The inverse of `locate`."""
+        free = map(ops.add, own, self.starts)
+        return [next(free) if index is None else index for index in self.region.fixed]
+
     def _each(self, visit: Callable[[list[Value], Sequence[Value]], None]) -> None:
         def element(*own: Value) -> None:
-            free = map(ops.add, own, self.starts)
-            visit([next(free) if i is None else i for i in self.region.fixed], own)
+            visit(self.in_array(own), own)
 
-        # A guard in the loop may have kept it from ever using a fixed index.
+        self.if_it_exists(lambda: build.over(self._copied, element))
+
+    def if_it_exists(self, code: Callable[[], None]) -> None:
+        """A guard in the loop may have kept it from ever using a fixed index."""
         valid: Value = TRUE
         for index, length in zip(self.region.fixed, self.shape, strict=True):
             if index is not None:
                 valid &= (index >= 0) & (index < length)
-        build.if_(valid, lambda: build.over(self.lengths, element))
+        build.if_(valid, code)
