@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from enum import Enum
+from functools import cache
 
 from unspool.foreign import PythonCall
 from unspool.ir import nodes
@@ -12,7 +13,12 @@ from unspool.ir.array_ops import Window, windows_of
 from unspool.ir.core import Apply, Block, Const, Function, Op, Value, is_const
 from unspool.ir.traverse import callees
 
-_SHARED_FIELDS = {field.name for field in fields(Op)}
+
+@cache
+def _own_fields(kind: type[Op]) -> list[tuple[str, object]]:
+    """With their defaults."""
+    shared = {field.name for field in fields(Op)}
+    return [(field.name, field.default) for field in fields(kind) if field.name not in shared]
 
 
 def show(function: Function) -> str:
@@ -62,9 +68,9 @@ class _Printer:
         if isinstance(op, nodes.ArrayOp):
             return repr(op.operation)
         attributes = ", ".join(
-            f"{field.name}={self.attribute(getattr(op, field.name))}"
-            for field in fields(op)
-            if field.name not in _SHARED_FIELDS and getattr(op, field.name) != field.default
+            f"{name}={self.attribute(getattr(op, name))}"
+            for name, default in _own_fields(type(op))
+            if getattr(op, name) != default
         )
         return type(op).__name__.lower() + (f"[{attributes}]" if attributes else "")
 

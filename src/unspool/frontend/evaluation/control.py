@@ -98,7 +98,7 @@ def _run_items(cx: Tracer, node: ast.For, items: Items) -> None:
     can_unroll = count is not None and count <= MOST_UNROLLED
     if count is not None and count <= 0:
         return
-    if items.most is not None or (can_unroll and cx.assumptions.has(Need.UNROLLING, node)):
+    if items.most is not None or (can_unroll and _needs_unrolling(cx, node)):
         _unroll(cx, node, items, (items.most or 0) if count is None else count)
         return
 
@@ -112,6 +112,17 @@ def _run_items(cx: Tracer, node: ast.For, items: Items) -> None:
 
     facts, remedy = cx.frame.scope.loops[node], unroll if can_unroll else None
     run_serial(cx, SerialLoop(facts, items.count, trip, None, bool(node.orelse), remedy))
+
+
+def _needs_unrolling(cx: Tracer, node: ast.For) -> bool:
+    """As an earlier trace found, or as this one would at `w[k]`, for a list `w` of arrays."""
+    if cx.assumptions.has(Need.UNROLLING, node):
+        return True
+    names = scopes.indexed_by_literal_counter(node)
+    return any(
+        isinstance(thing, tuple | list) and any(isinstance(item, ArrayValue) for item in thing)
+        for thing in (cx.path.variables.get((cx.frame, name)) for name in names)
+    )
 
 
 def _unroll(cx: Tracer, node: ast.For, items: Items, most: int) -> None:

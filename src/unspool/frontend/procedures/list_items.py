@@ -27,7 +27,7 @@ from unspool.frontend.symbolic.values import Struct
 from unspool.frontend.variables import list_sites
 from unspool.frontend.variables.state import Tracer
 from unspool.ir import nodes
-from unspool.ir.core import Block, Function, Op, Value
+from unspool.ir.core import Apply, Block, Function, Op, Value
 from unspool.ir.traverse import definitions, walk
 
 
@@ -108,6 +108,8 @@ class _ItemFlow:
             self.use(handle, self.seen, None)
 
     def tags(self, *handles: Value) -> _Tags:
+        if self.state.keys().isdisjoint(handles):
+            return frozenset()
         every = (tag for handle in handles for tag in self.state.get(handle, ()))
         return frozenset((role, column) for role, column in every if isinstance(role, _ItemRole))
 
@@ -137,7 +139,8 @@ class _ItemFlow:
 
     def block(self, block: Block) -> list[_Tags]:
         for op in block.ops:
-            self.operation(op)
+            if not isinstance(op, Apply):
+                self.operation(op)
             for copy in self.filled.get(op, ()):
                 self.add(copy.handle, self.tags(*copy.sources, *copy.earlier))
         return [self.tags(value) for value in block.yields]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -68,6 +69,21 @@ def _read(*nodes: ast.AST) -> Names:
 
 def yields(nodes: Iterable[ast.AST]) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in _own(nodes))
+
+
+def indexed_by_literal_counter(loop: ast.For) -> Names:
+    """Each `w` of a `w[k]` in the assignments that start a loop like `for k in range(3)`."""
+    call = loop.iter
+    if not isinstance(call, ast.Call) or not all(isinstance(a, ast.Constant) for a in call.args):
+        return _NONE
+    first = takewhile(lambda line: isinstance(line, ast.Assign | ast.AugAssign), loop.body)
+    counters, found = assigned([loop.target]), set()
+    for node in _own(first):
+        match node:
+            case ast.Subscript(ast.Name(name), ast.Name(index)) if index in counters:
+                found.add((name, index))
+    changed = assigned(loop.body) if found else _NONE
+    return frozenset(pair[0] for pair in found if changed.isdisjoint(pair))
 
 
 def _lazy_expressions(nodes: Sequence[ast.AST]) -> list[ast.AST]:
