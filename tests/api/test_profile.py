@@ -33,6 +33,18 @@ def test_the_costly_line_comes_first_with_its_history_and_the_arguments_stay():
     assert (x == 1).all()
 
 
+@pytest.mark.exhaustive
+def test_the_work_arrays_of_a_transform_are_not_history():
+    def spectrum(x, weights):
+        z = np.fft.fft2(x)
+        return np.sum(z.real * weights)
+
+    x = np.ones((64, 64))
+    lines = grad(spectrum).profile(x, x).lines
+    assert any("fft2" in line.location.source for line in lines)
+    assert not any(line.history_bytes for line in lines)
+
+
 def test_a_pullback_is_profiled_in_the_variant_that_its_arguments_need():
     def chains(x, start):
         out = np.zeros_like(x)

@@ -53,7 +53,10 @@ class _Meter(Rewriter):
 
 
 def history_by_line(function: Function) -> tuple[Function, list[Location]]:
-    """Also yields an array of all the bytes that were saved for each of these lines."""
+    """Also yields an array of all the bytes that were saved for each of these lines.
+
+    The function must not be finished: the work arrays of a lowered operation look like copies.
+    """
     lines = list({op.location.own_line: None for op in walk(function.body.ops) if op.location})
 
     def body(*params: Value) -> list[Value]:

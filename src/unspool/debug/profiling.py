@@ -11,7 +11,7 @@ import html
 import threading
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,7 +83,8 @@ def profile(dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any
     variant, seconds = call.settled(timed)
     function = call.finished(variant)
     samples = _samples(call, backend, function)
-    tallied, places = history_by_line(call.finished(replace(variant, finite_slopes=False)))
+    with compiling():
+        tallied, places = history_by_line(call.quiet.build(variant))
     history = Counter(dict(zip(places, call.run(tallied)[-1].tolist(), strict=True)))
     each = 1e3 * seconds / max(samples.total(), 1)
     lines = (
