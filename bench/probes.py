@@ -198,6 +198,20 @@ def application(tool, name):
     return {**figures, "numbers": numbers}
 
 
+def work(tool, name):
+    """The cycles that the runtime counts for one gradient, on all threads together."""
+    import unspool
+    from unspool.backends.cpu import linker
+
+    rng = np.random.default_rng(0)
+    if chosen := WORKLOADS.get(name):
+        unspool.value_and_grad(chosen.function, wrt=chosen.wrt)(*chosen.inputs(rng))
+    else:
+        app = importlib.import_module(f"apps.{name}")
+        _runner(tool, app)(*app.inputs(rng, False), gradient=True)
+    return {"cycles": linker.work_done()}
+
+
 def idle_share(tool):
     """The share of one core that the process uses in the second after a parallel call."""
     module = importlib.import_module(f"peers.with_{tool}")

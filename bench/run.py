@@ -163,6 +163,16 @@ class Session:
         )
         return targets.THREADS.figures
 
+    def work(self):
+        """Counts, on any machine: loops and products, with their parts, copies and merges."""
+        for name in (*self.names, *self.apps):
+            cache = str(self.caches / f"work-{name}")
+            few, many = (
+                isolated(probes.work, "unspool", name, cache=cache, threads=n) for n in (2, 64)
+            )
+            targets.WORK_GROWTH.record(name, max(many["cycles"], 1) / max(few["cycles"], 1))
+        return targets.WORK_GROWTH.figures
+
     def size(self):
         """Ten times the work."""
         table = {}
@@ -204,7 +214,7 @@ class Session:
         return table
 
 
-SECTIONS = ("applications", "race", "plain", "threads", "size", "startup", "memory")
+SECTIONS = ("applications", "race", "plain", "threads", "work", "size", "startup", "memory")
 
 
 def hardware():

@@ -1,6 +1,7 @@
 """Memory, history, threads and signals: whatever ends a call, the next one works."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,7 @@ import pytest
 from support.processors import compiled
 
 from unspool import grad
+from unspool.backends.cpu import linker
 from unspool.backends.cpu.target import host_target, thread_count
 from unspool.errors import HistoryOverflow
 from unspool.ir import build, nodes, ops
@@ -316,6 +318,53 @@ def test_a_sparse_scatter_makes_no_more_copies_than_its_work_repays():
     run([table, count], 16 << 30)
     assert resident_bytes() - before < 16 * table.nbytes
     assert table.sum() == pytest.approx(len(table) + np.sin(np.arange(count)).sum())
+
+
+def test_the_work_of_a_scatter_at_most_doubles_from_two_threads_to_many():
+    def scatter(table, count):
+        def iteration(i):
+            build.add_to(table, [i * 7919 % build.dim(table, 0)], ops.sin(build.cast(i, F64)))
+
+        build.parallel([count], iteration)
+
+    function = build.function("scatter", [VECTOR, I64], scatter)
+    runs = [compiled(function, threads=threads) for threads in (2, 64)]
+    for size, count in itertools.product([3, 2**10, 2**17], [2**12, 2**16, 2**20]):
+        counts = [linker.work_done()]
+        for run in runs:
+            run([np.zeros(size), count], MEMORY)
+            counts.append(linker.work_done())
+        few, many = np.diff(counts)
+        assert few <= many <= 2 * few and (few > 0 or count == 2**12)
+
+
+STUCK_WORKERS = """
+import ctypes, os, platform, signal, time
+import numpy as np
+from unspool import jit
+
+f, x = jit(lambda x: np.sum(np.sin(x))), np.arange(2e6)
+others = set(os.listdir("/proc/self/task"))
+wanted = f(x)
+workers = set(os.listdir("/proc/self/task")) - others
+libc, tgkill = ctypes.CDLL(None), {"x86_64": 234, "aarch64": 131}[platform.machine()]
+libc.signal(signal.SIGUSR1, libc.pause)  # A thread that takes this signal never runs again.
+time.sleep(0.1)
+for worker in workers:
+    assert libc.syscall(tgkill, os.getpid(), int(worker), signal.SIGUSR1) == 0
+print(len(workers), all(f(x) == wanted for _ in range(3)))
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")
+def test_workers_that_never_get_a_core_again_hold_nobody_up(tmp_path):
+    (script := tmp_path / "stuck.py").write_text(STUCK_WORKERS)
+    env = os.environ | {"UNSPOOL_NUM_THREADS": "4"}
+    done = subprocess.run(
+        [sys.executable, script], env=env, capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout == "3 True\n", done.stderr
 
 
 @pytest.mark.parametrize("threads", [2, 7])

@@ -3,9 +3,9 @@
 import numpy as np
 import psutil
 import pytest
-from support.processors import compiled
+from support.processors import compiled, overrate_work
 
-from unspool import parallel, value_and_grad
+from unspool import jit, parallel, value_and_grad
 from unspool.ir import build, nodes
 from unspool.ir.types import I8, Array
 
@@ -114,3 +114,56 @@ def test_the_untouched_part_of_a_grid_takes_no_memory(slopes):
     for _ in range(2):  # The first call gets pages that are not there until they are written.
         slopes(x, cells, 600, 2)
     assert psutil.Process().memory_info().rss - before < 12 * 600 * 600 * 8
+
+
+@pytest.mark.exhaustive
+def test_checkpoints_of_a_large_grid_give_the_same_gradient(slopes):
+    rng = np.random.default_rng(0)
+    x, cells = rng.random(3000), rng.integers(2, 14, (20, 3000, 2))
+    frugal = value_and_grad(simulate, memory=30 << 20)
+    found = frugal(x, cells + rng.integers(400, size=(20, 1, 2)), 512, 2)
+    np.testing.assert_allclose(found[1], slopes(x, cells, 16, 2)[1], rtol=1e-10)
+
+
+def deposits(rows, columns, counts, out):
+    """Each way in which a kernel can write a new grid."""
+    for step in range(len(out)):
+        shape, n, top = out.shape[2:], counts[step], rows[step, 0] % 100
+        a, b, c = np.zeros(shape, out.dtype), np.zeros(shape, out.dtype), np.zeros(shape, out.dtype)
+        d, e = np.zeros(shape, out.dtype), np.zeros(shape, out.dtype)
+        for p in parallel(n):
+            i, j = rows[step, p], columns[step, p]
+            a[i, j] += 1
+            b[top, j] += 1
+            c[top + 2, j] += 1
+            c[top + 5, 3] += 2
+            for k in range(j % 3):
+                d[i + k, j] += 1
+            if j % 2:
+                if i % 3 == 0:
+                    e[i - 7, j] += 1
+            else:
+                e[i + 9, 0] += 1
+        for p in parallel(n // 2):
+            a[rows[step, p] - 20, columns[step, p]] += 3
+        for i, j in parallel((min(n, 30), shape[1])):
+            b[top + i, j] += 1
+            b[top + i + 1, j] += 1
+        for i, j in parallel(shape):
+            out[step, 0, i, j] = a[i, j] + 100 * b[i, j]
+            out[step, 1, i, j] = c[i, j] + 100 * d[i, j] + 1000 * e[i, j]
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.float32, pytest.param(np.int64, marks=pytest.mark.exhaustive)]
+)
+def test_a_new_grid_has_all_of_its_terms_and_none_of_the_last(dtype, monkeypatch):
+    overrate_work(monkeypatch)
+    monkeypatch.setenv("UNSPOOL_NUM_THREADS", "3")
+    rng, counts = np.random.default_rng(0), np.array([900, 0, 900, 1, 37, 900])
+    rows = rng.integers(8, size=(6, 900)) + np.array([[30], [0], [380], [-100], [-4], [200]])
+    columns = rng.integers(45, size=rows.shape)
+    found, wanted = np.ones((2, 6, 2, 400, 45), dtype)
+    jit(deposits)(rows, columns, counts, found)
+    deposits(rows, columns, counts, wanted)
+    np.testing.assert_array_equal(found, wanted)

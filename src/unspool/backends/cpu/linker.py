@@ -83,3 +83,9 @@ def runtime(code: bytes, imports: Iterable[str], exports: Iterable[str]) -> Runt
     with _lock:
         _runtime = _runtime or Runtime(code, imports, exports)
         return _runtime
+
+
+def work_done() -> int:
+    """Estimated cycles of all the jobs and products so far, summed over the threads."""
+    count = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+    return int(count(_runtime.address("count_work"))(0)) if _runtime else 0

@@ -17,17 +17,17 @@ from unspool.backends.cpu.codegen.routines import call_product, call_routine
 from unspool.backends.cpu.codegen.sampling import Sampler
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.services import Services
+from unspool.backends.cpu.codegen.sparse_arrays import SparseArrays
 from unspool.backends.cpu.codegen.vector import VectorEmitter
-from unspool.backends.cpu.native import arrays, sparse_history
+from unspool.backends.cpu.native import arrays
 from unspool.backends.cpu.records import WORD
 from unspool.backends.cpu.schedule.choices import Schedules
 from unspool.backends.cpu.schedule.facts import FunctionFacts
-from unspool.backends.llvm import flow
 from unspool.backends.llvm.instructions import load, store
 from unspool.backends.llvm.values import PTR, Reg, i64, literal
 from unspool.ir import nodes
 from unspool.ir.core import Block, Function, Op, Value
-from unspool.ir.traverse import uses, walk
+from unspool.ir.traverse import uses
 from unspool.ir.types import I64
 
 
@@ -88,7 +88,7 @@ class HostEmitter(ScalarEmitter):
             else:
                 arrays.retain(owner)
         for owner in released:
-            arrays.release(*self._memory, owner)
+            arrays.release(self.services.context.address, self.spares, owner)
 
     def _last_uses(self, block: Block) -> dict[Op | None, list[Value]]:
         """The references that each operation is the last to need. None stands for the yields."""
@@ -106,7 +106,7 @@ class HostEmitter(ScalarEmitter):
         return ending
 
     def block(self, block: Block) -> list[Reg]:
-        ending, to_wipe = self._last_uses(block), dict[Value, Reg]()
+        ending, sparse = self._last_uses(block), SparseArrays(self, self.facts, block, self.spares)
         for op in block.ops:
             moved = []
             if isinstance(op, nodes.Loop | nodes.Push):
@@ -115,59 +115,14 @@ class HostEmitter(ScalarEmitter):
                 moved = [value for value in ending[op] if value not in needed]
                 self._pass_on(op.operands, moved)
             self.services.instrumenter.enter(op.location)
-            self.lower(op)
-            if isinstance(op, nodes.Pop):
-                to_wipe |= self._expand(op, block)
-            for value in ending[op]:
-                if value in to_wipe:
-                    sparse_history.forget(*self._memory, to_wipe.pop(value), True)
+            if isinstance(op, nodes.Push):
+                sparse.push(op)
+            else:
+                self.lower(op)
+            sparse.after(op, ending[op])
             self._pass_on((), (value for value in ending[op] if value not in moved))
         self._pass_on(block.yields, ending[None])
         return self.read(block.yields)
-
-    @property
-    def _memory(self) -> tuple[Reg, Reg]:
-        return self.services.context.address, self.spares
-
-    def _taped(self, value: Value) -> list[Reg]:
-        """The fields of a record for `value`, once the tape has been given its reference."""
-        if not (value.is_array and self.facts.is_history(value)):
-            return self.read([value])
-        view = self.views[value]
-        taped = sparse_history.compress(*self._memory, view.owner)
-        self.services.leave_if(taped.eq(0))
-        return replace(view, owner=taped).packed(value.array)
-
-    def _expand(self, op: nodes.Pop, block: Block) -> dict[Value, Reg]:
-        """Undo `_taped`. Gives what the tape held of each array that `block` will only read."""
-        popped = [value for value in op.results if value.is_array and self.facts.is_history(value)]
-        # The function's own block may be suspended, and then loses its registers.
-        can_wipe = popped and block is not self.facts.function.body
-        only_read = set(popped) - self._not_only_read(block) if can_wipe else set()
-        taped = {value: self.views[value].owner for value in popped}
-        for value in popped:
-            view = self.views[value]
-            owner, data = flow.variable(view.owner), flow.variable(view.data)
-            with flow.when(sparse_history.is_compressed(view.owner), rare=True):
-                dense = sparse_history.expand(*self._memory, view.owner)
-                self.services.leave_if(dense.eq(0))
-                owner.set(dense)
-                data.set(dense)
-                if value not in only_read:
-                    sparse_history.forget(*self._memory, view.owner, False)
-            self.views[value] = replace(view, owner=owner.get(), data=data.get())
-        return {value: taped[value] for value in only_read}
-
-    def _not_only_read(self, block: Block) -> set[Value]:
-        """The arrays that it writes or passes on."""
-        found = list(block.yields)
-        for op in walk(block.ops):
-            found += (value for inner in op.blocks for value in inner.yields)
-            if isinstance(op, nodes.ArrayOp):
-                found += op.outputs
-            elif not isinstance(op, nodes.Load | nodes.Dim | nodes.Reshape | nodes.Retype):
-                found += op.operands
-        return {self.facts.aliases.underlying(value) for value in found if value.is_array}
 
     def lower(self, op: Op) -> None:
         services = self.services
@@ -180,8 +135,6 @@ class HostEmitter(ScalarEmitter):
                 VectorEmitter(
                     self, self.schedules.host_loops[op], self.facts, DirectAccessor(self)
                 ).across(op)
-            case nodes.Push():
-                services.push([reg for value in op.operands for reg in self._taped(value)])
             case nodes.Callback():
                 described = (self.views[array] for array in op.operands[1:])
                 words = [word for view in described for word in (view.data, *view.lengths)]
@@ -201,7 +154,9 @@ class HostEmitter(ScalarEmitter):
         element, lengths = op.result.array.element, self.read(op.operands)
         size = views.saturated_product([*lengths, i64(element.bytes)])
         self.services.publish()
-        data = arrays.allocate(*self._memory, size, op.zeroed, op.history)
+        data = arrays.allocate(
+            self.services.context.address, self.spares, size, op.zeroed, op.history
+        )
         self.services.leave_if(data.eq(0))
         self.views[op.result] = replace(views.dense(element, data, lengths), owner=data)
 

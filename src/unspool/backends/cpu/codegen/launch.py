@@ -237,6 +237,10 @@ class _Launch:
             target.skipped = begin * views.product(rest)
             target.data = offset(start, element, target.skipped)
             target.count = select(exists, (end - begin) * views.product(rest), 0)
+        for rows in () if prefix else self.nest.facts.touched.get(shared.array, ()):
+            if rows.first in self.loop.results:
+                target.row_length = view.strides[0]
+                target.rows_offset = WORD * self.loop.results.index(rows.first)
         target.element_bytes = element.bytes
         width = self.nest.facts.target.register_bits // element.bits
         write = partial(privatization.write_drain, element, element, width)

@@ -15,6 +15,7 @@ from unspool.backends.cpu.codegen.services import OPERAND_BYTES, Outlined, Regis
 from unspool.backends.cpu.codegen.vector import VectorEmitter
 from unspool.backends.cpu.schedule.costs import VectorPlan
 from unspool.backends.cpu.schedule.facts import FunctionFacts
+from unspool.backends.cpu.schedule.touched_rows import track_touched_rows
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm.code import Module
 from unspool.backends.llvm.values import i64
@@ -34,7 +35,7 @@ def expanded(function: Function, target: Target) -> FunctionFacts:
     keep: list[Primitive] = [*NATIVE_TO_AVX512] * target.has_mask_registers
     if sum(primitive.cost * count for primitive, count in uses.items()) > _MOST_EXPANDED_COST:
         keep += [primitive for primitive, count in uses.items() if count >= _FEWEST_USES]
-    return FunctionFacts(maths.expand(function, keep), target)
+    return track_touched_rows(FunctionFacts(maths.expand(function, keep), target))
 
 
 def define(wanted: Outlined, target: Target, module: Module) -> None:

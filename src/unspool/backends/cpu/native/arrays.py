@@ -39,7 +39,7 @@ class Spares(Record):
         return self.address + size_class * WORD, size_class < Spares.stacks.words
 
 
-class Sweep(Record):
+class MemoryPass(Record):
     """The job of a task that passes over the memory of an array."""
 
     subject = Field(PTR)
@@ -56,7 +56,7 @@ class Sweep(Record):
 @routine(None, PTR, PTR, PTR, I64)
 def sweep(address: Reg, task: Reg, subject: Reg, size: Reg) -> None:
     """Each thread gets the stretch that it is likely to work on, and so has it in its cache."""
-    context, job = ThreadContext(address), Sweep.on_stack()
+    context, job = ThreadContext(address), MemoryPass.on_stack()
     job.subject, job.bytes = subject, size
     job.parts = maximum(minimum(size // _BYTES_PER_PART, Invocation(context.call).threads), 1)
     threads.spread(task, job.address, job.parts, address)
@@ -67,12 +67,12 @@ def sweep(address: Reg, task: Reg, subject: Reg, size: Reg) -> None:
 
 @routine(None, *threads.TASK.params)
 def _clear_part(job: Reg, part: Reg, _: Reg) -> None:
-    clear(*Sweep(job).stretch(part))
+    clear(*MemoryPass(job).stretch(part))
 
 
 @routine(None, *threads.TASK.params)
 def _prefault_part(job: Reg, part: Reg, _: Reg) -> None:
-    system.prefault(*Sweep(job).stretch(part))
+    system.prefault(*MemoryPass(job).stretch(part))
 
 
 @routine(PTR, PTR, PTR, I64, BOOL, BOOL)
@@ -109,6 +109,20 @@ def allocate(address: Reg, spares: Reg, size: Reg, zeroed: Reg, history: Reg) ->
         header(call.buffers).link = buffers.Header.next.of(buffer)
     call.buffers = data
     return select(call.status.eq(Status.DONE), data, NULL)
+
+
+def mark_zero(data: Reg, size: Reg) -> None:
+    """For an array that is all zero, and about to be released."""
+    clear(data + size, header(data).capacity - size)
+    header(data).zeroed = 1
+
+
+@routine(None, PTR, PTR, I64, I64, I64)
+def wipe(context: Reg, data: Reg, begin: Reg, end: Reg, size: Reg) -> None:
+    """Before its release, clear an array that is zero outside these bytes, if they are few."""
+    with flow.when((size >= _BYTES_PER_PART) & (end - begin <= size // 2)):
+        sweep(context, _clear_part.address, data + begin, end - begin)
+        mark_zero(data, size)
 
 
 def is_buffer(owner: Reg) -> Reg:

@@ -42,7 +42,8 @@ _STRIPES = 16
 # A thread gets several parts, for others to steal, if each has this much work: in all, and for each
 # element of its copies.
 _MOST_PARTS_EACH, _WORK_TO_STEAL, _COPY_WORK_TO_STEAL = 8, 400_000, 4000
-_MERGED_PER_PART = 4096
+_MERGED_PER_PART, _SHORTEST_MERGE = 4096, 256  # Elements.
+_PART_WORK, _BUFFER_WORK = 1000, 200  # To start and join one, and to open and close the other.
 
 
 class Job(Record):
@@ -70,6 +71,7 @@ class Job(Record):
     rows = Field(PTR)  # For each part, its partial reductions and then its private buffers.
     row_bytes = Field()
     settle_every = Field()  # Blocks.
+    mergers = Field()  # The parts of the merge.
     settle_after = Field()  # Trips. An estimate of work may count loops that hardly ever run.
     allowance = Field()
     tape_bytes = Field()
@@ -90,7 +92,9 @@ class Job(Record):
 def _settle(address: Reg, part: Reg) -> None:
     job = Job(address)
     with job.each_target() as (target, k):
-        privatization.settle(target, job.private_buffers(part)[k])
+        privatization.settle(target, own := job.private_buffers(part)[k])
+        with flow.when((drained := privatization.drained_to_settle(target, own)).ne(0)):
+            threads.count_work(_MERGE_WORK * drained)
 
 
 class _Unsettled:
@@ -163,13 +167,31 @@ def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
 def _merge_part(address: Reg, part: Reg, _: Reg) -> None:
     job = Job(address)
     with job.each_target() as (target, k):
-        begin, end = threads.portion(target.count, part, job.parts)
-        with flow.count(0, job.parts) as source:
-            privatization.merge(target, job.private_buffers(source)[k], begin, end)
+        first, last = target.touched(job.partials)
+        begin, end = (first + n for n in threads.portion(last - first, part, job.mergers))
+        with flow.when(begin < end), flow.count(0, job.parts) as source:
+            own_begin, own_end = target.touched(job.row(source))
+            own_begin, own_end = maximum(own_begin, begin), minimum(own_end, end)
+            with flow.when(own_begin < own_end):
+                privatization.merge(target, job.private_buffers(source)[k], own_begin, own_end)
 
 
-def _choose_parts(job: Job, work: Reg, room: Reg) -> Reg:
-    """Set the parts and the seam, and give the number of elements that each part has to copy."""
+def _merge(job: Job, context: ThreadContext) -> None:
+    """Each merger visits every copy, so there are only as many as have a long stretch of them."""
+    merged, copies = flow.variable(i64(0)), flow.variable(i64(0))
+    with _each_private(job) as (target, own, part), flow.when(own.private.ne(target.data)):
+        begin, end = target.touched(job.row(part))
+        merged.set(merged.get() + (end - begin))
+        copies.set(copies.get() + 1)
+    threads.count_work(_MERGE_WORK * merged.get() + _BUFFER_WORK * copies.get())
+    with flow.when(merged.get() > 0):
+        each = maximum(_SHORTEST_MERGE * copies.get(), _MERGED_PER_PART)
+        job.mergers = maximum(minimum(merged.get() // each, job.parts // job.parts_each), 1)
+        threads.spread(_merge_part.address, job.address, job.mergers, context.address)
+
+
+def _choose_parts(job: Job, work: Reg, room: Reg) -> None:
+    """Set the parts and the seam."""
     wanted = maximum(minimum(minimum(job.most_parts, job.units), work // WORK_PER_PART), 1)
     copied, copied_bytes = flow.variable(i64(0)), flow.variable(i64(1))
     part_bytes = flow.variable(i64(1))
@@ -197,7 +219,6 @@ def _choose_parts(job: Job, work: Reg, room: Reg) -> Reg:
     job.parts_each = select(divisible, maximum(each, 1), 1)
     job.parts = used * job.parts_each
     job.stripes = select(job.stripes.ne(0) & divisible, i64(_STRIPES) // job.parts_each, 1)
-    return copied.get()
 
 
 def _choose_layers(job: Job, work: Reg, block_work: Reg, room: Reg) -> None:
@@ -226,11 +247,12 @@ def _each_private(job: Job) -> Iterator[tuple[ReductionTarget, PrivateBuffers, R
         yield target, job.private_buffers(part)[k], part
 
 
-def _run_parts(task: Symbol, job: Job, context: ThreadContext, in_parallel: Reg) -> None:
+def _run_seams(job: Job, context: ThreadContext, in_parallel: Reg) -> None:
+    job.on_seams = 1
     with flow.when(in_parallel):
-        threads.share(task.address, job.address, job.parts, job.parts_each, context.address)
+        threads.share(_run_part.address, job.address, job.parts, job.parts_each, context.address)
     with flow.when(~in_parallel):
-        threads.run_here(task.address, job.address, 0, job.parts, context.address)
+        threads.run_here(_run_part.address, job.address, 0, job.parts, context.address)
 
 
 @routine(None, PTR, PTR)
@@ -242,7 +264,8 @@ def launch(context_address: Reg, address: Reg) -> None:
     unit_work = maximum(work // job.units, 1)
     job.block = minimum(job.block, 1 + i64(_WORK_PER_BLOCK) // unit_work)
     room = minimum(call.memory // _SHARE_OF_BUDGET, _MOST_FROM_BUDGET)
-    copied = _choose_parts(job, work, room)
+    _choose_parts(job, work, room)
+    threads.count_work(work + _PART_WORK * job.parts)
     _choose_layers(job, work, job.block * unit_work, room)
     job.call = call.address
     at_once = job.parts // job.parts_each
@@ -258,13 +281,12 @@ def launch(context_address: Reg, address: Reg) -> None:
     with flow.when(call.status.eq(Status.DONE)):
         threads.share(_run_part.address, address, job.parts, job.parts_each, context_address)
     with flow.when(call.status.eq(Status.DONE) & job.seam.ne(0)):
-        job.on_seams = 1
-        _run_parts(_run_part, job, context, job.seam * unit_work > WORK_PER_PART)
-    with flow.when(call.status.eq(Status.DONE) & job.target_count.ne(0)):
-        _run_parts(_merge_part, job, context, copied * job.parts > 2 * _MERGED_PER_PART)
-
+        _run_seams(job, context, job.seam * unit_work > WORK_PER_PART)
     with flow.when(job.partial_bytes.ne(0)), flow.count(0, job.parts) as part:
         COMBINE.call_at(job.combine, job.partials, job.row(part))
+    with flow.when(call.status.eq(Status.DONE) & job.target_count.ne(0)):
+        _merge(job, context)
+
     with _each_private(job) as (target, own, _):
         privatization.close_buffers(target, own, call)
     with flow.when(job.tape_bytes.ne(0)):

@@ -16,15 +16,16 @@ from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import buffers
 from unspool.backends.cpu.native.contexts import ThreadContext, abandon
 from unspool.backends.cpu.native.system import routine
-from unspool.backends.cpu.records import Field, Record
+from unspool.backends.cpu.records import WORD, Field, Record
 from unspool.backends.llvm import flow
-from unspool.backends.llvm.instructions import Symbol, convert, load, store
-from unspool.backends.llvm.values import NULL, PTR, Reg, literal, offset
+from unspool.backends.llvm.instructions import Symbol, convert, load, maximum, minimum, store
+from unspool.backends.llvm.values import NULL, PTR, Reg, i64, literal, offset, select
 from unspool.ir.types import F32, F64, I64, Scalar
 
 # Adds `count` elements of the second array to the first, and zeroes them.
 DRAIN = Symbol("drain", None, (PTR, PTR, I64))
 _VECTORS_PER_TEST = 4
+_FOLDING = 5  # A sum across lanes takes about as long as draining so many elements.
 
 
 class ReductionTarget(Record):
@@ -44,6 +45,22 @@ class ReductionTarget(Record):
     # Units further apart than this touch no common element. Parts then need no copy, if each runs
     # its last `reach` units in a second pass. It is negative if no such distance is known.
     reach = Field()
+    # If not 0, the elements of a row. Two of the loop's reductions, at this offset among them, are
+    # then the first and the last row that it has touched.
+    row_length = Field()
+    rows_offset = Field()
+
+    def touched(self, partials: Reg) -> tuple[Reg, Reg]:
+        """Where the elements that may have got terms begin and end."""
+
+        def by_rows() -> list[Reg]:
+            first, last = (load(I64, partials + self.rows_offset + WORD * k) for k in range(2))
+            end = maximum(last + 1, 0)
+            places = (row * self.row_length - self.skipped for row in (minimum(first, end), end))
+            return [minimum(maximum(place, 0), self.count) for place in places]
+
+        begin, end = flow.if_(self.row_length.ne(0), by_rows, lambda: [i64(0), self.count])
+        return begin, end
 
 
 class PrivateBuffers(Record):
@@ -117,6 +134,12 @@ def open_buffers(
     own.start, own.skipped = target.data, target.skipped
     own.per_lane = _zeros(context.address, target.count * target.per_lane_bytes)
     own.totals = _zeros(context.address, target.count * F64.bytes * target.has_totals)
+
+
+def drained_to_settle(target: ReductionTarget, own: PrivateBuffers) -> Reg:
+    """Elements, with a vector of `per_lane` as several."""
+    per_lane = select(own.per_lane.ne(0), i64(_FOLDING), 0)
+    return target.count * (per_lane + convert(own.totals.ne(0), I64))
 
 
 def settle(target: ReductionTarget, own: PrivateBuffers) -> None:

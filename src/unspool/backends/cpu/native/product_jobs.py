@@ -6,7 +6,7 @@ depend only on sizes, strides and the number of threads, so results repeat to th
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from unspool.backends.cpu.abi import BoundRoutine, Invocation, Status
@@ -23,7 +23,7 @@ from unspool.ir.types import F32, F64, I64, Scalar
 # Work is in multiplications of a large `gemm`. Reading or writing an element costs several.
 _WORK_PER_ELEMENT = 6
 _WORK_PER_PART = 2**17
-_WORK_PER_FUEL = 2**10
+_WORK_PER_FUEL, _WORK_PER_CYCLE = 2**10, 16
 _MOST_PARTS = 64  # OpenBLAS has buffers for only so many callers.
 _GRAIN = 8  # Cuts fall on multiples of this.
 # For a vector or a few totals BLAS adds terms one by one, or across lanes if they are adjacent.
@@ -48,8 +48,7 @@ def run(
     with flow.when((k * job.rounds).eq(0)):
         _sum_nothing(element, job)
         flow.return_()
-    sizes = (m * k + k * n + m * n) * _WORK_PER_ELEMENT
-    work = (m * n * k + sizes) * job.rounds * job.items
+    work = _work(job, m, n, k, [i64(1)] * 3)
     most_parts, library = flow.variable(Invocation(context.call).threads), flow.variable(NULL)
     with flow.when(m * n * k > gemm.TINY):
         bound = bind("gemm")
@@ -59,6 +58,7 @@ def run(
         most_parts.set(select(bound.set_threads.eq(0), 1, minimum(most_parts.get(), _MOST_PARTS)))
         libraries.enter_library(bound.address, 1)
     _plan(element, job, maximum(minimum(most_parts.get(), work // _WORK_PER_PART), 1))
+    threads.count_work(_work(job, m, n, k, _cuts(job)) // _WORK_PER_CYCLE)
     _spread(element, context, job)
     with flow.when(library.get().ne(0)):
         libraries.leave_library(library.get())
@@ -67,6 +67,12 @@ def run(
     context.fuel -= work // _WORK_PER_FUEL
     with flow.when(context.fuel < 0, rare=True):
         contexts.poll(context.address)
+
+
+def _work(job: ProductJob, m: Reg, n: Reg, k: Reg, cuts: Sequence[Reg]) -> Reg:
+    """A matrix is passed over once for each piece of the axis that it lacks."""
+    sizes = (k * n * cuts[0] + m * k * cuts[1] + m * n * cuts[2]) * _WORK_PER_ELEMENT
+    return (m * n * k + sizes) * job.rounds * job.items
 
 
 def _count(job: ProductJob, first: Reg, axes: Reg) -> Reg:

@@ -35,15 +35,17 @@ class _Page(Record):
     start = Field()  # The number of such lines before this page.
 
 
-class _Compressed(Record):
+class _CompressedArray(Record):
     """A `_Page` for each page of the array follows it."""
 
     bytes = Field()
     dense = Field(PTR)
+    begin = Field(PTR)  # The stretch of it that is searched.
+    end = Field(PTR)
     lines = Field(PTR)  # Those that are not zero, or null when they are no longer needed.
 
     def page(self, number: Reg) -> _Page:
-        return _Page(self.address + _Compressed.size)[number]
+        return _Page(self.address + _CompressedArray.size)[number]
 
 
 def _pages(size: Reg) -> Reg:
@@ -51,15 +53,15 @@ def _pages(size: Reg) -> Reg:
 
 
 @contextmanager
-def _each_page(job: Reg, part: Reg) -> Iterator[tuple[_Compressed, _Page, Reg]]:
-    sweep = arrays.Sweep(job)
-    array = _Compressed(sweep.subject)
+def _each_page(job: Reg, part: Reg) -> Iterator[tuple[_CompressedArray, _Page, Reg]]:
+    sweep = arrays.MemoryPass(job)
+    array = _CompressedArray(sweep.subject)
     with flow.count(*threads.portion(_pages(sweep.bytes), part, sweep.parts)) as number:
         yield array, array.page(number), array.dense + number * _PAGE
 
 
 @contextmanager
-def _each_line(job: Reg, part: Reg) -> Iterator[tuple[_Compressed, Reg, Reg]]:
+def _each_line(job: Reg, part: Reg) -> Iterator[tuple[_CompressedArray, Reg, Reg]]:
     """Those that are present, with their places in the dense array and among the `lines`."""
     with _each_page(job, part) as (array, page, data):
         left, kept = flow.variable(page.present), flow.variable(page.start)
@@ -73,9 +75,10 @@ def _each_line(job: Reg, part: Reg) -> Iterator[tuple[_Compressed, Reg, Reg]]:
 
 @routine(None, *threads.TASK.params)
 def _find_lines(job: Reg, part: Reg, _: Reg) -> None:
-    with _each_page(job, part) as (_, page, data):
+    with _each_page(job, part) as (array, page, data):
         present = flow.variable(i64(0))
-        with flow.count(0, _LINES, 4) as four:
+        is_touched = (data + _PAGE > array.begin) & (data < array.end)
+        with flow.when(is_touched), flow.count(0, _LINES, 4) as four:
             are_zero = buffers.is_zero(data + four * CACHE_LINE, 4 * CACHE_LINE)
             with flow.when(~are_zero), flow.count(four, four + 4) as line:
                 is_zero = buffers.is_zero(data + line * CACHE_LINE, CACHE_LINE)
@@ -108,18 +111,17 @@ def _leave_if_dense(data: Reg, size: Reg) -> None:
             flow.return_(data)
 
 
-def _empty(context: Reg, array: _Compressed) -> None:
+def _empty(context: Reg, array: _CompressedArray) -> None:
     arrays.sweep(context, _take_lines.address, array.address, array.bytes)
-    dense = header(array.dense)
-    clear(array.dense + array.bytes, dense.capacity - array.bytes)
-    dense.zeroed = 1
+    arrays.mark_zero(array.dense, array.bytes)
 
 
-@routine(PTR, PTR, PTR, PTR)
-def compress(context: Reg, spares: Reg, owner: Reg) -> Reg:
+@routine(PTR, PTR, PTR, PTR, I64, I64)
+def compress(context: Reg, spares: Reg, owner: Reg, begin: Reg, end: Reg) -> Reg:
     """What the tape should hold for an array whose reference it has been given.
 
-    It gives null once the call has failed. An array that anything else refers to is left alone.
+    Only the bytes from `begin` to `end` can be other than zero. An array that anything else refers
+    to is left alone. It gives null once the call has failed.
     """
     with flow.when(~arrays.is_buffer(owner)):
         flow.return_(owner)
@@ -136,8 +138,8 @@ def compress(context: Reg, spares: Reg, owner: Reg) -> Reg:
         return data
 
     pages = _pages(size)
-    array = _Compressed(allocate(_Compressed.size + pages * _Page.size))
-    array.bytes, array.dense = size, owner
+    array = _CompressedArray(allocate(_CompressedArray.size + pages * _Page.size))
+    array.bytes, array.dense, array.begin, array.end = size, owner, owner + begin, owner + end
     clear(owner + size, pages * _PAGE - size)
     arrays.sweep(context, _find_lines.address, array.address, size)
     count = flow.variable(i64(0))
@@ -162,7 +164,7 @@ def is_compressed(taped: Reg) -> Reg:
 @routine(PTR, PTR, PTR, PTR)
 def expand(context: Reg, spares: Reg, taped: Reg) -> Reg:
     """The array again, or null once the call has failed. `forget` must follow."""
-    array = _Compressed(taped - _TAG)
+    array = _CompressedArray(taped - _TAG)
     array.dense = dense = arrays.allocate(context, spares, array.bytes, True, False)
     with flow.when(dense.ne(0)):
         header(dense).history = array.bytes
@@ -180,7 +182,7 @@ def forget(context: Reg, spares: Reg, taped: Reg, wipes: Reg) -> None:
     that the next array need not be cleared.
     """
     with flow.when(is_compressed(taped)):
-        array = _Compressed(taped - _TAG)
+        array = _CompressedArray(taped - _TAG)
         with flow.when(wipes):
             _empty(context, array)
         arrays.release(context, spares, array.address)

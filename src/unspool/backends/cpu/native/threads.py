@@ -194,6 +194,12 @@ def share(task: Reg, job: Reg, parts: Reg, each: Reg, context: Reg) -> None:
     spread(_run_share.address, shares.address, parts // each, context)
 
 
+@routine(I64, I64)
+def count_work(cycles: Reg) -> Reg:
+    """Add to the estimated cycles of all the threads of the process, and give them as they were."""
+    return system.atomic("add", system.global_("work_done", WORD), cycles)
+
+
 @routine(None)
 def forget_threads() -> None:
     """The child of a fork has none of the workers."""

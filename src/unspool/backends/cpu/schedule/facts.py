@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from unspool.analysis.affine import Affine, Affines, before_wrapping
 from unspool.analysis.dataflow import underlying
@@ -17,9 +18,22 @@ from unspool.ir.core import FALSE, Apply, Const, Function, Op, Value
 from unspool.ir.traverse import definitions, walk
 
 
+class TouchedRows(NamedTuple):
+    """Of a new array, after a kernel: all others are still zero. With none, `last` is -1."""
+
+    first: Value
+    last: Value
+
+
 class FunctionFacts(Dependences):
-    def __init__(self, function: Function, target: Target) -> None:
+    def __init__(
+        self,
+        function: Function,
+        target: Target,
+        touched: Mapping[Value, Sequence[TouchedRows]] | None = None,
+    ) -> None:
         super().__init__(function)
+        self.touched = touched or {}  # The results of each kernel that writes the array, in order.
         self.function = function
         self.target = target
         self.ops = list(walk(function.body.ops))
