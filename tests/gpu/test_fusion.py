@@ -1,6 +1,7 @@
 """Fusing kernels and putting off sums saves launches, and changes no result."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from unspool.backends.gpu.lower.running_sums import Deposit, defer_running_sums
 from unspool.backends.interpreter import interpret
 from unspool.ir import build, nodes, ops
 from unspool.ir.traverse import walk
-from unspool.ir.types import I64, Array
+from unspool.ir.types import F32, I64, Array
 from unspool.ir.verifier import verify
 
 LENGTH, MARGIN = 9, 2
@@ -105,6 +106,24 @@ def test_random_time_loops_keep_their_meaning():
         doubled += any(carry.init.name == "spare" for carry in loop.carries)
         deferred += any(isinstance(op, Deposit) for op in walk([loop]))
     assert min(fused, pipelined, doubled, deferred) >= 3
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("decides", [False, True])
+def test_a_sum_that_a_replay_must_round_alike_keeps_its_own_grid(decides, checkpointed):
+    """Fusion would shift its terms to other threads, and a replay may have other neighbours."""
+
+    def step(n, a, b):
+        build.parallel([n], lambda i: build.store(a, [i], build.load(b, [i])))
+        (total,) = build.parallel(
+            [n - 1], lambda i: [build.load(a, [i + 1])], [(ops.add, build.zero(F32))]
+        )
+        return [total > 1.0 if decides else total]
+
+    function = build.function("step", [I64, *[Array(F32, (None,))] * 2], step)
+    fused = fuse_kernels(replace(function, checkpointed=checkpointed))
+    kernels = sum(isinstance(op, nodes.Parallel) for op in fused.body.ops)
+    assert kernels == (2 if decides and checkpointed else 1)
 
 
 def wave(c, start, steps):
