@@ -61,11 +61,49 @@ def buffered(x, y):
     return total
 
 
-PROGRAMS = [
-    pairs,
-    mixture,
-    *(pytest.param(f, marks=pytest.mark.exhaustive) for f in (spreads, buffered)),
-]
+def branching(x, y):
+    """Loops in both arms, one of them in a further branch, with a tape and a local array."""
+    total = 0.0
+    for i in parallel(len(x)):
+        if i % 3:
+            scale, mean = x[i - 1], 0.0
+            for j in range(len(y)):
+                mean += math.tanh(scale + y[j])
+            total += math.sin(mean / 99)
+        elif i + 1 < len(x) and x[i + 1] < 0.9:
+            row = np.empty(len(y))
+            for j in range(len(y)):
+                row[j] = math.exp(x[i + 1] * y[j])
+            for j in range(len(y)):
+                total += row[j] * row[len(y) - 1 - j]
+    return total
+
+
+def triangle(x, y):
+    """The trips follow from the index, and some counts are negative."""
+    total = 0.0
+    for i in parallel(len(x)):
+        for j in range(i * 900, len(y) - 5):
+            total += math.sin(x[i] * y[j])
+    return total
+
+
+def mixture_in_a_branch(x, y):
+    total = 0.0
+    for i in parallel(len(x)):
+        state = x[i]
+        if state > -0.5:
+            for k in range(len(y) // 40):
+                term = 0.0
+                for a in range(40):
+                    term += math.sin(y[k * 40 + a] * x[i]) ** 2
+                state = math.cos(state) * term / 40
+        total += state
+    return total
+
+
+SLOWER = spreads, buffered, branching, triangle, mixture_in_a_branch
+PROGRAMS = [pairs, mixture, *(pytest.param(f, marks=pytest.mark.exhaustive) for f in SLOWER)]
 
 
 def inputs(outer, inner):
@@ -103,7 +141,64 @@ def test_no_thread_is_left_with_a_whole_inner_loop(function, driver):
     with stand_in.recording() as grids:
         compiled(*inputs(4, trips))
     # The recurrence alone is serial: 200 trips each way.
-    assert max(grid.depth for grid in grids) < (4 * trips if function is mixture else trips // 2)
+    recurs = function in (mixture, mixture_in_a_branch)
+    assert max(grid.depth for grid in grids) < (4 * trips if recurs else trips // 2)
+
+
+def sparse_rows(values, x, starts, columns):
+    """One loop sums a row, and another only stores."""
+    y, scaled = np.zeros(len(starts) - 1), np.zeros_like(values)
+    for i in parallel(len(y)):
+        if starts[i + 1] - starts[i] != 1:
+            for e in range(starts[i], starts[i + 1]):
+                y[i] += values[e] * x[columns[e]]
+    for i in parallel(len(y)):
+        for e in range(starts[i], starts[i + 1]):
+            scaled[e] = values[e] * y[i]
+    return np.sum(y * y) + np.sum(scaled * values)
+
+
+def sparse_inputs(lengths):
+    rng, count = np.random.default_rng(0), sum(lengths)
+    return *inputs(count, 50), np.cumsum([0, *lengths]), rng.integers(0, 50, count)
+
+
+@pytest.mark.exhaustive
+def test_sparse_rows_keep_their_values(device):
+    ours, cpu = (
+        unspool.value_and_grad(sparse_rows, wrt=("values", "x"), device=d) for d in (device, "cpu")
+    )
+    for lengths in [[], [0, 0], [3, 1, 2], [0, 9001, 1, 65, 700]]:
+        (value, slopes), (wanted, true_slopes) = (f(*sparse_inputs(lengths)) for f in (ours, cpu))
+        assert_alike([value, *slopes], [wanted, *true_slopes])
+
+
+def test_a_row_that_wraps_round_is_stored_in_order(device):
+    def fill(out, starts, counts):
+        for i in parallel(len(out)):
+            for e in range(starts[i], starts[i] + counts[i]):
+                out[i, e] = e
+
+    starts, counts = np.array([-4000, 7, -1]), np.array([7000, 3000, 0])
+    got, wanted = np.zeros((2, 3, 4000), np.int64)
+    compiled = unspool.jit(fill, device=device)
+    compiled(got, starts, counts), fill(wanted, starts, counts)
+    assert_alike(got, wanted)
+    with pytest.raises(IndexError, match="index 4000 is out of bounds"):
+        compiled(got, starts, np.array([0, 3994, 0]))
+
+
+def test_a_few_long_sparse_rows_are_shared(driver):
+    values, x, starts, columns = given = sparse_inputs([20_000, 0, 9000, 30])
+    with (
+        stand_in.installed(multiprocessors=132, resident_threads=2048),
+        stand_in.recording() as grids,
+    ):
+        slopes = unspool.grad(sparse_rows, wrt="x", device="cuda")(*given)
+    assert max(grid.depth for grid in grids) < 5000  # A thread for each row takes a million.
+    rows = np.repeat(np.arange(4), np.diff(starts))
+    weights = 2 * np.bincount(rows, values * x[columns]) + np.bincount(rows, values**2)
+    assert_allclose(slopes, np.bincount(columns, weights[rows] * values))
 
 
 def test_an_index_error_in_a_shared_loop_is_raised(device):

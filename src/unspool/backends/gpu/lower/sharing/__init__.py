@@ -5,8 +5,10 @@ parallel(n) i:                   if n is small and the inner loops are long:
     g(i, s)                          parallel(n) i: g(i, the total of sums[:, i])
                                  else: as it was
 
-untaping        an iteration's tape becomes local arrays, so that trips need not be in order
+untaping        an iteration's tape is recomputed or kept in arrays, so that trips need no order
+versioning      a row that starts anywhere is told from one that wraps round
 distribution    a recurrence is parted from the independent work in its loop
+unbranching     loops are lifted out of branches
 fission         the kernel is cut at each loop that is shared
 """
 
@@ -22,14 +24,16 @@ from unspool.analysis.dependence import Footprint
 from unspool.analysis.reductions import is_sum
 from unspool.analysis.slices import Slices
 from unspool.backends.gpu.lower.sharing import estimates
-from unspool.backends.gpu.lower.sharing.distribution import distribute_loops
+from unspool.backends.gpu.lower.sharing.distribution import distribute_loops, shareable_loops
 from unspool.backends.gpu.lower.sharing.fission import Fission
+from unspool.backends.gpu.lower.sharing.unbranching import lift_loops
 from unspool.backends.gpu.lower.sharing.untaping import without_tape
+from unspool.backends.gpu.lower.sharing.versioning import version_loops
 from unspool.errors import Location
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Block, Function, Op, Value, emit
+from unspool.ir.core import FALSE, Block, Function, Op, Value, emit
 from unspool.ir.notes import Offloading
-from unspool.ir.traverse import Rewriter, captures, walk
+from unspool.ir.traverse import Rewriter, captures, outermost_loops, walk
 from unspool.ir.types import I64
 from unspool.passes.dead_code import remove_dead_code
 from unspool.passes.editing import edit, noted
@@ -60,7 +64,10 @@ class _Sharer:
         alone = without_tape(_unblocked(Function("", Block(tuple(params), (op,), op.results))))
         if alone is None:
             return None
-        fission = Fission(distribute_loops(simplify(alone), self.fixed_order), self.fixed_order)
+        alone = version_loops(simplify(alone), self.fixed_order)
+        alone = distribute_loops(alone, self.fixed_order)
+        loops = shareable_loops(alone, self.fixed_order)
+        fission = Fission(lift_loops(alone, loops), {loop.counter for loop in loops})
         if not fission.loops:
             return None
         self.places += [loop.location for loop in fission.loops]
@@ -68,9 +75,9 @@ class _Sharer:
 
         given = Rewriter()
         given.bind(fission.params, params)
-        given.run(fission.prologue)
+        given.run([*fission.prologue, *fission.estimating])
         iterations = estimates.product(op.extents)
-        work = estimates.work(fission.loops, given.mapping)
+        work = fission.work(fission.loops, given)
         budget = emit(nodes.HistoryBudget(results=(Value(I64),))).result
         room = estimates.product([iterations, fission.bytes_each(given)])
         few = (iterations > 0) & (iterations < _FEW_ITERATIONS)
@@ -84,9 +91,7 @@ class _Sharer:
     def is_promising(self, kernel: nodes.Parallel) -> bool:
         """The later steps take the arrays that it captures to be distinct, as arguments are."""
         footprint = Footprint(kernel, self.aliases)
-        loops = [op for op in kernel.body.ops if isinstance(op, nodes.Loop)]
-        if not any(loop.limit not in footprint.inside for loop in loops):
-            return False
+        loops = [loop for loop in outermost_loops(kernel.body.ops) if loop.stop is FALSE]
         if estimates.is_at_most(loops, _LONG_ITERATION):
             return False
         if any(op.effects().prints for op in walk(kernel.body.ops)):  # A barrier does too.
@@ -107,8 +112,8 @@ class _Sharer:
         deciding = Slices(function).affecting_control(apart_from=[ops.ne, ops.isnan])
         counts: dict[Location | None, int] = defaultdict(int)
         for kernel in walk(function.body.ops):
-            for loop in kernel.body.ops if isinstance(kernel, nodes.Parallel) else ():
-                if isinstance(loop, nodes.Loop):
+            if isinstance(kernel, nodes.Parallel):
+                for loop in outermost_loops(kernel.body.ops):
                     sums = (carry for carry in loop.carries if is_sum(loop, carry))
                     counts[loop.location] += any(carry.result in deciding for carry in sums)
         return {location for location, count in counts.items() if count > 1}

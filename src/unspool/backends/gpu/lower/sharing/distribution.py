@@ -13,29 +13,41 @@ from dataclasses import replace
 
 from unspool.analysis.dependence import Dependences, only_adds
 from unspool.analysis.reductions import Chain, combiner
+from unspool.backends.gpu.lower.sharing import estimates
 from unspool.errors import Location
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Block, Function, Op, Value, at, collect, emit
-from unspool.ir.traverse import Rewriter, captures, definitions, edited, uses, walk
+from unspool.ir.traverse import Rewriter, captures, definitions, edited, outermost_loops, uses, walk
 from unspool.ir.types import I64
 
 Locations = Container[Location | None]
 _Cut = tuple[list[Op], list[Op]]
 
 
-def can_share(loop: Op, kernel: nodes.Parallel, known: Dependences, fixed_order: Locations) -> bool:
-    """Whether its trips, as many in each iteration, may run at once.
+def can_share(
+    loop: nodes.Loop, kernel: nodes.Parallel, known: Dependences, fixed_order: Locations
+) -> bool:
+    """Whether its trips may run at once.
 
     They may add to one element if other iterations do, or if it is a gradient's or a temporary's.
     """
-    if not isinstance(loop, nodes.Loop) or loop.limit in known.footprint(kernel).inside:
-        return False
     if loop.location in fixed_order and any(value.scalar.is_float for value in loop.results):
         return False
     return known.trips_commute(loop, scatters=True) and all(
         array.array.gradient or known.is_local(kernel, array) or not known.owns(kernel, array)
         for array in known.shared_writes(loop)
     )
+
+
+def shareable_loops(function: Function, fixed_order: Locations) -> list[nodes.Loop]:
+    """The outermost ones of its kernel that can be shared, and may be long enough for that."""
+    kernel, known = kernel_of(function), Dependences(function)
+    return [
+        loop
+        for loop in outermost_loops(kernel.body.ops)
+        if can_share(loop, kernel, known, fixed_order)
+        if not estimates.is_at_most([loop], estimates.LEAST_WORK)
+    ]
 
 
 def kernel_of(function: Function) -> nodes.Parallel:
@@ -56,8 +68,8 @@ def distribute_loops(function: Function, fixed_order: Locations) -> Function:
 
 def _distribute_one(function: Function, fixed_order: Locations) -> Function | None:
     kernel, known = kernel_of(function), Dependences(function)
-    for loop in kernel.body.ops:
-        if not isinstance(loop, nodes.Loop) or can_share(loop, kernel, known, fixed_order):
+    for loop in outermost_loops(kernel.body.ops):
+        if can_share(loop, kernel, known, fixed_order):
             continue
         if loop.stop is not FALSE or loop.limit in known.footprint(kernel).inside:
             continue
@@ -73,9 +85,7 @@ def _distribute_one(function: Function, fixed_order: Locations) -> Function | No
                 length = ops.maximum(loop.limit, 0)
                 with collect() as code:
                     parts = _emit_apart(loop, cut, handed, length)
-                inner = tuple(
-                    each for op in kernel.body.ops for each in (code if op is loop else [op])
-                )
+                inner = edited(kernel.body.ops, {loop: code}.get)
                 changed = emit(replace(kernel, blocks=(replace(kernel.body, ops=inner),)))
             trial = with_kernel_as(outside, function)
             if can_share(parts[freed], changed, Dependences(trial), fixed_order):

@@ -6,19 +6,14 @@ array with an element for each iteration. A local array gains those axes too.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
 from unspool.analysis.dependence import Dependences
 from unspool.analysis.reductions import combiner
 from unspool.analysis.uniformity import scattered_accesses
 from unspool.backends.gpu.lower.sharing import estimates
-from unspool.backends.gpu.lower.sharing.distribution import (
-    Locations,
-    can_share,
-    kernel_of,
-    with_kernel_as,
-)
+from unspool.backends.gpu.lower.sharing.distribution import kernel_of, with_kernel_as
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import (
@@ -37,28 +32,29 @@ from unspool.ir.types import I64
 from unspool.passes.editing import empty_sum
 
 _ENOUGH_THREADS = 2**17
-_LEAST_WORK = 128  # Operations for each part of a reduction.
 _FOLDED, _MOST_PARTS = 64, 2**14  # More parts than the first are folded down to so many.
 
 
 class Fission:
     """Of a function that is one kernel, and arithmetic before it."""
 
-    def __init__(self, function: Function, fixed_order: Locations) -> None:
+    def __init__(self, function: Function, shareable: Container[Value]) -> None:
+        """`shareable` has the counters of the loops that may be shared."""
         self.source, self.kernel = function, kernel_of(function)
         self.params = function.body.params
         self.prologue = function.body.ops[: function.body.ops.index(self.kernel)]
         self.given = {*self.params, *(value for op in self.prologue for value in op.results)}
         known, code = Dependences(function), self.kernel.body.ops
         self.locals = [op for op in code if isinstance(op, nodes.Alloc)]
-        self.loops: list[nodes.Loop] = [
-            op
-            for op in code
-            if isinstance(op, nodes.Loop) and can_share(op, self.kernel, known, fixed_order)
-            if not estimates.is_at_most([op], _LEAST_WORK)
-        ]
+        with collect() as self.estimating:
+            self.loops = {  # With the likely trips of each.
+                op: trips
+                for op in code
+                if isinstance(op, nodes.Loop) and op.counter in shareable
+                if (trips := estimates.likely_trips(op, self.kernel, known)) is not None
+            }
         if not self._has_plain_locals():
-            self.loops = []
+            self.loops = {}
         written = known.footprint(self.kernel).may_write
         self.recomputed: dict[Value, Op] = {}  # With the operation that gives each.
         for op in code:
@@ -76,6 +72,12 @@ class Fission:
             for op in walk(self.kernel.body.ops)
         )
 
+    def work(self, loops: Iterable[nodes.Loop], host: Rewriter) -> Value:
+        """Emit about how many operations these take in an iteration."""
+        limits = {value: value for value in self.given}
+        limits |= {loop.limit: trips for loop, trips in self.loops.items()}
+        return estimates.work(loops, {limit: host[trips] for limit, trips in limits.items()})
+
     def bytes_each(self, host: Rewriter) -> Value:
         """Emit the size of an iteration's local arrays."""
         sizes = (
@@ -85,7 +87,7 @@ class Fission:
         return sum(sizes, build.i64(0))
 
     def function(self) -> Function:
-        with collect() as code:
+        with collect(list(self.estimating)) as code:
             self.emit()
         return with_kernel_as(code, self.source)
 
@@ -94,7 +96,8 @@ class Fission:
         for op in kernel.body.ops:
             for value in op.results:
                 if isinstance(op, nodes.Alloc):
-                    shape, element = (*op.operands, *extents), value.array.element
+                    lengths = (ops.maximum(n, 0) for n in op.operands)
+                    shape, element = (*lengths, *extents), value.array.element
                     options = {"zeroed": op.zeroed, "gradient": value.array.gradient}
                     self.arrays[value] = build.alloc(element, shape, name=value.name, **options)
                 elif value not in self.recomputed:
@@ -142,7 +145,7 @@ class Fission:
 
         def iteration(*indices: Value) -> None:
             copier = _Iteration(self, (*indices[:place], *indices[place + 1 :]))
-            copier.fetch(captures([Op(blocks=loop.blocks)]))
+            copier.fetch(captures([Op(operands=(loop.limit,), blocks=loop.blocks)]))
             body(indices[place], copier)
 
         extents = list(self.kernel.extents)
@@ -150,25 +153,26 @@ class Fission:
         build.parallel(extents, iteration)
 
     def share(self, loop: nodes.Loop) -> None:
-        combiners = _combiners(loop)
-        if not combiners:
+        combiners, is_even = _combiners(loop), self.loops[loop] is loop.limit
+        if is_even and not combiners:
             self.partials[loop] = build.i64(0), []
             self.grid(loop, loop.limit, lambda k, copier: copier.inline(loop.body, [k])[:0])
             return
         extents = [ops.maximum(n, 1) for n in self.kernel.extents]
         wanted = (_ENOUGH_THREADS - 1) // estimates.product(extents) + 1
-        worthwhile = estimates.work([loop], {value: value for value in self.given}) // _LEAST_WORK
-        most = ops.minimum(ops.minimum(loop.limit, worthwhile), _MOST_PARTS)
+        worthwhile = self.work([loop], Rewriter()) // estimates.LEAST_WORK
+        most = ops.minimum(ops.minimum(self.loops[loop], worthwhile), _MOST_PARTS)
         parts = ops.maximum(ops.minimum(wanted, most), 1)
         arrays = [build.alloc(carry.init.scalar, [parts, *extents]) for carry in loop.carries]
         starts = [_neutral(*pair) for pair in zip(combiners, loop.operands[1:], strict=True)]
-        trips_of = _dealt(ops.maximum(loop.limit, 0), parts)
+        even_trips = _dealt(ops.maximum(loop.limit, 0), parts) if is_even else None
         parts_of = _dealt(parts, build.i64(_FOLDED))
 
         def part(p: Value, copier: _Iteration) -> None:
             def trip(k: Value, *totals: Value) -> Values:
                 return copier.inline(loop.body, [k * parts + p, *totals])[1:]
 
+            trips_of = even_trips or _dealt(ops.maximum(copier[loop.limit], 0), parts)
             totals = build.for_(trips_of(p), starts, trip)
             for array, total in zip(arrays, totals, strict=True):
                 build.store(array, [p, *copier.indices], total)
@@ -187,7 +191,7 @@ class Fission:
     def totals(self, loop: nodes.Loop, copier: _Iteration) -> list[Value]:
         (count, arrays), inits = self.partials[loop], copier.map(loop.operands[1:])
         totals = _combined(_combiners(loop), arrays, inits, count, lambda k: k, copier.indices)
-        return [ops.maximum(loop.limit, 0), *totals]
+        return [ops.maximum(copier[loop.limit], 0), *totals]
 
 
 class _Iteration(Rewriter):
@@ -232,7 +236,7 @@ def _neutral(combine: Primitive, like: Value) -> Value:
 
 
 def _dealt(count: Value, parts: Value) -> Callable[[Value], Value]:
-    """For a part p, how many of p, p + parts, ... are below `count`. The host does the division."""
+    """For a part p, how many of p, p + parts, ... are below `count`. This does the division."""
     whole, rest = count // parts, count % parts
     return lambda part: whole + build.cast(part < rest, I64)
 
