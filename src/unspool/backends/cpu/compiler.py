@@ -29,6 +29,7 @@ from unspool.ir.notes import Note
 # LLVM's register allocator takes more than linear time, so a function of more lines goes without.
 _MOST_LINES_TO_OPTIMIZE = 25_000
 _LINES_PER_BATCH = 4000  # Enough to repay a thread and an object of their own.
+_RUN_ONCE = {calls.HOST.name, abi.ENTRY.name}
 
 
 def _facts(function: Function, target: Target) -> FunctionFacts:
@@ -119,6 +120,7 @@ class _Batches:
         lines = self._lines_left(module)
         self.taken.update(lines)
         plain = {name for name, count in lines.items() if count > _MOST_LINES_TO_OPTIMIZE}
+        plain |= lines.keys() & _RUN_ONCE
         for names, level in ((lines.keys() - plain, 2), (plain, 0)):
             if names:
                 yield module.only(names).text(), level

@@ -104,6 +104,13 @@ class Code:
         yield
         self.scopes.pop()
 
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Write at the end of the first block, which comes before all that is written later."""
+        scopes, self.scopes = self.scopes, [Region(self.blocks[0])]
+        yield
+        self.scopes = scopes
+
     def find(self, key: Hashable) -> Any:
         for scope in self.scopes:
             if key in scope.known:

@@ -1,6 +1,7 @@
 """Code generation: the LLVM that carries out a schedule. Start at `host`.
 
 host, launch, kernel               the function, the start of a parallel loop, and its body
+host_loops                         its serial loops, as functions of their own
 coroutines                         a function that stops at a `Suspend` and resumes there
 serial, vector, packing            operations in one lane, across lanes, and in uneven rows
 group, arithmetic, permute         values across lanes, primitives on them, and moves among them

@@ -10,6 +10,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from unspool.backends.cpu.codegen.host import HostEmitter
+from unspool.backends.cpu.codegen.host_loops import SplittingEmitter
 from unspool.backends.cpu.native import histories
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.instructions import convert
@@ -22,10 +23,10 @@ from unspool.ir.types import holds_floats
 
 def emitter_for(function: Function) -> type[HostEmitter]:
     suspends = any(isinstance(op, nodes.Suspend) for op in function.body.ops)
-    return _CoroutineEmitter if suspends else HostEmitter
+    return _CoroutineEmitter if suspends else SplittingEmitter
 
 
-class _CoroutineEmitter(HostEmitter):
+class _CoroutineEmitter(SplittingEmitter):
     def block(self, block: Block) -> list[Reg]:
         if block is not self.facts.function.body:
             return super().block(block)

@@ -43,7 +43,7 @@ class Sampler:
 
     @classmethod
     def of_host(cls, context: ThreadContext, hot: Regions, kernels: Iterable[Op]) -> Sampler:
-        inside = set(walk(kernels))
+        inside = set(walk(kernels if hot else ()))
         regions = {op: region for op, region in hot.items() if op not in inside}
         return cls(context, regions, {hot[op] for op in hot if op in inside} - inside)
 
