@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+# Where Python is told to write no bytecode, each new process would spend a second on the source.
+PRECOMPILE := $(BIN)/python -m compileall -q src
 
 .PHONY: demo test test-exhaustive test-platforms lint fuzz bench test-cuda clean
 
@@ -10,11 +12,13 @@ demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/seismic.py
 
 test: $(VENV)/test.stamp
+	$(PRECOMPILE)
 	$(BIN)/python -m pytest -n auto -m "not exhaustive"
 
 # Whole-corpus sweeps on the GPU back ends, and other slow tests. `SHARD=1/3` runs a third of them.
 SHARD ?= 0/1
 test-exhaustive: $(VENV)/test.stamp
+	$(PRECOMPILE)
 	$(BIN)/python -m pytest -n auto -m exhaustive --shard $(SHARD)
 
 # Windows, Arm, and the oldest and newest dependencies. `PLATFORMS=windows` picks some.
@@ -31,6 +35,7 @@ fuzz: $(VENV)/test.stamp
 	$(BIN)/python tests/fuzz/run.py --programs $(PROGRAMS)
 
 bench: $(VENV)/test.stamp
+	$(PRECOMPILE)
 	$(BIN)/python bench/install_peers.py
 	$(BIN)/python bench/run.py --json out/bench.json
 	$(BIN)/python bench/chart.py out/bench.json out/bench.png
