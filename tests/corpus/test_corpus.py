@@ -11,7 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def slow_if_tested_elsewhere(case):
-    is_slow = case.function.__module__.endswith(("whole_arrays", "wider_python"))
+    is_slow = case.function.__module__.endswith(("whole_arrays", "wider_python", "with_libraries"))
     return pytest.param(case, id=case.name, marks=pytest.mark.exhaustive if is_slow else ())
 
 

@@ -58,7 +58,7 @@ def assemble(ptx, architecture, folder):
     return done.stderr
 
 
-@each(CASES)
+@each(name for name, case in CASES.items() if case.can_be_exported)
 def test_the_ptx_assembles_and_holds_the_kernels_that_the_manifest_names(case, tmp_path):
     files = exported(case)
     for architecture in ("sm_75", "sm_90"):

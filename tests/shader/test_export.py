@@ -20,6 +20,7 @@ CASES = corpus.load()
 EACH_CASE = [
     pytest.param(case, id=case.name, marks=pytest.mark.exhaustive if k % 48 else ())
     for k, case in enumerate(CASES)
+    if case.can_be_exported
 ]
 X = np.linspace(0.1, 2, 300, dtype=np.float32)
 
