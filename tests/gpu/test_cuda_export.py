@@ -6,6 +6,7 @@ import re
 import corpus
 import numpy as np
 import pytest
+import stand_in
 from check import expect, parts
 from stand_in.loader import modules
 from support.manifest_reader import FailedSite, Reader
@@ -37,19 +38,48 @@ def entries(ptx):
     return dict(re.findall(r"\.entry (\w+)(.*?)\n\}\n", ptx, re.S))
 
 
-def test_an_export_launches_the_kernels_that_run_and_still_takes_any_index():
-    x, y = np.linspace(0, 1, 500), np.linspace(1, 3, 600)
-    compiled = unspool.value_and_grad(shifted, wrt="y", device="cuda")
-    compiled(x, y, 3)
+def roots(x, y, shift):
+    """With a weight of 0 at a root of 0, the first variant gets NaN."""
+    total = 0.0
+    for i in parallel(len(x)):
+        for k in range(shift):
+            total += x[i] * np.sqrt(y[i + k])
+    return total
+
+
+def launched_by(compiled, *arguments):
+    """A call's results, and the names of its kernels in order."""
+    with stand_in.recording() as grids:
+        results = compiled(*arguments)
+    return results, [grid.name for grid in grids]
+
+
+X, Y = np.linspace(0, 1, 500), np.linspace(1, 3, 600)
+
+
+@pytest.mark.parametrize(
+    ("function", "unusual"), [(shifted, (X, Y, -3)), (roots, (X, Y - 1, 1))], ids=["index", "slope"]
+)
+def test_an_export_launches_exactly_what_a_call_does(function, unusual):
+    compiled = unspool.value_and_grad(function, wrt="y", device="cuda")
+    wanted, names = launched_by(compiled, X, Y, 3)
     running = entries(modules[-1].ptx)
-    files = compiled.export(x[:9], y[:9], 0, target="ptx")
-    assert running.items() <= entries(files["kernels.ptx"]).items()
-    run = Reader(files)
-    for shift, is_usual in ((3, True), (-3, False)):
-        expect("results", tuple(run(x, y, shift)), compiled(x, y, shift), 1e-12)
-        assert {name in running for name in run.launched} == {is_usual}
+    files = compiled.export(X[:9], Y[:9], 0, target="ptx")
+    exported, run = entries(files["kernels.ptx"]), Reader(files)
+    assert run.manifest["version"] == 1
+    names += ["finite_slopes"] * (function is roots)
+    own = {name: text for name, text in exported.items() if not name.endswith("_general")}
+    assert own | {"finite_slopes": ""} == running | {"finite_slopes": ""}
+    expect("results", tuple(run(X, Y, 3)), wanted, 1e-12)
+    assert run.launched == names
+
+    # Where a call compiles another variant, the export has one ready.
+    wanted, _ = launched_by(compiled, *unusual)
+    assert np.isfinite(wanted[1]).all() and entries(modules[-1].ptx) != running
+    expect("results", tuple(run(*unusual)), wanted, 1e-12)
+    assert run.launched[-1].endswith("_general")
     with pytest.raises(FailedSite, match="IndexError"):
-        run(x, y, 101)
+        run(X, Y, 102)
 
 
 def leaves(value):

@@ -64,7 +64,7 @@ def _files(stage: Stage, variant: Variant, target: str) -> Mapping[str, str | by
     from unspool.backends.gpu import cuda, shader
 
     if target == "ptx":
-        optimistic = stage.finished(replace(variant, optimistic=True))
+        optimistic = stage.finished(replace(variant, optimistic=True, finite_slopes=True))
         return cuda.export(optimistic, lambda: stage.finished(variant))
     function = stage.finished(variant)
     return cpu.export(function) if target == "llvm" else shader.export(function, target)
