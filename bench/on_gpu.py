@@ -7,9 +7,11 @@ are timed one at a time while the others wait.
 
 import argparse
 import contextlib
+import importlib.metadata
 import importlib.util
 import multiprocessing
 import os
+import platform
 import statistics
 import sys
 import tempfile
@@ -34,12 +36,18 @@ TOOLS = {
     "warp": "Warp",
 }
 TOLERANCE = 2e-2  # Float32 sums in another order, through hundreds of steps of a simulation.
-SHARE_FOR_CHECKS = 0.4
-LONGEST_JOB = 150  # Seconds.
+SHARE_FOR_CHECKS = 0.4  # At first. Those that it leaves out get what the races do not use.
+SLACK = 1.5  # A group of races may take so many times its share of the time that is left.
+SHORTEST_TURN, LONGEST_JOB = 45, 150  # Seconds.
 
 
 class Failure(Exception):
     pass
+
+
+class Late(Failure):
+    def __str__(self):
+        return "out of time"
 
 
 def _median_seconds(step, least):
@@ -89,7 +97,7 @@ class Job:
     def answer(self, ask=False):
         """The job's next answer, or a `Failure`."""
         if self.process is None:
-            return Failure("out of time")
+            return Late()
         try:
             if ask:
                 self.pipe.send(True)
@@ -98,7 +106,7 @@ class Job:
         except (EOFError, OSError):
             return Failure("crashed")
         self.stop()
-        return Failure("out of time")
+        return Late()
 
     def stop(self):
         if self.process is not None:
@@ -108,45 +116,61 @@ class Job:
 
 class Session:
     def __init__(self, options):
-        self.options, self.began, self.failures = options, time.monotonic(), []
-
-    def job(self, function, *arguments, share=1.0):
-        return Job(
-            function, arguments, self.options, self.began + 60 * self.options.minutes * share
-        )
-
-    def wanted(self, names):
-        return [name for name in names if name in self.options.names or not self.options.names]
-
-    def note(self, what, outcome):
-        print(f"{what}: {outcome}", flush=True)
-        if isinstance(outcome, Failure):
-            self.failures.append(f"{what}: {outcome}")
-
-    def check(self, function, name):
-        job = self.job(function, name, share=SHARE_FOR_CHECKS)
-        failure = job.answer()
-        job.stop()
-        self.note(name, failure or "right")
-        return not failure
-
-    def checks(self):
-        bridges = gpu_jobs.BRIDGES if self.options.device == "cuda" else ()
-        if bridges and not self.options.simulate:
+        self.options, self.failures = options, {}
+        self.end = time.monotonic() + 60 * options.minutes
+        bridges = gpu_jobs.BRIDGES if options.device == "cuda" else ()
+        if bridges and not options.simulate:
             bridges += gpu_jobs.BRIDGES_ONLY_ON_HARDWARE
-        groups = {
+        self.groups = {
             "Bridges": (gpu_jobs.bridge, [b for b in bridges if _has(b.partition("_")[0])]),
             "The corpus, to second order": (
                 gpu_jobs.corpus_program,
                 [c.name for c in corpus.load()],
             ),
         }
+        self.checked = {}  # By name: None, or a `Failure`.
+
+    def deadline(self, share):
+        """When this share of the time that is left will have gone."""
+        now = time.monotonic()
+        return min(now + max(share * (self.end - now), SHORTEST_TURN), self.end)
+
+    def job(self, function, *arguments, deadline=None):
+        return Job(function, arguments, self.options, deadline or self.end)
+
+    def wanted(self, names):
+        return [name for name in names if name in self.options.names or not self.options.names]
+
+    def note(self, what, outcome):
+        print(f"{what}: {outcome}", flush=True)
+        self.failures.pop(what, None)
+        if isinstance(outcome, Failure):
+            self.failures[what] = outcome
+
+    def check(self, function, name, deadline):
+        job = self.job(function, name, deadline=deadline)
+        self.checked[name] = failure = job.answer()
+        job.stop()
+        self.note(name, failure or "right")
+
+    def checks(self, share):
+        """Run those that have not had time yet."""
+        deadline = self.deadline(share)
         with ThreadPoolExecutor(self.options.processes) as pool:
-            passed = {
-                title: [pool.submit(self.check, function, name) for name in self.wanted(names)]
-                for title, (function, names) in groups.items()
-            }
-        rows = [[k, f"{sum(f.result() for f in v)} of {len(v)}"] for k, v in passed.items()]
+            started = [
+                pool.submit(self.check, function, name, deadline)
+                for function, names in self.groups.values()
+                for name in self.wanted(names)
+                if isinstance(self.checked.get(name, Late()), Late)
+            ]
+        for future in started:
+            future.result()
+
+    def table_of_checks(self):
+        rows = []
+        for title, (_, names) in self.groups.items():
+            outcomes = [self.checked[name] for name in self.wanted(names)]
+            rows.append([title, f"{outcomes.count(None)} of {len(outcomes)}"])
         return _table(["Check", "Passed"], rows)
 
     def races(self):
@@ -163,13 +187,17 @@ class Session:
         numbers, seconds = {}, {}
         for first in range(0, len(entries), self.options.processes):
             wave = entries[first : first + self.options.processes]
-            jobs = {entry[1:]: self.job(*entry) for entry in wave}
+            # One job that hangs must not leave the later ones without time.
+            deadline = self.deadline(share := SLACK * len(wave) / (len(entries) - first))
+            jobs = {entry[1:]: self.job(*entry, deadline=deadline) for entry in wave}
             with ThreadPoolExecutor(len(jobs)) as pool:
                 numbers |= zip(jobs, pool.map(Job.answer, jobs.values()), strict=True)
             for key, job in jobs.items():
                 is_ready = hasattr(numbers[key], "shape")
+                job.deadline = self.deadline(share)
                 seconds[key] = job.answer(ask=True) if is_ready else numbers[key]
                 job.stop()
+            print(f"{len(seconds)} of {len(entries)} races have run", flush=True)
         names = dict.fromkeys(name for _, name, _ in entries)
         rows = [[name, *(self.cell(name, t, numbers, seconds) for t in tools)] for name in names]
         return _table(["Value and gradient, ms", *map(TOOLS.get, tools)], rows)
@@ -192,6 +220,14 @@ class Session:
 
 def _has(module):
     return importlib.util.find_spec(module) is not None
+
+
+def _versions():
+    found = [f"Python {platform.python_version()}"]
+    for package in ("llvmlite", "jax", "torch", "warp-lang"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.append(f"{package} {importlib.metadata.version(package)}")
+    return ", ".join(found)
 
 
 def _table(titles, rows):
@@ -230,13 +266,17 @@ def main():
         if isinstance(device := session.job(_device).answer(), Failure):
             sys.exit(str(device))
         title = f"{device}, with {_cores()} CPU cores."
+        title += f" {_versions()}."
         if options.rivals_on == "cpu":
             title += " The rivals ran on the CPU."
         if options.simulate:
             title += " **Simulated: these times say nothing of any GPU.**"
-        parts = [title, session.checks(), session.races()]
-    if session.failures:
-        parts.append("Failed:\n\n" + "\n".join(f"- {line}" for line in sorted(session.failures)))
+        session.checks(SHARE_FOR_CHECKS)
+        races = session.races()
+        session.checks(1)
+    parts = [title, session.table_of_checks(), races]
+    if lines := sorted(f"- {what}: {why}" for what, why in session.failures.items()):
+        parts.append("Failed:\n\n" + "\n".join(lines))
     options.table.parent.mkdir(parents=True, exist_ok=True)
     options.table.write_text(text := "\n\n".join(parts) + "\n")
     print(f"\n{text}\nThis is in {options.table}.")

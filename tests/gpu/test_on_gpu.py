@@ -1,11 +1,13 @@
 """The command for real hardware, on the simulator and from a bare checkout."""
 
+import importlib
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import corpus
 import pytest
 
 SCRIPT = Path(__file__).parents[2] / "bench/on_gpu.py"
@@ -29,6 +31,17 @@ def test_it_goes_on_past_a_crash_and_writes_the_table(driver, tmp_path):
     assert status == 1 and "Simulated" in table and "- nbody, JAX: crashed" in table
     assert "| The corpus, to second order | 1 of 1 |" in table
     assert re.search(r"\| nbody \| [\d,.]+ \| [\d,.]+ \| failed \| failed \| failed \|", table)
+
+
+def test_what_has_no_time_is_listed_in_the_tables(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    monkeypatch.setattr(sys, "argv", ["on_gpu.py", "--simulate", "--minutes", "0"])
+    script = importlib.import_module("on_gpu")
+    session = script.Session(script._options())
+    session.checks(1)
+    races, count = session.races(), len(corpus.load())
+    assert f"| 0 of {count} |" in session.table_of_checks() and "| rigid_ant | failed |" in races
+    assert set(map(str, session.failures.values())) == {"out of time"}
 
 
 @pytest.mark.exhaustive
