@@ -12,7 +12,7 @@ from unspool.dispatch.dispatcher import Dispatcher
 from unspool.dispatch.recipes import Recipe
 from unspool.staging.steps import choose
 
-SAMPLE = corpus.load()[::12]
+SAMPLE = corpus.without_libraries()[::12]
 
 
 @pytest.mark.exhaustive

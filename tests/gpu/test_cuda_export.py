@@ -23,6 +23,7 @@ SLOW = (
     "products_overwrite_their_operand",
     "sort_scan_and_compaction",
     "forces_are_derivatives_in_a_time_loop",
+    "neighbours_in_a_periodic_grid",
 )
 pytestmark = pytest.mark.usefixtures("driver")
 

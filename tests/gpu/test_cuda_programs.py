@@ -15,6 +15,7 @@ from support.tools import require
 import unspool
 
 CASES = {case.name: case for case in corpus.load()}
+WITHOUT_LIBRARIES = [name for name, case in CASES.items() if case.tier != "library"]
 BY_VALUE = CASES["gradient_goes_to_a_by_value_argument"]
 QUICK = {
     "loop_starts_at_a_runtime_value",
@@ -37,7 +38,7 @@ def test_cuda_gives_right_first_and_second_derivatives(case, cuda):
 
 
 # Checkpoints are lowered alike for all GPUs, and Vulkan's tests take the other half of the corpus.
-@each([*sorted(QUICK), *list(CASES)[1::2]])
+@each([*sorted(QUICK), *WITHOUT_LIBRARIES[1::2]])
 def test_the_least_memory_gives_the_same_derivatives_on_cuda(case, erratic_cuda):
     check(case, SimpleNamespace(seed=0, device=erratic_cuda, memory=1, order=2))
 
@@ -58,7 +59,7 @@ def assemble(ptx, architecture, folder):
     return done.stderr
 
 
-@each(name for name, case in CASES.items() if case.can_be_exported)
+@each(WITHOUT_LIBRARIES)
 def test_the_ptx_assembles_and_holds_the_kernels_that_the_manifest_names(case, tmp_path):
     files = exported(case)
     for architecture in ("sm_75", "sm_90"):

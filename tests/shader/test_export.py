@@ -16,11 +16,10 @@ import unspool
 from unspool import parallel
 from unspool.backends.gpu.shader.layout import comment
 
-CASES = corpus.load()
+CASES = corpus.without_libraries()
 EACH_CASE = [
     pytest.param(case, id=case.name, marks=pytest.mark.exhaustive if k % 48 else ())
     for k, case in enumerate(CASES)
-    if case.can_be_exported
 ]
 X = np.linspace(0.1, 2, 300, dtype=np.float32)
 

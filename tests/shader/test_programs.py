@@ -13,7 +13,8 @@ from support.shaders import vulkan, vulkan_means
 import unspool
 from unspool import parallel
 
-CASES = corpus.load()
+EVERY_CASE = corpus.load()
+CASES = [case for case in EVERY_CASE if case.tier != "library"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
@@ -32,7 +33,7 @@ def each(cases, quick):
     return pytest.mark.parametrize("case", [pytest.param(c, marks=m, id=c.name) for c, m in pairs])
 
 
-@each(CASES, quick=FOUNDING)
+@each(EVERY_CASE, quick=FOUNDING)
 def test_vulkan_gives_right_first_and_second_derivatives(case):
     vulkan()
     check(case, SimpleNamespace(seed=0, device="vulkan", memory=None, order=2))

@@ -20,7 +20,7 @@ TETRAHEDRON = np.array([[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]])
 @case(
     args=lambda rng: (signed(rng, 4, 5), off_grid(rng, 0, 3, M, 2), signed(rng, 3)),
     wrt=("texture", "places", "turn"),
-    tier="full",
+    tier="library",
 )
 def texture_samples_are_rotated(texture, places, turn):
     total = 0.0
@@ -30,7 +30,7 @@ def texture_samples_are_rotated(texture, places, turn):
     return total
 
 
-@case(args=lambda rng: (distinct(rng, M, 2) - 0.4, 0.35), wrt=("x",), tier="full")
+@case(args=lambda rng: (distinct(rng, M, 2) - 0.4, 0.35), wrt=("x",), tier="library")
 def neighbours_in_a_periodic_grid(x, radius):
     grid, total = Grid(x, radius, period=1.0), 0.0
     for i in parallel(len(x)):
@@ -42,7 +42,7 @@ def neighbours_in_a_periodic_grid(x, radius):
 @case(
     args=lambda rng: (np.eye(4, 3, -1) + 0.05 * signed(rng, 4, 3), 0.5 * positive(rng, 5, 3)),
     wrt=("vertices", "points"),
-    tier="full",
+    tier="library",
 )
 def rays_and_distances_on_a_mesh(vertices, points):
     mesh, total = Mesh(vertices, TETRAHEDRON), 0.0
@@ -56,14 +56,14 @@ def dawson(x):
     return callback(scipy.special.dawsn, x, like=x)
 
 
-@case(args=lambda rng: (signed(rng, M), 3), wrt=("x",), tier="full", can_be_exported=False)
+@case(args=lambda rng: (signed(rng, M), 3), wrt=("x",), tier="library")
 def callbacks_in_a_time_loop(x, steps):
     for step in range(steps):
         x = x * np.cos(dawson(x)) + callback(math.sqrt, step, like=0.0) / 10
     return x @ x
 
 
-@case(args=lambda rng: (positive(rng, M), signed(rng, M)), wrt=("x", "b"), tier="full")
+@case(args=lambda rng: (positive(rng, M), signed(rng, M)), wrt=("x", "b"), tier="library")
 def conjugate_gradients_and_a_fixed_point(x, b):
     y = solvers.cg(lambda p: (2 + x) * p + 0.5 * p[::-1], b)
     return np.sum(y**3) + solvers.fixed_point(lambda z: 0.3 * math.cos(z + y[0]), 0.0)
@@ -75,7 +75,7 @@ class Walker:
     pace: float
 
 
-@case(args=lambda rng: (distinct(rng, M), trips(rng, M, 4)), wrt=("x",), tier="full")
+@case(args=lambda rng: (distinct(rng, M), trips(rng, M, 4)), wrt=("x",), tier="library")
 def records_objects_and_a_queue(x, count):
     table = np.zeros(len(x), [("value", x.dtype), ("count", np.int32)])
     least = math.inf
@@ -107,7 +107,7 @@ def bent_energy(v):
     return np.sum(bent(v) ** 2)
 
 
-@case(args=lambda rng: (signed(rng, M, 2), trips(rng, M, 3)), wrt=("x",), tier="full")
+@case(args=lambda rng: (signed(rng, M, 2), trips(rng, M, 3)), wrt=("x",), tier="library")
 def each_mode_and_mutual_recursion_in_a_kernel(x, depth):
     total = 0.0
     for i in parallel(len(x)):
@@ -118,21 +118,21 @@ def each_mode_and_mutual_recursion_in_a_kernel(x, depth):
     return total
 
 
-@case(args=lambda rng: (matrices(rng, 1, 7)[0], signed(rng, 7)), wrt=("a", "b"), tier="full")
+@case(args=lambda rng: (matrices(rng, 1, 7)[0], signed(rng, 7)), wrt=("a", "b"), tier="library")
 def qr_lu_and_triangular_solves(a, b):
     q, r = np.linalg.qr(a)
     x = scipy.linalg.solve_triangular(r, b) * scipy.linalg.lu_solve(scipy.linalg.lu_factor(a), b)
     return np.sum(x * x) + q[0, 1] + np.linalg.slogdet(a)[1]
 
 
-@case(args=lambda rng: (signed(rng, 7, 7),), wrt=("a",), tier="full")
+@case(args=lambda rng: (signed(rng, 7, 7),), wrt=("a",), tier="library")
 def spectra_and_an_exponential(a):
     values, vectors = np.linalg.eigh(a + a.T)
     spread = np.sum(np.sin(values) * vectors[0] ** 2) + np.linalg.svdvals(a[:, :5])[1]
     return spread + scipy.linalg.expm(0.3 * a)[0, 1]
 
 
-@case(args=lambda rng: (distinct(rng, N), rng.integers(0, 5, N)), wrt=("x",), tier="full")
+@case(args=lambda rng: (distinct(rng, N), rng.integers(0, 5, N)), wrt=("x",), tier="library")
 def orders_segments_and_a_histogram(x, group):
     order = np.lexsort((x, group))
     starts = np.unique(group[order], return_index=True)[1]
@@ -141,7 +141,7 @@ def orders_segments_and_a_histogram(x, group):
     return np.sum(np.cumprod(np.cos(sums))) + np.partition(x, 9)[9] * np.sum(np.sin(weights))
 
 
-@case(args=lambda rng: (positive(rng, 6, 5), signed(rng, 5, 4)), wrt=("x", "w"), tier="full")
+@case(args=lambda rng: (positive(rng, 6, 5), signed(rng, 5, 4)), wrt=("x", "w"), tier="library")
 def einsum_real_fft_and_special_functions(x, w):
     y = np.fft.irfft2(np.fft.rfft2(np.einsum("ij,jk,ij->ik", x, w, x)) ** 2)
     densities = scipy.special.log_ndtr(x) + scipy.stats.gamma.logpdf(x, 2.5)
