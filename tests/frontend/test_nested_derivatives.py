@@ -459,3 +459,30 @@ def test_a_misuse_is_refused_at_its_line(function, error, words):
     with pytest.raises(error, match=words) as caught:
         run(unspool.jit, function, X.copy())
     assert __file__ in str(caught.value)
+
+
+def closing_over_an_element(x):
+    for i in parallel(len(x)):
+        x[i] += grad(lambda p: max(np.sin(p * x[i]), -p) ** 2)(0.3)  # noqa: B023
+    return np.sum(x * x)
+
+
+def closing_over_an_element_in_a_loop(x):
+    for i in parallel(len(x)):
+
+        def iterated(p, i=i):
+            for _ in range(len(x)):
+                p = np.sin(p * x[i]) + 0.5
+            return p
+
+        x[i] += grad(iterated)(0.3)
+    return np.sum(x * x)
+
+
+@pytest.mark.parametrize("function", [closing_over_an_element, closing_over_an_element_in_a_loop])
+def test_an_iteration_overwrites_what_its_derivative_read(function):
+    x = np.linspace(0.2, 1.1, 9)
+    value = unspool.jit(function, device="interpreter")
+    steps = 1e-6 * np.eye(len(x))
+    wanted = [(value(x + step) - value(x - step)) / 2e-6 for step in steps]
+    np.testing.assert_allclose(grad(function, device="interpreter")(x), wanted, 1e-6)

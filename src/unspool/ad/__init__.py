@@ -12,6 +12,7 @@ What those are made of:
     shadows             a tangent or a gradient array beside each value
     extremes, winners   the one term that wins a minimum or maximum, in a parallel or serial loop
     norms, kinks        sums of squares under roots; second derivatives at those and at ties
+    closures            the elements that an inner derivative captures
     marks               the library's rewrites, which run before either mode
     arrays, rules       whole-array helpers; making and using a `Custom`
 """

@@ -12,19 +12,23 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import dropwhile
 
 from unspool import passes
 from unspool.ad import arrays, kinks, symmetry
+from unspool.ad.closures import hoist_loads
 from unspool.ad.completion import completed
 from unspool.ad.forward import forward
 from unspool.ad.jacobian import jacobian
 from unspool.ad.reverse import pullback
-from unspool.analysis.effects import written_parameters
+from unspool.analysis.aliases import Aliases
+from unspool.analysis.effects import written_parameters, written_roots
 from unspool.ir import build, nodes
 from unspool.ir.core import Apply, Block, Function, Op, Value, emit
 from unspool.ir.nodes import Mode
 from unspool.ir.notes import Legalization, Note
-from unspool.ir.traverse import Rewriter, block_captures, walk
+from unspool.ir.traverse import Rewriter, block_captures, captures, definitions, walk
 from unspool.passes.loops.serialize import serial_loops
 from unspool.passes.lowering import as_kernel_code
 from unspool.passes.memory.snapshots import borrow_shared_arrays
@@ -139,10 +143,16 @@ class _Expander(Rewriter):
         self.notes: list[Note] = []
         self.checkpointed = False
         self.passed_on = _handles_passed_on(function.body)
+        self.aliases = cache(lambda: Aliases(function))
+        self.kernel: nodes.Parallel | None = None
+        self.reads_stale = False  # Of the derivative at hand.
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if isinstance(op, nodes.Derive):
-            pairs = zip(op.results, self.derive(op), strict=True)
+            loads, rest = hoist_loads(op) if self.around.outer else ([], op)
+            self.run(loads)
+            self.reads_stale = self.is_overwritten_in_kernel(op, rest)
+            pairs = zip(op.results, self.derive(rest), strict=True)
             return [arrays.as_type(v, old.type) if old in self.passed_on else v for old, v in pairs]
         if isinstance(op, nodes.Parallel | nodes.Custom) and self.around.has_work_in([op]):
             return self.parallel(op) if isinstance(op, nodes.Parallel) else self.custom(op)
@@ -159,12 +169,22 @@ class _Expander(Rewriter):
     def parallel(self, op: nodes.Parallel) -> Sequence[Value]:
         if self.around.in_kernel:
             return self.copy(op)
+        self.kernel = op
         try:
             with self.within(replace(self.around, in_kernel=True)):
                 return self.copy(op)
         except _NeedsHost:
             self.notes.append(Legalization.SERIAL.at(op.location, _NEEDS_HOST))
             return self.rewrite(serial_loops(op))[1:]
+
+    def is_overwritten_in_kernel(self, op: nodes.Derive, rest: nodes.Derive) -> bool:
+        """Whether the iteration goes on to write a shared array that the `rest` of `op` uses."""
+        if not (self.kernel and self.around.in_kernel and Mode.REVERSE in self.around.outer):
+            return False
+        later = list(dropwhile(lambda step: op not in walk([step]), self.kernel.body.ops))
+        shared = written_roots(later, self.aliases()) - definitions([self.kernel]).keys()
+        used = (value for value in captures([rest]) if value.is_array)
+        return any(not shared.isdisjoint(self.aliases().roots(array)) for array in used)
 
     def custom(self, op: nodes.Custom) -> Sequence[Value]:
         """Ready the rules that a derivative is going to use, and leave out the others."""
@@ -213,8 +233,8 @@ class _Expander(Rewriter):
 
     def rules(self, function: Function) -> symmetry.Rules:
         around = self.around
-        if around.in_kernel and written_parameters(function):
-            raise _NeedsHost  # It is going to copy what it writes, which others may write too.
+        if around.in_kernel and (self.reads_stale or written_parameters(function)):
+            raise _NeedsHost  # It is going to copy an array that other iterations write too.
         return symmetry.Rules(
             around.outer, around.in_kernel, lambda f, mode: _expanded(f, around.after(mode))
         )

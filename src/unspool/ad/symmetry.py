@@ -123,9 +123,15 @@ class Rules:
     ) -> Function:
         """After `count` results, `hidden` gives what the `written` parameters are to hold."""
 
+        # Arrays that can take each other's place are active together, so host code gets its own.
+        code = [] if self.in_kernel else list(walk(hidden.body.ops))
+        indexed = (nodes.Load, nodes.Dim, nodes.ArrayOp)
+        passed_on = {v for op in code if not isinstance(op, indexed) for v in op.operands}
+        passed_on.update(v for op in code for block in op.blocks for v in block.yields)
+
         def with_rules(*params: Value) -> list[Value]:
-            # Arrays that can take each other's place are active together, so the host's are copied.
-            apart = [rules.stopped(v) if v.is_array and not self.in_kernel else v for v in params]
+            pairs = zip(hidden.body.params, params, strict=True)
+            apart = [rules.stopped(v) if v.is_array and old in passed_on else v for old, v in pairs]
             made, given = Rewriter().inline(hidden.body, apart), list(params)
             if Mode.REVERSE in self.outer[:-1]:  # A later derivative may meet it in a replay.
                 given = [arrays.copy_of(v, build.shape(v)) if v.is_array else v for v in given]
