@@ -127,6 +127,16 @@ def test_the_gradient_through_a_running_total():
     assert_sums(grad(area)(ones(10**6)), np.arange(10**6, 0, -1))
 
 
+def test_a_cumulative_sum_that_is_searched():
+    def cumulative(x):
+        sums = np.cumsum(x)
+        return sums, np.searchsorted(sums, sums[-1])
+
+    sums, place = jit(cumulative)(TENTH * ones(5 * 10**6))
+    assert_sums(sums, np.arange(1, len(sums) + 1))
+    assert place == len(sums) - 1 and np.all(sums[1:] > sums[:-1])
+
+
 def test_a_clock_stops_on_cpythons_trip():
     def trips(step):
         time, count = np.float32(0), 0
@@ -182,6 +192,12 @@ def by_trips_over_a_short_array(out, few, many):
             out[k] += 0.1
 
 
+def beside_a_scatter(out, few, many):
+    for i, k in parallel((many, few)):
+        out[i % len(out)] += 0.1
+        out[k] += 0.1
+
+
 def alone_in_a_large_array(out, few, many):
     for _, k in parallel((many, few)):
         out[k] += 0.1
@@ -193,6 +209,7 @@ def alone_in_a_large_array(out, few, many):
         beside_all_the_elements,
         beside_all_the_elements_in_columns,
         by_trips_over_a_short_array,
+        beside_a_scatter,
         alone_in_a_large_array,
     ],
 )

@@ -152,8 +152,8 @@ def _lands_on_few(
         return found
 
     def may_be_narrower(own: Affine, theirs: Affine) -> bool:
-        """As `g[j]` may be than `g[i]`, unless j and i count to the same length."""
-        is_wide = not ignored.isdisjoint(theirs.terms)
+        """As `g[j]` may be than `g[index[i]]`, or than `g[i]` unless both count to one length."""
+        is_wide = None in counts(theirs) or not ignored.isdisjoint(theirs.terms)
         return is_wide and None not in counts(own) and not counts(theirs) <= counts(own)
 
     return any(

@@ -23,7 +23,7 @@ from unspool.ir.array_ops.trees import ScanTree, short_chunks
 from unspool.ir.array_ops.windows import Window
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, TRUE, Primitive, Value, const
-from unspool.ir.types import I64, Scalar
+from unspool.ir.types import F32, F64, I64, Scalar
 
 LONGEST_SERIAL = 4096
 SHORTEST_CHUNK = 256
@@ -72,7 +72,7 @@ class Scan(_ByRows, ArrayOperation):
         if self.combiner is ops.mul and x.element.is_float:
             filler.emit(in_kernel, lambda: filler.reduce_then_scan(x.load, None, ops.mul))
         else:
-            filler.emit(in_kernel, lambda: filler.scan_then_propagate(self.combiner))
+            filler.emit(in_kernel, lambda: filler.scan_then_propagate(self.combiner, x.load))
 
     def forward(
         self, inputs: Windows, outputs: Windows, tangents: Derivatives, into: Derivatives
@@ -213,26 +213,35 @@ class _RowFiller:
     def _run(self, chunks: Chunks, chunk: Value, row: Values, start: Value) -> Value:
         return chunks.walk(chunk, [start], lambda k, before: [self._visit(before, (*row, k))])[0]
 
-    def scan_then_propagate(self, combiner: Primitive) -> Value:
+    def scan_then_propagate(self, combiner: Primitive, term: _Element) -> Value:
         """Scan each chunk by itself, and then combine with it all that came before.
 
         A chunk ends on the very number from which the next starts, so a running sum of positive
-        terms never falls.
+        terms never falls. A float32 sum goes on in float64, which a processor adds as fast.
         """
         rows, chunks = self.out.shape[:-1], Chunks.of(self.out.shape[-1], SHORTEST_CHUNK)
-        table = build.alloc(self.out.element, [chunks.count, *rows])
+        element = self.out.element
+        wide = F64 if combiner is ops.add and element is F32 else element
+        table, start = build.alloc(wide, [chunks.count, *rows]), build.cast(self.start, wide)
 
         def alone(chunk: Value, *row: Value) -> None:
-            build.store(table, [chunk, *row], self._run(chunks, chunk, row, self.start))
+            def trip(k: Value, before: Value) -> list[Value]:
+                after = combiner(before, build.cast(term((*row, k)), wide))
+                self.out.store([*row, k], build.cast(after, element))
+                return [after]
+
+            end = build.cast(chunks.walk(chunk, [start], trip)[0], element)
+            build.store(table, [chunk, *row], build.cast(end, wide))
 
         def join(*row: Value) -> None:
-            chunks.scan(table, row, self.start, lambda _, before, own: combiner(before, own))
+            chunks.scan(table, row, start, lambda _, before, own: combiner(before, own))
 
         def propagate(chunk: Value, *row: Value) -> None:
             before = build.load(table, [chunk, *row])
 
             def trip(k: Value) -> None:
-                self.out.store([*row, k], combiner(before, self.out.load([*row, k])))
+                own = build.cast(self.out.load([*row, k]), wide)
+                self.out.store([*row, k], build.cast(combiner(before, own), element))
 
             chunks.walk(chunk, (), trip)
 
@@ -286,7 +295,7 @@ class _GpuRowFiller(_RowFiller):
     def _is_long(self, length: Value, rows: Value) -> Value:
         return (length > _GPU_LONGEST_SERIAL) & (rows < _GPU_ENOUGH_ROWS)
 
-    def scan_then_propagate(self, combiner: Primitive) -> Value:
+    def scan_then_propagate(self, combiner: Primitive, term: _Element) -> Value:
         """The nearest summary comes first, so here too a chunk ends where the next one starts."""
         rows, chunks = self.out.shape[:-1], short_chunks(self.out.shape[-1])
         tree = ScanTree(chunks.count, rows, (self.start,), lambda a, b: [combiner(*a, *b)])
