@@ -6,6 +6,7 @@ import pytest
 from support.processors import compiled, overrate_work
 
 from unspool import jit, parallel, value_and_grad
+from unspool.backends.cpu.native import arrays
 from unspool.ir import build, nodes
 from unspool.ir.types import I8, Array
 
@@ -144,8 +145,12 @@ def deposits(rows, columns, counts, out):
                     e[i - 7, j] += 1
             else:
                 e[i + 9, 0] += 1
-        for p in parallel(n // 2):
-            a[rows[step, p] - 20, columns[step, p]] += 3
+        for k in range(step % 3):
+            for p in parallel(n // 2):
+                a[rows[step, p] - 20 * k, columns[step, p]] += 3
+        for i, j in parallel(shape):
+            if a[i, j] > 2:
+                e[i, j] -= 2
         for i, j in parallel((min(n, 30), shape[1])):
             b[top + i, j] += 1
             b[top + i + 1, j] += 1
@@ -159,6 +164,8 @@ def deposits(rows, columns, counts, out):
 )
 def test_a_new_grid_has_all_of_its_terms_and_none_of_the_last(dtype, monkeypatch):
     overrate_work(monkeypatch)
+    wipe, wiped = arrays.wipe, []
+    monkeypatch.setattr(arrays, "wipe", lambda *operands: wiped.append(wipe(*operands)))
     monkeypatch.setenv("UNSPOOL_NUM_THREADS", "3")
     rng, counts = np.random.default_rng(0), np.array([900, 0, 900, 1, 37, 900])
     rows = rng.integers(8, size=(6, 900)) + np.array([[30], [0], [380], [-100], [-4], [200]])
@@ -167,3 +174,4 @@ def test_a_new_grid_has_all_of_its_terms_and_none_of_the_last(dtype, monkeypatch
     jit(deposits)(rows, columns, counts, found)
     deposits(rows, columns, counts, wanted)
     np.testing.assert_array_equal(found, wanted)
+    assert len(wiped) >= 2  # The others may be written by the host, or by an inner loop.

@@ -17,7 +17,7 @@ from unspool.backends.cpu.codegen.routines import call_product, call_routine
 from unspool.backends.cpu.codegen.sampling import Sampler
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.services import Services
-from unspool.backends.cpu.codegen.sparse_arrays import SparseArrays
+from unspool.backends.cpu.codegen.sparse_arrays import DirtyRange, SparseArrays
 from unspool.backends.cpu.codegen.vector import VectorEmitter
 from unspool.backends.cpu.native import arrays
 from unspool.backends.cpu.records import WORD
@@ -41,6 +41,7 @@ class HostEmitter(ScalarEmitter):
         super().__init__(services, Sampler.of_host(services.context, facts.hot, schedules.kernels))
         self.facts, self.schedules = facts, schedules
         self.spares = arrays.Spares.on_stack().address
+        self.dirty: dict[Value, DirtyRange] = {}
         self.kernel_numbers = {loop: k for k, loop in enumerate(schedules.kernels)}
 
     def run(self, frame: Reg) -> None:
@@ -106,7 +107,10 @@ class HostEmitter(ScalarEmitter):
         return ending
 
     def block(self, block: Block) -> list[Reg]:
-        ending, sparse = self._last_uses(block), SparseArrays(self, self.facts, block, self.spares)
+        ending, sparse = (
+            self._last_uses(block),
+            SparseArrays(self, self.facts, block, self.spares, self.dirty),
+        )
         for op in block.ops:
             moved = []
             if isinstance(op, nodes.Loop | nodes.Push):

@@ -237,10 +237,9 @@ class _Launch:
             target.skipped = begin * views.product(rest)
             target.data = offset(start, element, target.skipped)
             target.count = select(exists, (end - begin) * views.product(rest), 0)
-        for rows in () if prefix else self.nest.facts.touched.get(shared.array, ()):
-            if rows.first in self.loop.results:
-                target.row_length = view.strides[0]
-                target.rows_offset = WORD * self.loop.results.index(rows.first)
+        for place, rows in enumerate(map(self.nest.facts.touched.get, self.loop.results)):
+            if rows and rows.array is shared.array and not prefix:
+                target.row_length, target.rows_offset = view.strides[0], WORD * place
         target.element_bytes = element.bytes
         width = self.nest.facts.target.register_bits // element.bits
         write = partial(privatization.write_drain, element, element, width)

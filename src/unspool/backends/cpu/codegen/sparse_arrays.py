@@ -4,26 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.native import arrays, sparse_history
-from unspool.backends.cpu.schedule.facts import FunctionFacts
+from unspool.backends.cpu.native.buffers import LARGEST
+from unspool.backends.cpu.schedule.facts import FunctionFacts, TouchedRows
 from unspool.backends.llvm import flow
-from unspool.backends.llvm.instructions import minimum
+from unspool.backends.llvm.instructions import maximum, minimum
 from unspool.backends.llvm.values import Reg, i64
 from unspool.ir import nodes
 from unspool.ir.core import Block, Op, Value
 from unspool.ir.traverse import walk
 
 
+class DirtyRange(NamedTuple):
+    """The bytes of a new array that kernels have written so far."""
+
+    begin: flow.Variable
+    end: flow.Variable
+
+
 class SparseArrays:
-    """One for each block of the host."""
+    """One for each block of the host. They share `dirty`."""
 
     def __init__(
-        self, host: ScalarEmitter, facts: FunctionFacts, block: Block, spares: Reg
+        self,
+        host: ScalarEmitter,
+        facts: FunctionFacts,
+        block: Block,
+        spares: Reg,
+        dirty: dict[Value, DirtyRange],
     ) -> None:
         self.host, self.facts, self.block, self.spares = host, facts, block, spares
+        self.dirty = dirty
         self.taped: dict[Value, Reg] = {}  # What the tape held of each array that is only read.
 
     @property
@@ -37,11 +52,18 @@ class SparseArrays:
         """Where the bytes that may not be zero begin and end, and the size of the array."""
         view = self.host.views[array]
         size = views.product([*view.lengths, i64(view.element.bytes)])
-        if array not in self.facts.touched:
+        if (dirty := self.dirty.get(self.facts.aliases.underlying(array))) is None:
             return i64(0), size, size
-        first, last = self.host.read(self.facts.touched[array][-1])
+        return minimum(dirty.begin.get(), dirty.end.get()), dirty.end.get(), size
+
+    def _widen(self, rows: TouchedRows) -> None:
+        view = self.host.views[rows.array]
+        begin, end = self.dirty[self.facts.aliases.underlying(rows.array)]
+        first, last = self.host[rows.first], self.host[rows.last]
         row_bytes = view.strides[0] * view.element.bytes
-        return minimum(first, last + 1) * row_bytes, (last + 1) * row_bytes, size
+        with flow.when(first <= last):
+            begin.set(minimum(begin.get(), first * row_bytes))
+            end.set(maximum(end.get(), (last + 1) * row_bytes))
 
     def push(self, op: nodes.Push) -> None:
         """The tape has been given its references."""
@@ -59,6 +81,11 @@ class SparseArrays:
         """`op` is the last to use the `dying` arrays, which have yet to be released."""
         if isinstance(op, nodes.Pop):
             self._expand(op)
+        for value in op.results:
+            if value in self.facts.tracked:
+                self.dirty[value] = DirtyRange(*(flow.variable(i64(n)) for n in (LARGEST, 0)))
+            elif value in self.facts.touched:
+                self._widen(self.facts.touched[value])
         for array in () if isinstance(op, nodes.Push) else dying:
             self._wipe(array)
 
@@ -95,6 +122,6 @@ class SparseArrays:
         """Send it back to the pool as zeros, if little of it is anything else."""
         if array in self.taped:
             sparse_history.forget(*self._memory, self.taped.pop(array), True)
-        elif array in self.facts.touched:
+        elif array in self.dirty:
             context = self.host.services.context.address
             arrays.wipe(context, self.host.views[array].owner, *self._touched(array))

@@ -19,8 +19,9 @@ from unspool.ir.traverse import definitions, walk
 
 
 class TouchedRows(NamedTuple):
-    """Of a new array, after a kernel: all others are still zero. With none, `last` is -1."""
+    """Two results of a kernel, which writes no other rows. With none, `last` is -1."""
 
+    array: Value
     first: Value
     last: Value
 
@@ -30,10 +31,10 @@ class FunctionFacts(Dependences):
         self,
         function: Function,
         target: Target,
-        touched: Mapping[Value, Sequence[TouchedRows]] | None = None,
+        touched: Mapping[Value, TouchedRows] | None = None,
     ) -> None:
         super().__init__(function)
-        self.touched = touched or {}  # The results of each kernel that writes the array, in order.
+        self.touched = touched or {}  # By `first`. If an array has any, nothing else writes it.
         self.function = function
         self.target = target
         self.ops = list(walk(function.body.ops))
@@ -63,6 +64,11 @@ class FunctionFacts(Dependences):
     @cached_property
     def history(self) -> set[Value]:
         return {op.result for op in self.ops if isinstance(op, nodes.Alloc) and op.history}
+
+    @cached_property
+    def tracked(self) -> set[Value]:
+        """The new arrays whose touched rows are known."""
+        return {self.aliases.underlying(rows.array) for rows in self.touched.values()}
 
     @cached_property
     def hot(self) -> Regions:

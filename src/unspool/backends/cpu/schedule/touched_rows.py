@@ -8,48 +8,53 @@ The other rows are still zero, so they need not be merged, searched, or cleared 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from functools import reduce
 
 from unspool.backends.cpu.schedule.facts import FunctionFacts, TouchedRows
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Block, Op, Value, at, collect, emit
-from unspool.ir.traverse import uses, walk
+from unspool.ir.traverse import definitions, edited, uses, walk
 from unspool.ir.types import I64
 
 _SHORT_AXIS = 16
-_NO_ROWS = TouchedRows(build.i64(nodes.ENDLESS), build.i64(-1))
+_NO_ROWS = (build.i64(nodes.ENDLESS), build.i64(-1))
 
 
 def track_touched_rows(facts: FunctionFacts) -> FunctionFacts:
     """The values of the function stay as they are."""
-    touched: dict[Value, list[TouchedRows]] = {}
+    function, tracked, touched = facts.function, set[Value](), dict[Value, TouchedRows]()
+    for block in _repeated_blocks(function.body.ops, repeats=False):
+        for grid in (op.result for op in block.ops if _is_new_grid(op)):
+            arrays = (v for v in definitions(block.ops) if v.is_array)
+            handles = {v for v in arrays if facts.aliases.underlying(v) is grid}
+            if _can_track(block, handles):
+                tracked |= handles
 
-    def on_host(block: Block, repeats: bool) -> Block:
-        code = [
-            op
-            if isinstance(op, nodes.Parallel) or not op.blocks
-            else replace(
-                op,
-                blocks=tuple(on_host(b, repeats or isinstance(op, nodes.Loop)) for b in op.blocks),
-            )
-            for op in block.ops
-        ]
-        for grid in [op.result for op in code if repeats and _is_new_grid(op)]:
-            if grid not in block.yields and (places := _writers(code, grid)):
-                rows, touched[grid] = _NO_ROWS, []
-                for place in places:
-                    code[place], rows = _reporting(code[place], grid, rows)
-                    touched[grid].append(rows)
-        return replace(block, ops=tuple(code))
+    def report(op: Op) -> list[Op] | None:
+        if not isinstance(op, nodes.Parallel):
+            return None
+        written = (inner.array for inner in walk([op]) if isinstance(inner, nodes.Write))
+        for array in dict.fromkeys(filter(tracked.__contains__, written)):
+            op = _reporting(op, array)
+            touched[op.results[-2]] = TouchedRows(array, *op.results[-2:])
+        return [op]
 
-    if not any(map(_is_new_grid, facts.ops)):
-        return facts
-    body = on_host(facts.function.body, repeats=False)
+    code = edited(function.body.ops, report) if tracked else ()
     if not touched:
         return facts
-    return FunctionFacts(replace(facts.function, body=body), facts.target, touched)
+    reporting = replace(function, body=replace(function.body, ops=code))
+    return FunctionFacts(reporting, facts.target, touched)
+
+
+def _repeated_blocks(code: Sequence[Op], repeats: bool) -> Iterator[Block]:
+    """Those of the host that are in a loop."""
+    for op in code:
+        for block in () if isinstance(op, nodes.Parallel) else op.blocks:
+            if in_loop := repeats or isinstance(op, nodes.Loop):
+                yield block
+            yield from _repeated_blocks(block.ops, in_loop)
 
 
 def _is_new_grid(op: Op) -> bool:
@@ -60,65 +65,62 @@ def _is_new_grid(op: Op) -> bool:
     return sum(is_long) > 1 and is_long[0]
 
 
-def _writers(code: Sequence[Op], grid: Value) -> list[int]:
-    """The places of the kernels that write it, or none if they are not all that can."""
-    users = [place for place, op in enumerate(code) if grid in uses(op)]
-    if users and isinstance(code[users[-1]], nodes.Push):
+def _can_track(block: Block, handles: Set[Value]) -> bool:
+    """Whether only kernels write the array, and nothing gets it but the tape at the very end."""
+    users = [op for op in block.ops if not handles.isdisjoint(uses(op))]
+    if users and isinstance(users[-1], nodes.Push):
         users.pop()
-    found = [place for place in users if not _only_reads(code[place], grid)]
-    return found if all(_can_report(code[place], grid) for place in found) else []
+    blocks = [block, *(inner for op in walk(users) for inner in op.blocks)]
+    kernels = (op for op in walk(users) if isinstance(op, nodes.Parallel))
+    reported = {write for kernel in kernels for write in _reportable(kernel)}
+
+    def is_followed(op: Op) -> bool:
+        if isinstance(op, nodes.Load | nodes.Dim) or op in reported:
+            return True
+        if isinstance(op, nodes.Reshape | nodes.Retype) and op.result in handles:
+            return True
+        return handles.isdisjoint(op.outputs if isinstance(op, nodes.ArrayOp) else op.operands)
+
+    stays = all(handles.isdisjoint(each.yields) for each in blocks)
+    return stays and all(map(is_followed, walk(users)))
 
 
-def _only_reads(op: Op, grid: Value) -> bool:
-    return all(
-        (isinstance(inner, nodes.Load | nodes.Dim) or grid not in inner.operands)
-        and not any(grid in block.yields for block in inner.blocks)
-        for inner in walk([op])
+def _reportable(kernel: nodes.Parallel) -> Iterator[Op]:
+    """Not a write that fills its array, nor one in an inner loop.
+
+    Such a loop would no longer run across lanes if it carried the rows.
+    """
+    inside, pending = definitions([kernel]), [kernel.body]
+    for block in pending:
+        for op in block.ops:
+            if isinstance(op, nodes.If):
+                pending += op.blocks
+            elif isinstance(op, nodes.Write) and op.indices and op.array not in inside:
+                fills = block is kernel.body and op.indices[0] in kernel.counters
+                yield from () if fills else [op]
+
+
+def _reporting(kernel: nodes.Parallel, array: Value) -> nodes.Parallel:
+    with at(kernel.location):
+        body = _yielding_rows(kernel.body, array)
+    return replace(
+        kernel,
+        operands=kernel.operands + _NO_ROWS,
+        blocks=(body,),
+        results=(*kernel.results, Value(I64), Value(I64)),
+        reductions=(*kernel.reductions, ops.minimum, ops.maximum),
     )
 
 
-def _writes(op: Op, grid: Value) -> bool:
-    return isinstance(op, nodes.Write) and op.array is grid
-
-
-def _can_report(kernel: Op, grid: Value) -> bool:
-    """Not from an inner loop, which would no longer run across lanes if it carried the rows."""
-
-    def is_plain(op: Op) -> bool:
-        if isinstance(op, nodes.If):
-            return all(is_plain(inner) for arm in op.blocks for inner in arm.ops)
-        return _writes(op, grid) or _only_reads(op, grid)
-
-    if not isinstance(kernel, nodes.Parallel):
-        return False
-    writes = (op for op in kernel.body.ops if isinstance(op, nodes.Write) and op.array is grid)
-    fills = any(op.indices[0] in kernel.counters for op in writes)
-    return not fills and all(map(is_plain, kernel.body.ops))
-
-
-def _reporting(kernel: Op, grid: Value, before: TouchedRows) -> tuple[Op, TouchedRows]:
-    assert isinstance(kernel, nodes.Parallel)
-    after = TouchedRows(Value(I64), Value(I64))
-    with at(kernel.location):
-        body = _yielding_rows(kernel.body, grid)
-    return replace(
-        kernel,
-        operands=kernel.operands + before,
-        blocks=(body,),
-        results=kernel.results + after,
-        reductions=(*kernel.reductions, ops.minimum, ops.maximum),
-    ), after
-
-
-def _yielding_rows(block: Block, grid: Value) -> Block:
-    found: dict[TouchedRows, None] = {}
+def _yielding_rows(block: Block, array: Value) -> Block:
+    found: dict[tuple[Value, Value], None] = {}
     with collect() as code:
         for op in block.ops:
-            if isinstance(op, nodes.Write) and op.array is grid:
-                found[TouchedRows(op.indices[0], op.indices[0])] = None
-            elif any(_writes(inner, grid) for inner in walk([op])):
-                found[rows := TouchedRows(Value(I64), Value(I64))] = None
-                arms = tuple(_yielding_rows(arm, grid) for arm in op.blocks)
+            if isinstance(op, nodes.Write) and op.array is array:
+                found[op.indices[0], op.indices[0]] = None
+            elif any(isinstance(o, nodes.Write) and o.array is array for o in walk([op])):
+                found[rows := (Value(I64), Value(I64))] = None
+                arms = tuple(_yielding_rows(arm, array) for arm in op.blocks)
                 op = replace(op, blocks=arms, results=op.results + rows)
             emit(op)
         firsts, lasts = zip(*found or [_NO_ROWS], strict=True)
