@@ -220,11 +220,11 @@ def solved_by_levels(x, steps):
 
 
 def updated_by_batches(x, steps):
-    table, rows = np.outer(x, np.arange(1.0, 3 + steps % 2)), np.arange(len(x)) * 7 % len(x)
+    table = np.outer(x, np.arange(1.0, 3 + steps % 2))
     for t in range(steps):
         for i, j in parallel((2, 1)):
             for k in range(2 * table.shape[1]):
-                row = rows[t + i + j]
+                row = int(8.5 * math.sin(t + 2 * i + j) ** 2)
                 table[row, k // 2] = math.sin(2.0 * table[row, k // 2])
     return np.sum(table * table)
 

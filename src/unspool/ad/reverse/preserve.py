@@ -15,7 +15,7 @@ from functools import cached_property
 from unspool.ad.reverse.mincut import Price, cheapest
 from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.regions import ArrayRegion
-from unspool.ad.reverse.sparse_snapshots import snapshot_for
+from unspool.ad.reverse.sparse_snapshots import DryRun, snapshot_for
 from unspool.ad.reverse.storage import describe
 from unspool.analysis.dataflow import underlying
 from unspool.ir import build, nodes, ops
@@ -37,13 +37,12 @@ def preserve_reads(
     reads = _Reads(program, loop, replay, stale)
     taped, snapshotted = reads.choose()
     restored = list(dict.fromkeys(map(reads.region, reads.reruns)))
+    dry_run = DryRun(program, loop, set(reads.following_writes(loop.body.ops, [])))
     with collect() as forward:
         extents = [ops.maximum(extent, 0) for extent in loop.extents] if taped else []
         tapes = {value: build.alloc(value.scalar, extents) for value in taped}
         regions = dict.fromkeys([*snapshotted, *restored])
-        snapshots = {
-            r: snapshot_for(program, loop, r, reads.loads_in(r), reads.bounds) for r in regions
-        }
+        snapshots = {r: snapshot_for(r, reads.loads_in(r), reads.bounds, dry_run) for r in regions}
         emit(_filling(loop, tapes))
     with collect() as restoring:
         copies = {region: snapshots[region].contents() for region in snapshotted}
@@ -105,7 +104,7 @@ class _Reads:
         forward = definitions(loop.body.ops)
         # What an iteration computes at most once, so that one element can hold it.
         self.once = {v for op in _outside_loops(replay.ops) for v in op.results if v in forward}
-        self.after_write = set(self._after_write(replay.ops, []))
+        self.after_write = set(self.following_writes(replay.ops, []))
 
         # The writes that a rerun keeps may need more loads, so repeat until none is added.
         self.reruns: list[nodes.Load] = []
@@ -156,7 +155,7 @@ class _Reads:
         array = self.captured(op.array)
         return None if array in self.inside else array
 
-    def _after_write(self, block_ops: Sequence[Op], written: list[Value]) -> Iterator[Op]:
+    def following_writes(self, block_ops: Sequence[Op], written: list[Value]) -> Iterator[Op]:
         """The accesses that may follow a write to their array. All of a loop's writes count."""
         for op in block_ops:
             for write in walk([op]) if isinstance(op, nodes.Loop) else [op]:
@@ -167,7 +166,7 @@ class _Reads:
             if array is not None and any(self.aliases.may_alias(array, w) for w in written):
                 yield op
             for block in op.blocks:
-                yield from self._after_write(block.ops, written)
+                yield from self.following_writes(block.ops, written)
 
     def _drop_unread_write(self, op: Op) -> list[Op] | None:
         array = self._shared_array(op)

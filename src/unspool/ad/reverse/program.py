@@ -18,7 +18,7 @@ from unspool.analysis.single_assignment import single_assignment_arrays
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Op, Value
 from unspool.ir.notes import Note, Recording
-from unspool.ir.traverse import definitions, outermost_loops, walk
+from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import Array
 
 
@@ -79,8 +79,14 @@ class ShadowedFunction:
         everything = list(walk(self.function.body.ops))
         kernels = [op for op in self.function.body.ops if in_kernel]
         kernels += [op for op in everything if isinstance(op, nodes.Parallel)]
-        in_loops = walk(outermost_loops(self.function.body.ops))
-        self.repeated = {op for op in in_loops if isinstance(op, nodes.Parallel)}
+        # The innermost serial loop around each parallel one.
+        self.repeaters = {
+            op: loop
+            for loop in everything
+            if isinstance(loop, nodes.Loop)
+            for op in walk(loop.body.ops)
+            if isinstance(op, nodes.Parallel)
+        }
         seen_outside = nodes.Print | nodes.Callback | nodes.Suspend
         self.prints = any(isinstance(op, seen_outside) for op in everything)
         self.local = {op.result for op in walk(kernels) if isinstance(op, nodes.Alloc)}

@@ -10,18 +10,17 @@ counts the loads, and lists them if they are few. The values then go back into a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
 
 from unspool.ad import arrays
 from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.regions import ArrayRegion, Snapshot
 from unspool.analysis.dataflow import underlying
-from unspool.analysis.effects import touched
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Block, Const, Op, Value, emit
 from unspool.ir.traverse import Rewriter, definitions, walk
-from unspool.ir.types import I64, Array
+from unspool.ir.types import I64, Array, holds_floats
 from unspool.passes.dead_code import prune
 from unspool.passes.editing import unchecked
 from unspool.passes.lowering.bounds import Bounds
@@ -34,28 +33,21 @@ _Visit = Callable[[Sequence[Value], Value, Sequence[Value]], None]
 
 
 def snapshot_for(
-    program: ShadowedFunction,
-    loop: nodes.Parallel,
-    region: ArrayRegion,
-    loads: Sequence[nodes.Load],
-    bounds: Bounds,
+    region: ArrayRegion, loads: Sequence[nodes.Load], bounds: Bounds, dry_run: DryRun
 ) -> Snapshot:
-    """Emit one that may be sparse, if that can pay and the reads of `loop` can be foreseen."""
-    if loop in program.repeated and _may_be_sparse(program, loop, region, loads, bounds):
-        dry_run = _DryRun(loop, region.array)
-        if dry_run.is_faithful(program):
-            return _SparseSnapshot(region, loads, bounds, dry_run)
+    """Emit one that may be sparse, if that can pay and the reads of the loop can be foreseen."""
+    if _may_pay(region, loads, bounds, dry_run) and dry_run.is_faithful(region.array):
+        return _SparseSnapshot(region, loads, bounds, dry_run)
     return Snapshot(region, loads, bounds)
 
 
-def _may_be_sparse(
-    program: ShadowedFunction,
-    loop: nodes.Parallel,
-    region: ArrayRegion,
-    loads: Sequence[nodes.Load],
-    bounds: Bounds,
+def _may_pay(
+    region: ArrayRegion, loads: Sequence[nodes.Load], bounds: Bounds, dry_run: DryRun
 ) -> bool:
-    """Whether some index is more than a sum of counters, and the loop has not the array's size."""
+    """Whether launches repeat on one array, of another size than theirs, at irregular indices."""
+    program, loop = dry_run.program, dry_run.loop
+    if loop not in program.repeaters or any(load.array is not region.array for load in loads):
+        return False
     inside, roots = bounds.inspector.definitions, program.aliases.roots(region.array)
     counters = {k for op in inside.values() if isinstance(op, nodes.Repeat) for k in op.counters}
     made = (program.definitions.get(root) for root in roots)
@@ -74,19 +66,22 @@ def _may_be_sparse(
             return extent in lengths or any(map(follows_length, op.operands))
         return extent in lengths
 
-    if any(load.array is not region.array for load in loads):
+    trip = (result for op in walk(program.repeaters[loop].body.ops) for result in op.results)
+    if roots.issubset(trip):
         return False
     indices = (load.indices[axis] for load in loads for axis in region.free)
     return any(map(is_irregular, indices)) and not any(map(follows_length, loop.extents))
 
 
-class _DryRun:
-    def __init__(self, loop: nodes.Parallel, array: Value) -> None:
-        self.loop, self.array, self.inside = loop, array, definitions([loop])
+@dataclass(frozen=True)
+class DryRun:
+    program: ShadowedFunction
+    loop: nodes.Parallel
+    after_write: Container[Op]  # The accesses that may follow a write of the same iteration.
 
-    def body(self, visit: _Visit) -> Block:
-        """An iteration that visits its loads of the array, and yields their number."""
-        array, inside = self.array, self.inside
+    def body(self, array: Value, visit: _Visit) -> tuple[Block, set[Value]]:
+        """An iteration that visits its loads of `array` and counts them, and what it misreads."""
+        inside, after_write, misread = definitions([self.loop]), self.after_write, set[Value]()
 
         def iteration(*at: Value) -> list[Value]:
             count = build.alloc(I64, [1], zeroed=True)
@@ -99,29 +94,29 @@ class _DryRun:
                         number = build.load(count, [0])
                         visit(at, number, self.map(op.indices))
                         build.store(count, [0], number + 1)
-                    return self.copy(op)
+                    results = self.copy(op)
+                    misread.update(results if op in after_write else ())
+                    return results
 
             Visitor().inline(self.loop.body, at)
             return [build.load(count, [0])]
 
-        return prune(build.block(build.fresh(self.loop.body.params), iteration))
+        code = prune(build.block(build.fresh(self.loop.body.params), iteration))
+        return code, misread.intersection(definitions(code.ops))
 
-    def is_faithful(self, program: ShadowedFunction) -> bool:
-        """Whether its indices need nothing that the loop writes, and no float to be rounded."""
+    def is_faithful(self, array: Value) -> bool:
+        """Whether the indices need none of the loop's writes, and no sum that may be reordered."""
         if not all(op.pure or isinstance(op, _PLAIN) for op in walk(self.loop.body.ops)):
             return False
-        sink = Value(Array(I64, self.array.array.shape))
-        code = self.body(lambda _, number, indices: build.store(sink, indices, number))
-        written = touched([self.loop], nodes.Write)
-        read = touched(code.ops, nodes.Load)
-        if any(program.aliases.may_alias(a, b) for a in read for b in written):
-            return False
+        sink = Value(Array(I64, array.array.shape))
+        code, misread = self.body(array, lambda _, number, at: build.store(sink, at, number))
         needed = walk(prune(replace(code, ops=unchecked(code.ops))).ops)
-        return not any(isinstance(op, Apply) and op.result.scalar.is_float for op in needed)
+        sums = (op for op in needed if isinstance(op, nodes.Loop | nodes.AddTo))
+        return not misread and not any(holds_floats(v.type) for op in sums for v in op.operands)
 
-    def launch(self, visit: _Visit) -> Value:
-        """Gives the most loads that an iteration makes."""
-        body = self.body(visit)
+    def launch(self, array: Value, visit: _Visit) -> Value:
+        """Gives the most loads of `array` that an iteration makes."""
+        body, _ = self.body(array, visit)
         launch = nodes.Parallel(
             operands=(*self.loop.extents, build.i64(0)),
             blocks=(body,),
@@ -135,7 +130,7 @@ class _SparseSnapshot(Snapshot):
     """Either the list or the plain copy is empty, as the count decides at run time."""
 
     def __init__(
-        self, region: ArrayRegion, loads: Sequence[nodes.Load], bounds: Bounds, dry_run: _DryRun
+        self, region: ArrayRegion, loads: Sequence[nodes.Load], bounds: Bounds, dry_run: DryRun
     ) -> None:
         self.dry_run = dry_run
         super().__init__(region, loads, bounds)
@@ -145,7 +140,7 @@ class _SparseSnapshot(Snapshot):
         iterations = build.product(extents)
         room = build.product(self.lengths) // (_ELEMENTS_PER_LOAD * ops.maximum(iterations, 1))
         (most,) = build.if_(
-            room > 0, lambda: [self.dry_run.launch(lambda *_: None)], lambda: [build.i64(0)]
+            room > 0, lambda: [self.dry_run.launch(array, lambda *_: None)], lambda: [build.i64(0)]
         )
         self.is_sparse = most < room
         self.entries = ops.select(self.is_sparse, iterations * most, 0)
@@ -166,7 +161,7 @@ class _SparseSnapshot(Snapshot):
             build.store(self.values, [k], build.load(array, self.in_array(own)))
 
         def list_loads() -> None:
-            self.dry_run.launch(note)
+            self.dry_run.launch(array, note)
             self.each_entry(keep)
 
         build.if_(self.is_sparse, list_loads)

@@ -34,7 +34,7 @@ class SplitFunction(NamedTuple):
 
 
 def split_inner_loops(function: Function, in_kernel: bool) -> SplitFunction:
-    splitter = _Splitter(function, in_kernel)
+    splitter = _LoopSplitter(function, in_kernel)
     split = splitter.function(function) if splitter.copied else function
     return SplitFunction(split, splitter.taped, splitter.assigned_once)
 
@@ -43,7 +43,7 @@ def _loops(block: Block) -> list[nodes.Loop]:
     return [op for op in walk(block.ops) if isinstance(op, nodes.Loop)]
 
 
-class _Splitter(Rewriter):
+class _LoopSplitter(Rewriter):
     def __init__(self, function: Function, in_kernel: bool) -> None:
         super().__init__()
         self.aliases, self.definitions = Aliases(function), definitions(function.body.ops)
