@@ -421,3 +421,28 @@ def test_a_power_of_the_counter_is_a_running_product(start):
     t = np.array([0.0, -0.0, 1.01, -0.99, 1e-200, -1e200, np.inf, np.nan])
     program = Optimized(powers, t, np.zeros((8, 300)))
     assert any(op.likely for op in loops(program.value, nodes.If))
+
+
+def test_a_nest_of_short_array_statements_is_launched_once_if_its_trips_are_independent():
+    def triangle(a, out):
+        for i in range(len(a)):
+            for j in range(len(a)):
+                out[i, j] = np.dot(a[i, :j], a[j, :j])
+        return np.sum(out**2)
+
+    def in_order(a, out):
+        for i in range(len(a)):
+            out[i, 0] = np.dot(a[i, :i], out[:i, 0])
+        return out[0, 0]
+
+    def long_rows(a, out):
+        for i in range(len(a)):
+            out[i, 0] = np.dot(a[i], a[i])
+        return out[0, 0]
+
+    for function, launches_in_a_loop in [(triangle, False), (in_order, True), (long_rows, True)]:
+        program = Optimized(function, numbers(7, 7), numbers(7, 7))
+        on_the_host = [op for op in program.optimistic.body.ops if isinstance(op, nodes.Loop)]
+        assert bool(count(nodes.Parallel, on_the_host)) == launches_in_a_loop
+        program.check(numbers(7, 3), numbers(8, 8))
+        program.check(numbers(0, 3), numbers(1, 1))

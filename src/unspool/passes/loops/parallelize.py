@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 from unspool.analysis.dependence import Dependences
 from unspool.analysis.reductions import is_sum, only_reduces
 from unspool.analysis.slices import Slices
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Const, Function, Op, Value
+from unspool.ir.core import Apply, Const, Function, Op, Value
 from unspool.ir.notes import Optimization
 from unspool.ir.traverse import Rewriter, walk
 from unspool.passes.editing import edit, empty_sum, noted
+from unspool.passes.loops.serialize import all_serial
 
 _FEWEST_TRIPS = 16  # A shorter loop cannot fill the lanes of a vector.
 
@@ -21,15 +24,16 @@ def parallelize_host_loops(function: Function) -> Function:
 
     A loop that can raise stays serial, so that its first error stays the first. So does a loop in
     a serial nest that launches nothing else, since a launch for each outer trip would not pay, and
-    a sum whose rounding decides something.
+    a sum whose rounding decides something. Parallel loops inside it become serial, if they are no
+    longer than it is.
     """
-    loops = list(_independent_loops(function.body.ops, Dependences(function)))
+    loops = dict(_independent_loops(function.body.ops, Dependences(function)))
     if not loops:
         return function
     affects_control = Slices(function).affecting_control()
     chosen = {
-        loop: Optimization.PARALLELIZED.at(loop.location)
-        for loop in loops
+        loop: serial
+        for loop, serial in loops.items()
         if not any(total.scalar.is_float and total in affects_control for total in loop.results)
     }
 
@@ -37,10 +41,11 @@ def parallelize_host_loops(function: Function) -> Function:
         if not isinstance(op, nodes.Loop) or op not in chosen:
             return None
         sums = [(ops.add, carry.init) for carry in op.carries]
-        results = build.parallel([op.limit], lambda k: trip_alone(Rewriter(), op, k), sums)
+        results = build.parallel([op.limit], partial(trip_alone, Rewriter(), chosen[op]), sums)
         return [ops.maximum(op.limit, 0), *results]
 
-    return noted(edit(function, change), list(chosen.values()))
+    notes = [Optimization.PARALLELIZED.at(loop.location) for loop in chosen]
+    return noted(edit(function, change), notes)
 
 
 def could_be_parallel(loop: nodes.Loop) -> bool:
@@ -57,13 +62,39 @@ def trip_alone(copier: Rewriter, loop: nodes.Loop, k: Value) -> Sequence[Value]:
     return copier.inline(loop.body, [k, *map(empty_sum, loop.body.params[1:])])[1:]
 
 
-def _independent_loops(block: Sequence[Op], known: Dependences) -> Iterator[nodes.Loop]:
+def _independent_loops(block: Sequence[Op], known: Dependences) -> Iterator[tuple[Op, nodes.Loop]]:
+    """Each with its form for a kernel."""
     for op in block:
-        if isinstance(op, nodes.Loop) and _suits_a_kernel(op) and known.trips_commute(op):
-            yield op
+        serial = _without_short_launches(op, known) if isinstance(op, nodes.Loop) else None
+        if serial and _suits_a_kernel(serial) and known.trips_commute(serial):
+            yield op, serial
         elif isinstance(op, nodes.If) or (isinstance(op, nodes.Loop) and _launches(op)):
             for inner in op.blocks:
                 yield from _independent_loops(inner.ops, known)
+
+
+def _without_short_launches(loop: nodes.Loop, known: Dependences) -> nodes.Loop:
+    """The loop as serial code, if it has as many trips as each loop that it launches has."""
+    inside = list(walk(loop.body.ops))
+    launched = [op for op in inside if isinstance(op, nodes.Parallel)]
+    if not launched or any(isinstance(op, nodes.ArrayOp) for op in inside):
+        return loop
+    bounds = {op.counter: [op.limit] for op in (loop, *inside) if isinstance(op, nodes.Loop)}
+    for op in inside:
+        if isinstance(op, Apply) and op.primitive is ops.minimum:
+            bounds[op.result] = list(op.operands)
+
+    def is_short(length: Value) -> bool:
+        """Whether it is at most the loop's limit, give or take a few."""
+        form = known.forms[length]
+        if not (excess := form - known.forms[loop.limit]).terms:
+            return excess.offset < _FEWEST_TRIPS
+        is_near_one = list(form.terms.values()) == [1] and form.offset < _FEWEST_TRIPS
+        return is_near_one and any(map(is_short, bounds.get(next(iter(form.terms)), ())))
+
+    if not all(len(op.extents) == 1 and is_short(op.extents[0]) for op in launched):
+        return loop
+    return replace(loop, blocks=(replace(loop.body, ops=all_serial(loop.body.ops)),))
 
 
 def _suits_a_kernel(loop: nodes.Loop) -> bool:
