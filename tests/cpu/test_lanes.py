@@ -315,3 +315,23 @@ def test_division_by_one_number_is_exact(type, processor, across_iterations):
             x = np.r_[np.array(edge_values(type), type.dtype), spread, multiples, multiples - 1]
             run([x, divisor, out := np.zeros((2, len(x)), type.dtype)], MEMORY)
             np.testing.assert_array_equal(out, np.divmod(x, divisor))
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_the_end_of_a_row_is_whole_however_many_registers_it_takes(processor, across_iterations):
+    def program(x, out):
+        def element(i, j):
+            value = build.load(x, [i, j])
+            for _ in range(25):
+                value = value * 0.5 + build.cast(j, F64)
+            build.store(out, [i, j], value)
+
+        build.parallel(build.shape(x), element)
+
+    function = build.function("chain", [Array(F64, (None, None))] * 2, program)
+    run = compiled(function, processor)
+    for columns in range(36):
+        x, got, wanted = np.ones((2, columns)), np.zeros((2, 40)), np.zeros((2, 40))
+        run([x, got], MEMORY)
+        interpret(function, [x, wanted])
+        np.testing.assert_array_equal(got, wanted)

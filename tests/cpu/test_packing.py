@@ -123,6 +123,28 @@ def test_an_infinity_or_a_huge_term_stays_in_its_own_row(processor, packed):
     assert packed
 
 
+def totals(values, offsets):
+    """Two sums go straight into the loop's, and one is also kept for its row."""
+    plain, kept, count, rows = 0.0, 0.0, 0, np.zeros(len(offsets) - 1, values.dtype)
+    for i in parallel(len(rows)):
+        first, second, trips = values[i % len(values)], 1.0, 2
+        for e in range(offsets[i], offsets[i + 1]):
+            first += values[e] * i
+            second += values[e]
+            trips += 1
+        plain, kept, count, rows[i] = plain + first, kept + second, count + trips, second
+    return plain, kept, count, rows
+
+
+def test_sums_that_no_row_needs_keep_the_terms_of_every_lane(processor, packed):
+    run = jit(totals)
+    for lengths in (*LENGTHS, [40, 3, 9], [5000, 1]):
+        _, values, offsets, _ = mesh(lengths, np.float32)
+        for got, wanted in zip(run(values, offsets), totals(values, offsets), strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=2e-5)
+    assert packed
+
+
 def test_a_long_float32_row_keeps_its_digits(packed):
     values, offsets = np.full(5_000_000, 0.1, np.float32), np.array([0, 1, *[5_000_000] * 99])
     sums, _ = jit(row_summaries)(values, offsets, np.zeros_like(values))

@@ -216,12 +216,17 @@ class _Replayer(Rewriter):
         (again,) = build.if_(won, lambda: self.inline(search.replay, [first]), lambda: [init])
         return trips, ops.replayed(best, again)
 
-    def searched(self, loop: Op, search: _Search) -> Sequence[Value]:
-        carry, blanks = search.carry, (build.zero(v.scalar) for v in search.replay.params)
+    def searched(self, loop: nodes.Loop, search: _Search) -> Sequence[Value]:
+        carry, params = search.carry, search.replay.params
+        blanks = (build.i64(-1) if v is loop.counter else build.zero(v.scalar) for v in params)
         self.search = replace(search, chain=search.chain | {carry.result})
         results = list(self.region(loop, start=(FALSE, FALSE, *blanks)))
         self.search = None
         won, tied, *witnesses = self.witnesses[carry.result]
+        if (
+            loop.counter in params
+        ):  # The number of the trip tells, and the flag need not be carried.
+            won = witnesses[params.index(loop.counter)] >= 0
         copier, init = Rewriter(self.mapping), self[carry.init]
         alone = partial(
             build.if_, won, partial(copier.inline, search.replay, witnesses), lambda: [init]

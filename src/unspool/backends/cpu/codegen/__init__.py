@@ -4,6 +4,7 @@ host, launch, kernel               the function, the start of a parallel loop, a
 host_loops                         its serial loops, as functions of their own
 coroutines                         a function that stops at a `Suspend` and resumes there
 serial, vector, packing            operations in one lane, across lanes, and in uneven rows
+packets                            tree walks, by the lanes that are at one node
 group, arithmetic, permute         values across lanes, primitives on them, and moves among them
 views, memory, accumulate          arrays, their elements, and additions to shared ones
 accessors, runs, row_buffers       how lanes reach memory, and coalesced gathers and scatters

@@ -49,7 +49,8 @@ def _rsqrt(x: Reg) -> Reg:
     for _ in range(x.scalar.bits // 32):
         error = intrinsic("fma", *alike(-(x * found), found, 1))
         found = intrinsic("fma", found * 0.5, error, found)
-    return select(found.eq(found), found, estimate)
+    root = x * estimate  # It is NaN just where `found` is, and is known sooner.
+    return select(root.eq(root), found, estimate)
 
 
 def _avx512(name: str, *operands: Reg) -> Reg:

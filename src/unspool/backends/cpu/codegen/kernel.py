@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from unspool.backends.cpu.codegen import views
 from unspool.backends.cpu.codegen.accumulate import Accumulator
@@ -18,6 +19,7 @@ from unspool.backends.cpu.codegen.packing import PackingEmitter
 from unspool.backends.cpu.codegen.sampling import Sampler
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.codegen.services import Registry, Services
+from unspool.backends.cpu.codegen.vector import VectorEmitter
 from unspool.backends.cpu.records import CACHE_LINE, WORD
 from unspool.backends.cpu.schedule.choices import Schedule
 from unspool.backends.llvm import flow, primitives
@@ -130,7 +132,8 @@ class KernelEmitter(ScalarEmitter):
 
     def _row(self, index: Value, begin: Reg, end: Reg) -> None:
         if self.vector and self.schedule.lanes > 1:
-            self.vector.sweep(index, begin, end, self._group)
+            rest = partial(self._by_registers, index, end) if self._can_narrow() else None
+            self.vector.sweep(index, begin, end, self._group, rest=rest)
         else:
             with flow.count(begin, end) as self.regs[index]:
                 terms = self.block(self.op.body)
@@ -139,6 +142,22 @@ class KernelEmitter(ScalarEmitter):
                 ):
                     total.set(primitives.binary(combiner)(total.get(), term))
         self.memory.end_row()
+
+    def _can_narrow(self) -> bool:
+        """Whether a group has several registers, and nothing is kept for each of its lanes."""
+        schedule, nest = self.schedule, self.schedule.nest
+        has_state = self.totals or schedule.shared or nest.holds(nodes.Alloc)
+        tapes = any(op.effects().tapes for op in nest.ops)
+        return bool(
+            schedule.vectors and schedule.vectors.registers > 1 and not (has_state or tapes)
+        )
+
+    def _by_registers(self, index: Value, end: Reg, begin: Reg) -> None:
+        """The end of a row, which may be all of a short one, takes only the registers it needs."""
+        assert self.vector
+        narrow = replace(self.vector.vectors, registers=1, peeled=False)
+        vector = VectorEmitter(self, narrow, self.vector.facts, self.memory)
+        vector.sweep(index, begin, end, partial(vector.block, self.op.body))
 
     def _group(self) -> None:
         assert self.vector

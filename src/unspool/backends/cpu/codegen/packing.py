@@ -6,7 +6,7 @@ values by a permutation, and hands its terms back through a sum over the lanes w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,12 +16,12 @@ from unspool.backends.cpu.codegen.arithmetic import identity
 from unspool.backends.cpu.codegen.group import BaseOffsets, Group, Lanes, at, fold
 from unspool.backends.cpu.codegen.permute import permute
 from unspool.backends.cpu.codegen.vector import PartialResults, VectorEmitter
-from unspool.backends.cpu.schedule.packing import row_start
+from unspool.backends.cpu.schedule.packing import pooled_sums, row_start
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import convert, lane, maximum, minimum, shuffle
 from unspool.backends.llvm.values import Reg, literal, select
-from unspool.ir import nodes
+from unspool.ir import nodes, ops
 from unspool.ir.core import Op, Primitive, Value
 from unspool.ir.types import I32, I64
 
@@ -43,7 +43,7 @@ def _scan(group: Group, combine: Combine, vector: Reg, nothing: Reg, owners: Reg
     return vector
 
 
-class _Round:
+class _PackedTrips:
     """The trips of a group's iterations laid end to end: each lane's go from `begins` to `ends`."""
 
     def __init__(self, group: Group, limits: Reg, skipped: Reg) -> None:
@@ -59,7 +59,7 @@ class _Pack(VectorEmitter):
     """The trips of a round from `position` on."""
 
     def __init__(
-        self, around: VectorEmitter, loop: nodes.Loop, round: _Round, position: Reg
+        self, around: VectorEmitter, loop: nodes.Loop, round: _PackedTrips, position: Reg
     ) -> None:
         assert around.vectors.packed
         super().__init__(around.serial, around.vectors.packed, around.facts, around.memory)
@@ -114,14 +114,46 @@ class _Pack(VectorEmitter):
             exact=lambda which: at(self[start], which) + at(self[self.op.counter], which),
         )
 
-    def terms_by_owner(self, combiner: Primitive, terms: Reg) -> Reg:
-        """For each iteration, what its lanes of this pack come to."""
-        round, lanes = self.round, self.whole.lanes
-        nothing, first = identity(combiner, terms.scalar, lanes), convert(self.position, I32)
-        scanned = _scan(self.whole, primitives.binary(combiner), terms, nothing, self.owners)
+
+class _HandOver:
+    """Gives the terms of each pack to their owners one pack late.
+
+    A segmented sum is a long chain. So delayed, it runs while the next pack waits for its gathers.
+    """
+
+    def __init__(
+        self,
+        whole: Group,
+        round: _PackedTrips,
+        reductions: Sequence[tuple[Primitive, flow.Variable]],
+    ) -> None:
+        self.whole, self.round, self.reductions = whole, round, reductions
+        self.first = flow.variable(convert(round.total, I32))
+        self.owners = flow.variable(literal(I32, 0, whole.lanes))
+        self.terms = [flow.variable(literal(v.scalar, 0, v.lanes)) for _, v in reductions]
+
+    def take(self, pack: _Pack, terms: Sequence[Reg]) -> None:
+        self.settle()
+        self.first.set(convert(pack.position, I32))
+        self.owners.set(pack.owners)
+        for waiting, each in zip(self.terms, terms, strict=True):
+            waiting.set(each)
+
+    def settle(self) -> None:
+        """Combine what waits into each iteration's own."""
+        round, lanes, first, owners = (
+            self.round,
+            self.whole.lanes,
+            self.first.get(),
+            self.owners.get(),
+        )
         ends = minimum(round.ends - first, lanes)
         has_trips = ends > maximum(round.begins - first, 0)
-        return select(has_trips, self.permute(scanned, ends - 1 & lanes - 1), nothing)
+        for (kind, held), terms in zip(self.reductions, self.terms, strict=True):
+            combine, nothing = primitives.binary(kind), identity(kind, held.scalar, lanes)
+            scanned = _scan(self.whole, combine, terms.get(), nothing, owners)
+            own = permute(self.whole.target, scanned, ends - 1 & lanes - 1)
+            held.set(combine(held.get(), select(has_trips, own, nothing)))
 
 
 class PackingEmitter(VectorEmitter):
@@ -132,23 +164,42 @@ class PackingEmitter(VectorEmitter):
         if op.descending:
             self.services.note_depth()
         lanes = self.group.lanes
-        partials = PartialResults(op, self.facts, lambda _, c: self.carried(c.init, None))
+        pooled = pooled_sums(op, self.vectors.loops[0], self.facts)
+
+        def start(kind: Primitive, carry: nodes.Carry) -> Reg:
+            init, nothing = self.carried(carry.init, None), identity(kind, carry.init.scalar)
+            return self.group.blend(init, nothing) if carry.result in pooled else init
+
+        partials = PartialResults(op, self.facts, start)
+        owned = [each for each in partials.reductions if each[1].result not in pooled]
         limits = self.group.blend(maximum(self.group.vector(self[op.limit]), 0), 0)
         with _steps(fold(maximum, limits), 2**_ROUND_BITS, op.descending) as (skipped, _):
-            round = _Round(self.group, limits, skipped)
+            round = _PackedTrips(self.group, limits, skipped)
+            whole = Group(self.group.target, lanes)
+            late = _HandOver(whole, round, [(kind, held) for kind, _, held in owned])
             with _steps(round.total, lanes, op.descending) as (position, done):
                 self.services.during_trip(round.total, done, lanes)
                 pack = _Pack(self, op, round, position)
                 for kind, carry, _ in partials.reductions:
                     pack.define(carry.param, identity(kind, carry.param.scalar, lanes))
                 pack.block(partials.body)
-                for kind, carry, held in partials.reductions:
-                    terms = pack.terms_by_owner(kind, pack.carried(carry.next, None))
-                    held.set(primitives.binary(kind)(held.get(), terms))
+                for _, carry, held in partials.reductions:
+                    if carry.result in pooled:
+                        old = held.get()
+                        held.set(pack.group.blend(old + pack.carried(carry.next, None), old))
+                late.take(pack, [pack.carried(carry.next, None) for _, carry, _ in owned])
                 partials.after_step(pack)
+            late.settle()
             self.services.after_loop(round.total)
         self.serial.sampler.after_loop(op)
-        self.bind(op.results, [limits, *(held.get() for held in partials.held.values())])
+        self.bind([op.trips], [limits])
+        for result, held in zip(op.results[1:], partials.held.values(), strict=True):
+            self.bind([result], [self._in_one_lane(held.get()) if result in pooled else held.get()])
+
+    def _in_one_lane(self, terms: Reg) -> Reg:
+        """Their sum, in a lane that runs. Idle lanes have made trips too."""
+        is_first = self.group.numbers().eq(convert(self.group.first(), I32))
+        return select(is_first, fold(add, terms), identity(ops.add, terms.scalar))
 
 
 @contextmanager

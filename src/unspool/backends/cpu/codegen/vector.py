@@ -75,9 +75,18 @@ class VectorEmitter:
         self.group = outer
 
     def sweep(
-        self, index: Value, begin: Reg, end: Reg, body: Callable[[], None], descending: bool = False
+        self,
+        index: Value,
+        begin: Reg,
+        end: Reg,
+        body: Callable[[], None],
+        descending: bool = False,
+        rest: Callable[[Reg], None] | None = None,
     ) -> None:
-        """Run `body` for groups that cover `range(begin, end)`, with `index` bound in each."""
+        """Run `body` for groups that cover `range(begin, end)`, with `index` bound in each.
+
+        If full groups are peeled, `rest` can take over from where they end.
+        """
         lanes = self.group.lanes
 
         def run(start: Reg, masked: bool) -> None:
@@ -101,7 +110,7 @@ class VectorEmitter:
             main(end, True)
             return
         split = begin + (maximum(end - begin, 0) & -lanes)
-        steps = [partial(main, split, False), partial(tail, split)]
+        steps = [partial(main, split, False), partial(rest or tail, split)]
         for step in steps[::-1] if descending else steps:
             step()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -81,11 +82,12 @@ def product(factors: Sequence[Reg]) -> Reg:
 
 def saturated_product(factors: Sequence[Reg]) -> Reg:
     """Of numbers that are not negative. One too large to allocate or count stays so."""
-    if all(factor.number is not None for factor in factors):
-        exact = 1
-        for factor in factors:
-            exact *= int(factor.number or 0)
+    unknown = [factor for factor in factors if factor.number is None]
+    exact = math.prod(int(factor.number) for factor in factors if factor.number is not None)
+    if not unknown or not exact:
         return i64(min(exact, _TOO_MANY))
+    if len(unknown) == 1:
+        return select(unknown[0] < -(-_TOO_MANY // exact), product(factors), _TOO_MANY)
     rough = convert(factors[0], F64)
     for factor in factors[1:]:
         rough *= convert(factor, F64)

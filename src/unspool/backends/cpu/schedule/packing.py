@@ -12,9 +12,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from unspool.analysis.affine import before_wrapping
+from unspool.analysis.reductions import flush_of, is_sum
 from unspool.analysis.uniformity import Linear, Uniformity, Variation
 from unspool.backends.cpu.schedule import independence
-from unspool.backends.cpu.schedule.facts import Nest, has_effects
+from unspool.backends.cpu.schedule.facts import FunctionFacts, Nest, has_effects
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Op, Value
 from unspool.ir.traverse import captures, definitions, walk
@@ -43,6 +44,22 @@ def packed_uniformity(loops: Sequence[nodes.Loop], nest: Nest, around: Uniformit
             if start is not None and _ends_at_next_row(loop, start, nest, around):
                 given[op.result] = Linear(1, sure=False)
     return Uniformity(loops, given)
+
+
+def pooled_sums(loop: nodes.Loop, kernel: nodes.Repeat, facts: FunctionFacts) -> set[Value]:
+    """The results of `loop` that are only terms of the kernel's own sums, so need no owner."""
+    assert isinstance(kernel, nodes.Parallel)
+    pairs = zip(kernel.body.yields, kernel.reductions, strict=True)
+    terms = {value for value, kind in pairs if kind is ops.add and facts.uses[value] == 1}
+    for op in reversed(kernel.body.ops):
+        if isinstance(op, Apply) and op.primitive is ops.add and op.result in terms:
+            terms.update(value for value in op.operands if facts.uses[value] == 1)
+    sums = {carry.result for carry in loop.carries if carry.result in terms and is_sum(loop, carry)}
+    if flush := flush_of(loop):  # It moves the terms of a part to its total.
+        results = {flush.before.get(carry.next): carry.result for carry in loop.carries}
+        for pair in ({results[part], results[total]} for part, total in flush.pairs):
+            sums -= set() if pair <= sums else pair
+    return sums
 
 
 def row_start(op: Op, loop: nodes.Loop) -> Value | None:
