@@ -132,6 +132,14 @@ def _linearized(
     return outputs, moved, (operands, kept), pushed
 
 
+def _linearization(*operands: Any, call: _BoundOperation) -> tuple[Any, ...]:
+    """From 0.11.1, JAX's rules have a second, structured kind of residual. This one has none."""
+    outputs, moved, residuals, pushed = _linearized(*operands, call=call)
+    if jax.__version_info__ < (0, 11, 1):
+        return outputs, moved, residuals, pushed
+    return outputs, moved, residuals, None, lambda kept, _, *tangents: pushed(kept, *tangents)
+
+
 def _forward_pass(
     call: _BoundOperation, operands: Sequence[Any], wrt: Positions
 ) -> tuple[Sequence[Any], TwoPasses | None, Sequence[Any]]:
@@ -252,6 +260,6 @@ _primitive.def_effectful_abstract_eval(_types)
 mlir.register_lowering(_primitive, mlir.lower_fun(_run))
 mlir.register_lowering(_primitive, mlir.lower_fun(partial(_run, platform="cuda")), "cuda")
 ad.primitive_jvps[_primitive] = _forward
-primitive_linearizations[_primitive] = _linearized
+primitive_linearizations[_primitive] = _linearization
 ad.primitive_transposes[_primitive] = _transposed
 batching.primitive_batchers[_primitive] = _batched
