@@ -35,7 +35,7 @@ class Engine:
     def __init__(self, files):
         self.files = files
 
-    def session(self, *streams):
+    def session(self, *streams, wait=True):
         return contextlib.nullcontext()
 
     def load(self, code, signatures):

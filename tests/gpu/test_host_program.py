@@ -59,11 +59,14 @@ def test_a_call_waits_once_and_a_steady_state_allocates_nothing(driver):
     assert during.context_waits == 0
 
 
-def test_a_pullback_in_a_steady_state_allocates_nothing(driver):
+def test_a_vjp_waits_once_and_in_a_steady_state_allocates_nothing(driver):
     forward, x = unspool.vjp(lambda a: np.sum(a * a)), unspool.to_device(np.ones(500), "cuda")
     for _ in range(2):
         during = Since(driver)
-        assert_array_equal(np.asarray(forward(x)[1](1.0)), 2)
+        _, pullback = forward(x)
+        assert during.waits == 1
+        assert_array_equal(np.asarray(pullback(1.0)), 2)
+        del pullback
     assert during.allocations == 0
 
 

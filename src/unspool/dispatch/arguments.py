@@ -222,3 +222,10 @@ def snapshot(argument: Any) -> Any:
         distinct = tuple(slice(None, None if stride else 1) for stride in argument.strides)
         return np.broadcast_to(argument[distinct].copy(), argument.shape)
     return argument.copy()
+
+
+def snapshot_before_call(argument: Any) -> Any:
+    """A device's copy is complete only once the call has waited for its own work."""
+    if isinstance(argument, trees.Resident):
+        return argument.backend.duplicate(argument, wait=False)
+    return snapshot(argument)

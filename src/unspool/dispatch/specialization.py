@@ -10,7 +10,7 @@ import numpy as np
 
 from unspool import foreign, structure, trees
 from unspool.dispatch import packing, places, progress, results
-from unspool.dispatch.arguments import Marshaller, parameters_of, snapshot
+from unspool.dispatch.arguments import Marshaller, parameters_of, snapshot_before_call
 from unspool.dispatch.binding import as_called
 from unspool.dispatch.code import compiling
 from unspool.dispatch.devices import Device
@@ -187,7 +187,7 @@ class Specialization(Traced):
         journal = foreign.Journal()
 
         def run(arguments: list[Any]) -> list[Any]:
-            saved.extend(map(snapshot, arguments))
+            saved.extend(map(snapshot_before_call, arguments))
             with foreign.recording(journal):
                 return self.program(arguments)
 

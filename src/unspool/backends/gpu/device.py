@@ -51,11 +51,12 @@ class Gpu(Protocol):
     def compile(self, kernels: Sequence[Kernel]) -> bytes:
         """Code for `load`, to be cached on disk."""
 
-    def session(self, *streams: int | None) -> AbstractContextManager[None]:
+    def session(self, *streams: int | None, wait: bool = True) -> AbstractContextManager[None]:
         """Give this thread sole use of the device. Sessions nest.
 
         `streams` are the queues of the libraries that lent arguments. The commands go to the first,
-        and follow what the others hold.
+        and follow what the others hold. Unless the session is to `wait`, those libraries may
+        not rely on its commands until a later one has.
         """
 
     def load(self, code: bytes, signatures: Mapping[str, Signature]) -> Mapping[str, Entry]:

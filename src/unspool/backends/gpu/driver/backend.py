@@ -74,11 +74,11 @@ class GpuBackend:
             )
         return array
 
-    def duplicate(self, array: DeviceArray) -> DeviceArray:
+    def duplicate(self, array: DeviceArray, wait: bool = True) -> DeviceArray:
         if not array.dense:
             gathered: DeviceArray = self._gatherer(array)([array], 0)[0]
             return gathered
-        with self.device.session(array.stream):
+        with self.device.session(array.stream, wait=wait):
             allocation = allocate(self.device, array.nbytes, self._copies)
             self._copies.call += 1
             self._copies.trim()

@@ -71,7 +71,7 @@ class WgpuDevice:
         return json.dumps([translate(kernel, WGSL, self.abilities) for kernel in kernels]).encode()
 
     @contextmanager
-    def session(self, *streams: int | None) -> Iterator[None]:
+    def session(self, *streams: int | None, wait: bool = True) -> Iterator[None]:
         refuse_after_fork(self._process)
         with self._lock:
             self._depth += 1
