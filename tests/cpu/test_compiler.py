@@ -1,10 +1,10 @@
-"""How the functions of a program are shared among objects and threads changes no result."""
+"""How a program is cut into functions and objects, and compiled on threads, changes no result."""
 
 import threading
 
 import numpy as np
 import pytest
-from support.processors import compiled
+from support.processors import PROCESSORS, compiled
 
 from unspool.backends.cpu import Cpu, compiler
 from unspool.backends.llvm import emission
@@ -55,3 +55,24 @@ def test_an_error_on_another_thread_reaches_the_caller_and_leaves_no_thread(monk
     with pytest.raises(MemoryError):
         Cpu().compile(FUNCTION)
     assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_huge_angles_are_reduced_by_a_call(processor):
+    def waves(x):
+        out = build.alloc(F64, build.shape(x))
+
+        def iteration(i):
+            angle = build.load(x, [i])
+            build.store(out, [i], ops.sin(angle) + ops.cos(angle) * ops.sin(2 * angle))
+
+        build.parallel(build.shape(x), iteration)
+        return [out, ops.cos(build.load(x, [36]))]
+
+    function = build.function("waves", [Array(F64, (None,))], waves)
+    x = np.geomspace(1, 1e300, 37)
+    found, last = compiled(function, processor)([x], 2**20)
+    np.testing.assert_allclose(found, np.sin(x) + np.cos(x) * np.sin(2 * x), rtol=0, atol=1e-15)
+    assert last == pytest.approx(np.cos(x[36]), abs=1e-15)
+    functions = compiler.lower(function, PROCESSORS[processor])[0].functions()
+    assert functions["host"].count("@huge_angle") == 1

@@ -20,7 +20,9 @@ from unspool.ir.types import F32, F64, I64, Array
 mp = mpmath.MPContext()
 mp.prec = 120
 ELEMENTARY = [
-    primitive for primitive in maths.EXPANSIONS if primitive not in (maths.scale, *ops.FAMILIES)
+    primitive
+    for primitive in maths.EXPANSIONS
+    if primitive not in (maths.scale, *maths.RARE, *ops.FAMILIES)
 ]
 
 

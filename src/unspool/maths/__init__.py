@@ -8,7 +8,7 @@ floats, exact, recurrences           bits and polynomials; double-word sums; hig
 coefficients, special_coefficients   the fitted polynomials
 """
 
-from unspool.maths.expansion import EXPANSIONS, expand
+from unspool.maths.expansion import EXPANSIONS, RARE, computed_with, expand
 from unspool.maths.floats import scale
 
-__all__ = ["EXPANSIONS", "expand", "scale"]
+__all__ = ["EXPANSIONS", "RARE", "computed_with", "expand", "scale"]

@@ -6,8 +6,10 @@ it is huge, by Payne and Hanek's.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from unspool.ir import build
-from unspool.ir.core import Value, const
+from unspool.ir.core import Primitive, Value, const
 from unspool.ir.ops import absolute, copysign, eq, fma, ne, rint, select, sqrt
 from unspool.ir.types import F32, F64, I32
 from unspool.maths import exact
@@ -26,17 +28,28 @@ from unspool.maths.floats import (
 # Up to here, three floats hold enough of pi to reduce an angle.
 _MODERATE = {F32: 2.0**17, F64: 2.0**40}
 
+Reduction = Callable[[Value], tuple[Value, Value]]
 
-def _quarter_turns(size: Value) -> tuple[Value, ...]:
+# The results of `reduce_huge`, for a back end that calls it. A literal's sine is folded before.
+huge_angle, huge_turns = (
+    Primitive(name, "TT", "f", NotImplemented, cost=350) for name in ("huge_angle", "huge_turns")
+)
+
+
+def _quarter_turns(size: Value, if_huge: Reduction) -> tuple[Value, ...]:
     """(r, word) with size = r + n pi / 2, |r| <= pi / 4, and n in the low bits of the word."""
     n, word = nearest_whole(size, float(2 / PI))
     high, middle, low = exact.pieces(-PI / 2, size, 3)
     r = fma(n, low, fma(n, middle, fma(n, high, size)))
-    huge = size > _MODERATE[size.scalar]
-    return build.if_(huge, lambda: _quarter_turns_of_huge(size), lambda: (r, word))
+
+    def exactly() -> tuple[Value, Value]:
+        angle, shifted_turns = if_huge(size)
+        return angle, bits(shifted_turns)
+
+    return build.if_(size > _MODERATE[size.scalar], exactly, lambda: (r, word))
 
 
-def _quarter_turns_of_huge(size: Value) -> tuple[Value, Value]:
+def reduce_huge(size: Value) -> tuple[Value, Value]:
     """Multiply by 2 / pi a float's worth of digits at a time, dropping whole turns exactly."""
     form = format_of(size)
     width = form.fraction_bits + 1
@@ -60,7 +73,7 @@ def _quarter_turns_of_huge(size: Value) -> tuple[Value, Value]:
     zero = build.zero(size.scalar)
     _, n, high, low = build.for_(len(chunks), [size, zero, zero, zero], add_chunk)
     quarter, quarter_low = exact.pieces(PI / 2, size)
-    return fma(high, quarter, fma(high, quarter_low, low * quarter)), bits(n + form.shifter)
+    return fma(high, quarter, fma(high, quarter_low, low * quarter)), n + form.shifter
 
 
 def _sin_cos_after(r: Value, turns: Value) -> tuple[Value, Value]:
@@ -77,9 +90,14 @@ def _sin_cos_after(r: Value, turns: Value) -> tuple[Value, Value]:
     )
 
 
-def sin_cos(x: Value) -> tuple[Value, Value]:
-    sine, cosine = _sin_cos_after(*_quarter_turns(absolute(x)))
+def sin_cos(x: Value, if_huge: Reduction = reduce_huge) -> tuple[Value, Value]:
+    sine, cosine = _sin_cos_after(*_quarter_turns(absolute(x), if_huge))
     return flip_sign(sine, sign_bit(x)), cosine
+
+
+def short_sin_cos(x: Value) -> tuple[Value, Value]:
+    """A third as long, since it leaves the reduction of a huge argument to primitives."""
+    return sin_cos(x, lambda size: (huge_angle(size), huge_turns(size)))
 
 
 def sin_cos_of_half_turns(x: Value) -> tuple[Value, Value]:

@@ -53,6 +53,8 @@ EXPANSIONS: Mapping[Primitive, Expansion] = {
     ops.pow_: logarithm.power,
     ops.sin: _SharedResult(circular.sin_cos, 0),
     ops.cos: _SharedResult(circular.sin_cos, 1),
+    circular.huge_angle: _SharedResult(circular.reduce_huge, 0),
+    circular.huge_turns: _SharedResult(circular.reduce_huge, 1),
     ops.tan: circular.tan,
     ops.asin: circular.asin,
     ops.acos: circular.acos,
@@ -80,6 +82,24 @@ EXPANSIONS: Mapping[Primitive, Expansion] = {
     ops.besselie: bessel.scaled_first_kind,
     ops.besselke: bessel.scaled_second_kind,
 }
+# Long and seldom run. Sines and cosines use them only for a back end that keeps them.
+RARE = (circular.huge_angle, circular.huge_turns)
+_WITH_RARE = {
+    ops.sin: _SharedResult(circular.short_sin_cos, 0),
+    ops.cos: _SharedResult(circular.short_sin_cos, 1),
+}
+
+
+def computed_with(primitive: Primitive) -> tuple[Primitive, ...]:
+    """Those that come of the same work, itself included."""
+    rule = EXPANSIONS[primitive]
+    if not isinstance(rule, _SharedResult):
+        return (primitive,)
+    return tuple(
+        other
+        for other, its in EXPANSIONS.items()
+        if isinstance(its, _SharedResult) and its.together is rule.together
+    )
 
 
 def expand(function: Function, keep: Collection[Primitive] = ()) -> Function:
@@ -87,9 +107,9 @@ def expand(function: Function, keep: Collection[Primitive] = ()) -> Function:
 
     rsqrt(x)   ->   1 / sqrt(x)
     """
-    return _PrimitiveExpander(
-        {p: rule for p, rule in EXPANSIONS.items() if p not in keep}
-    ).function(function)
+    table = {**EXPANSIONS, **_WITH_RARE} if set(RARE).issubset(keep) else EXPANSIONS
+    expander = _PrimitiveExpander({p: rule for p, rule in table.items() if p not in keep})
+    return expander.function(function)
 
 
 class _PrimitiveExpander(Rewriter):

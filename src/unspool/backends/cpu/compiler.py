@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from unspool.backends import sites
 from unspool.backends.cpu import abi, notes
@@ -67,12 +68,18 @@ def export_text(function: Function, target: Target) -> dict[str, str]:
     return {name: str(toolchain.optimized(made.text(), machine)) for name, made in modules.items()}
 
 
-@cache
-def _runtime(triple: str) -> tuple[bytes, list[str]]:
-    """Its object code, and what it needs from Python."""
-    module, machine = calls.module(triple), target_machine(triple, level=1)
+class _RuntimeObject(NamedTuple):
+    code: Future[bytes]
+    imports: list[str]  # What it needs from Python.
+
+
+_runtimes: dict[str, _RuntimeObject] = {}  # The finished ones, by their triple.
+
+
+def _start_runtime(triple: str, emitter: ObjectEmitter) -> _RuntimeObject:
+    module = calls.module(triple)
     imports = [name for name in module.entities if name.startswith("Py")]
-    return machine.emit_object(toolchain.optimized(module.text(), machine)), imports
+    return _RuntimeObject(emitter.start(module.text(), target_machine(triple, level=1)), imports)
 
 
 def _signature(values: Sequence[Value]) -> list[list[Any]]:
@@ -95,6 +102,7 @@ class _Batches:
     def __init__(self, target: Target, emitter: ObjectEmitter) -> None:
         self.target, self.emitter = target, emitter
         self.taken: set[str] = set()
+        self.started: list[Future[bytes]] = []
 
     def offer(self, module: Module) -> None:
         if sum(self._lines_left(module).values()) >= _LINES_PER_BATCH:
@@ -103,13 +111,14 @@ class _Batches:
     def finish(self, module: Module) -> list[bytes]:
         if self.taken:
             self._start(module)
-            return self.emitter.finish()
+            self.emitter.work()
+            return [code.result() for code in self.started]
         parts = ((text, _shared_machine(self.target, level)) for text, level in self._take(module))
         return [machine.emit_object(toolchain.optimized(text, machine)) for text, machine in parts]
 
     def _start(self, module: Module) -> None:
         for text, level in self._take(module):
-            self.emitter.start(text, _machine(self.target, level))
+            self.started.append(self.emitter.start(text, _machine(self.target, level)))
 
     def _lines_left(self, module: Module) -> dict[str, int]:
         functions = module.functions().items()
@@ -131,13 +140,16 @@ def compile_function(
 ) -> Artifact:
     """The artifact starts with the runtime, so that a warm start compiles nothing."""
     with ObjectEmitter(thread_count()) as emitter:
+        runtime = _runtimes.get(target.triple) or _start_runtime(target.triple, emitter)
         batches = _Batches(target, emitter)
         module, all_sites = lower(function, target, marker, Module(on_progress=batches.offer))
-        runtime, imports = _runtime(target.triple)
-        objects = [runtime, *batches.finish(module)]
+        objects = batches.finish(module)
+        emitter.work()
+        objects.insert(0, runtime.code.result())
+    _runtimes[target.triple] = runtime
     manifest = {
         "objects": [len(code) for code in objects],
-        "imports": imports,
+        "imports": runtime.imports,
         "exports": [symbol.name for symbol in (*system.SERVICES, *system.ROUTINES)],
         "params": _signature(function.body.params),
         "results": _signature(function.body.yields),

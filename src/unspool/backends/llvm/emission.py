@@ -21,7 +21,6 @@ class ObjectEmitter:
         self._threads = threads
         self._workers: list[threading.Thread] = []
         self._waiting: deque[tuple[Any, Any, Future[bytes]]] = deque()
-        self._objects: list[Future[bytes]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -31,23 +30,22 @@ class ObjectEmitter:
         for worker in self._workers:
             worker.join()
 
-    def start(self, text: str, machine: Any) -> None:
+    def start(self, text: str, machine: Any) -> Future[bytes]:
         """Begin on a module, once a thread is free. Nothing else may use its `machine`."""
-        self._objects.append(Future())
-        self._waiting.append((machine, toolchain.optimized(text, machine), self._objects[-1]))
+        code: Future[bytes] = Future()
+        self._waiting.append((machine, toolchain.optimized(text, machine), code))
         self._workers = [worker for worker in self._workers if worker.is_alive()]
         if len(self._workers) + 1 < self._threads:
-            worker = threading.Thread(target=self._work, name="unspool compiler")
-            with suppress(RuntimeError):  # None can start while Python exits: `finish` does it all.
+            worker = threading.Thread(target=self.work, name="unspool compiler")
+            with suppress(
+                RuntimeError
+            ):  # None can start while Python exits: the caller does it all.
                 worker.start()
                 self._workers.append(worker)
+        return code
 
-    def finish(self) -> list[bytes]:
-        """The object code of each module, in the order in which they were started."""
-        self._work()
-        return [code.result() for code in self._objects]
-
-    def _work(self) -> None:
+    def work(self) -> None:
+        """Take on the modules that are waiting. Call it before asking for a result."""
         while True:
             try:
                 machine, module, code = self._waiting.popleft()

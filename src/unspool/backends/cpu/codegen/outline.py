@@ -1,8 +1,9 @@
-"""Outlining of elementary functions, for programs too large to expand each use."""
+"""Outlining of elementary functions: their rare paths, and all in programs too large to expand."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from unspool import maths
 from unspool.analysis.uniformity import Linear, Uniformity
@@ -28,26 +29,33 @@ _MOST_EXPANDED_COST = 3000
 _FEWEST_USES, _LEAST_COST = 8, 12
 
 
-def expanded(function: Function, target: Target) -> FunctionFacts:
-    """Expand the elementary functions, but for those that are better called."""
+def expanded(
+    function: Function, target: Target, called: Sequence[Primitive] = maths.RARE
+) -> FunctionFacts:
+    """Expand the elementary functions, but for those `called` and others that are better so."""
     applied = (op.primitive for op in walk(function.body.ops) if isinstance(op, Apply))
     uses = Counter(p for p in applied if p in maths.EXPANSIONS and p.cost >= _LEAST_COST)
-    keep: list[Primitive] = [*NATIVE_TO_AVX512] * target.has_mask_registers
+    keep = [*called, *(NATIVE_TO_AVX512 if target.has_mask_registers else ())]
     if sum(primitive.cost * count for primitive, count in uses.items()) > _MOST_EXPANDED_COST:
         keep += [primitive for primitive, count in uses.items() if count >= _FEWEST_USES]
     return track_touched_rows(FunctionFacts(maths.expand(function, keep), target))
 
 
 def define(wanted: Outlined, target: Target, module: Module) -> None:
+    *inputs, output = wanted.primitives[0].types(wanted.scalar)
+
     def apply_to_all(*arrays: Value) -> None:
         def one(i: Value) -> None:
-            operands = [build.load(array, [i]) for array in arrays[:-1]]
-            build.store(arrays[-1], [i], wanted.primitive(*operands))
+            operands = [build.load(array, [i]) for array in arrays[: len(inputs)]]
+            for primitive, array in zip(wanted.primitives, arrays[len(inputs) :], strict=True):
+                build.store(array, [i], primitive(*operands))
 
         build.parallel([wanted.lanes], one)
 
-    types = [Array(scalar, (wanted.lanes,)) for scalar in wanted.primitive.types(wanted.scalar)]
-    facts = expanded(build.function("outlined", types, apply_to_all), target)
+    types = [
+        Array(scalar, (wanted.lanes,)) for scalar in inputs + [output] * len(wanted.primitives)
+    ]
+    facts = expanded(build.function("outlined", types, apply_to_all), target, called=())
     (loop,) = (op for op in facts.ops if isinstance(op, nodes.Parallel))
     with wanted.symbol.define(module) as (context, operands):
         services = Services(context, Registry())

@@ -95,9 +95,8 @@ class Sampler:
             yield left + terms
 
     def _spill_if_hot(self, op: Op, element: Reg, term: Reg) -> None:
-        with flow.when(self.clock.is_hot(element, term)):
-            if (region := self.regions[op]) in self.launchers:
-                table = self._host_if(self.is_direct.get(op, TRUE)).spills(of_kernel=True)
-            else:
-                table = self.context.spills(of_kernel=isinstance(region, nodes.Parallel))
-            hot_elements.spill(table.address, element, self.clock.address)
+        if (region := self.regions[op]) in self.launchers:
+            table = self._host_if(self.is_direct.get(op, TRUE)).spills(of_kernel=True)
+        else:
+            table = self.context.spills(of_kernel=isinstance(region, nodes.Parallel))
+        hot_elements.spill_if_hot(table.address, element, term, self.clock.address)

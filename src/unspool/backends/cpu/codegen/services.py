@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from unspool import maths
 from unspool.backends import sites
 from unspool.backends.cpu import abi
 from unspool.backends.cpu.codegen.marker import LineInstrumenter, LineMarker
 from unspool.backends.cpu.native import contexts, python, system, tapes
 from unspool.backends.cpu.records import CACHE_LINE, WORD
 from unspool.backends.llvm import flow
+from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import Symbol, load, maximum, prefetch, stack, store
 from unspool.backends.llvm.values import PTR, Operand, Reg, alike
 from unspool.ir import nodes
@@ -25,15 +27,18 @@ Layout = Sequence[tuple[Scalar, int]]  # The type and lane count of each field o
 
 
 class Outlined(NamedTuple):
-    """An elementary function. It finds its operands, and then room for its result, in memory."""
+    """Elementary functions that share work. Operands are in memory, and results follow them."""
 
-    primitive: Primitive
+    primitives: tuple[Primitive, ...]
     scalar: Scalar
     lanes: int
 
     @property
     def symbol(self) -> Symbol:
-        return Symbol(f"{self.primitive}.{self.scalar}.{self.lanes}", None, (PTR, PTR))
+        name = ".".join(map(str, (*self.primitives, self.scalar, self.lanes)))
+        return Symbol(
+            name, None, (PTR, PTR), "nounwind" + " cold" * (self.primitives == maths.RARE)
+        )
 
 
 class Registry:
@@ -94,12 +99,19 @@ class Services:
     def elementary(self, primitive: Primitive, operands: Sequence[Reg]) -> Reg:
         """Call a function that was not expanded in place."""
         operands = alike(*operands)
-        wanted = Outlined(primitive, operands[0].scalar, operands[0].lanes)
+        wanted = Outlined(maths.computed_with(primitive), operands[0].scalar, operands[0].lanes)
         self.registry.outlined[wanted] = None
-        for k, operand in enumerate(operands):
-            store(self._operands + k * OPERAND_BYTES, operand)
-        wanted.symbol(self.context.address, self._operands)
-        return load(wanted.scalar, self._operands + len(operands) * OPERAND_BYTES, wanted.lanes)
+
+        def call() -> dict[Primitive, Reg]:
+            for k, operand in enumerate(operands):
+                store(self._operands + k * OPERAND_BYTES, operand)
+            wanted.symbol(self.context.address, self._operands)
+            return {
+                each: load(wanted.scalar, self._operands + k * OPERAND_BYTES, wanted.lanes)
+                for k, each in enumerate(wanted.primitives, len(operands))
+            }
+
+        return current().once((wanted, *(operand.text for operand in operands)), call)[primitive]
 
     def leave_if(self, failed: Reg) -> None:
         with flow.when(failed, rare=True):

@@ -75,8 +75,10 @@ class SampleClock(Record):
         return (size > 0.0) & (held > size * convert(self.gap() // 2, F32))
 
 
-@routine(None, PTR, PTR, PTR, rare=True)
-def spill(address: Reg, element: Reg, clock: Reg) -> None:
+@routine(None, PTR, PTR, F32, PTR, rare=True)
+def spill_if_hot(address: Reg, element: Reg, term: Reg, clock: Reg) -> None:
+    with flow.when(~SampleClock(clock).is_hot(element, term)):
+        flow.return_()
     table = SpillTable(address)
     with flow.when(table.slots.eq(0)):
         table.slots = buffers.take_zeroed(_SpillEntry.size << _SLOT_BITS)
