@@ -219,6 +219,17 @@ def test_additions_that_ignore_an_index_of_their_loop(function, device, many):
     assert_sums(out[:2], many // 5 + 2 * (function is not alone_in_a_large_array))
 
 
+def test_the_gradient_of_one_column_of_a_wide_array(device, many):
+    def first_column(w, samples):
+        s = 0.0
+        for _ in parallel(samples):
+            for k in range(len(w)):
+                s += 0.1 * w[k, 0]
+        return s
+
+    assert_sums(grad(first_column, device=device)(ones(20, 1000), many // 20)[:, 0], many // 20)
+
+
 def test_elements_that_get_all_their_terms_in_one_stretch():
     def pool(out, length):
         for i, _, k in parallel((len(out), length, out.shape[1])):

@@ -144,11 +144,11 @@ def _lands_on_few(
         """Those of the loops that move it. None stands for any that change inside the kernel."""
         found: set[Affine | None] = set()
         for atom in footprint.inside.intersection(index.terms):
-            loop, count = inside[atom], None
-            if isinstance(loop, nodes.Repeat) and atom in loop.counters:
-                count = known.forms[loop.counts[loop.counters.index(atom)]]
-            is_fixed = count and footprint.inside.isdisjoint(count.terms)
-            found.add(Affine(count.terms) if count and is_fixed else None)
+            if isinstance(loop := inside[atom], nodes.Repeat) and atom in loop.counters:
+                terms = known.forms[loop.counts[loop.counters.index(atom)]].terms
+                found.add(Affine(terms) if footprint.inside.isdisjoint(terms) else None)
+            else:
+                found.add(None)
         return found
 
     def may_be_narrower(own: Affine, theirs: Affine) -> bool:
@@ -156,10 +156,17 @@ def _lands_on_few(
         is_wide = None in counts(theirs) or not ignored.isdisjoint(theirs.terms)
         return is_wide and None not in counts(own) and not counts(theirs) <= counts(own)
 
-    return any(
+    def is_one_column(axis: int) -> bool:
+        """As `g[j, 0]` is, of rows that may be long."""
+        if op.array.array.shape[axis] is not None or counts(indices[axis]):
+            return False
+        return any(map(counts, indices[:axis])) and all(o[axis] == indices[axis] for o in others)
+
+    others = [_unwrapped_indices(o, inside, known) for o in footprint.accesses.get(op.array, ())]
+    return any(map(is_one_column, range(len(indices)))) or any(
         neighbourhood(own) not in (None, neighbourhood(theirs)) or may_be_narrower(own, theirs)
-        for other in footprint.accesses.get(op.array, ())
-        for own, theirs in zip(indices, _unwrapped_indices(other, inside, known), strict=True)
+        for other in others
+        for own, theirs in zip(indices, other, strict=True)
     )
 
 

@@ -79,7 +79,7 @@ def as_choice(cx: Context, number: Number, to: Scalar) -> Value:
 
 def _is_hashed(cx: Context, value: Value) -> bool:
     """Whether it comes of a product that is meant to wrap round, so that its sign says nothing."""
-    pending, seen = [value], set()
+    pending, seen = [value], set[Apply]()
     while pending:
         if isinstance(op := cx.definitions.get(pending.pop()), Apply) and op not in seen:
             seen.add(op)

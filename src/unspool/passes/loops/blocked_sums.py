@@ -56,7 +56,7 @@ def _chosen_sums(function: Function) -> set[Value]:
     # A clock or a threshold must be reached on CPython's trip. These tests are of slopes.
     steering = cache(lambda: slices().affecting_control(apart_from=[ops.isnan, ops.ne]))
     uncut = set(outermost_loops(function.body.ops))
-    chosen, never_replayed = set(), set[Value]()
+    chosen, never_replayed = set[Value](), set[Value]()
     for loop in (op for op in walk(function.body.ops) if isinstance(op, nodes.Loop)):
         running = cache(partial(RunningSums, loop))
         for carry in loop.carries:
