@@ -4,6 +4,7 @@ import math
 import re
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from unspool import grad, jit, parallel, value_and_grad
@@ -58,6 +59,40 @@ def test_explain_says_when_it_checkpoints():
     text = grad(relax, memory=2**15).explain(START.copy(), 1000)
     assert "checkpointed" in text
     assert history_bytes(text) <= 2**15
+
+
+def busy_at_first(x, steps):
+    u, level = x.copy(), 0.1
+    for t in range(steps):
+        if t < steps // 8:
+            u += 0.001 * np.sin(u * level)
+        level = 0.9 * math.sin(level + u[t % len(u)])
+    return level + u @ u
+
+
+def busy_at_first_in_a_kernel(x, steps):
+    total = 0.0
+    for i in parallel(5):
+        level = x[i]
+        for t in range(steps // (1 + i % 2)):
+            if t < steps // 8:
+                for k in range(8):
+                    level += 0.001 * math.sin(level * math.tanh(level + x[k]))
+            level += 0.001 * x[i]
+        total += level
+    return total
+
+
+def test_the_budget_holds_where_late_trips_tape_little():
+    x, budget = np.linspace(0.1, 0.9, 50), 2**14
+    assert history_bytes(grad(busy_at_first, memory=budget).explain(x, 8000)) <= 2 * budget
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("function", [busy_at_first, busy_at_first_in_a_kernel])
+def test_a_stretch_that_ends_early_changes_no_gradient(function):
+    x = np.linspace(0.1, 0.9, 50)
+    assert_allclose(grad(function, memory=4000)(x, 8000), grad(function)(x, 8000), rtol=1e-10)
 
 
 def test_explain_goes_by_source_line():

@@ -5,6 +5,9 @@
         run the last stretch with a tape, and reverse it
         pop the state
 
+A stretch is sized by the last one's tape. If its trips turn out to tape more, it ends early and
+*waits* on the tape, while the trips after it are reversed in half the room.
+
 The state is the carried values and what the loop's arrays hold, which is restored in place. SIMD
 lanes follow the schedule of the longest among them, so that they can share one tape.
 """
@@ -23,7 +26,7 @@ from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import touched, written_roots
 from unspool.analysis.overwrites import Overwrites
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import FALSE, Apply, Block, Op, Value, collect
+from unspool.ir.core import FALSE, TRUE, Apply, Block, Op, Value, collect
 from unspool.ir.effects import combined
 from unspool.ir.notes import Recording
 from unspool.ir.traverse import Rewriter, captures, definitions, edited, walk
@@ -78,10 +81,24 @@ def _lone_stacks(
 
 
 class _Allowance(NamedTuple):
+    trips: Value  # Of the longest lane.
     room: Value  # Bytes for the tape of one stretch.
+    least_room: Value
     first_stretch: Value  # In trips.
     checkpoints: Value
     reserve: Value  # More of them, once the first stretch has been measured.
+    most_sweeps: Value
+
+
+class _Progress(NamedTuple):
+    """The trips before `end` are left, and the state is that before trip `first`."""
+
+    end: Value
+    first: Value
+    stretch: Value
+    free: Value  # Checkpoints.
+    waiting: Value  # Stretches.
+    is_taped: Value  # Whether the trips from `first` on are one that has waited.
 
 
 class _Rerun:
@@ -105,7 +122,6 @@ class _Rerun:
         self.needless_writes = _needless_writes(loop, self.program)  # A rerun leaves these out.
         self.changing = _changing_arrays(self.stretch, self.program)  # A checkpoint copies these.
         self.fresh = state.fresh(loop, aliases)  # A checkpoint keeps these alive.
-        self.regrown = state.regrown(loop, aliases)
         # A rerun makes new shadows, and what the old ones have gathered must move over.
         self.remade = [place for place in self.fresh if self.starts[place].array.gradient]
         self.slot = nodes.Slot()
@@ -113,6 +129,9 @@ class _Rerun:
 
         self.seeds = build.fresh([*self.captured, *(carry.result for carry in self.active)])
         self.reversal = self.reverse_stretch(sweep)
+        (taping,) = self.reversal.forward
+        assert isinstance(taping, nodes.Loop)
+        self.taping, self.is_uneven = taping, tape_sizes.is_uneven(taping)
 
     def reverse_stretch(self, sweep: Sweep) -> Reversal:
         pairs = zip(self.loop.carries, self.starts, strict=True)
@@ -134,26 +153,31 @@ class _Rerun:
         copier.bind(self.starts, carried)
         return copier
 
-    def run_stretch(
-        self, first: Value, end: Value, carried: Sequence[Value], pending: Sequence[Value]
-    ) -> tuple[Value, list[Value]]:
-        """Gives the bytes taped, and what is pending at `first`: adjoints, then remade shadows."""
-        copier = self.copier(first, end, carried)
+    def tape(self, copier: Rewriter, room: Value | None) -> tuple[Value, Value]:
+        """Run a stretch forward, until it has filled `room`. Gives its trips and its bytes."""
+        before, taping = schedule.history_used(), self.taping
+        if room is not None:
+            ceiling, body = before + room, taping.body
+            with collect(list(body.ops)) as trip:
+                is_full = schedule.history_exceeds(ceiling)
+            body = Block(body.params, tuple(trip), (is_full, *body.yields[1:]))
+            taping = replace(taping, blocks=(body,))
+        copier.run(self.again([taping]))
+        return copier[taping.trips], schedule.history_used() - before
+
+    def untape(
+        self, copier: Rewriter, pending: Sequence[Value], is_new: Value = TRUE
+    ) -> list[Value]:
+        """Gives what is pending before the stretch: adjoints, then remade shadows."""
+
+        def move_shadows() -> None:
+            for place, old in zip(self.remade, pending[len(self.seeds) :], strict=True):
+                _move(old, copier[self.loop.carries[place].result])
+
+        build.if_(is_new, move_shadows)
         copier.bind(self.seeds, pending[: len(self.seeds)])
-        before = schedule.history_used()
-        copier.run(self.again(self.reversal.forward))
-        taped = schedule.history_used() - before
-        # Buffers that double add up to twice their growth, which says nothing of other trips.
-        ends = copier.map(self.loop.carries[place].result for place in self.regrown)
-        starts = [carried[place] for place in self.regrown]
-        taped -= 2 * ops.maximum(tape_sizes.total_bytes(ends) - tape_sizes.total_bytes(starts), 0)
-        for place, old in zip(self.remade, pending[len(self.seeds) :], strict=True):
-            _move(old, copier[self.loop.carries[place].result])
         copier.run(self.reversal.backward)
-        return taped, [
-            *copier.map(self.reversal.adjoints),
-            *(carried[place] for place in self.remade),
-        ]
+        return [*copier.map([*self.reversal.adjoints, *(self.starts[k] for k in self.remade)])]
 
     def state_arrays(self, carried: Sequence[Value]) -> tuple[Value, ...]:
         """The changing arrays, where the loop's variables hold `carried`."""
@@ -166,17 +190,23 @@ class _Rerun:
                 arrays.push_elements(slot, array)
             else:
                 build.push(slot, [arrays.copy_of(array, build.shape(array))])
-        build.push(self.slot, [first, *carried])
+        build.push(self.slot, [FALSE, first, *carried])
 
     def pop_state(self) -> Sequence[Value]:
-        saved = build.pop(self.slot, [self.first, *self.starts])
-        pairs = zip(self.state_arrays(saved[1:]), self.array_slots, strict=True)
-        for array, slot in reversed(list(pairs)):
-            if self.in_kernel:
-                arrays.pop_elements(slot, array)
-            else:
-                build.copy_into(array, build.pop(slot, [array])[0])
-        return saved
+        """Gives whether a stretch waits there, its first trip and the carried values."""
+        waits, first, *carried = build.pop(self.slot, [FALSE, self.first, *self.starts])
+
+        def restore() -> None:
+            pairs = zip(self.state_arrays(carried), self.array_slots, strict=True)
+            for array, slot in reversed(list(pairs)):
+                if self.in_kernel:
+                    arrays.pop_elements(slot, array)
+                else:
+                    build.copy_into(array, build.pop(slot, [array])[0])
+
+        waits = waits if self.is_uneven else FALSE
+        build.if_(~waits, restore)
+        return [waits, first, *carried]
 
     def state_bytes(self, carried: Sequence[Value]) -> Value:
         fresh = (carried[place] for place in self.fresh)
@@ -194,9 +224,7 @@ class _Rerun:
 
         # A tape smaller than one checkpoint saves nothing, however small the budget.
         room = ops.maximum(room, contents)
-        (taping,) = self.reversal.forward
-        assert isinstance(taping, nodes.Loop)
-        per_trip = tape_sizes.bytes_per_trip(taping, inits)
+        per_trip = tape_sizes.bytes_per_trip(self.taping, inits)
         stretch = build.i64(1)
         if per_trip is not None:
             stretch = schedule.stretch_that_fits(room, per_trip * lanes)
@@ -205,52 +233,88 @@ class _Rerun:
             stretch = ops.maximum(stretch, nodes.MAX_DEPTH)
         # Until the stretch is known, they might land on every one of many cheap trips.
         early = least if per_trip is None and self.changing else checkpoints
-        return _Allowance(room, stretch, early, checkpoints - early)
+        return _Allowance(trips, room, contents, stretch, early, checkpoints - early, least)
 
-    def advance(self, end: Value, stretch: Value, position: Sequence[Value]) -> Sequence[Value]:
-        """Leave checkpoints and run on, until `end` is at most `stretch` trips away.
+    def advance(
+        self, plan: _Allowance, now: _Progress, is_taped: Value, carried: Sequence[Value]
+    ) -> Sequence[Value]:
+        """Leave checkpoints and run on, until the end is at most a stretch away.
 
-        A position is the number of free checkpoints, a trip, and the carried values before it.
+        Gives the number of free checkpoints, the trip reached, and the carried values before it.
         """
 
         def is_far(free: Value, first: Value, *carried: Value) -> Value:
-            return end - first > stretch
+            return (now.end - first > now.stretch) & ~is_taped
 
         def leap(free: Value, first: Value, *carried: Value) -> list[Value]:
             self.push_state(first, carried)
-            further = first + schedule.trips_to_advance(end - first, stretch, free)
+            left = now.end - first
+            further = first + schedule.trips_to_advance(left, now.stretch, free, plan.most_sweeps)
             copier = self.copier(first, further, carried)
             copier.run(self.again([self.stretch]))
             return [free - 1, further, *copier.map(self.stretch.results[1:])]
 
-        return build.while_(is_far, position, leap)
+        return build.while_(is_far, [now.free, now.first, *carried], leap)
+
+    def last_stretch(
+        self, plan: _Allowance, now: _Progress, carried: Sequence[Value], pending: Sequence[Value]
+    ) -> Sequence[Value]:
+        """Tape the last stretch that is left, and reverse it unless it has to wait."""
+        is_taped = now.is_taped if self.is_uneven else FALSE
+        free, first, *carried = self.advance(plan, now, is_taped, carried)
+
+        def room(waiting: Value) -> Value:
+            return ops.maximum(plan.room >> waiting, plan.least_room)
+
+        copier = self.copier(first, now.end, carried)
+        count = copier[self.count]
+        copier.bind([self.count], [ops.select(is_taped, 0, count)])
+        trips, taped = self.tape(copier, room(now.waiting) if self.is_uneven else None)
+        copier.bind([self.count], [count])
+        reached = now.end
+        if self.is_uneven:
+            reached = ops.select(is_taped, now.end, first + schedule.lockstep(trips))
+        per_trip = taped // (reached - first)
+
+        def wait() -> list[Value]:
+            build.push(self.slot, [TRUE, first, *carried])
+            waiting = now.waiting + 1
+            stretch = schedule.next_stretch(now.stretch, room(waiting), per_trip)
+            later = _Progress(now.end, reached, stretch, free, waiting, FALSE)
+            return [*later, *copier.map(self.stretch.results[1:]), *pending]
+
+        def reverse() -> list[Value]:
+            earlier = self.untape(copier, pending, ~is_taped)
+            waits, start, *saved = build.if_(
+                first > 0, self.pop_state, lambda: [FALSE, first, *carried]
+            )
+            waiting = ops.select(is_taped, now.waiting - 1, now.waiting)
+            stretch = schedule.next_stretch(now.stretch, room(waiting), per_trip)
+            stretch = ops.select(is_taped, now.end - first, stretch)
+            freed = ops.select(waits, free, free + 1)
+            freed += ops.select(ops.eq(now.end, plan.trips), plan.reserve, 0)
+            return [*_Progress(first, start, stretch, freed, waiting, waits), *saved, *earlier]
+
+        return build.if_(reached < now.end if self.is_uneven else FALSE, wait, reverse)
 
     def reverse(self, *adjoints: Value) -> Sequence[Value]:
         """Emit the whole schedule, which takes `adjoints` from after the loop to before it."""
         pending = [*adjoints, *(self.loop.carries[place].result for place in self.remade)]
         zero = build.i64(0)
-        if not any(isinstance(op, nodes.Push) for op in walk(self.reversal.forward)):
-            _, earlier = self.run_stretch(zero, self.trips, self.inits, pending)
-            return earlier[: len(adjoints)]
+        if not any(isinstance(op, nodes.Push) for op in walk([self.taping])):
+            copier = self.copier(zero, self.trips, self.inits)
+            self.tape(copier, None)
+            return self.untape(copier, pending)[: len(adjoints)]
         self.program.note(self.loop, Recording.CHECKPOINTED)
 
-        trips = schedule.lockstep(self.trips)
-        plan = self.plan(trips)
-        start = [plan.checkpoints, zero, *self.inits]
+        plan = self.plan(schedule.lockstep(self.trips))
+        start = _Progress(plan.trips, zero, plan.first_stretch, plan.checkpoints, zero, FALSE)
 
-        def last_stretch(end: Value, stretch: Value, densest: Value, *rest: Value) -> list[Value]:
-            """The trips before `end` are left. `densest` is the most bytes a trip has taped."""
-            position, pending = rest[: len(start)], rest[len(start) :]
-            free, first, *carried = self.advance(end, stretch, position)
-            taped, earlier = self.run_stretch(first, end, carried, pending)
-            densest = ops.maximum(densest, taped // (end - first))
-            saved = build.if_(first > 0, self.pop_state, lambda: [first, *carried])
-            stretch = schedule.next_stretch(stretch, plan.room, densest)
-            free += 1 + ops.select(ops.eq(end, trips), plan.reserve, 0)
-            return [first, stretch, densest, free, *saved, *earlier]
+        def step(*values: Value) -> Sequence[Value]:
+            now, rest = _Progress(*values[: len(start)]), values[len(start) :]
+            return self.last_stretch(plan, now, rest[: len(self.inits)], rest[len(self.inits) :])
 
-        inits = [trips, plan.first_stretch, zero, *start, *pending]
-        results = build.while_(lambda end, *_: end > 0, inits, last_stretch)
+        results = build.while_(lambda end, *_: end > 0, [*start, *self.inits, *pending], step)
         return results[len(results) - len(pending) :][: len(adjoints)]
 
 

@@ -48,9 +48,12 @@ class ShadowedFunction:
 
         function = resolve_marks(function)
         function = select_extremes(function, activity(function), checkpointed)
-        split = split_inner_loops(function, in_kernel) if checkpointed else SplitFunction(function)
-        function = split.function
-        source, active = function.body, activity(function)
+        split, active = SplitFunction(function), activity(function)
+        if checkpointed:
+            split = split_inner_loops(function, active, in_kernel)
+        if split.function is not function:
+            function, active = split.function, activity(split.function)
+        source = function.body
         paired = {v for v in active.union(source.params[place] for place in wrt) if v.is_array}
         shadows = _Shadows(paired)
 

@@ -1,7 +1,7 @@
 """Binomial checkpointing (Griewank and Walther's Revolve), as IR that decides at run time.
 
 Half of the free budget holds checkpoints, placed binomially. The other half holds the tape of one
-*stretch* of trips, whose length adapts to the bytes that earlier stretches took.
+*stretch* of trips, whose length adapts to the bytes that the last stretch took.
 """
 
 from __future__ import annotations
@@ -20,6 +20,10 @@ def _query(op: type[Op], *operands: Value) -> Value:
 
 def history_used() -> Value:
     return _query(nodes.HistoryUsed)
+
+
+def history_exceeds(ceiling: Value) -> Value:
+    return ops.lt(ceiling, history_used())
 
 
 def lockstep(trips: Value) -> Value:
@@ -52,17 +56,19 @@ def next_stretch(stretch: Value, room: Value, bytes_per_trip: Value) -> Value:
     return ops.minimum(grown, stretch_that_fits(room, bytes_per_trip))
 
 
-def trips_to_advance(trips: Value, stretch: Value, free: Value) -> Value:
+def trips_to_advance(trips: Value, stretch: Value, free: Value, most_sweeps: Value) -> Value:
     """How far to run past a new checkpoint, with `trips` left to reverse.
 
     With s checkpoints and r sweeps, C(s + r, r) stretches can be reversed, and the share
-    r / (s + r) of them lies before the second checkpoint.
+    r / (s + r) of them lies before the second checkpoint. If stretches have become shorter, too few
+    checkpoints may be left. Bisection then takes a logarithmic number more.
     """
     free = ops.maximum(free, 1)
     stretches = (trips - 1) // stretch + 1
     sweeps, _ = build.while_(
-        lambda _, reach: reach < stretches,
+        lambda r, reach: (reach < stretches) & (r <= most_sweeps),
         [build.i64(1), free + 1],
         lambda r, reach: [r + 1, reach * (free + r + 1) // (r + 1)],
     )
-    return ops.maximum(stretches * sweeps // (free + sweeps), 1) * stretch
+    share = ops.select(sweeps > most_sweeps, stretches >> 1, stretches * sweeps // (free + sweeps))
+    return ops.maximum(share, 1) * stretch

@@ -33,8 +33,8 @@ class SplitFunction(NamedTuple):
     assigned_once: Collection[Value] = ()  # Found before, since a split loop would hide them.
 
 
-def split_inner_loops(function: Function, in_kernel: bool) -> SplitFunction:
-    splitter = _LoopSplitter(function, in_kernel)
+def split_inner_loops(function: Function, active: set[Value], in_kernel: bool) -> SplitFunction:
+    splitter = _LoopSplitter(function, active, in_kernel)
     split = splitter.function(function) if splitter.copied else function
     return SplitFunction(split, splitter.taped, splitter.assigned_once)
 
@@ -44,8 +44,9 @@ def _loops(block: Block) -> list[nodes.Loop]:
 
 
 class _LoopSplitter(Rewriter):
-    def __init__(self, function: Function, in_kernel: bool) -> None:
+    def __init__(self, function: Function, active: set[Value], in_kernel: bool) -> None:
         super().__init__()
+        self.active = active
         self.aliases, self.definitions = Aliases(function), definitions(function.body.ops)
         self.assigned_once = set(() if in_kernel else single_assignment_arrays(function))
         self.taped: set[Value] = set()
@@ -66,7 +67,7 @@ class _LoopSplitter(Rewriter):
             elif isinstance(op, nodes.If):
                 for arm in op.blocks:
                     self.scan(arm, overwrites, outer, kernel)
-            elif isinstance(op, nodes.Loop):
+            elif isinstance(op, nodes.Loop) and self.is_reversed(op):
                 stale = [a for a in touched([op], nodes.Load) if overwrites.since(op, a)]
                 if tape_sizes.sweeps_over(op, stale):
                     self.taped.update(each.counter for each in _loops(op.body))
@@ -78,6 +79,11 @@ class _LoopSplitter(Rewriter):
                 if outer is None and kernel is None:  # A rerun of it starts from a copy.
                     inside = Overwrites([op], self.aliases, self.assigned_once)
                 self.scan(op.body, inside, op, kernel)
+
+    def is_reversed(self, loop: nodes.Loop) -> bool:
+        """A descending loop belongs to an inner derivative, whose rules stand in for it."""
+        changed = [*loop.results, *touched([loop], nodes.Write)]
+        return not loop.descending and not self.active.isdisjoint(changed)
 
     def can_wind_back(self, arrays: Sequence[Value], kernel: Block | None) -> bool:
         return kernel is None or all(self.is_made_in(kernel, array) for array in arrays)
@@ -113,7 +119,7 @@ class _LoopSplitter(Rewriter):
         def taped_trip(k: Value, *carried: Value) -> list[Value]:
             self.taped.add(k)
             stop, *updated = self.inline(op.body, [k, *carried[:-1]])
-            is_full = ops.lt(ceiling, schedule.history_used())
+            is_full = schedule.history_exceeds(ceiling)
             return [stop | is_full, *updated, ops.select(is_full & ~stop, limit - k - 1, 0)]
 
         def part(operands: Sequence[Value], body: Block) -> Sequence[Value]:

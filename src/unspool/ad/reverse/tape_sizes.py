@@ -32,6 +32,16 @@ def is_within(array: Value, size: int) -> bool:
     return math.prod(lengths) * array.array.element.bytes <= size
 
 
+def is_uneven(loop: nodes.Loop) -> bool:
+    """Whether one trip may tape far more than another."""
+    inside = definitions([loop])
+    nested = walk(op for op in loop.body.ops if isinstance(op, nodes.If | nodes.Loop))
+    lengths = [n for op in loop.body.ops if isinstance(op, nodes.Alloc) for n in op.operands]
+    carried = {carry.param: carry.init for carry in loop.carries if carry.param.is_array}
+    is_conditional = any(isinstance(op, nodes.Push | nodes.Alloc) for op in nested)
+    return is_conditional or _recipe(lengths, inside, carried) is None
+
+
 def bytes_per_trip(loop: nodes.Loop, inits: Sequence[Value]) -> Value | None:
     """Emit the size, unless it depends on the trip. Carried arrays count at their first lengths."""
     inner = list(walk(loop.body.ops))
