@@ -69,7 +69,7 @@ def test_an_access_passes_no_write_to_its_array_and_no_check_of_its_index():
 
 
 @pytest.mark.parametrize("processor", PROCESSORS)
-@pytest.mark.parametrize(("element", "descending"), [(F32, False), (F64, True)])
+@pytest.mark.parametrize(("element", "descending"), [(F32, False), (F64, False), (F64, True)])
 def test_a_walk_along_rows_moves_several_trips_at_once(element, descending, processor, monkeypatch):
     options = choices._options
     monkeypatch.setattr(choices, "_options", lambda *given: [next(options(*given))])
@@ -92,8 +92,8 @@ def test_a_walk_along_rows_moves_several_trips_at_once(element, descending, proc
     function = build.function("walk", [*[Array(element, (None, None))] * 3, I64], body)
     assert len(FunctionFacts(function, PROCESSORS[processor]).row_steps) == 3
     run, rng = compiled(function, processor), np.random.default_rng(0)
-    for trips in (0, 3, 4, 10):
-        got = list(rng.integers(-9, 9, (3, 37, 11)).astype(element.dtype))
+    for trips in (0, 3, 4, 10, 16, 39):
+        got = list(rng.integers(-9, 9, (3, 37, 40)).astype(element.dtype))
         wanted = [array.copy() for array in got]
         run([*got, trips], 0)
         interpret(function, [*wanted, trips])

@@ -112,9 +112,10 @@ def load(scalar: Scalar, pointer: Reg, lanes: int = 1) -> Reg:
     return effect(scalar, lanes, f"load {spell(scalar, lanes)}, {pointer}, align {scalar.bytes}")
 
 
-def store(pointer: Reg, value: Reg) -> None:
+def store(pointer: Reg, value: Reg, volatile: bool = False) -> None:
+    """LLVM does not merge a `volatile` store with its neighbours."""
     value = convert(value, U8) if value.scalar is BOOL else value
-    current().write(f"store {value}, {pointer}, align {value.scalar.bytes}")
+    current().write(f"store {'volatile ' * volatile}{value}, {pointer}, align {value.scalar.bytes}")
 
 
 def masked_load(scalar: Scalar, pointer: Reg, mask: Reg) -> Reg:

@@ -23,6 +23,9 @@ from unspool.backends.llvm.instructions import (
 from unspool.backends.llvm.values import TRUE, Reg, i64, literals, offset, select, splat
 from unspool.ir.types import I32, I64, Scalar
 
+# Bytes. On Intel's processors, a load from the upper half of a wider store waits until it is done.
+_WIDEST_FORWARDED = 32
+
 
 class LinearPiece(NamedTuple):
     """The remaining lanes before `stop` hold `base` plus their number times `step`."""
@@ -80,13 +83,24 @@ def fold(combine: Callable[[Reg, Reg], Reg], vector: Reg, lanes: int = 1) -> Reg
     return vector
 
 
+def spill(address: Reg, vector: Reg) -> None:
+    """Store it in pieces from which narrower loads can be forwarded."""
+    step, lanes = _WIDEST_FORWARDED // vector.scalar.bytes, range(vector.lanes)
+    if vector.lanes <= step:
+        store(address, vector)
+        return
+    for first in lanes[::step]:
+        piece = shuffle(vector, lanes[first : first + step])
+        store(offset(address, vector.scalar, first), piece, volatile=True)
+
+
 def stashed(vector: Reg) -> Reg:
     """The address of a copy of `vector`, from which single lanes are cheap to read."""
 
     def write() -> Reg:
         size = vector.lanes * vector.scalar.bytes
         slot = stack(size, min(size & -size, 64))
-        store(slot, vector)
+        spill(slot, vector)
         return slot
 
     return current().once(("stash", vector.text), write)

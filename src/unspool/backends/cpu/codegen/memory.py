@@ -157,6 +157,12 @@ class LaneAddresses:
             bases.append(base)
         return self.view.address(bases), offsets
 
+    def likely(self) -> Callable[[Reg], Reg]:
+        """As `exact`, but quicker, and right only if the guard holds."""
+        address, offsets = self.scattered()
+        slot = stashed(offsets)
+        return lambda which: offset(address, self.element, _offset(slot, which))
+
     def prefetch(self, which: Reg | None = None) -> None:
         """Ask for what lies a page beyond the group, or beyond one lane's element.
 
@@ -403,15 +409,10 @@ def scatter(
                 update(address, terms, adds)
         afterwards(of_lane)
 
-    def likely(place: LaneAddresses) -> Callable[[Reg], Reg]:
-        address, offsets = place.scattered()
-        slot = stashed(offsets)
-        return lambda which: offset(address, place.element, _offset(slot, which))
-
     flow.if_(
         ~guard,
         lambda: write_all([place.exact for place, _ in writes]),
-        lambda: write_all([likely(place) for place, _ in writes]),
+        lambda: write_all([place.likely() for place, _ in writes]),
         rare=True,
     )
 

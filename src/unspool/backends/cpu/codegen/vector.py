@@ -230,6 +230,8 @@ class VectorEmitter:
         match self.coalescing(op):
             case None:
                 singly()
+            case RowBuffer(descending=False) as buffer if isinstance(op, nodes.Store):
+                buffer.store_by_lines(self.register(op.value), singly_and_now)
             case RowBuffer() as buffer:
                 buffer.write(self.register(op.value), singly_and_now, for_several_trips)
             case AccessRun(accesses=accesses, anchor=anchor) if op is anchor:

@@ -55,10 +55,15 @@ def _write(element: Scalar, lanes: int, address: Reg) -> Reg:
     has_nan = _multiply(left, _by_rows(right, lanes), product, lanes)
     with flow.when(has_nan & (job.left_zeros_win | job.right_zeros_win), rare=True):
         flow.return_(FALSE)
-    adds = job.adds
-    with _strips(n, lanes) as (column, mask), flow.count(0, m) as row:
-        old = masked_load(element, out.at(row, column), mask & adds)
-        masked_store(out.at(row, column), old + load(element, product.at(row, column), lanes), mask)
+
+    def deliver(adds: bool) -> None:
+        with _strips(n, lanes) as (column, mask), flow.count(0, m) as row:
+            total = load(element, product.at(row, column), lanes)
+            if adds:
+                total += masked_load(element, out.at(row, column), mask)
+            masked_store(out.at(row, column), total, mask)
+
+    flow.if_(job.adds, partial(deliver, True), partial(deliver, False))
     return TRUE
 
 
