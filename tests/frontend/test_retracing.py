@@ -73,6 +73,20 @@ def test_a_branch_that_a_short_length_rules_out_need_not_compile():
         traced(only_vectors, np.arange(5.0))
 
 
+def test_a_loop_that_plainly_indexes_a_list_of_arrays_is_unrolled_at_once(traces):
+    def blended(x):
+        w = [x * 2, x + 1, x * x]
+        total = 0.0
+        for i, j in np.ndindex(3, 2):
+            total += w[i][0] * w[j][1]
+        for k in range(2):
+            w[k] = w[k + 1] + total
+        return w[0] - w[1]
+
+    assert_matches_python(blended, np.arange(40.0))
+    assert len(traces) == 1
+
+
 def test_a_stale_trace_that_finds_nothing_more_is_cut_short(monkeypatch):
     def long(v):
         total = np.cross(v, v + 1.0)[0]

@@ -18,6 +18,7 @@ from unspool.backends.cpu.native import calls, system
 from unspool.backends.cpu.schedule.choices import Schedules
 from unspool.backends.cpu.schedule.facts import FunctionFacts
 from unspool.backends.cpu.schedule.flatten import flatten_short_rows
+from unspool.backends.cpu.schedule.touched_rows import track_touched_rows
 from unspool.backends.cpu.target import Target, thread_count
 from unspool.backends.llvm import toolchain
 from unspool.backends.llvm.code import Module
@@ -34,7 +35,8 @@ _RUN_ONCE = {calls.HOST.name, abi.ENTRY.name}
 
 
 def _facts(function: Function, target: Target) -> FunctionFacts:
-    return outline.expanded(flatten_short_rows(FunctionFacts(function, target)), target)
+    flattened = flatten_short_rows(FunctionFacts(function, target))
+    return track_touched_rows(outline.expanded(flattened, target))
 
 
 def explain(function: Function, target: Target) -> list[Note]:

@@ -77,7 +77,7 @@ def indexed_by_literal_counter(loop: ast.For) -> Names:
     if not isinstance(call, ast.Call) or not all(isinstance(a, ast.Constant) for a in call.args):
         return _NONE
     first = takewhile(lambda line: isinstance(line, ast.Assign | ast.AugAssign), loop.body)
-    counters, found = assigned([loop.target]), set()
+    counters, found = assigned([loop.target]), set[tuple[str, str]]()
     for node in _own(first):
         match node:
             case ast.Subscript(ast.Name(name), ast.Name(index)) if index in counters:

@@ -9,6 +9,7 @@ group, arithmetic, permute         values across lanes, primitives on them, and 
 views, memory, accumulate          arrays, their elements, and additions to shared ones
 accessors, runs, row_buffers       how lanes reach memory, and coalesced gathers and scatters
 pieces                             indices that wrap or are clamped within a group
+sparse_arrays                      taping and clearing arrays that are mostly zero
 sampling                           looking for hot float32 elements
 marker                             telling the profiler which line is running
 routines                           calls of BLAS and LAPACK, and matrix products

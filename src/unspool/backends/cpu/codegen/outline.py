@@ -16,7 +16,6 @@ from unspool.backends.cpu.codegen.services import OPERAND_BYTES, Outlined, Regis
 from unspool.backends.cpu.codegen.vector import VectorEmitter
 from unspool.backends.cpu.schedule.costs import VectorPlan
 from unspool.backends.cpu.schedule.facts import FunctionFacts
-from unspool.backends.cpu.schedule.touched_rows import track_touched_rows
 from unspool.backends.cpu.target import Target
 from unspool.backends.llvm.code import Module
 from unspool.backends.llvm.values import i64
@@ -38,7 +37,7 @@ def expanded(
     keep = [*called, *(NATIVE_TO_AVX512 if target.has_mask_registers else ())]
     if sum(primitive.cost * count for primitive, count in uses.items()) > _MOST_EXPANDED_COST:
         keep += [primitive for primitive, count in uses.items() if count >= _FEWEST_USES]
-    return track_touched_rows(FunctionFacts(maths.expand(function, keep), target))
+    return FunctionFacts(maths.expand(function, keep), target)
 
 
 def define(wanted: Outlined, target: Target, module: Module) -> None:
