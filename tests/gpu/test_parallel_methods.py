@@ -47,6 +47,10 @@ def summed(x):
     return np.sum(np.sum(x, axis=0) ** 2) + np.sum(np.mean(x.T, axis=1) ** 3)
 
 
+def multiplied(x):
+    return np.prod(1 + x / 99) + np.sum(np.prod(1 - x / 99, axis=-1))
+
+
 def spectrum(z):
     return np.fft.fft(z)
 
@@ -62,6 +66,7 @@ def transformed(x):
         (product, [(40, 2048), (2048, 40)], 8_000),
         pytest.param(scanned, [(60_000,)], 2_000, marks=exhaustive),
         (sifted, [(30_000,)], 2_000),
+        pytest.param(multiplied, [(3, 20_000)], 2_000, marks=exhaustive),
         (summed, [(30_000, 3)], 2_000),
         pytest.param(counted, [(30_000,)], 2_000, marks=exhaustive),
         pytest.param(solved, [(3, 48, 48), (3, 48, 1)], 40_000, marks=exhaustive),
@@ -173,6 +178,17 @@ def test_scans_and_compaction_at_each_level_of_the_tree(device):
         assert np.all(np.diff(sums) >= 0)
         assert_allclose(sums, np.cumsum(x, dtype=np.float64), rtol=1e-5)
         np.testing.assert_equal(others, running(x)[1:])
+
+
+@exhaustive
+def test_a_long_product_keeps_its_zeros_and_its_overflows(device):
+    ours, cpu = (unspool.value_and_grad(lambda x: np.prod(x), device=d) for d in (device, "cpu"))
+    for length in (0, 1024, 1025):
+        for changes in ([], [0.0], [0.0, 0.0], [1e-200, 1e200, 1e200, 1e-200]):
+            x = 1 + uniform(length) / 99
+            x[15:19][: len(changes)] = changes[:length]
+            for got, wanted in zip(ours(x), cpu(x), strict=True):
+                assert_allclose(got, wanted, rtol=1e-11)
 
 
 def test_an_fft_has_a_thread_for_each_butterfly(driver):

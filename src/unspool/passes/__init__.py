@@ -20,6 +20,7 @@ from unspool.ir.printer import show
 from unspool.ir.verifier import InvalidIR, Level, verify, verifying
 from unspool.passes.array_lowering.common_operations import share_array_operations
 from unspool.passes.array_lowering.fission import batch_products
+from unspool.passes.array_lowering.long_products import scan_long_products
 from unspool.passes.array_lowering.lowering import lower_array_ops, lower_small_array_ops
 from unspool.passes.calls import remove_calls
 from unspool.passes.calls.callbacks import issue_tickets
@@ -90,7 +91,7 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
         function = _phase(function, assume_indices_in_range)
     function = _run(function, remove_dead_code)
     function = _phase(function, dissolve_small_arrays, flatten_branches, parallelize_host_loops)
-    function = _phase(function, collapse_nests, substitute_temporaries)
+    function = _phase(function, scan_long_products, collapse_nests, substitute_temporaries)
     function = _phase(function, unroll_short_axes, fuse_parallel_loops)
     function = _phase(function, share_array_operations, reuse_loads, hoist_invariants)
     function = _phase(function, cancel_squared_roots)
