@@ -31,7 +31,7 @@ class Features:
 
     narrow_buffers: bool  # Buffers of bools and of 8- and 16-bit integers.
     addresses: bool = False  # A buffer is only an address, so one more costs a launch nothing.
-    caches: bool = False  # It has `CachedBuffer`, `CachedAdd` and `Round`.
+    caches: bool = False  # It has `CachedBuffer`, `CachedAdd` and `GroupRound`.
     host_floats: bool = True  # The host can compute floats. The reader of an export need not.
 
 
@@ -59,10 +59,10 @@ class AtomicAdd(nodes.AddTo):
 
 
 class CachedAdd(AtomicAdd):
-    """It may wait in the cache of a `CachedBuffer`. It stands in a `Round`."""
+    """It may wait in the cache of a `CachedBuffer`. It stands in a `GroupRound`."""
 
 
-class Round(nodes.If):
+class GroupRound(nodes.If):
     """An iteration, if this thread has one. The whole group comes to it, and meets again after it.
 
     A kernel with rounds has no `Abort` outside them.

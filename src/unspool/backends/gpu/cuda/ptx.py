@@ -21,8 +21,8 @@ from unspool.backends.gpu.kernel import (
     CachedAdd,
     CachedBuffer,
     Features,
+    GroupRound,
     Kernel,
-    Round,
     ThreadIndex,
 )
 from unspool.backends.llvm import flow, toolchain
@@ -124,7 +124,7 @@ class _KernelLowering(Lowering):
         code.resume(done)
         return [result.get() for result in results], aborted.get()
 
-    def round(self, op: Round) -> None:
+    def round(self, op: GroupRound) -> None:
         """If one thread aborts, the whole block leaves."""
 
         def iteration() -> list[Reg]:
@@ -157,7 +157,7 @@ class _KernelLowering(Lowering):
                 self.abort(self.read(op.operands))
             case CachedBuffer():
                 self.caches[op.operands[0]] = self.cache(op)
-            case Round():
+            case GroupRound():
                 self.round(op)
             case Barrier():
                 warps.barrier()

@@ -65,7 +65,7 @@ def scatters(loop: nodes.Parallel, forms: Affines, aliases: Aliases) -> list[Sca
         )
         if only_adds and array not in footprint.inside and footprint.is_only_route_to(array):
             terms = sum(math.prod(map(_likely_trips, around[op])) for op in additions)
-            axes = map(set, zip(*(op.indices for op in additions), strict=True))
+            axes = (set(axis) for axis in zip(*(op.indices for op in additions), strict=True))
             fixed = takewhile(lambda axis: len(axis) == 1 and changing.isdisjoint(axis), axes)
             found.append(Scatter(array, additions, terms, len(list(fixed))))
     return sorted(found, key=lambda scatter: -scatter.terms)[:_MOST_CACHES]

@@ -15,8 +15,8 @@ from unspool.backends.gpu.kernel import (
     AtomicTake,
     Buffer,
     CompareExchange,
+    GroupRound,
     Kernel,
-    Round,
 )
 from unspool.backends.gpu.lower.contention import atomics, scatters
 from unspool.backends.gpu.lower.narrowing import bounded, narrowed
@@ -160,7 +160,9 @@ def _share_of_iterations(
             return trip(k, *totals)
 
         arms = build.block((), work), Block((), (), totals)
-        return emit(Round(operands=(k < trips,), blocks=arms, results=build.fresh(totals))).results
+        return emit(
+            GroupRound(operands=(k < trips,), blocks=arms, results=build.fresh(totals))
+        ).results
 
     # In rounds, all threads of a group make as many trips as its first.
     count = rounds + build.cast(index & -GROUP_SIZE < remainder, I64) if thread.cached else trips

@@ -85,7 +85,8 @@ def _distribute_one(function: Function, fixed_order: Locations) -> Function | No
                 length = ops.maximum(loop.limit, 0)
                 with collect() as code:
                     parts = _emit_apart(loop, cut, handed, length)
-                inner = edited(kernel.body.ops, {loop: code}.get)
+                replaced: dict[Op, list[Op]] = {loop: code}
+                inner = edited(kernel.body.ops, replaced.get)
                 changed = emit(replace(kernel, blocks=(replace(kernel.body, ops=inner),)))
             trial = with_kernel_as(outside, function)
             if can_share(parts[freed], changed, Dependences(trial), fixed_order):

@@ -21,8 +21,8 @@ from unspool.ir.traverse import Rewriter, definitions, edited, outermost_loops
 def version_loops(source: Function, fixed_order: Locations) -> Function:
     """Of a function that is one kernel. Only a loop that can then be shared gets a version."""
     function, kernel, known = source, kernel_of(source), Dependences(source)
-    kept: dict[Op, Sequence[Op]] = {loop: [loop] for loop in outermost_loops(kernel.body.ops)}
-    for loop in kept:
+    versions: dict[Op, Sequence[Op]] = {}
+    for loop in outermost_loops(kernel.body.ops):
         copier = _Unwrapper(loop)
         if not copier.starts or can_share(loop, kernel, known, fixed_order):
             continue
@@ -30,11 +30,13 @@ def version_loops(source: Function, fixed_order: Locations) -> Function:
             natural = reduce(ops.and_, (start >= 0 for start in copier.starts.values()))
             arms = tuple(build.block((), partial(c.copy, loop)) for c in (copier, Rewriter()))
             emit(nodes.If(operands=(natural,), blocks=arms, results=loop.results))
-        body = replace(source.body, ops=edited(source.body.ops, (kept | {loop: code}).get))
+        versions[loop] = code
+        body = replace(source.body, ops=edited(source.body.ops, versions.get))
         trial, (version,) = replace(source, body=body), outermost_loops(arms[0].ops)
         if can_share(version, kernel_of(trial), Dependences(trial), fixed_order):
             function = trial
-            kept[loop] = code
+        else:
+            del versions[loop]
     return function
 
 
