@@ -207,6 +207,16 @@ def test_the_entries_used_longest_ago_go_first(folder, monkeypatch):
     assert sorted(path.name[0] for path in folder.iterdir()) == ["a", "c", "d"]
 
 
+def test_few_stores_scan_the_folder_and_it_stays_near_its_limit(folder, monkeypatch):
+    scans, entries = [], cache.entries
+    monkeypatch.setattr(cache, "LIMIT", 2**19)
+    monkeypatch.setattr(cache, "entries", lambda: scans.append(None) or entries())
+    for number in range(700):
+        cache.store(f"{number:064x}", Artifact(bytes(1000), {}))
+    assert len(scans) < 140
+    assert sum(status.st_size for _, status in entries()) < 1.1 * cache.LIMIT
+
+
 def test_the_command_reports_and_clears_only_its_own_files(folder):
     def command(*options):
         line = [sys.executable, "-m", "unspool", *options]

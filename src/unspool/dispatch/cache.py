@@ -23,6 +23,7 @@ import numpy as np
 from unspool.backends.protocol import Artifact
 
 LIMIT = 512 * 2**20  # Bytes. Beyond it the entries used longest ago go.
+_SCANS_PER_LIMIT = 64  # A scan of a full cache takes longer than a small compilation.
 
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.unspool(\.[-0-9]+)?")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -73,18 +74,20 @@ def load(key: str) -> Artifact | None:
 
 def store(key: str, artifact: Artifact) -> None:
     payload = json.dumps(artifact.manifest).encode() + b"\n" + artifact.code
-    path = _path(key)
+    path, checksum = _path(key), _checksum(key, payload)
     draft = Path(f"{path}.{os.getpid()}-{threading.get_ident()}-{time.monotonic_ns()}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
         with open(os.open(draft, flags, 0o600), "wb") as file:
-            file.write(_checksum(key, payload) + payload)
+            file.write(checksum + payload)
         os.replace(draft, path)
     except OSError:
         _remove(draft)
     else:
-        _trim()
+        # By lot, so that processes need not share a count of the bytes stored since the last scan.
+        if int.from_bytes(checksum) % LIMIT < _SCANS_PER_LIMIT * len(payload):
+            _trim()
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
