@@ -74,5 +74,5 @@ def test_huge_angles_are_reduced_by_a_call(processor):
     found, last = compiled(function, processor)([x], 2**20)
     np.testing.assert_allclose(found, np.sin(x) + np.cos(x) * np.sin(2 * x), rtol=0, atol=1e-15)
     assert last == pytest.approx(np.cos(x[36]), abs=1e-15)
-    functions = compiler.lower(function, PROCESSORS[processor])[0].functions()
+    functions = compiler.lower(function, PROCESSORS[processor]).functions()
     assert functions["host"].count("@huge_angle") == 1

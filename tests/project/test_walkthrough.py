@@ -34,7 +34,7 @@ def listings(folder):
     specialization, _ = gradient._dispatcher.find((np.ones(9),), {})
     finished = specialization.program.stage.finished(Variant())
     stages = specialization.plan.function, passes.optimize(specialization.trace.function), finished
-    llvm = lower(finished, host_target())[0].text()
+    llvm = lower(finished, host_target()).text()
     return [f"{text}\n" for text in (*map(show, stages), reverse_trip(llvm))]
 
 

@@ -69,7 +69,10 @@ class Uniformity:
         return self._found.get(value, UNIFORM)
 
     def uniform(self, *values: Value) -> bool:
-        return all(self._found.get(value, UNIFORM) == UNIFORM for value in values)
+        for value in values:  # noqa: SIM110  (A generator would cost more than the test.)
+            if self._found.get(value, UNIFORM) != UNIFORM:
+                return False
+        return True
 
     def diverges(self, loop: nodes.Loop) -> bool:
         return loop in self._in_turns or not self.uniform(loop.limit, loop.stop)

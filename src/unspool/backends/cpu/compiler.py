@@ -13,7 +13,7 @@ from unspool.backends.cpu.codegen import outline
 from unspool.backends.cpu.codegen.coroutines import emitter_for
 from unspool.backends.cpu.codegen.host import result_offsets
 from unspool.backends.cpu.codegen.marker import LineMarker
-from unspool.backends.cpu.codegen.services import Registry, Services
+from unspool.backends.cpu.codegen.services import Outlined, Registry, Services
 from unspool.backends.cpu.native import calls, system
 from unspool.backends.cpu.schedule.choices import Schedules
 from unspool.backends.cpu.schedule.facts import FunctionFacts
@@ -43,28 +43,30 @@ def explain(function: Function, target: Target) -> list[Note]:
     return notes.notes(Schedules(_facts(function, target)))
 
 
-def lower(
-    function: Function,
-    target: Target,
-    marker: LineMarker | None = None,
-    module: Module | None = None,
-) -> tuple[Module, list[sites.Site]]:
-    facts, module, registry = _facts(function, target), module or Module(), Registry(marker)
+def _write(function: Function, target: Target, registry: Registry, module: Module) -> None:
+    """All but the elementary functions that it calls."""
+    facts = _facts(function, target)
     with calls.HOST.define(module) as (frame, context):
         emitter = emitter_for(facts.function)
         emitter(Services(context, registry), facts, Schedules(facts)).run(frame)
     with abi.ENTRY.define(module) as (frame,):
         details = frame + result_offsets(function)[-1]
         calls.run(frame, calls.HOST.address, int(function.checkpointed), details)
+
+
+def lower(function: Function, target: Target) -> Module:
+    """The whole of it, as one module."""
+    registry, module = Registry(), Module()
+    _write(function, target, registry, module)
     for wanted in registry.outlined:
         outline.define(wanted, target, module)
-    return module, [sites.site_of(op) for op in registry.sites]
+    return module
 
 
 def export_text(function: Function, target: Target) -> dict[str, str]:
     machine = target_machine(target.triple, target.cpu, target.features)
     modules = {
-        f"{function.name}.ll": lower(function, target)[0],
+        f"{function.name}.ll": lower(function, target),
         "unspool_runtime.ll": calls.module(target.triple),
     }
     return {name: str(toolchain.optimized(made.text(), machine)) for name, made in modules.items()}
@@ -98,6 +100,18 @@ def _machine(target: Target, level: int) -> Any:
 _shared_machine = cache(_machine)  # Setting one up takes as long as compiling a small function.
 
 
+def _object(text: str, target: Target, level: int) -> bytes:
+    machine = _shared_machine(target, level)
+    return bytes(machine.emit_object(toolchain.optimized(text, machine)))
+
+
+@cache
+def _outlined_object(wanted: Outlined, target: Target) -> bytes:
+    """It is the same in every program."""
+    outline.define(wanted, target, module := Module())
+    return _object(module.text(), target, 2)
+
+
 class _Batches:
     """Hands the functions of a module to LLVM while the rest of it is still being written."""
 
@@ -115,8 +129,7 @@ class _Batches:
             self._start(module)
             self.emitter.work()
             return [code.result() for code in self.started]
-        parts = ((text, _shared_machine(self.target, level)) for text, level in self._take(module))
-        return [machine.emit_object(toolchain.optimized(text, machine)) for text, machine in parts]
+        return [_object(text, self.target, level) for text, level in self._take(module)]
 
     def _start(self, module: Module) -> None:
         for text, level in self._take(module):
@@ -144,8 +157,10 @@ def compile_function(
     with ObjectEmitter(thread_count()) as emitter:
         runtime = _runtimes.get(target.triple) or _start_runtime(target.triple, emitter)
         batches = _Batches(target, emitter)
-        module, all_sites = lower(function, target, marker, Module(on_progress=batches.offer))
-        objects = batches.finish(module)
+        registry, module = Registry(marker), Module(on_progress=batches.offer)
+        _write(function, target, registry, module)
+        objects = [_outlined_object(wanted, target) for wanted in registry.outlined]
+        objects += batches.finish(module)
         emitter.work()
         objects.insert(0, runtime.code.result())
     _runtimes[target.triple] = runtime
@@ -155,6 +170,6 @@ def compile_function(
         "exports": [symbol.name for symbol in (*system.SERVICES, *system.ROUTINES)],
         "params": _signature(function.body.params),
         "results": _signature(function.body.yields),
-        "sites": all_sites,
+        "sites": [sites.site_of(op) for op in registry.sites],
     }
     return Artifact(b"".join(objects), manifest)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
 from unspool import maths
 from unspool.analysis.uniformity import Linear, Uniformity
@@ -28,13 +27,15 @@ _MOST_EXPANDED_COST = 3000
 _FEWEST_USES, _LEAST_COST = 8, 12
 
 
-def expanded(
-    function: Function, target: Target, called: Sequence[Primitive] = maths.RARE
-) -> FunctionFacts:
-    """Expand the elementary functions, but for those `called` and others that are better so."""
+def _native(target: Target) -> list[Primitive]:
+    return [*NATIVE_TO_AVX512] * target.has_mask_registers
+
+
+def expanded(function: Function, target: Target) -> FunctionFacts:
+    """Expand the elementary functions, but for those that are better called."""
     applied = (op.primitive for op in walk(function.body.ops) if isinstance(op, Apply))
     uses = Counter(p for p in applied if p in maths.EXPANSIONS and p.cost >= _LEAST_COST)
-    keep = [*called, *(NATIVE_TO_AVX512 if target.has_mask_registers else ())]
+    keep = [*maths.RARE, *_native(target)]
     if sum(primitive.cost * count for primitive, count in uses.items()) > _MOST_EXPANDED_COST:
         keep += [primitive for primitive, count in uses.items() if count >= _FEWEST_USES]
     return FunctionFacts(maths.expand(function, keep), target)
@@ -54,7 +55,8 @@ def define(wanted: Outlined, target: Target, module: Module) -> None:
     types = [
         Array(scalar, (wanted.lanes,)) for scalar in inputs + [output] * len(wanted.primitives)
     ]
-    facts = expanded(build.function("outlined", types, apply_to_all), target, called=())
+    function = maths.expand(build.function("outlined", types, apply_to_all), _native(target))
+    facts = FunctionFacts(function, target)
     (loop,) = (op for op in facts.ops if isinstance(op, nodes.Parallel))
     with wanted.symbol.define(module) as (context, operands):
         services = Services(context, Registry())
