@@ -84,7 +84,7 @@ EXPANSIONS: Mapping[Primitive, Expansion] = {
 }
 # Long and seldom run. Sines and cosines use them only for a back end that keeps them.
 RARE = (circular.huge_angle, circular.huge_turns)
-_WITH_RARE = {
+_WITH_RARE: Mapping[Primitive, Expansion] = {
     ops.sin: _SharedResult(circular.short_sin_cos, 0),
     ops.cos: _SharedResult(circular.short_sin_cos, 1),
 }
