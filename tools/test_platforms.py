@@ -39,6 +39,7 @@ class Platform:
     wheels: list[str]
     tests: list[str]
     conda: tuple[str, ...] = ()
+    is_latest: bool = False  # pip would pass over releases that have left its own Python behind.
 
     debian = ()
     subdir = "linux-64"
@@ -55,6 +56,7 @@ class Platform:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
         pip += ["--no-compile", "--no-warn-conflicts", "--root-user-action=ignore"]
         pip += ["--only-binary=:all:", "--python-version", self.python]
+        pip += ["--ignore-requires-python"] * self.is_latest
         pip += [f"--platform={tag}" for tag in self.tags]
         pip += ["--target", self.folder / "site", "pytest", "psutil", *self.wheels]
         stamp, recipe = self.folder / "installed", repr([conda, pip[1:]])
@@ -181,7 +183,14 @@ PLATFORMS = [  # The slowest starts first.
         "newest",
         "3.14",
         REQUIRED + EXTRAS["jax"],
-        [*EVERYWHERE, JAX, "tests/frontend/test_source.py", "tests/frontend/test_captures.py"],
+        [
+            *EVERYWHERE,
+            JAX,
+            "tests/bridges/test_jax.py::test_both_modes_to_second_order",
+            "tests/frontend/test_source.py",
+            "tests/frontend/test_captures.py",
+        ],
+        is_latest=True,
     ),
 ]
 

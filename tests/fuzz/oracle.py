@@ -1,6 +1,7 @@
 """Hold one program to CPython, and its derivatives to finite differences of CPython."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import re
@@ -121,6 +122,16 @@ class Point:
     @functools.cached_property
     def direction(self):
         return random_like(tuple(self.named[name] for name in self.subject.wrt), self.seed + 1)
+
+    def scaled(self, factor):
+        """Every float array moves the same way, so that their sum moves too."""
+
+        def scale(leaf):
+            return leaf * factor if isinstance(leaf, np.ndarray) and is_float(leaf) else leaf
+
+        other = copy.copy(self)
+        other.named = {name: rebuild(scale, self.named[name]) for name in self.subject.parameters}
+        return other
 
     def arguments(self, step=0, dtype="float64"):
         named = {name: self.named[name] for name in self.subject.parameters}
@@ -297,7 +308,8 @@ class Subject:
         what = f"{label(trial)} in float32 against float64"
 
         def exact(point, ulps=0):
-            return self.derive(wide, point, ulps * float(np.finfo(np.float32).eps))
+            step = ulps * float(np.finfo(np.float32).eps)
+            return self.derive(wide, point.scaled(1 + step) if step else point, step)
 
         def at(point):
             got = self.run(trial, point)
