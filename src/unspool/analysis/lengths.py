@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unspool.analysis.dataflow import DataFlow
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Const, Function, Value, const
+from unspool.ir.derivative_types import shaped_like
 from unspool.ir.types import I64, rank_of
 
 
@@ -36,7 +37,7 @@ class Lengths:
             elif isinstance(op, nodes.Alloc | nodes.Reshape):
                 self._made_with[op.result] = op.operands[isinstance(op, nodes.Reshape) :]
             elif isinstance(op, nodes.Derive):
-                models = nodes.shaped_like(op.mode, op.body, op.of)
+                models = shaped_like(op.mode, op.body, op.of)
                 for array, values in zip(op.derivatives, models, strict=True):
                     axes = (Axis(v, axis) for v in values for axis in range(rank_of(v.type)))
                     self._made_with[array] = list(axes)

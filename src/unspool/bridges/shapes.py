@@ -17,6 +17,7 @@ from unspool.errors import CompileError
 from unspool.ir import nodes, ops
 from unspool.ir.array_ops import windows_of
 from unspool.ir.core import FALSE, Apply, Const, Function, Op, Primitive, Value
+from unspool.ir.derivative_types import shaped_like
 from unspool.ir.traverse import callees, definitions
 from unspool.ir.types import BOOL, I64, rank_of
 
@@ -174,7 +175,7 @@ class _ShapeEvaluator:
             return self.of(same[value], axis)
         if axis is None:
             raise _Unknown(value)
-        models = nodes.shaped_like(op.mode, op.body, op.of)[op.derivatives.index(value)]
+        models = shaped_like(op.mode, op.body, op.of)[op.derivatives.index(value)]
         return self.of(*[(v, k) for v in models for k in range(rank_of(v.type))][axis])
 
     def carried(self, op: nodes.Loop, value: Value, axis: int | None) -> Any:

@@ -225,9 +225,9 @@ def product(factors: Sequence[Value]) -> Value:
 
 
 def flat_index(indices: Sequence[Value], lengths: Sequence[Value]) -> Value:
-    """The place of an element in C order."""
-    flat = i64(0)
-    for index, length in zip(indices, lengths, strict=True):
+    """The place in C order of an element in its array, or of an iteration in its grid."""
+    flat = indices[0] if indices else i64(0)
+    for index, length in zip(indices[1:], lengths[1:], strict=True):
         flat = flat * length + index
     return flat
 

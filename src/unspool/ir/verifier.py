@@ -11,6 +11,7 @@ from functools import cache
 from unspool.ir import nodes, ops
 from unspool.ir.array_ops import windows_of
 from unspool.ir.core import FALSE, Apply, Block, Const, Function, Op, Primitive, Value, collect
+from unspool.ir.derivative_types import derivative_types, seed_types
 from unspool.ir.traverse import callees
 from unspool.ir.types import BOOL, I64, Array, Scalar, Type, element_of, holds_floats, rank_of
 
@@ -228,10 +229,10 @@ class _Verifier:
     def derive(self, op: nodes.Derive) -> None:
         _require(all(map(holds_floats, _types(op.operands))), "operands must be floats")
         _expect(op.inputs, _types(op.body.params), "the inputs of a derivative")
-        seeds = nodes.seed_types(op.mode, op.body, op.of)
+        seeds = seed_types(op.mode, op.body, op.of)
         kinds = [[(element_of(t), rank_of(t)) for t in each] for each in (_types(op.seeds), seeds)]
         _require(kinds[0] == kinds[1], f"seeds have types {_types(op.seeds)}, not {seeds}")
-        derivatives = nodes.derivative_types(op.mode, op.body, op.of)
+        derivatives = derivative_types(op.mode, op.body, op.of)
         _expect(op.results, _types(op.body.yields) + derivatives, "the results of a derivative")
 
     def control(self, op: Op) -> None:

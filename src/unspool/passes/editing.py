@@ -86,14 +86,6 @@ def outermost_kernels(code: Sequence[Op]) -> list[nodes.Parallel]:
     return found
 
 
-def flat_position(indices: Sequence[Value], lengths: Sequence[Value]) -> Value:
-    """Emit the row-major position of an element in its array, or of an iteration in its grid."""
-    position = indices[0] if indices else build.i64(0)
-    for index, length in zip(indices[1:], lengths[1:], strict=True):
-        position = position * length + index
-    return position
-
-
 def empty_sum(like: Value) -> Value:
     """Adding to -0.0 changes no float, not even a zero, so `simplify` drops that addition."""
     return const(like.array.element if like.is_array else like.scalar, -0.0)

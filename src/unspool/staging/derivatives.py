@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from unspool.ir import build, nodes
 from unspool.ir.core import Block, Function, Value, const, emit
+from unspool.ir.derivative_types import derivative_types, seed_types
 from unspool.ir.nodes import Mode
 from unspool.ir.types import holds_floats
 
@@ -37,12 +38,12 @@ def differentiated(
     old = function.body
     block = Block(tuple(old.params[place] for place in wrt), old.ops, old.yields)
     params = [param.fresh() if place in wrt else param for place, param in enumerate(old.params)]
-    types = nodes.seed_types(mode, block, of)
+    types = seed_types(mode, block, of)
 
     def body(*given: Value) -> Sequence[Value]:
         seeds = map(_one, map(old.yields.__getitem__, of)) if unit else given[len(params) :]
         operands = (*(given[place] for place in wrt), *seeds)
-        derivatives = map(Value, nodes.derivative_types(mode, block, of))
+        derivatives = map(Value, derivative_types(mode, block, of))
         results = (*build.fresh(old.yields), *derivatives)
         op = nodes.Derive(
             mode=mode, of=of, quiet=quiet, operands=operands, blocks=(block,), results=results

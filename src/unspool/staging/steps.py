@@ -11,7 +11,8 @@ from typing import Any
 from unspool import sparse_formats, structure
 from unspool.errors import Location, describe
 from unspool.ir.core import Function, Value
-from unspool.ir.nodes import Mode, slope_type
+from unspool.ir.derivative_types import slope_type
+from unspool.ir.nodes import Mode
 from unspool.ir.types import Array, Type, element_of, holds_floats, rank_of
 from unspool.packed_lists import PackedList
 from unspool.records import Records

@@ -24,6 +24,7 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.array_ops import Contraction, Window, emit_body, windows_of
 from unspool.ir.build import Values, i64
 from unspool.ir.core import Apply, Block, Const, Function, Op, Primitive, Value, at, collect, emit
+from unspool.ir.derivative_types import derivative_types, shaped_like
 from unspool.ir.traverse import walk_module
 from unspool.ir.types import BOOL, element_of, rank_of
 from unspool.staging.complex_blocks import parts_last
@@ -207,8 +208,8 @@ class _ComplexLowering:
         results = [*map(self.container, op.results)]
         axes = {}  # Of the parts, in each Jacobian of a complex result.
         if op.mode is nodes.Mode.JACOBIAN:
-            types = nodes.derivative_types(op.mode, block, op.of)
-            models = nodes.shaped_like(op.mode, op.body, op.of)
+            types = derivative_types(op.mode, block, op.of)
+            models = shaped_like(op.mode, op.body, op.of)
             for place, (type, (y, _)) in enumerate(
                 zip(types, models, strict=True), len(block.yields)
             ):

@@ -43,6 +43,7 @@ from unspool.frontend.variables.state import Tracer, Unreachable
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import TRUE, Apply, Block, Function, Op, Value, collect, emit, emit_all
+from unspool.ir.derivative_types import shaped_like
 from unspool.ir.traverse import Rewriter, block_captures, definitions, python_calls
 from unspool.ir.types import Array, holds_floats
 from unspool.staging.steps import (
@@ -202,7 +203,7 @@ class _TracedCall:
         emit(replace(op, operands=given.map(op.operands), memory=memory, frozen=self.cx.is_frozen))
         self.write_back()
         inside = definitions([replace(op, results=())])
-        models = [(value,) for value in op.body.yields] + nodes.shaped_like(op.mode, op.body, op.of)
+        models = [(value,) for value in op.body.yields] + shaped_like(op.mode, op.body, op.of)
         models_of = dict(zip(op.results, models, strict=True))
 
         def leaf(value: Value) -> Value | View:

@@ -23,7 +23,6 @@ from unspool.ir.build import Values
 from unspool.ir.core import Block, Const, Op, Primitive, Value, emit
 from unspool.ir.traverse import Rewriter, walk
 from unspool.ir.types import BOOL, I64
-from unspool.passes.editing import flat_position
 from unspool.passes.loops.serialize import serial_inside, serial_loops
 from unspool.passes.lowering.logs import AccessLog, LogPlayer, neutral
 from unspool.passes.lowering.lookahead import Lookahead, Visitor, shared_reads
@@ -121,7 +120,7 @@ class Splitter:
         def visitor(*indices: Value) -> Visitor:
             def visit(op: nodes.Access, _: Rewriter) -> None:
                 if op in self.recorded:
-                    build.add_to(sizes, [flat_position(indices, self.loop.extents)], 1)
+                    build.add_to(sizes, [build.flat_index(indices, self.loop.extents)], 1)
 
             return visit
 
@@ -145,7 +144,7 @@ class Splitter:
             )
 
         def cursor(indices: Values) -> Callable[[], Value]:
-            position = flat_position(indices, self.loop.extents)
+            position = build.flat_index(indices, self.loop.extents)
             if starts is None:
                 return lambda: position
             build.store(cell := build.alloc(I64, ()), (), build.load(starts, [position]))

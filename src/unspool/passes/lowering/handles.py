@@ -29,7 +29,6 @@ from unspool.ir.build import Values, i64
 from unspool.ir.core import Block, Const, Op, Value, collect, emit, emit_all
 from unspool.ir.traverse import Rewriter
 from unspool.ir.types import I64, Array
-from unspool.passes.editing import flat_position
 from unspool.passes.loops.serialize import all_serial
 from unspool.passes.lowering.capacities import Capacity
 from unspool.passes.lowering.explicit_lengths import rules_of
@@ -140,7 +139,7 @@ class _HandleTagger(Rewriter):
         def through(root: Value) -> Values:
             array, at = self[root], indices
             if root in self.layout.reshaped:
-                at = (flat_position(indices, self.map(self.lengths[op.array])),)
+                at = (build.flat_index(indices, self.map(self.lengths[op.array])),)
                 if not self.layout.is_rebuilt(root) and array.array.rank != 1:
                     array = build.reshape(array, [build.product(build.shape(array))])
             at = (slot, *at) if root in self.layout.buffers else at

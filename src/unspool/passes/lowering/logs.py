@@ -17,7 +17,7 @@ from unspool.ir.build import Values
 from unspool.ir.core import FALSE, TRUE, Primitive, Value
 from unspool.ir.traverse import Rewriter
 from unspool.ir.types import I64, Scalar
-from unspool.passes.editing import empty_sum, flat_position
+from unspool.passes.editing import empty_sum
 
 _SHORTEST_CHUNK = 512
 _SHORTEST_SORTED, _ENOUGH_CHUNKS = 128, 256  # On a GPU.
@@ -168,7 +168,7 @@ class _SortedEntries:
 
         def enter(log: AccessLog, row: Value) -> Values:
             indices = [build.load(keys, [row]) for keys in log.keys]
-            key = flat_position(indices, self.shape)
+            key = build.flat_index(indices, self.shape)
             return key, nothing if log.is_load else build.load(log.values, [row])
 
         def one_row(row: Value) -> None:

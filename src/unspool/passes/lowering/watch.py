@@ -16,7 +16,6 @@ from unspool.ir import build, nodes, ops
 from unspool.ir.core import Value
 from unspool.ir.traverse import Rewriter, definitions
 from unspool.ir.types import I64
-from unspool.passes.editing import flat_position
 from unspool.passes.lowering.lookahead import Lookahead, Visitor
 
 Kind = type[nodes.Access]
@@ -60,7 +59,7 @@ def _visitor(
     action: Callable[[nodes.Access, build.Values, Value], None],
 ) -> Callable[..., Visitor]:
     def visitor(*indices: Value) -> Visitor:
-        iteration = flat_position(indices, ahead.loop.extents) + 1
+        iteration = build.flat_index(indices, ahead.loop.extents) + 1
 
         def visit(op: nodes.Access, copier: Rewriter) -> None:
             if op in kinds:
