@@ -139,6 +139,7 @@ EVERYWHERE = [
     "tests/project/test_package.py::test_the_first_example_agrees_with_python",
     "tests/cpu/test_runtime.py",
     "tests/cpu/test_routines.py",
+    "tests/cpu/test_compiler.py::test_kernels_compiled_on_several_threads_are_linked_together",
     f"{LANES}::test_a_huge_program_gives_the_same_bits_with_calls_and_without_optimising",
     *corpus("runtime_start_in_every_thread", "scatter_with_colliding_indices"),
 ]
