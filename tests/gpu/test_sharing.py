@@ -215,6 +215,25 @@ def test_an_index_error_in_a_shared_loop_is_raised(device):
         unspool.jit(picked, device=device)(np.ones(10), picks)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_reduction_over_several_axes_shares_the_longer_one(dtype, driver):
+    def norms(x):
+        largest = np.max((x * 2**20).astype(np.int64), axis=(1, 2))
+        return np.sum(np.sqrt(np.sum(x * x, axis=(1, 2))) * (1 + largest % 7))
+
+    ours, cpu = (unspool.value_and_grad(norms, device=d) for d in ("cuda", "cpu"))
+    for shape in [(3, 700, 11), (2, 1, 5001), (2, 3, 20_001)]:
+        x = np.random.default_rng(0).random(shape, dtype)
+        with (
+            stand_in.installed(multiprocessors=132, resident_threads=2048),
+            stand_in.recording() as grids,
+        ):
+            for got, wanted in zip(ours(x), cpu(x), strict=True):
+                assert_allclose(got, wanted, rtol=1e-5 if dtype is np.float32 else 1e-12)
+        assert max(grid.depth for grid in grids) < 3000
+
+
 def test_a_long_float32_row_sum_stays_accurate(device):
     sums = unspool.jit(lambda x: np.sum(x, axis=1), device=device)
     assert_allclose(sums(np.full((2, 500_000), 0.1, np.float32)), 50_000, rtol=1e-5)

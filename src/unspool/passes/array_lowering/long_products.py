@@ -132,10 +132,10 @@ def _by_scan(loop: nodes.Loop, op: Op) -> Sequence[Value]:
     build.parallel(terms.shape, term)
     (products,) = Scan(ops.mul)(terms)
 
-    class Reader(Rewriter):
+    class ProductReader(Rewriter):
         def rewrite(self, op: Op) -> Sequence[Value]:
             if op is not loop:
                 return self.copy(op)
             return [loop.limit, products.load([*self.map(counters), loop.limit - 1])]
 
-    return Reader().rewrite(op)
+    return ProductReader().rewrite(op)

@@ -36,7 +36,7 @@ from unspool.ir.notes import Offloading
 from unspool.ir.traverse import Rewriter, captures, outermost_loops, walk
 from unspool.ir.types import I64
 from unspool.passes.dead_code import remove_dead_code
-from unspool.passes.editing import edit, noted
+from unspool.passes.editing import edit, noted, outermost_kernels
 from unspool.passes.loops.blocked_sums import block_sums
 from unspool.passes.scalars.simplify import simplify
 
@@ -64,7 +64,10 @@ class _Sharer:
         alone = without_tape(_unblocked(Function("", Block(tuple(params), (op,), op.results))))
         if alone is None:
             return None
-        alone = version_loops(simplify(alone), self.fixed_order)
+        alone = remove_dead_code(simplify(alone))
+        if not outermost_kernels(alone.body.ops):
+            return None
+        alone = version_loops(alone, self.fixed_order)
         alone = distribute_loops(alone, self.fixed_order)
         loops = shareable_loops(alone, self.fixed_order)
         fission = Fission(lift_loops(alone, loops), {loop.counter for loop in loops})

@@ -16,7 +16,19 @@ from unspool.analysis.reductions import Chain, combiner
 from unspool.backends.gpu.lower.sharing import estimates
 from unspool.errors import Location
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import FALSE, Block, Function, Op, Value, at, collect, emit
+from unspool.ir.core import (
+    FALSE,
+    Apply,
+    Block,
+    Const,
+    Function,
+    Op,
+    Value,
+    at,
+    collect,
+    emit,
+    is_const,
+)
 from unspool.ir.traverse import Rewriter, captures, definitions, edited, outermost_loops, uses, walk
 from unspool.ir.types import I64
 
@@ -48,6 +60,46 @@ def shareable_loops(function: Function, fixed_order: Locations) -> list[nodes.Lo
         if can_share(loop, kernel, known, fixed_order)
         if not estimates.is_at_most([loop], estimates.LEAST_WORK)
     ]
+
+
+def shareable_inner_loop(
+    outer: nodes.Loop, kernel: nodes.Parallel, known: Dependences
+) -> nodes.Loop | None:
+    """The loop that does all the work of a shared one, so that its trips can be dealt out too."""
+    inner = next((op for op in outer.body.ops if isinstance(op, nodes.Loop)), None)
+    if inner is None or inner.limit in known.footprint(kernel).inside:
+        return None
+    for op in outer.body.ops:
+        reads = isinstance(op, nodes.Load) and not known.footprint(outer).may_write(op.array)
+        if not (op is inner or op.pure or reads or isinstance(op, nodes.Index | nodes.Check)):
+            return None
+    made, used = definitions(outer.body.ops), list(uses(outer))
+
+    def without_zero(value: Value) -> Value:
+        """A sum that was blocked ends by adding its part to its start."""
+        op = made.get(value)
+        if isinstance(op, Apply) and op.primitive is ops.add and used.count(value) == 1:
+            terms = [term for term in op.operands if not is_const(term, 0)]
+            return terms[0] if len(terms) == 1 else value
+        return value
+
+    def only_passes_on(total: nodes.Carry, part: nodes.Carry) -> bool:
+        if combiner(outer, total) is not (combine := combiner(inner, part)):
+            return False
+        if total.next is part.result:
+            return part.init is total.param
+        is_neutral = is_const(part.init, 0) if combine is ops.add else isinstance(part.init, Const)
+        last = made.get(total.next)
+        if not isinstance(last, Apply) or last.primitive is not combine:
+            return False
+        return is_neutral and set(map(without_zero, last.operands)) == {total.param, part.result}
+
+    if inner.trips in used or any(used.count(part.result) != 1 for part in inner.carries):
+        return None
+    matched = len(outer.carries) == len(inner.carries) and all(
+        any(only_passes_on(total, part) for part in inner.carries) for total in outer.carries
+    )
+    return inner if matched and can_share(inner, kernel, known, ()) else None
 
 
 def kernel_of(function: Function) -> nodes.Parallel:

@@ -13,7 +13,11 @@ from unspool.analysis.dependence import Dependences
 from unspool.analysis.reductions import combiner
 from unspool.analysis.uniformity import scattered_accesses
 from unspool.backends.gpu.lower.sharing import estimates
-from unspool.backends.gpu.lower.sharing.distribution import kernel_of, with_kernel_as
+from unspool.backends.gpu.lower.sharing.distribution import (
+    kernel_of,
+    shareable_inner_loop,
+    with_kernel_as,
+)
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import (
@@ -55,6 +59,7 @@ class Fission:
             }
         if not self._has_plain_locals():
             self.loops = {}
+        self.inner = {loop: shareable_inner_loop(loop, self.kernel, known) for loop in self.loops}
         written = known.footprint(self.kernel).may_write
         self.recomputed: dict[Value, Op] = {}  # With the operation that gives each.
         for op in code:
@@ -134,12 +139,12 @@ class Fission:
 
         return build.block(build.fresh(self.kernel.counters), iteration)
 
-    def grid(self, loop: nodes.Loop, count: Value, body: build.Body) -> None:
-        """Run `body(k, copier)`, with neighbouring threads along the axis that suits the loop."""
+    def grid(self, loop: nodes.Loop, count: Value, body: build.Body, fastest: nodes.Loop) -> None:
+        """Run `body(k, copier)`, with neighbouring threads along the axis that suits `fastest`."""
         inside = set(walk([loop]))
         along_trips, along_iterations = (
             len(inside.intersection(scattered_accesses(self.kernel, index)))
-            for index in (loop.counter, self.kernel.counters[-1])
+            for index in (fastest.counter, self.kernel.counters[-1])
         )
         place = len(self.kernel.extents) if along_trips < along_iterations else 0
 
@@ -153,27 +158,44 @@ class Fission:
         build.parallel(extents, iteration)
 
     def share(self, loop: nodes.Loop) -> None:
-        combiners, is_even = _combiners(loop), self.loops[loop] is loop.limit
-        if is_even and not combiners:
-            self.partials[loop] = build.i64(0), []
-            self.grid(loop, loop.limit, lambda k, copier: copier.inline(loop.body, [k])[:0])
-            return
-        extents = [ops.maximum(n, 1) for n in self.kernel.extents]
-        wanted = (_ENOUGH_THREADS - 1) // estimates.product(extents) + 1
+        inner, iterations = self.inner[loop], estimates.product(self.kernel.extents)
+        wanted = (_ENOUGH_THREADS - 1) // ops.maximum(iterations, 1) + 1
         worthwhile = self.work([loop], Rewriter()) // estimates.LEAST_WORK
-        most = ops.minimum(ops.minimum(self.loops[loop], worthwhile), _MOST_PARTS)
-        parts = ops.maximum(ops.minimum(wanted, most), 1)
+        most = ops.maximum(ops.minimum(ops.minimum(wanted, worthwhile), _MOST_PARTS), 1)
+        rows = ops.maximum(ops.minimum(self.loops[loop], most), 1)
+        # If its own trips are too few, those of its inner loop are dealt out as well.
+        columns = ops.maximum(ops.minimum(inner.limit, most // rows), 1) if inner else build.i64(1)
+        if loop.carries or self.loops[loop] is not loop.limit:
+            self.deal(loop, rows, columns)
+            return
+
+        def one_each() -> None:
+            self.grid(loop, loop.limit, lambda k, copier: copier.inline(loop.body, [k])[:0], loop)
+
+        build.if_(columns > 1, lambda: self.deal(loop, rows, columns), one_each)
+        self.partials[loop] = build.i64(0), []
+
+    def deal(self, loop: nodes.Loop, rows: Value, columns: Value) -> None:
+        """Deal its trips to so many `rows` of threads, and its inner loop's to their `columns`."""
+        combiners, inner = _combiners(loop), self.inner[loop]
+        is_even = self.loops[loop] is loop.limit
+        extents = [ops.maximum(n, 1) for n in self.kernel.extents]
+        parts = rows * columns
         arrays = [build.alloc(carry.init.scalar, [parts, *extents]) for carry in loop.carries]
         starts = [_neutral(*pair) for pair in zip(combiners, loop.operands[1:], strict=True)]
-        even_trips = _dealt(ops.maximum(loop.limit, 0), parts) if is_even else None
+        even_trips = _dealt(ops.maximum(loop.limit, 0), rows) if is_even else None
+        inner_trips = _dealt(ops.maximum(inner.limit, 0), columns) if inner else None
         parts_of = _dealt(parts, build.i64(_FOLDED))
 
         def part(p: Value, copier: _Iteration) -> None:
             def trip(k: Value, *totals: Value) -> Values:
-                return copier.inline(loop.body, [k * parts + p, *totals])[1:]
+                return copier.inline(loop.body, [k * rows + row, *totals])[1:]
 
-            trips_of = even_trips or _dealt(ops.maximum(copier[loop.limit], 0), parts)
-            totals = build.for_(trips_of(p), starts, trip)
+            row, column = p // columns, p % columns
+            if inner and inner_trips:
+                copier.hands[inner] = inner_trips(column), columns, column
+            trips_of = even_trips or _dealt(ops.maximum(copier[loop.limit], 0), rows)
+            totals = build.for_(trips_of(row), starts, trip)
             for array, total in zip(arrays, totals, strict=True):
                 build.store(array, [p, *copier.indices], total)
 
@@ -184,7 +206,7 @@ class Fission:
             for array, total in zip(arrays, totals, strict=True):
                 build.store(array, [p, *indices], total)
 
-        self.grid(loop, parts, part)
+        self.grid(loop, parts, part, inner or loop)
         build.parallel([ops.select(parts > _FOLDED, build.i64(_FOLDED), 0), *extents], fold)
         self.partials[loop] = ops.minimum(parts, _FOLDED), arrays
 
@@ -200,6 +222,7 @@ class _Iteration(Rewriter):
     def __init__(self, fission: Fission, indices: Sequence[Value]) -> None:
         super().__init__(dict(zip(fission.kernel.counters, indices, strict=True)))
         self.fission, self.indices = fission, indices
+        self.hands: dict[Op, Values] = {}  # For an inner loop: its trips, their step and the first.
 
     def fetch(self, values: Iterable[Value]) -> None:
         """Make those that earlier kernels computed available."""
@@ -221,6 +244,12 @@ class _Iteration(Rewriter):
         return computed and value not in self.mapping
 
     def rewrite(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, nodes.Loop) and op in self.hands:
+            (count, step, first), body = self.hands[op], op.body
+            inits = self.map(op.operands[1:])
+            return build.loop(
+                count, inits, lambda k, *at: self.inline(body, [k * step + first, *at])
+            )
         if not isinstance(op, nodes.Access) or op.array not in self.fission.arrays:
             return self.copy(op)
         place = (self.fission.arrays[op.array], *self.map(op.indices), *self.indices)

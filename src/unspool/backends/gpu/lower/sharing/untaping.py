@@ -19,7 +19,6 @@ from unspool.analysis.summaries import effects_of
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Block, Function, Op, Value, collect
 from unspool.ir.traverse import Rewriter, captures, definitions, walk
-from unspool.passes.dead_code import remove_dead_code
 from unspool.passes.editing import edit, unchecked
 
 _Loops = tuple[nodes.Loop, ...]
@@ -76,10 +75,7 @@ def without_tape(function: Function) -> Function | None:
 
     body = replace(kernel.blocks[0], ops=(*allocations, *kernel.blocks[0].ops))
     code = (*lengths, replace(kernel, blocks=(body,)))
-    untaped = edit(
-        replace(function, body=Block(function.body.params, code, kernel.results)), change
-    )
-    return remove_dead_code(untaped) if slices else untaped
+    return edit(replace(function, body=Block(function.body.params, code, kernel.results)), change)
 
 
 def _recomputation(push: Op, around: _Loops, function: Function) -> list[Op] | None:
