@@ -49,7 +49,7 @@ def _as_walk(loop: nodes.Loop, nest: Nest, uniformity: Uniformity) -> TreeWalk |
         if isinstance(op, nodes.Load) and op.indices and op.result.scalar.is_integer:
             terms = nest.facts.forms[before_wrapping(op.indices[0], nest.inside)[0]].terms
             if len(terms) == 1 and depths >= terms.keys() and _is_stack(op, loop, nest, uniformity):
-                return TreeWalk(*terms, op)
+                return TreeWalk(next(iter(terms)), op)
         if not (op.pure or isinstance(op, nodes.Check | nodes.Index | nodes.Load)):
             break
     return None
