@@ -141,6 +141,7 @@ def _may_be_redeemed(task: Ticketed) -> bool:
 def _steering(stage: Stage) -> list[int]:
     """The inputs that the host's lengths and control flow follow from. A miss costs only waits."""
     sources: dict[Hashable, list[Hashable]] = defaultdict(list)
+    flows: list[tuple[Hashable, list[Hashable]]]
     for op in stage.operations:
         if isinstance(op, nodes.Call):
             body = op.callee.body
