@@ -292,3 +292,15 @@ def test_a_kernel_with_dozens_of_arrays_of_run_time_size_compiles():
     a, direction = np.random.default_rng(0).normal(size=(2, 3, 7, 7))
     rise = cubes_in_a_kernel(a + 1e-6 * direction) - cubes_in_a_kernel(a - 1e-6 * direction)
     assert np.vdot(unspool.grad(cubes_in_a_kernel)(a), direction) == pytest.approx(rise / 2e-6)
+
+
+def test_a_small_eigh_gives_nan_where_numpy_does_not_raise():
+    def values(a):
+        return np.linalg.eigh(np.reshape(a, (3, 3)))[0]
+
+    compiled = unspool.jit(values, device="interpreter")
+    for place in (0, 3, 4, 7, 8):
+        a = np.eye(3).ravel()
+        a[place] = np.nan
+        assert np.isnan(values(a)).any()
+        assert np.isnan(compiled(a)).any()

@@ -14,7 +14,7 @@ from unspool.frontend.symbolic.context import SHORT, Context
 from unspool.frontend.symbolic.values import ArrayValue, Object, Operand, known_length
 from unspool.frontend.symbolic.views import View
 from unspool.ir import build, ops
-from unspool.ir.core import Value, const
+from unspool.ir.core import FALSE, Value, const
 from unspool.ir.nodes import Failure
 from unspool.stdlib.linalg import matrices, spectral
 from unspool.stdlib.linalg.matrices import Matrix
@@ -109,16 +109,24 @@ def cholesky(cx: Context, a: ArrayValue) -> View:
     return _over_stacks(cx, [a], [_size(a)], compute)[0]
 
 
-def _refuse_nan(entries: Matrix, failure: Failure) -> None:
-    build.check(~reduce(ops.or_, map(ops.isnan, entries.flat)), failure)
+def _has_nan(entries: Matrix) -> Value:
+    return reduce(ops.or_, map(ops.isnan, entries.flat))
+
+
+def _cannot_converge(symmetric: Matrix) -> Value:
+    """Whether LAPACK is sure to fail. It passes over a NaN in a block of one or two rows."""
+    if len(symmetric) <= 2:
+        return FALSE
+    is_one_block = reduce(ops.and_, [ops.ne(entry, 0.0) for entry in symmetric.diagonal(1)])
+    return ops.isnan(symmetric[0, -1]) | (is_one_block & _has_nan(symmetric))
 
 
 def eigh(cx: Context, a: ArrayValue, upper: bool, order: int) -> list[View]:
     def compute(matrix: Matrix) -> Sequence[Matrix]:
         below = np.tri(len(matrix), dtype=bool)
-        if len(matrix) > 2:  # LAPACK has a formula for the others, and gives NaN.
-            _refuse_nan(matrix[below != upper], _NO_EIGENVALUES)
-        return spectral.eigh(np.where(below != upper, matrix, matrix.T), order)
+        symmetric = np.where(below != upper, matrix, matrix.T)
+        build.check(~_cannot_converge(symmetric), _NO_EIGENVALUES)
+        return spectral.eigh(symmetric, order)
 
     return _over_stacks(cx, [a], [_size(a)[1:], _size(a)], compute)
 
@@ -129,7 +137,7 @@ def svd(cx: Context, a: ArrayValue, full: bool, order: int) -> list[View]:
     shapes = [(rows, rows if full else rank), (rank,), (columns if full else rank, columns)]
 
     def compute(matrix: Matrix) -> Sequence[Matrix]:
-        _refuse_nan(matrix, _NO_SVD)
+        build.check(~_has_nan(matrix), _NO_SVD)
         # Columns of zeros make a tall matrix square, and never mix with the others.
         square = np.full((max(rows, columns),) * 2, build.zero(a.element))
         square[:, :rank] = matrix if rows >= columns else matrix.T
