@@ -175,6 +175,8 @@ def test_a_runtime_integer_power_has_two_derivatives_at_zero_and_below():
         ("((2**63 if a else b * 6364136223846793005) % 2**64) >> 8", (False, 2)),
         ("s = a * 0x9E3779B97F4A7C15 % 2**64; (s >> 40) - 2**24, 2 * (s % b) - 99", (7, 10)),
         ("s = a * 0x9E3779B97F4A7C15 % 2**64; -(s & 255), s % 3 + b, s // 2**60 * b", (7, -5)),
+        ("s = a * 0x9E3779B97F4A7C15 % 2**64; -2 * (s >> 11), ~(s & 7), b % (s % 7 + 2)", (7, -5)),
+        ("s = a * 0x9E3779B97F4A7C15 % 2**64; min(s % 9, b), (s >> 40 | 1) - 2**30", (7, -5)),
         ("math.hypot(a, b) ** 2", (math.inf, math.nan)),
         ("divmod(a, b)", (-7, 2)),
         ("round(a), round(b), round(b, 1), int(b)", (2.5, -3.57)),
@@ -199,6 +201,7 @@ def test_python_and_numpy_numbers_meet_as_in_numpy_2(expression, arguments):
         ("np.int8(a)", (128, 0), OverflowError),
         ("(2**63 if a else -1) < 0", (False, 0), OverflowError),
         ("(2**63 if a else b) < 0", (True, np.int64(1)), OverflowError),
+        ("(a * 0x9E3779B97F4A7C15 % 2**64 >> 32) * b", (7, -1), OverflowError),
         ("min(2**63, a)", (-1, 0), OverflowError),
         ("int(a)", (math.nan, 0), ValueError),
         ("math.floor(a)", (math.inf, 0), OverflowError),
@@ -218,3 +221,39 @@ def test_an_integer_never_widens_a_float(dtype):
     function = interpreted(compiled("x * k, k / 2, np.sqrt(k), np.ones(2), np.mean(k)", "x, k"))
     results = function(np.ones(2, np.float32), np.ones(2, dtype))
     assert {result.dtype for result in results} == {np.dtype(np.float32)}
+
+
+def parts_of_a_hash(seed, n):
+    state = seed * 0x9E3779B97F4A7C15 % 2**64
+    last, total, low, best, found, walk = 0, state >> 40, state & 0xFFFFFFFF, -1, -1, 0
+    for _ in range(n):
+        walk += last - 2**24
+        state = (state * 6364136223846793005 + 1) % 2**64
+        last = state >> 40 if state & 256 else state >> 44
+        total += last
+        best = max(best, state % 100)
+        found = state >> 11
+        low = (low * 0xD2511F53 >> 32) ^ (state >> 32)  # This product needs the top bit.
+    either = state >> 32 if n > 2 else n
+    return walk, last - 2**24, total - 2**40, best, found, low, -low, either - 2**33
+
+
+def test_a_small_part_of_a_hash_can_go_negative_after_a_loop_or_a_branch():
+    compiled = unspool.jit(parts_of_a_hash, device="interpreter")
+    for n in (0, 1, 9):
+        assert compiled(12345, n) == parts_of_a_hash(12345, n)
+
+
+def hash_with_a_small_multiplier(seed, n):
+    for k in range(n):
+        seed = seed * 31 + k
+    mixed = seed
+    for _ in range(n):
+        mixed = mixed * 0x9E3779B97F4A7C15 % 2**64
+    return mixed, (mixed >> 32) * seed % 2**64
+
+
+def test_a_hash_that_has_wrapped_round_does_not_count_as_negative():
+    compiled = unspool.jit(hash_with_a_small_multiplier, device="interpreter")
+    for seed in range(3, 7):
+        assert compiled(seed, 40) == hash_with_a_small_multiplier(seed, 40)

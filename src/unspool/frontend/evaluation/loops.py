@@ -16,6 +16,7 @@ from unspool.frontend.flow.abstract_types import (
     AbstractNumber,
     Fixed,
     class_and_parts,
+    common_number_type,
     common_type,
 )
 from unspool.frontend.flow.joins import AbstractType, AbstractTypes, Arrival, Join
@@ -38,7 +39,7 @@ from unspool.frontend.variables import list_sites
 from unspool.frontend.variables.state import RESULT, Exit, Frame, Path, Tracer, Unreachable
 from unspool.ir import build, nodes
 from unspool.ir.core import FALSE, TRUE, Block, Const, Value, collect, emit, is_const
-from unspool.ir.types import I64
+from unspool.ir.types import I64, U64
 
 _FREE_ATTEMPTS = 3  # After these a guess can only widen, so that the search ends.
 _MOST_ATTEMPTS = 100
@@ -195,7 +196,8 @@ def _first_guess(cx: Tracer, start: Path, keys: Sequence[Key]) -> AbstractTypes:
         if key in abstracts:
             continue
         if isinstance(first, Number):
-            abstracts[key] = AbstractNumber(first.type, first.weak)
+            abstract = AbstractNumber(first.type, first.weak)
+            abstracts[key] = common_number_type(cx, [first]) if first.type is U64 else abstract
         elif first is None:
             abstracts[key] = AbstractMaybe(Fixed(ANYTHING), of_none=True)
     return abstracts

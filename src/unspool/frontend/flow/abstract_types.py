@@ -20,8 +20,14 @@ from unspool.frontend.flow.abstract_arrays import common_array_type
 from unspool.frontend.flow.abstract_references import common_reference_type
 from unspool.frontend.flow.joins import AbstractType, Arrival, Join, Label
 from unspool.frontend.flow.paths import Row
-from unspool.frontend.library.promotion import as_choice
+from unspool.frontend.library.unsigned import (
+    UNBOUNDED,
+    as_choice,
+    bound_of_choice,
+    is_signed_mixture,
+)
 from unspool.frontend.symbolic.assumptions import Need
+from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.lists import Reference, is_dynamic
 from unspool.frontend.symbolic.values import (
     ANYTHING,
@@ -97,6 +103,7 @@ class Fixed(AbstractType):
 class AbstractNumber(AbstractType):
     type: Scalar
     weak: bool
+    greatest: int = UNBOUNDED  # Of a Python int that is held unsigned.
 
     @property
     def types(self) -> Sequence[Type]:
@@ -107,10 +114,13 @@ class AbstractNumber(AbstractType):
         return (as_choice(join.cx, number, self.type),)
 
     def build(self, join: Join, values: Iterator[Value]) -> Number:
-        return Number(next(values), self.weak)
+        value = next(values)
+        if self.greatest < UNBOUNDED:
+            join.cx.bounds[value] = self.greatest
+        return Number(value, self.weak)
 
 
-def common_number_type(numbers: Sequence[Number], precision: Scalar) -> AbstractNumber:
+def common_number_type(cx: Context, numbers: Sequence[Number]) -> AbstractNumber:
     """A type that holds the value from every path. An int that meets a float becomes one."""
     floats = [number for number in numbers if number.type.is_float]
     integers = [number for number in numbers if number.type.is_integer]
@@ -118,12 +128,15 @@ def common_number_type(numbers: Sequence[Number], precision: Scalar) -> Abstract
     strong = [number.type.dtype for number in deciding if not number.weak]
     weak = [number for number in deciding if number.weak]
     is_complex = any(number.type.is_complex for number in floats)
-    precision = precision.complex if is_complex else precision
+    precision = cx.precision.complex if is_complex else cx.precision
     if not strong and is_complex:
         return AbstractNumber(precision, True)
     if not strong:
-        types = {number.type for number in weak}
-        return AbstractNumber(U64 if U64 in types else weak[0].type, True)
+        if all(number.type is not U64 for number in weak):
+            return AbstractNumber(weak[0].type, True)
+        if is_signed_mixture(cx, weak):
+            return AbstractNumber(I64, True)
+        return AbstractNumber(U64, True, bound_of_choice(cx, weak))
     common = np.result_type(*strong, *[1j] * is_complex)
     type = scalar_of(common) if floats or common.kind != "f" else I64
     if type.part.bits == 64 or all(_fits(number, type) for number in weak):
@@ -353,9 +366,7 @@ def _common_shared_type(join: Join, things: Sequence[Object]) -> AbstractType:
         return Fixed(Invalid(lambda: error))
     assert first.combiner is not None
     terms = [contribution(thing, first.combiner) for thing in things]
-    return AbstractShared(
-        first, first.key, first.combiner, common_number_type(terms, join.cx.precision)
-    )
+    return AbstractShared(first, first.key, first.combiner, common_number_type(join.cx, terms))
 
 
 def _common_maybe_type(
@@ -395,7 +406,7 @@ def _common_plain_type(
         Number(Value(t.element)) if isinstance(t, View) and not t.rank else t for t in things
     ]
     if all_are(numbers, Number):
-        return common_number_type(numbers, join.cx.precision)
+        return common_number_type(join.cx, numbers)
     return _common_items_type(join, label, arrivals) or _common_one_of_type(join, label, arrivals)
 
 

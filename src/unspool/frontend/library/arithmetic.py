@@ -9,15 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from unspool.frontend.library.promotion import (
-    common_type,
-    float_type,
-    holds,
-    may_be_negative,
-    result_of,
-    signed,
-    unify,
-)
+from unspool.frontend.library.promotion import common_type, float_type, holds, result_of, unify
+from unspool.frontend.library.unsigned import as_factors, may_be_negative, signed
 from unspool.frontend.symbolic.complexes import part_of
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number, kind_of
@@ -73,9 +66,7 @@ def subtract(cx: Context, a: Number, b: Number) -> Number:
 
 
 def multiply(cx: Context, a: Number, b: Number) -> Number:
-    if may_be_negative(a, b):
-        a, b = signed(cx, a, b, below=2**31)
-    x, y = _operands(cx, a, b, bools=BOOL)
+    x, y = _operands(cx, *as_factors(cx, a, b), bools=BOOL)
     return result_of(x & y if x.type is BOOL else x * y, a, b)
 
 
@@ -108,8 +99,14 @@ def _against_divisor(rest: Value, divisor: Value) -> tuple[Value, Value, Value]:
     return aligned < 0.0, sign, aligned
 
 
+def _dividend_and_divisor(cx: Context, a: Number, b: Number) -> list[Value]:
+    if may_be_negative(a) or (b.known is not None and may_be_negative(b)):
+        a, b = signed(cx, a, b)
+    return _operands(cx, a, b)
+
+
 def floor_divide(cx: Context, a: Number, b: Number) -> Number:
-    x, y = _operands(cx, a, b)
+    x, y = _dividend_and_divisor(cx, a, b)
     if x.scalar.is_integer:
         build.check(ops.ne(y, 0), _DIVISION_BY_ZERO)
         return result_of(x // y, a, b)
@@ -121,7 +118,7 @@ def floor_divide(cx: Context, a: Number, b: Number) -> Number:
 
 
 def modulo(cx: Context, a: Number, b: Number) -> Number:
-    x, y = _operands(cx, a, b)
+    x, y = _dividend_and_divisor(cx, a, b)
     if x.scalar.is_integer:
         build.check(ops.ne(y, 0), _DIVISION_BY_ZERO)
         return result_of(x % y, a, b)
@@ -200,7 +197,7 @@ def _bitwise(primitive: Primitive, symbol: str) -> Rule:
 
 def invert(cx: Context, a: Number) -> Number:
     _require_bits(cx, "~", a)
-    return result_of(~_operands(cx, a, bools=BOOL)[0], a)
+    return result_of(~_operands(cx, *signed(cx, a), bools=BOOL)[0], a)
 
 
 def _shift(primitive: Primitive, symbol: str) -> Rule:

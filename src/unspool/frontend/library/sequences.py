@@ -10,10 +10,11 @@ from typing import Any
 
 from unspool.frontend.library.broadcasting import anywhere
 from unspool.frontend.library.operands import as_number, specialise
-from unspool.frontend.library.promotion import as_choice, choice_type
+from unspool.frontend.library.promotion import choice_type
 from unspool.frontend.library.reductions import extreme, quantified, total
 from unspool.frontend.library.registry import FUNCTIONS, implements
 from unspool.frontend.library.scalars import truth
+from unspool.frontend.library.unsigned import as_choice, is_signed_mixture, signed
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import ArrayValue, Lazy, Number, Object, expect, kind_of
 from unspool.ir import build, ops
@@ -119,6 +120,8 @@ def _extreme(
         return cx.call(_best, cx.force(items), key or _itself, combiner is ops.maximum)
     hint = f"use `np.{combiner.name}` on arrays"
     numbers = [as_number(cx, item, hint) for item in _items(cx, items)]
+    if is_signed_mixture(cx, numbers):
+        numbers = [*signed(cx, *numbers)]
     type, weak = choice_type(cx, numbers)
 
     def pick(held: Value, challenger: Value) -> Value:

@@ -55,6 +55,7 @@ class Context(ABC):
         self.actuals: dict[Value, Value] = {}  # What a callee's first site gives each parameter.
         self.literal_parameters: dict[Value, Hashable] = {}  # Those that it gives a literal.
         self.lengths_of: dict[Value, Values] = {}  # Of handles, where no operation says so.
+        self.bounds: dict[Value, int] = {}  # The greatest that a merged uint64 can be.
         self.copies: list[Copy] = []
         # Casts of floats that must turn out to be whole, and the error for each if it does not.
         self.truncations: dict[Value, CompileError] = {}
