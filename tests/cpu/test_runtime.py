@@ -172,18 +172,38 @@ LONG_RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", LONG_RUNS)
-def test_ctrl_c_stops_an_endless_run(name):
-    run = compiled(build.function("endless", [I64], LONG_RUNS[name]))
-    wanted = run([3], MEMORY)
+def interrupt(run, arguments):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
-            run([2**62], MEMORY)
+            run(arguments, MEMORY)
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("name", LONG_RUNS)
+def test_ctrl_c_stops_an_endless_run(name):
+    run = compiled(build.function("endless", [I64], LONG_RUNS[name]))
+    wanted = run([3], MEMORY)
+    interrupt(run, [2**62])
     assert run([3], MEMORY) == wanted
+
+
+def test_ctrl_c_in_a_called_elementary_function_stores_no_wrong_number():
+    def program(angles, out, trips):
+        def trip(k):
+            place = [k % build.dim(out, 0)]
+            build.store(out, place, ops.sin(build.load(angles, place)))
+
+        return build.for_(trips, [], trip)
+
+    run = compiled(build.function("sines", [VECTOR, VECTOR, I64], program))
+    angles, out = np.linspace(1e20, 2e20, 2**14), np.zeros(2**14)
+    run([angles, out, len(out)], MEMORY)
+    for _ in range(3):
+        interrupt(run, [angles, out, 2**62])
+        np.testing.assert_allclose(out, np.sin(angles), atol=1e-14)
 
 
 def test_several_threads_can_call_at_once(double):

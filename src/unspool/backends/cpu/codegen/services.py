@@ -36,9 +36,8 @@ class Outlined(NamedTuple):
     @property
     def symbol(self) -> Symbol:
         name = ".".join(map(str, (*self.primitives, self.scalar, self.lanes)))
-        return Symbol(
-            name, None, (PTR, PTR), "nounwind" + " cold" * (self.primitives == maths.RARE)
-        )
+        attributes = "nounwind cold" if self.primitives == maths.RARE else "nounwind"
+        return Symbol(name, None, (PTR, PTR), attributes)
 
 
 class Registry:
@@ -106,6 +105,7 @@ class Services:
             for k, operand in enumerate(operands):
                 store(self._operands + k * OPERAND_BYTES, operand)
             wanted.symbol(self.context.address, self._operands)
+            self.leave_if(contexts.must_stop(self.context))  # Its loops poll, and may have left.
             return {
                 each: load(wanted.scalar, self._operands + k * OPERAND_BYTES, wanted.lanes)
                 for k, each in enumerate(wanted.primitives, len(operands))
