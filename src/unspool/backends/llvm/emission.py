@@ -37,9 +37,8 @@ class ObjectEmitter:
         self._workers = [worker for worker in self._workers if worker.is_alive()]
         if len(self._workers) + 1 < self._threads:
             worker = threading.Thread(target=self.work, name="unspool compiler")
-            with suppress(
-                RuntimeError
-            ):  # None can start while Python exits: the caller does it all.
+            # None can start while Python exits. The caller then does all the work.
+            with suppress(RuntimeError):
                 worker.start()
                 self._workers.append(worker)
         return code

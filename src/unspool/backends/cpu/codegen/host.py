@@ -107,10 +107,8 @@ class HostEmitter(ScalarEmitter):
         return ending
 
     def block(self, block: Block) -> list[Reg]:
-        ending, sparse = (
-            self._last_uses(block),
-            SparseArrays(self, self.facts, block, self.spares, self.dirty),
-        )
+        ending = self._last_uses(block)
+        sparse = SparseArrays(self, self.facts, block, self.spares, self.dirty)
         for op in block.ops:
             moved = []
             if isinstance(op, nodes.Loop | nodes.Push):

@@ -39,10 +39,8 @@ class PacketEmitter(VectorEmitter):
     def _in_packets(self, op: nodes.Loop, state: list[flow.Variable]) -> Group:
         """Make trips for as long as that pays, and give the lanes that have more to make."""
         tree, limits = self.vectors.walks[op], self.register(op.limit)
-        everyone, entering = (
-            Group(self.group.target, self.group.lanes),
-            self.group.where(limits > 0),
-        )
+        everyone = Group(self.group.target, self.group.lanes)
+        entering = self.group.where(limits > 0)
         running = flow.variable(entering.mask)
         steps, depth, credit = (flow.variable(i64(start)) for start in (0, 0, _MOST_CREDIT))
         with flow.when(entering.any()), flow.loop() as leave_if:

@@ -141,12 +141,8 @@ class _HandOver:
 
     def settle(self) -> None:
         """Combine what waits into each iteration's own."""
-        round, lanes, first, owners = (
-            self.round,
-            self.whole.lanes,
-            self.first.get(),
-            self.owners.get(),
-        )
+        round, lanes = self.round, self.whole.lanes
+        first, owners = self.first.get(), self.owners.get()
         ends = minimum(round.ends - first, lanes)
         has_trips = ends > maximum(round.begins - first, 0)
         for (kind, held), terms in zip(self.reductions, self.terms, strict=True):

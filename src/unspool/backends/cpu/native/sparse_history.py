@@ -97,7 +97,7 @@ def _take_lines(job: Reg, part: Reg, _: Reg) -> None:
 
 @routine(None, *threads.TASK.params)
 def _put_lines(job: Reg, part: Reg, _: Reg) -> None:
-    with _each_line(job, part) as (_, line, kept):
+    with _each_line(job, part) as (_array, line, kept):
         store(line, load(I64, kept, CACHE_LINE // WORD))
 
 
