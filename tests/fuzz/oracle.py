@@ -1,13 +1,15 @@
 """Hold one program to CPython, and its derivatives to finite differences of CPython."""
 
+import ast
 import contextlib
-import copy
 import functools
 import inspect
 import re
 import runpy
+import tempfile
 import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ WIDE = 71  # Full SIMD groups of any width, and a tail.
 LARGE = 4099  # Enough for two threads, and too much for the interpreter.
 HUGE = 2**20 + 3  # Enough for a float32 sum to drift, and too much for CPython.
 STEP = 1e-6
+EPSILON = float(np.finfo(np.float32).eps)
 # Sizes and data on which CPython may raise. All but NaN need a second, slower variant compiled.
 EDGES = {
     "NaN": [(SMALL, "NaN"), (WIDE, "NaN")],
@@ -123,16 +126,6 @@ class Point:
     def direction(self):
         return random_like(tuple(self.named[name] for name in self.subject.wrt), self.seed + 1)
 
-    def scaled(self, factor):
-        """Every float array moves the same way, so that their sum moves too."""
-
-        def scale(leaf):
-            return leaf * factor if isinstance(leaf, np.ndarray) and is_float(leaf) else leaf
-
-        other = copy.copy(self)
-        other.named = {name: rebuild(scale, self.named[name]) for name in self.subject.parameters}
-        return other
-
     def arguments(self, step=0, dtype="float64"):
         named = {name: self.named[name] for name in self.subject.parameters}
 
@@ -197,6 +190,7 @@ class Subject:
     """A program in a file, with the names `WRT` to differentiate by, and whether it `RACES`."""
 
     def __init__(self, path):
+        self.source = Path(path).read_text()
         self.module = runpy.run_path(str(path))
         self.function, self.wrt = self.module["program"], self.module["WRT"]
         self.in_python = runpy.run_path(str(path))["program"]
@@ -308,8 +302,7 @@ class Subject:
         what = f"{label(trial)} in float32 against float64"
 
         def exact(point, ulps=0):
-            step = ulps * float(np.finfo(np.float32).eps)
-            return self.derive(wide, point.scaled(1 + step) if step else point, step)
+            return self.derive(wide, point, ulps * EPSILON)
 
         def at(point):
             got = self.run(trial, point)
@@ -323,8 +316,20 @@ class Subject:
             point = Point(self, HUGE)
             with contextlib.suppress(IllConditioned):
                 got = self.derive(trial, point)
-                expect_on_average(what, got, exact(point), lambda: exact(point, 8))
+                again = functools.cache(lambda: self.derive_with_sums_moved(wide, point))
+                expect_on_average(what, got, exact(point), again)
                 self.seen.add("with a million float32 elements")
+
+    def derive_with_sums_moved(self, trial, point):
+        """Moving the inputs alone would not show that the sine of a huge sum means nothing."""
+        tree = ast.parse("from fuzz.world import nudged\n" + self.source)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add | ast.Sub):
+                node.value = ast.Call(ast.Name("nudged"), [node.value], [])
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "nudged.py")
+            path.write_text(ast.unparse(tree))
+            return Subject(path).derive(trial, point, 8 * EPSILON)
 
 
 def tolerance(trial):

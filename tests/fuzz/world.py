@@ -36,6 +36,11 @@ def squash(value):
     return 2 * value / (1 + value * value)
 
 
+def nudged(term):
+    """Moved by what float32 may lose in a long sum."""
+    return term if isinstance(term, (int, np.integer)) else term * (1 + 1e-6)
+
+
 def twice(function, value):
     return function(function(value))
 
