@@ -257,3 +257,39 @@ def test_a_hash_that_has_wrapped_round_does_not_count_as_negative():
     compiled = unspool.jit(hash_with_a_small_multiplier, device="interpreter")
     for seed in range(3, 7):
         assert compiled(seed, 40) == hash_with_a_small_multiplier(seed, 40)
+
+
+def fnv(seed, n):
+    h, fixed = seed, -5
+    for row in range(n):
+        for byte in range(row):
+            h = (h ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
+        fixed = (fixed * 31 + row) % 2**64
+    return h >> 11, fixed, (fixed >> 20) * seed % 2**64
+
+
+def xorshift(seed, n):
+    h = seed
+    for _ in range(n):
+        h = (h ^ h >> 7) * 0x9E3779B97F4A7C15 % 2**64
+    return h
+
+
+def counts_up_unmasked(seed, n):
+    h = seed
+    for k in range(n):
+        h = h * 0x9E3779B97F4A7C15 % 2**64 if k == 5 else h + 1
+    return h
+
+
+@pytest.mark.parametrize("seed", [7, -7, -(2**62)])
+def test_a_negative_seed_is_right_once_it_is_masked(seed):
+    assert unspool.jit(fnv, device="interpreter")(seed, 4) == fnv(seed, 4)
+
+
+@pytest.mark.parametrize(("function", "n"), [(fnv, 1), (xorshift, 2), (counts_up_unmasked, 2)])
+def test_a_negative_seed_whose_sign_matters_is_an_error(function, n):
+    compiled = unspool.jit(function, device="interpreter")
+    assert compiled(7, n) == function(7, n)
+    with pytest.raises(OverflowError, match="-7"):
+        compiled(-7, n)

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from unspool.errors import CompileError, Location
 from unspool.frontend.complexes import lower_complex
 from unspool.frontend.evaluation import expressions, statements
+from unspool.frontend.library.sign_checks import defer_sign_checks
 from unspool.frontend.procedures.guesses import check_guesses
 from unspool.frontend.procedures.list_items import check_list_items
 from unspool.frontend.semantics import calls
@@ -174,7 +175,7 @@ def _attempt(
     check_guesses(cx, traced)
     cx.assumptions.confirm()
     check_list_items(cx, traced)
-    traced = lower_complex(cx, traced)
+    traced = defer_sign_checks(lower_complex(cx, traced))
     if verifying():
         verify(traced, Level.TRACED)
     lengths = tuple(

@@ -12,10 +12,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from unspool.analysis.dataflow import DataFlow
 from unspool.analysis.graphs import reachable
 from unspool.frontend.library.promotion import holds, require_fit
+from unspool.frontend.library.sign_checks import NegativeInt
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number
 from unspool.ir import build, ops
-from unspool.ir.core import Apply, Const, Primitive, Value
+from unspool.ir.core import Apply, Const, Primitive, Value, emit
 from unspool.ir.effects import Via
 from unspool.ir.types import BOOL, I64, U64, Scalar
 
@@ -74,6 +75,9 @@ def as_choice(cx: Context, number: Number, to: Scalar) -> Value:
         hint += "bound, and `% 2**64` for a seed"
         if number.weak and number.type is I64 and to is U64:
             _require_natural(cx, number.value, hint)
+            if (number.known or 0) < 0:  # Folded, the cast would be lost to `defer_sign_checks`.
+                cast = Apply(primitive=ops.cast, operands=(number.value,), results=(Value(to),))
+                return emit(cast).result
         else:
             require_fit(number.value, to, hint)
     return build.cast(number.value, to)
@@ -122,9 +126,11 @@ def _require_natural(cx: Context, value: Value, hint: str) -> None:
     """Refuse a negative int64, unless its sign only says that a product has wrapped round."""
     if _is_hashed(cx, value):
         return
+    is_natural = value >= 0
     if _products_behind(cx, value):  # A small multiplier, as in `h * 31 + c`, may wrap or not.
-        value = ops.select(value < -_FACTOR, 0, value)
-    require_fit(value, U64, hint)
+        is_natural |= value < -_FACTOR
+    message = "Python integer {0} out of bounds for uint64"
+    build.check(is_natural, NegativeInt(OverflowError, message, hint), value)
 
 
 def _is_hashed(cx: Context, value: Value) -> bool:
