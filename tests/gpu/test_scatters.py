@@ -101,7 +101,7 @@ def test_gathered_float32_terms_keep_their_digits(driver):
         return total
 
     slopes, terms = unspool.grad(lookup, device="cuda"), 400_000
-    for size, each in [(3, 1), (3, 10), (100_000, 1), (100_000, 10)]:
+    for size, each in [(3, 1), (3, 10), (100_000, 1), (100_000, 10), (2_000_000, 10)]:
         index = np.arange(terms).reshape(-1, each) % 2 * (size - 1)
         with stand_in.recording() as grids:
             got = slopes(np.ones(size, np.float32), index)

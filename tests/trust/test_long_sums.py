@@ -314,6 +314,18 @@ def test_the_gradients_of_hot_entries_in_a_large_table(device, many):
         assert_sums(slopes(ones(size), index), np.bincount(index, minlength=size))
 
 
+def test_a_scatter_with_few_terms_for_its_table(device):
+    def deposit(table, index):
+        for i in parallel(len(index)):
+            table[index[i] // 100, index[i] % 100] += 0.1
+
+    rng, size, scatter = np.random.default_rng(0), 2 * 10**6, jit(deposit, device=device)
+    among_others = np.where(np.arange(400_000) % 4, rng.integers(0, size, 400_000), size - 1)
+    for index in (np.zeros(400_000, int), np.arange(400_000) % 4 * 99_999, among_others):
+        scatter(table := np.zeros((size // 100, 100), np.float32), index)
+        assert_sums(table.ravel(), np.bincount(index, minlength=size))
+
+
 def test_the_gradient_of_a_hot_entry_over_many_launches(device, many):
     def epochs(w, index, count):
         s = 0.0

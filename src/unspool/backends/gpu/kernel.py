@@ -76,11 +76,17 @@ class AtomicTake(nodes.Load):
         return Effects(reads=self.operands[:1], stores=self.operands[:1])
 
 
+class AtomicClaim(nodes.Write):
+    """Store a u32 if the element is zero, atomically. A kernel gets it as a `CompareExchange`."""
+
+    def effects(self) -> Effects:
+        return Effects(reads=self.operands[:1], stores=self.operands[:1])
+
+
 class CompareExchange(nodes.Write):
     """Operands (buffer, index, expected, desired), of u32; results (found, exchanged).
 
-    It may fail even though it finds what it expected. Only a target without `narrow_buffers`
-    meets it.
+    It may fail even though it finds what it expected.
     """
 
     def effects(self) -> Effects:

@@ -20,6 +20,7 @@ from unspool.backends.gpu.kernel import (
     AtomicTake,
     CachedAdd,
     CachedBuffer,
+    CompareExchange,
     Features,
     GroupRound,
     Kernel,
@@ -215,6 +216,9 @@ class _KernelLowering(Lowering):
                 self.regs[op.result] = load(element, address)
             case nodes.Store():
                 store(address, *values)
+            case CompareExchange():
+                found = warps.compare_and_swap(address, *values)
+                self.bind(op.results, [found, found.eq(values[0])])
             case CachedAdd():
                 self.caches[op.array].add(self[op.operands[1]], address, *values)
             case AtomicAdd():

@@ -5,56 +5,74 @@
                            one time in 128:    totals[1, k] += take(totals[0, k])
 
 `take` is an atomic exchange with zero. However the terms are spread, an element takes about 128 of
-them before its value moves on. A second kernel adds the totals back. If there are too few terms to
-need that, or to pay for it, nothing is sampled.
+them before its value moves on. A second kernel adds the totals back.
+
+If the terms are few for the array, the totals are a hash table whose size goes by the terms. A
+sample tries one of 16 slots that its element may have, and moves nothing if that is another's.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
 from unspool.analysis.hot_additions import Loops
-from unspool.backends.gpu.kernel import AtomicTake
+from unspool.backends.gpu.kernel import AtomicClaim, AtomicTake
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Value, const, emit
-from unspool.ir.types import F32, U32
+from unspool.ir.core import TRUE, Value, const, emit
+from unspool.ir.types import F32, I64, U32
 
 _LEVELS, _LEVEL_BITS = 2, 7
 _MOST_ELEMENTS_PER_TERM = 4
+_TERMS_PER_SLOT, _LEAST_SLOTS = 16, 4096  # So samples fill at most an eighth of a hash table.
+_CHOICE_BITS = 4
+_LAST_KEY = 2**32 - 1
 _GOLDEN, _MIXER = const(U32, 0x9E3779B9), const(U32, 0x85EBCA6B)
 
 Elements = Sequence[Sequence[Value]]  # Each is an array or its copies, and then the indices.
 
 
-class Cascade:
-    """Made before the loop, in which an element may take `depth` of about so many `terms`."""
+class Cascade(ABC):
+    """Made before the loop that it samples. `used` says whether it does."""
 
-    def __init__(
-        self, array: Value, lengths: Sequence[Value], terms: Value, depth: Value, is_local: bool
-    ) -> None:
-        self.array, self.lengths, self.is_local = array, lengths, is_local
-        pays = terms >= build.product(lengths) // _MOST_ELEMENTS_PER_TERM
-        self.used = (depth > nodes.Flush.TRIPS) & pays
-        # The size of a local array is fixed before the launch.
-        levels = build.i64(_LEVELS) if is_local else ops.select(self.used, build.i64(_LEVELS), 0)
-        name = f"{array.name}_totals"
-        self.totals = build.alloc(F32, (levels, *lengths), zeroed=not is_local, name=name)
-        if is_local:
-            self._if_used((levels, *lengths), lambda *at: build.store(self.totals, at, 0.0))
+    array: Value
+    used: Value
+    totals: Value  # Its indices are a level and then a place.
+
+    @abstractmethod
+    def at_place(self, indices: Sequence[Value], number: Value, body: build.Body) -> None:
+        """Run `body(*place)` for the totals of an element, if it can have any."""
+
+    @abstractmethod
+    def add_back(self) -> None: ...
+
+    def move(self, number: Value, elements: Elements) -> None:
+        def down(source: Sequence[Value], level: int, *place: Value) -> None:
+            build.add_to(self.totals, (level, *place), _take(*source))
+            if level + 1 < _LEVELS:
+                total = self.totals, build.i64(level), *place
+                build.if_(_is_chosen(number, level + 1), lambda: down(total, level + 1, *place))
+
+        for element in elements:
+            indices = element[len(element) - self.array.array.rank :]
+            self.at_place(indices, number, partial(down, element, 0))
+
+
+class LocalCascade(Cascade):
+    """For a thread's own array, to which the loop adds about so many `terms`."""
+
+    def __init__(self, array: Value, lengths: Sequence[Value], terms: Value) -> None:
+        self.array, self.lengths = array, lengths
+        self.used = (terms > nodes.Flush.TRIPS) & _is_dense(terms, build.product(lengths))
+        self.totals = build.alloc(F32, (_LEVELS, *lengths), name=f"{array.name}_totals")
+        self._if_used((build.i64(_LEVELS), *lengths), lambda *at: build.store(self.totals, at, 0.0))
 
     def _if_used(self, extents: Sequence[Value], body: build.Body) -> None:
-        build.if_(self.used, lambda: build.each(extents, body, self.is_local))
+        build.if_(self.used, lambda: build.each(extents, body, in_kernel=True))
 
-    def move(self, number: Value, elements: Elements, level: int = 0) -> None:
-        rank = self.array.array.rank
-        places = [element[len(element) - rank :] for element in elements]
-        for source, indices in zip(elements, places, strict=True):
-            taken = emit(AtomicTake(operands=tuple(source), results=(Value(F32),))).result
-            build.add_to(self.totals, (level, *indices), taken)
-        if level + 1 < _LEVELS:
-            totals = [(self.totals, build.i64(level), *indices) for indices in places]
-            build.if_(_is_chosen(number, level + 1), lambda: self.move(number, totals, level + 1))
+    def at_place(self, indices: Sequence[Value], number: Value, body: build.Body) -> None:
+        body(*indices)
 
     def add_back(self) -> None:
         def one(*indices: Value) -> None:
@@ -62,6 +80,68 @@ class Cascade:
             build.store(self.array, indices, sum(others, first) + build.load(self.array, indices))
 
         self._if_used(self.lengths, one)
+
+
+class SharedCascade(Cascade):
+    """For an array of the host, of which an element may take `depth` of about so many `terms`."""
+
+    def __init__(self, array: Value, terms: Value, depth: Value) -> None:
+        self.array, self.lengths = array, build.shape(array)
+        size = build.product(self.lengths)
+        hashed = ops.maximum(terms // _TERMS_PER_SLOT, _LEAST_SLOTS)
+        self.is_dense = _is_dense(terms, size) | (size <= hashed)
+        self.used = (depth > nodes.Flush.TRIPS) & (self.is_dense | (size <= _LAST_KEY))
+        self.slots = ops.select(self.used, ops.select(self.is_dense, size, hashed), 0)
+        name, keys = array.name, ops.select(self.is_dense, 0, self.slots)
+        self.totals = build.alloc(F32, (_LEVELS, self.slots), zeroed=True, name=f"{name}_totals")
+        # For each slot, one more than the flat index of its element. A free one has zero.
+        self.keys = build.alloc(U32, (keys,), zeroed=True, name=f"{name}_keys")
+
+    def at_place(self, indices: Sequence[Value], number: Value, body: build.Body) -> None:
+        flat = build.flat_index(indices, self.lengths)
+
+        def claim() -> list[Value]:
+            key = build.cast(flat + 1, U32)
+            choice = _mixed(number, _GOLDEN) >> 32 - _CHOICE_BITS
+            scattered = _mixed(_mixed(key, _GOLDEN), choice)
+            slot = build.cast(scattered % build.cast(self.slots, U32), I64)
+            emit(AtomicClaim(operands=(self.keys, slot, key)))
+            return [slot, ops.eq(build.load(self.keys, [slot]), key)]
+
+        slot, is_own = build.if_(self.is_dense, lambda: [flat, TRUE], claim)
+        build.if_(is_own, lambda: body(slot))
+
+    def add_back(self) -> None:
+        def one(slot: Value) -> None:
+            def deliver(level: int) -> None:
+                (flat,) = build.if_(
+                    self.is_dense,
+                    lambda: [slot],
+                    lambda: [build.cast(build.load(self.keys, [slot]), I64) - 1],
+                )
+                total = _take(self.totals, build.i64(level), slot)
+                build.add_to(self.array, _unravel(flat, self.lengths), total)
+
+            for level in range(_LEVELS):
+                holds = ops.ne(build.load(self.totals, (level, slot)), 0.0)
+                build.if_(holds, partial(deliver, level))
+
+        build.if_(self.used, lambda: build.parallel([self.slots], one))
+
+
+def _is_dense(terms: Value, size: Value) -> Value:
+    """Whether the terms pay for a pass over all the elements."""
+    return terms >= size // _MOST_ELEMENTS_PER_TERM
+
+
+def _take(*element: Value) -> Value:
+    return emit(AtomicTake(operands=element, results=(Value(F32),))).result
+
+
+def _unravel(flat: Value, lengths: Sequence[Value]) -> list[Value]:
+    if len(lengths) < 2:
+        return [flat] * len(lengths)
+    return [*_unravel(flat // lengths[-1], lengths[:-1]), flat % lengths[-1]]
 
 
 def sample(additions: Mapping[Cascade, Elements], around: Loops) -> None:
@@ -86,6 +166,10 @@ def _hash(loops: Loops) -> Value:
     number: Value = _GOLDEN
     for loop in loops:
         for counter in loop.counters:
-            number = (number + build.cast(counter, U32)) * _GOLDEN
-            number = (number ^ number >> 15) * _MIXER
+            number = _mixed(number, build.cast(counter, U32))
     return number
+
+
+def _mixed(number: Value, other: Value) -> Value:
+    number = (number + other) * _GOLDEN
+    return (number ^ number >> 15) * _MIXER

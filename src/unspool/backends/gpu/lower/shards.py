@@ -28,7 +28,7 @@ from unspool.analysis.hot_additions import (
     launches,
 )
 from unspool.backends.gpu.kernel import Features, ThreadIndex
-from unspool.backends.gpu.lower.cascade import Cascade, sample
+from unspool.backends.gpu.lower.cascade import Cascade, LocalCascade, SharedCascade, sample
 from unspool.backends.gpu.lower.contention import scatters, shared_additions
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
@@ -129,14 +129,12 @@ class _Sharder:
         thread = next((op for op in self.outer if not launches(op)), None)
         made = self.definitions.get(array)
         if thread is None:
-            lengths = build.shape(array)
-        elif array in self.known.footprint(thread).inside and isinstance(made, nodes.Alloc):
-            lengths = made.operands
-        else:
-            return None
-        count = build.i64(1) if copies is None else build.dim(copies, 0)
-        terms = estimated_terms(loop, array, _UNKNOWN_TRIPS)
-        return Cascade(array, lengths, terms, terms // count, is_local=thread is not None)
+            terms = estimated_terms(loop, array, _UNKNOWN_TRIPS)
+            depth = terms if copies is None else terms // build.dim(copies, 0)
+            return SharedCascade(array, terms, depth)
+        if array in self.known.footprint(thread).inside and isinstance(made, nodes.Alloc):
+            return LocalCascade(array, made.operands, estimated_terms(loop, array, _UNKNOWN_TRIPS))
+        return None
 
     def uniform_cascade(self, loop: nodes.Parallel, array: Value, copies: Value) -> Cascade | None:
         """For additions that ignore an index of the loop, if there are too few copies for them."""
@@ -153,7 +151,7 @@ class _Sharder:
         self.hot.update(dict.fromkeys(additions, loop))
         terms = estimated_terms(loop, array, _UNKNOWN_TRIPS)
         depth = build.product(list(ignored.values())) // build.dim(copies, 0)
-        return Cascade(array, build.shape(array), terms, depth, is_local=False)
+        return SharedCascade(array, terms, depth)
 
     def ignores(self, op: nodes.Access, index: Value) -> bool:
         written = (before_wrapping(each, self.definitions)[0] for each in op.indices)

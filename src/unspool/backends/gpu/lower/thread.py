@@ -13,9 +13,11 @@ from unspool.backends.gpu.kernel import (
     SCRATCH_WORDS,
     Abort,
     AtomicAdd,
+    AtomicClaim,
     AtomicTake,
     CachedAdd,
     CachedBuffer,
+    CompareExchange,
     ThreadIndex,
 )
 from unspool.backends.gpu.lower.contention import Scatter
@@ -26,7 +28,7 @@ from unspool.backends.gpu.lower.storage import ElementStorage, Interleaved, Kern
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Apply, Const, Op, Value, const, emit
 from unspool.ir.traverse import Rewriter, captures, walk
-from unspool.ir.types import F32, I32, I64, U32, U64, Array
+from unspool.ir.types import BOOL, F32, I32, I64, U32, U64, Array
 
 _PRIVATE_BYTES = 256  # A local array beyond this would crowd out registers.
 _FULL_TAPE = {"kind": words.FULL_TAPE, "details": ["int64"] * 3}
@@ -233,6 +235,9 @@ class Thread(Rewriter):
             return [found]
         if isinstance(op, nodes.Store):
             storage.store(index, self[op.value])
+        elif isinstance(op, AtomicClaim):
+            operands = storage.buffer, index, build.zero(U32), self[op.value]
+            emit(CompareExchange(operands=operands, results=(Value(U32), Value(BOOL))))
         elif op in self.cached:
             emit(CachedAdd(operands=(storage.buffer, index, self[op.value])))
         elif view.shared and op in self.atomics:
