@@ -13,10 +13,11 @@ also reads, is read as `total + part`. If its terms depend on it, it is a recurr
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, starmap
 
 import numpy as np
 
@@ -57,7 +58,9 @@ def _chosen_sums(function: Function) -> set[Value]:
     steering = cache(lambda: slices().affecting_control(apart_from=[ops.isnan, ops.ne]))
     uncut = set(outermost_loops(function.body.ops))
     chosen, never_replayed = set[Value](), set[Value]()
-    for loop in (op for op in walk(function.body.ops) if isinstance(op, nodes.Loop)):
+    loops = [op for op in walk(function.body.ops) if isinstance(op, nodes.Loop)]
+    whole = _summed_whole(loops, exact)
+    for loop in loops:
         running = cache(partial(RunningSums, loop))
         for carry in loop.carries:
             param = carry.param
@@ -66,7 +69,8 @@ def _chosen_sums(function: Function) -> set[Value]:
             if is_sum(loop, carry):
                 if param in exact and loop in uncut:
                     never_replayed.update(running().stages(carry))
-                may = param not in exact or param in never_replayed or _needs_no_checkpoints(loop)
+                may = param not in exact or param in never_replayed or param in whole
+                may = may or _needs_no_checkpoints(loop)
             else:
                 stages = running().stages(carry)
                 may = bool(stages) and param not in exact and param not in steering()
@@ -74,6 +78,21 @@ def _chosen_sums(function: Function) -> set[Value]:
             if may and not (_is_one_block(loop) and is_const(carry.init, 0)):
                 chosen.add(param)
     return chosen
+
+
+def _summed_whole(loops: Iterable[nodes.Loop], exact: Container[Hashable]) -> set[Value]:
+    """The variables among `exact` that are unread sums in every copy of their loop.
+
+    Only the value after the last trip can steer then, and a replay gets that from a whole copy,
+    which is blocked alike. One copy does not tell: a replay drops the reads it does not need.
+    """
+    copies = defaultdict(list)
+    for loop in loops:
+        for carry in loop.carries:
+            if carry.param in exact and carry.param.name and loop.location:
+                copies[loop.location, carry.param.name].append((loop, carry))
+    sums = (each for each in copies.values() if all(starmap(is_sum, each)))
+    return {carry.param for each in sums for _, carry in each}
 
 
 def float32_sums(loop: nodes.Loop) -> list[nodes.Carry]:
