@@ -160,6 +160,22 @@ def test_a_sum_that_chooses_a_branch_under_checkpoints():
     assert_sums(value, 400_000)
 
 
+def test_an_inner_sum_that_chooses_a_branch_under_checkpoints():
+    """The threshold lies between the right sum and that of adding one by one."""
+
+    def gated(w, steps, n):
+        gain = w
+        for _ in range(steps):
+            state, total = gain, 0.0
+            for _ in range(n):
+                state = np.sin(state)
+                total += 0.1 + 1e-30 * state
+            gain = 2 * gain if total > 0.099995 * n else np.sin(state)
+        return gain
+
+    assert value_and_grad(gated, memory=1)(np.float32(1), 3, 100_000) == (8, 8)
+
+
 @pytest.mark.parametrize("launches", [3, 100_000])
 def test_an_argument_that_launch_after_launch_adds_to(launches):
     def expose(image, light, count):
@@ -217,6 +233,47 @@ def test_additions_that_ignore_an_index_of_their_loop(function, device, many):
     out = np.zeros(many // 5, np.float32)
     jit(function, device=device)(out, 2, many // 5)
     assert_sums(out[:2], many // 5 + 2 * (function is not alone_in_a_large_array))
+
+
+def at_both_ends(out, launches, few):
+    for _ in range(launches):
+        for i in parallel(few):
+            out[i, 0] += 0.1
+            out[-1 - i, 0] += 0.1
+
+
+def in_rows_far_apart(out, launches, few):
+    for _ in range(launches):
+        for i, k in parallel((2, few)):
+            out[i * (len(out) - 1), k] += 0.1
+
+
+def in_one_column(out, launches, few):
+    for _ in range(launches):
+        for i in parallel(2 * few):
+            out[i, 1] += 0.1
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(at_both_ends, (10**5, 1)), (in_rows_far_apart, (10**5, 3)), (in_one_column, (6, 10**5))],
+)
+def test_a_few_elements_that_launch_after_launch_adds_to(function, shape, device):
+    out, launches = np.zeros(shape, np.float32), 100_000 if device == "cpu" else 3000
+    jit(function, device=device)(out, launches, 3)
+    assert_sums(out[out != 0], [launches] * 6)
+
+
+def test_the_gradient_of_two_columns_of_a_wide_array(device, many):
+    def two_columns(w, samples):
+        s = 0.0
+        for _ in parallel(samples):
+            for k in range(len(w)):
+                s += 0.1 * w[k, 0] + 0.1 * w[k, 500]
+        return s
+
+    got = grad(two_columns, device=device)(ones(20, 1000), many // 20)
+    assert_sums(got[:, [0, 500]], many // 20)
 
 
 def test_the_gradient_of_one_column_of_a_wide_array(device, many):

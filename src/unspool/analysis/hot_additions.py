@@ -6,8 +6,9 @@ while. That needs a *region*, a kernel or a serial loop, that does nothing else 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
 
 from unspool.analysis.affine import Affine, before_wrapping
@@ -20,6 +21,7 @@ from unspool.ir.types import F32
 
 Regions = dict[Op, nodes.Repeat]  # For each hot addition.
 Loops = tuple[nodes.Repeat, ...]  # Those around an operation, outermost first.
+_NEAR = 8  # Rows, or elements of a row.
 
 
 def hot_additions(function: Function, known: Dependences) -> Regions:
@@ -35,14 +37,19 @@ def hot_additions(function: Function, known: Dependences) -> Regions:
     for op, around in float32_additions(function.body.ops):
         launchers = tuple(filter(is_launcher, around))
         loops = from_the_region_in(around[len(launchers) :], op.array)
-        if not loops or not _may_pile_up(op, loops, inside, known):
+        if not loops:
             continue
         # A replay of a serial loop samples other terms, and must not round differently.
-        if op.array.array.gradient or not known.replays:
-            in_kernel = isinstance(loops[0], nodes.Parallel)
-            found[op] = ((in_kernel and from_the_region_in(launchers, op.array)) or loops)[0]
-        elif isinstance(loops[0], nodes.Parallel):
-            found[op] = loops[0]
+        may_be_serial = op.array.array.gradient or not known.replays
+        in_kernel = isinstance(loops[0], nodes.Parallel)
+        if not (may_be_serial or in_kernel):
+            continue
+        steps = from_the_region_in(launchers, op.array) if may_be_serial and in_kernel else ()
+        if _may_pile_up(op, loops, inside, known) or (
+            _piles_up_in(steps, _axes(op, inside, known), known)
+            and _leaves_gaps(op.array, steps[0], inside, known)
+        ):
+            found[op] = (steps or loops)[0]
     return found
 
 
@@ -157,10 +164,10 @@ def _lands_on_few(
         return is_wide and None not in counts(own) and not counts(theirs) <= counts(own)
 
     def is_one_column(axis: int) -> bool:
-        """As `g[j, 0]` is, of rows that may be long."""
+        """As `g[j, 0]` is, of rows that may be long and along which no addition moves."""
         if op.array.array.shape[axis] is not None or counts(indices[axis]):
             return False
-        return any(map(counts, indices[:axis])) and all(o[axis] == indices[axis] for o in others)
+        return any(map(counts, indices[:axis])) and not any(counts(o[axis]) for o in others)
 
     others = [_unwrapped_indices(o, inside, known) for o in footprint.accesses.get(op.array, ())]
     return any(map(is_one_column, range(len(indices)))) or any(
@@ -170,24 +177,67 @@ def _lands_on_few(
     )
 
 
+def _axes(op: nodes.AddTo, inside: dict[Value, Op], known: Dependences) -> list[set[Value]]:
+    """What each of its indices depends on."""
+    return [set(index.terms) for index in _unwrapped_indices(op, inside, known)]
+
+
+def _counts_from_the_end(index: Affine) -> bool:
+    return index.offset < 0 and all(factor < 0 for factor in index.terms.values())
+
+
+def _leaves_gaps(
+    array: Value, steps: nodes.Repeat, inside: dict[Value, Op], known: Dependences
+) -> bool:
+    """Whether the launches of a loop may use little of the rows between their first and last.
+
+    Blocking would then wait for too many terms, since it moves all of those rows.
+    """
+    footprint = known.footprint(steps)
+    places = [_unwrapped_indices(op, inside, known) for op in footprint.accesses[array]]
+
+    def has_gaps(axis: int) -> bool:
+        indices = [place[axis] for place in places]
+        factors = [
+            abs(factor) if isinstance(inside[atom], nodes.Repeat) else math.inf
+            for index in indices
+            for atom, factor in index.terms.items()
+            if atom in footprint.inside
+        ]
+        if axis:
+            return not factors
+        bases = {
+            frozenset(t for t in i.terms.items() if t[0] not in footprint.inside) for i in indices
+        }
+        offsets = [index.offset for index in indices]
+        at_both_ends = any(map(_counts_from_the_end, indices)) and max(offsets) >= 0
+        is_spread = len(bases) > 1 or max(offsets) - min(offsets) > _NEAR or at_both_ends
+        return is_spread or min(factors, default=0) > _NEAR
+
+    lengths = array.array.shape
+    return any(has_gaps(axis) for axis, n in enumerate(lengths) if n is None or n > _NEAR)
+
+
 def _may_pile_up(
     op: nodes.AddTo, loops: Loops, inside: dict[Value, Op], known: Dependences
 ) -> bool:
     """Additions that iterations spread evenly over an array are left to privatisation."""
-    axes = [index.terms for index in _unwrapped_indices(op, inside, known)]
-
-    def moving(loop: nodes.Repeat, atoms: Iterable[Value]) -> set[Value]:
-        return known.footprint(loop).inside.intersection(atoms)
-
+    axes = _axes(op, inside, known)
     if isinstance(kernel := loops[0], nodes.Parallel):
         counters = {counter for loop in loops for counter in loop.counters}
-        from_data = any(moving(kernel, atoms) - counters for atoms in axes)
+        from_data = any((known.footprint(kernel).inside & atoms) - counters for atoms in axes)
         if from_data and not known.owns(kernel, op.array):
             return True
         if _lands_on_few(op, kernel, inside, known):
             return True
+    return _piles_up_in(loops, axes, known)
+
+
+def _piles_up_in(loops: Loops, axes: Sequence[set[Value]], known: Dependences) -> bool:
+    """Whether the trips of the serial ones may come back to an element very often."""
     terms = 1
     for loop in loops:
-        if isinstance(loop, nodes.Loop) and all(moving(loop, a) != {loop.counter} for a in axes):
+        moving = (known.footprint(loop).inside & atoms for atoms in axes)
+        if isinstance(loop, nodes.Loop) and {loop.counter} not in moving:
             terms *= int(loop.limit.value) if isinstance(loop.limit, Const) else nodes.ENDLESS
     return bool(terms > nodes.Flush.TRIPS)
