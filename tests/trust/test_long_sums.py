@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.shaders import vulkan
 
-from unspool import grad, jit, parallel, value_and_grad
+from unspool import grad, jit, parallel, to_device, value_and_grad
 
 TENTH = np.float32(0.1)
 
@@ -483,3 +483,17 @@ def test_an_error_leaves_an_argument_with_what_it_had():
     with pytest.raises(IndexError):
         jit(count)(bins, index)
     assert 1e4 <= bins[0] <= 1.5e4
+
+
+def test_an_error_leaves_an_argument_on_a_gpu_with_what_it_had():
+    def count(bins, index):
+        for i in parallel(len(index)):
+            bins[index[i]] += 1.0
+
+    vulkan()
+    scatter = jit(count, device="vulkan")
+    for size in (10_000, 100_000):
+        bins = to_device(1e4 * ones(size), "vulkan")
+        with pytest.raises(IndexError):
+            scatter(bins, np.array([*range(5000), 10**9]))
+        assert np.asarray(bins).min() == 1e4

@@ -232,6 +232,16 @@ def flat_index(indices: Sequence[Value], lengths: Sequence[Value]) -> Value:
     return flat
 
 
+def unflatten(flat: Value, extents: Sequence[Value]) -> list[Value]:
+    """Grid indices, with the last axis running fastest."""
+    indices: list[Value] = []
+    for extent in reversed(extents[1:]):
+        outer = flat // extent
+        indices.insert(0, flat - outer * extent)
+        flat = outer
+    return [flat, *indices]
+
+
 def call(callee: nodes.Callee, operands: Sequence[Value], results: Sequence[Type]) -> Values:
     """The types of the results are given, since a recursive callee has no body yet."""
     made = tuple(map(Value, results))

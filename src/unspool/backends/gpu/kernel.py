@@ -69,6 +69,10 @@ class GroupRound(nodes.If):
     """
 
 
+class Cleanup(nodes.Parallel):
+    """A kernel that runs even if an earlier one has failed. It relies on none of their checks."""
+
+
 class AtomicTake(nodes.Load):
     """Load a float32 element and leave zero in it, atomically."""
 

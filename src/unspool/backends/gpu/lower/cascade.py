@@ -18,7 +18,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
 from unspool.analysis.hot_additions import Loops
-from unspool.backends.gpu.kernel import AtomicClaim, AtomicTake
+from unspool.backends.gpu.kernel import AtomicClaim, AtomicTake, Cleanup
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import TRUE, Value, const, emit
 from unspool.ir.types import F32, I64, U32
@@ -120,13 +120,18 @@ class SharedCascade(Cascade):
                     lambda: [build.cast(build.load(self.keys, [slot]), I64) - 1],
                 )
                 total = _take(self.totals, build.i64(level), slot)
-                build.add_to(self.array, _unravel(flat, self.lengths), total)
+                indices = build.unflatten(flat, self.lengths) if self.lengths else ()
+                build.add_to(self.array, indices, total)
 
             for level in range(_LEVELS):
                 holds = ops.ne(build.load(self.totals, (level, slot)), 0.0)
                 build.if_(holds, partial(deliver, level))
 
-        build.if_(self.used, lambda: build.parallel([self.slots], one))
+        def launch() -> None:
+            """After an error too, since the totals may hold what an argument had before."""
+            emit(Cleanup(operands=(self.slots,), blocks=(build.block([Value(I64)], one),)))
+
+        build.if_(self.used, launch)
 
 
 def _is_dense(terms: Value, size: Value) -> Value:
@@ -136,12 +141,6 @@ def _is_dense(terms: Value, size: Value) -> Value:
 
 def _take(*element: Value) -> Value:
     return emit(AtomicTake(operands=element, results=(Value(F32),))).result
-
-
-def _unravel(flat: Value, lengths: Sequence[Value]) -> list[Value]:
-    if len(lengths) < 2:
-        return [flat] * len(lengths)
-    return [*_unravel(flat // lengths[-1], lengths[:-1]), flat % lengths[-1]]
 
 
 def sample(additions: Mapping[Cascade, Elements], around: Loops) -> None:

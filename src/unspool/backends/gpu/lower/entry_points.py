@@ -14,6 +14,7 @@ from unspool.backends.gpu.kernel import (
     AtomicAdd,
     AtomicTake,
     Buffer,
+    Cleanup,
     CompareExchange,
     GroupRound,
     Kernel,
@@ -76,12 +77,12 @@ def parallel_kernel(
         def natural(number: Value, least: int = 0) -> Value:
             return thread.if_moderate(loop, bounded(number, least, nodes.ENDLESS), least)
 
-        indices = _unflatten(natural(flat), [natural(thread[n], 1) for n in loop.extents])
+        indices = build.unflatten(natural(flat), [natural(thread[n], 1) for n in loop.extents])
         return thread.inline(loop.body, list(map(natural, indices)))
 
     def body() -> Sequence[Value]:
         cached = scatters(loop, context.forms, context.aliases) if context.features.caches else []
-        if not cached:  # Otherwise each round does.
+        if not (cached or isinstance(loop, Cleanup)):  # With a cache, each round does.
             thread.stop_if_failed()
         thread.enter()
         thread.run(prologue)
@@ -174,16 +175,6 @@ def _share_of_iterations(
         return in_blocks(loop, sums)[1:]
     emit(loop)
     return totals
-
-
-def _unflatten(flat: Value, extents: Sequence[Value]) -> list[Value]:
-    """Grid indices, with the last axis running fastest."""
-    indices: list[Value] = []
-    for extent in reversed(extents[1:]):
-        outer = flat // extent
-        indices.insert(0, flat - outer * extent)
-        flat = outer
-    return [flat, *indices]
 
 
 def _rounded_up(count: Value, power_of_two: int) -> Value:

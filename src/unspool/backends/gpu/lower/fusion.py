@@ -20,7 +20,7 @@ from unspool.analysis.affine import Affine, Affines
 from unspool.analysis.dependence import Dependences, Footprint, separates
 from unspool.analysis.slices import Slices
 from unspool.analysis.summaries import effects_of
-from unspool.backends.gpu.kernel import ThreadIndex
+from unspool.backends.gpu.kernel import Cleanup, ThreadIndex
 from unspool.backends.gpu.lower.stray_accesses import (
     gather_stray_accesses,
     is_single,
@@ -47,8 +47,9 @@ def fuse_kernels(function: Function) -> Function:
 
 def _is_plain(op: Op) -> bool:
     """Whether it is a kernel whose work is so little that its launch matters."""
-    inside = walk(op.body.ops) if isinstance(op, nodes.Parallel) else None
-    return inside is not None and all(isinstance(inner, _PLAIN) for inner in inside)
+    if not isinstance(op, nodes.Parallel) or isinstance(op, Cleanup):
+        return False
+    return all(isinstance(inner, _PLAIN) for inner in walk(op.body.ops))
 
 
 def _can_wait(op: Op) -> bool:
