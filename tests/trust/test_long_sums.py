@@ -147,6 +147,27 @@ def test_a_clock_stops_on_cpythons_trip():
     assert jit(trips)(TENTH) == trips(TENTH)
 
 
+def until_it_stagnates(total):
+    old, k = np.float32(0), 1
+    while total != old:
+        old, k = total, k + 1
+        total += np.float32(1) / np.float32(k * k)
+    return k
+
+
+def until_it_gains_nothing(total):
+    old, k = np.float32(0), 1
+    while total - old != 0:
+        old, k = total, k + 1
+        total += np.float32(1) / np.float32(k * k)
+    return k
+
+
+@pytest.mark.parametrize("function", [until_it_stagnates, until_it_gains_nothing])
+def test_a_series_stops_on_cpythons_trip(function):
+    assert jit(function)(np.float32(1)) == function(np.float32(1))
+
+
 def test_a_sum_that_chooses_a_branch_under_checkpoints():
     def scaled(w, n):
         state, total = w, 0.0

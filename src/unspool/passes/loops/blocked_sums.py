@@ -55,7 +55,7 @@ def _chosen_sums(function: Function) -> set[Value]:
     # A replay from checkpoints cuts a loop at other places, and must still take the same branches.
     exact = slices().affecting_control() if function.checkpointed else set()
     # A clock or a threshold must be reached on CPython's trip. These tests are of slopes.
-    steering = cache(lambda: slices().affecting_control(apart_from=[ops.isnan, ops.ne]))
+    steering = cache(lambda: slices().affecting_control(apart_from=[ops.isnan], guards=False))
     uncut = set(outermost_loops(function.body.ops))
     chosen, never_replayed = set[Value](), set[Value]()
     loops = [op for op in walk(function.body.ops) if isinstance(op, nodes.Loop)]

@@ -112,7 +112,7 @@ class _Sharer:
         Both must round alike. A test for zero only guards a product, and rounding makes no NaN.
         """
         function = _unblocked(self.function)
-        deciding = Slices(function).affecting_control(apart_from=[ops.ne, ops.isnan])
+        deciding = Slices(function).affecting_control(apart_from=[ops.isnan], guards=False)
         counts: dict[Location | None, int] = defaultdict(int)
         for kernel in walk(function.body.ops):
             if isinstance(kernel, nodes.Parallel):
