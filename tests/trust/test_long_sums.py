@@ -269,6 +269,12 @@ def in_rows_far_apart(out, launches, few):
             out[i * (len(out) - 1), k] += 0.1
 
 
+def at_a_long_stride(out, launches, few):
+    for _ in range(launches):
+        for i in parallel(2 * few):
+            out[i * 10_000] += 0.1
+
+
 def in_one_column(out, launches, few):
     for _ in range(launches):
         for i in parallel(2 * few):
@@ -277,7 +283,12 @@ def in_one_column(out, launches, few):
 
 @pytest.mark.parametrize(
     ("function", "shape"),
-    [(at_both_ends, (10**5, 1)), (in_rows_far_apart, (10**5, 3)), (in_one_column, (6, 10**5))],
+    [
+        (at_both_ends, (10**5, 1)),
+        (at_a_long_stride, 10**5),
+        (in_rows_far_apart, (10**5, 3)),
+        (in_one_column, (6, 10**5)),
+    ],
 )
 def test_a_few_elements_that_launch_after_launch_adds_to(function, shape, device):
     out, launches = np.zeros(shape, np.float32), 100_000 if device == "cpu" else 3000

@@ -194,7 +194,8 @@ def _leaves_gaps(
     Blocking would then wait for too many terms, since it moves all of those rows.
     """
     footprint = known.footprint(steps)
-    places = [_unwrapped_indices(op, inside, known) for op in footprint.accesses[array]]
+    additions = (op for op in footprint.accesses[array] if isinstance(op, nodes.AddTo))
+    places = [_unwrapped_indices(op, inside, known) for op in additions]
 
     def has_gaps(axis: int) -> bool:
         indices = [place[axis] for place in places]
