@@ -295,20 +295,47 @@ def test_work_that_a_session_leaves_running_comes_before_the_next(driver):
         assert (call.waits, call.context_waits) == (1, 0)
 
 
-@pytest.mark.parametrize("default", [True, False])
-def test_memory_is_not_reused_ahead_of_a_borrowers_work(default, driver):
-    device, cuda = cuda_backends.backend().device, binding.driver()
-    double, x = unspool.jit(lambda a: 2 * a), unspool.to_device(np.ones(4), "cuda")
-    with device.session():
-        stream = 1 if default else cuda.get("cuStreamCreate", 1)
-    result = double(x)
+def in_a_session(name, *arguments, gives=False):
+    cuda = binding.driver()
+    with cuda_backends.backend().device.session():
+        return (cuda.get if gives else cuda.call)(name, *arguments)
+
+
+def lend_and_drop(result, stream):
+    """The borrower's work, which clears it, is still queued afterwards."""
     capsule = result.__dlpack__(stream=stream)
-    with device.session():
-        cuda.call("cuMemsetD8Async", result.allocation.memory, 0, 32, stream)
-    call = Since(driver)
-    del result, capsule
-    again = double(x)
-    assert (call.allocations, call.context_waits) == (0, not default)
-    with device.session():
-        cuda.call("cuStreamSynchronize", stream)
-    assert_array_equal(np.asarray(again), 2)
+    in_a_session("cuMemsetD8Async", result.allocation.memory, 0, result.nbytes, stream)
+    del capsule
+
+
+@pytest.mark.parametrize("borrower", ["default", "other", "other, on an old driver"])
+def test_memory_is_not_reused_ahead_of_a_borrowers_work(borrower, driver, monkeypatch):
+    if is_old := "old" in borrower:
+        monkeypatch.delitem(binding.driver()._functions, "cuCtxRecordEvent")
+    double, x = unspool.jit(lambda a: 2 * a), unspool.to_device(np.ones(4), "cuda")
+    stream = 1 if borrower == "default" else in_a_session("cuStreamCreate", 1, gives=True)
+    for turn in range(3):
+        lend_and_drop(double(x), stream)
+        call = Since(driver)
+        again = double(x)
+        assert (call.waits, call.context_waits) == (1, is_old)
+        assert call.allocations == (borrower == "other" and turn == 0)
+        in_a_session("cuStreamSynchronize", stream)
+        assert_array_equal(np.asarray(again), 2)
+        del again
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_slow_borrower_does_not_exhaust_the_device(is_full, driver):
+    with stand_in.installed(capacity=driver.bytes + 2**20):
+        double, x = unspool.jit(lambda a: 2 * a), unspool.to_device(np.ones(2**12), "cuda")
+        stream, during = in_a_session("cuStreamCreate", 1, gives=True), Since(driver)
+        for _ in range(40):
+            result = double(x)
+            assert_array_equal(np.asarray(result), 2)
+            lend_and_drop(result, stream)
+            del result
+            if is_full:
+                driver.capacity = driver.bytes
+        assert during.context_waits == 0 and during.bytes < 2**18 + driver.capacity // 8
+        in_a_session("cuStreamSynchronize", stream)

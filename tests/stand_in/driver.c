@@ -308,6 +308,22 @@ int cuEventRecord(Event *event, uintptr_t stream) {
     return *event = (Event){stream ? stream : 1, serials}, SUCCESS;
 }
 
+int cuCtxRecordEvent(int *context, Event *event) {
+    IN_CONTEXT();
+    REQUIRE(event && context == &contexts[DEVICE], INVALID_HANDLE);
+    for (int k = 0; k < streams; k++) REQUIRE(!capture_of(FIRST_STREAM + k), STREAM_CAPTURE_UNSUPPORTED);
+    return *event = (Event){0, serials}, SUCCESS;
+}
+
+int cuEventQuery(Event *event) {
+    IN_CONTEXT();
+    REQUIRE(event, INVALID_HANDLE);
+    for (Command *c = queue; c && c->serial < event->before; c = c->next)
+        if (c->device == DEVICE && (!event->stream || c->stream == event->stream))
+            REQUIRE(c->action == RELEASE || c->action == FOLLOW, NOT_READY);
+    return SUCCESS;
+}
+
 int cuStreamWaitEvent(uintptr_t stream, Event *event, unsigned flags) {
     IN_CONTEXT();
     REQUIRE(event && !flags, INVALID_VALUE);

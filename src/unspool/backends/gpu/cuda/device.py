@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,10 +18,12 @@ from unspool.backends.gpu.cuda import ptx
 from unspool.backends.gpu.cuda.driver import CONSTANTS, driver
 from unspool.backends.gpu.cuda.graphs import GraphPlayer
 from unspool.backends.gpu.device import DeviceError, Limits
+from unspool.backends.gpu.driver.arrays import DeviceArray
 from unspool.backends.gpu.kernel import Kernel, Signature
 from unspool.dlpack import LEGACY_STREAM
 
 _TEXT_BYTES = 4096
+_DEFERRED_SHARE = 8  # Memory that waits for borrowers takes at most one part in so many.
 _address, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer  # Quicker than `.ctypes`.
 _POPPED = ctypes.pointer(ctypes.c_void_p())  # Nothing reads it.
 
@@ -38,6 +41,14 @@ class _CudaModule:
 class _CudaKernel:
     module: _CudaModule
     function: int
+
+
+@dataclass(frozen=True)
+class _DeferredLoans:
+    """Arrays whose borrowers have let go, but may have work queued until `event` is complete."""
+
+    event: int
+    arrays: list[DeviceArray]
 
 
 class CudaDevice:
@@ -71,7 +82,7 @@ class CudaDevice:
             self.capture_stream: int = cuda.get(
                 "cuStreamCreate", CONSTANTS["CU_STREAM_NON_BLOCKING"]
             )
-            self._event = cuda.get("cuEventCreate", CONSTANTS["CU_EVENT_DISABLE_TIMING"])
+            self._event = self._new_event()
         # Without these, as on some virtual GPUs, freeing memory waits for the whole device.
         self._has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self._lock = threading.RLock()
@@ -79,8 +90,11 @@ class CudaDevice:
         self._thread: int | None = None  # Likewise.
         self._busy = False  # Whether that stream has had work since the last wait.
         self._left_running = False  # Whether `own_stream` follows work that nothing waited for.
-        self._in_flight: list[np.ndarray] = []  # Host memory that its copies use.
-        self._returned: list[tuple[int, object]] = []  # See `retire`.
+        self._in_flight: list[object] = []  # The owners of memory that its commands use.
+        self._returned: list[tuple[int, DeviceArray | None]] = []  # See `retire`.
+        self._deferred: deque[_DeferredLoans] = deque()  # The oldest first.
+        self._deferred_bytes = 0
+        self._idle_events: list[int] = []
 
     def _attribute(self, name: str) -> int:
         code = CONSTANTS[f"CU_DEVICE_ATTRIBUTE_{name}"]
@@ -144,6 +158,8 @@ class CudaDevice:
                         self._follow((*streams, self.own_stream) if self._left_running else streams)
                     if self._returned:
                         self._follow_borrowers()
+                    if self._deferred:
+                        self._reclaim(self.limits.buffer_bytes // _DEFERRED_SHARE)
                     yield
                 finally:
                     try:
@@ -180,7 +196,7 @@ class CudaDevice:
         self.driver.call("cuEventRecord", self._event, earlier)
         self.driver.call("cuStreamWaitEvent", later, self._event, 0)
 
-    def retire(self, stream: int, loan: object) -> None:
+    def retire(self, stream: int, loan: DeviceArray) -> None:
         """Keep `loan` until its memory cannot be reused ahead of a borrower's work on `stream`."""
         if stream == LEGACY_STREAM:
             self._returned.append((stream, None))
@@ -190,10 +206,38 @@ class CudaDevice:
 
     def _follow_borrowers(self) -> None:
         returned = [self._returned.pop() for _ in range(len(self._returned))]
-        streams = {stream for stream, _ in returned}
-        self._follow(streams & {LEGACY_STREAM})
-        if streams - {LEGACY_STREAM, self._stream}:  # It may be destroyed, so cannot be named.
-            self.driver.call("cuCtxSynchronize")
+        self._follow({stream for stream, _ in returned} & {LEGACY_STREAM})
+        known = LEGACY_STREAM, self._stream
+        if arrays := [a for stream, a in returned if a is not None and stream not in known]:
+            self._defer(arrays)
+
+    def _defer(self, arrays: list[DeviceArray]) -> None:
+        """Their borrowers' streams may be destroyed, so only the context's event can cover them."""
+        cuda = self.driver
+        if not cuda.has("cuCtxRecordEvent"):
+            cuda.call("cuCtxSynchronize")
+            return
+        event = self._idle_events.pop() if self._idle_events else self._new_event()
+        cuda.call("cuCtxRecordEvent", self._context, event)
+        self._deferred.append(_DeferredLoans(event, arrays))
+        self._deferred_bytes += sum(array.allocation.size for array in arrays)
+
+    def _reclaim(self, most_bytes: int) -> None:
+        """Let go of what borrowers have done with. Follow their work if more than this is left."""
+        while self._deferred:
+            oldest = self._deferred[0]
+            if not self.driver.is_complete(oldest.event):
+                if self._deferred_bytes <= most_bytes:
+                    return
+                self.driver.call("cuStreamWaitEvent", self.busy_stream(), oldest.event, 0)
+            self._deferred_bytes -= sum(array.allocation.size for array in oldest.arrays)
+            self._idle_events.append(self._deferred.popleft().event)
+
+    def _new_event(self) -> int:
+        return int(self.driver.get("cuEventCreate", CONSTANTS["CU_EVENT_DISABLE_TIMING"]))
+
+    def keep(self, owner: object) -> None:
+        self._in_flight.append(owner)
 
     def discard(self, function: str, *arguments: int) -> None:
         """Call a function that destroys something. For finalisers, so it never raises."""
@@ -229,9 +273,13 @@ class CudaDevice:
         return GraphPlayer(self, kernels, entries)
 
     def allocate(self, size: int) -> int:
-        if self._has_pools:
-            return int(self.driver.get("cuMemAllocAsync", size, self.busy_stream()))
-        return int(self.driver.get("cuMemAlloc_v2", size))
+        try:
+            if self._has_pools:
+                return int(self.driver.get("cuMemAllocAsync", size, self.busy_stream()))
+            return int(self.driver.get("cuMemAlloc_v2", size))
+        except MemoryError:
+            self._reclaim(0)  # The caller clears its pools and tries again.
+            raise
 
     def free(self, memory: int) -> None:
         """Only the session's own thread can let go of memory that its commands use."""

@@ -28,10 +28,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuCtxSynchronize": (),
+    "cuCtxRecordEvent": (c_void_p, c_void_p),
     "cuStreamCreate": (POINTER(c_void_p), c_uint),
     "cuStreamSynchronize": (c_void_p,),
     "cuEventCreate": (POINTER(c_void_p), c_uint),
     "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventQuery": (c_void_p,),
     "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
     "cuStreamBeginCapture_v2": (c_void_p, c_int),
     "cuStreamEndCapture": (c_void_p, POINTER(c_void_p)),
@@ -52,6 +54,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, c_void_p),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
 }
+_OPTIONAL = {"cuCtxRecordEvent"}  # It came with CUDA 12.5.
 
 CONSTANTS = {
     "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT": 16,
@@ -66,6 +69,7 @@ CONSTANTS = {
     "CU_STREAM_NON_BLOCKING": 1,
     "CU_STREAM_CAPTURE_MODE_RELAXED": 2,
     "CUDA_ERROR_OUT_OF_MEMORY": 2,
+    "CUDA_ERROR_NOT_READY": 600,
 }
 
 _USE_THE_CPU = 'or use device="cpu"'
@@ -86,7 +90,8 @@ class Driver:
     def __init__(self) -> None:
         try:
             library = ctypes.CDLL(_LIBRARY)
-            self._functions = {name: getattr(library, name) for name in PROTOTYPES}
+            names = (name for name in PROTOTYPES if name not in _OPTIONAL or hasattr(library, name))
+            self._functions = {name: getattr(library, name) for name in names}
         except (OSError, AttributeError) as error:
             raise DeviceError(
                 f"no NVIDIA driver for CUDA 11.2 or later was found: {error}\n"
@@ -100,6 +105,15 @@ class Driver:
     def call(self, name: str, *arguments: Any) -> None:
         if status := self._functions[name](*arguments):
             raise self.error(name, status)
+
+    def has(self, name: str) -> bool:
+        return name in self._functions
+
+    def is_complete(self, event: int) -> bool:
+        status = self._functions["cuEventQuery"](event)
+        if status and status != CONSTANTS["CUDA_ERROR_NOT_READY"]:
+            raise self.error("cuEventQuery", status)
+        return not status
 
     def address(self, name: str) -> int:
         return ctypes.cast(self._functions[name], c_void_p).value or 0
