@@ -185,6 +185,25 @@ def test_a_borrowed_array_is_used_where_it_lies(view, driver):
     assert_allclose(np.asarray(pullback(1.0)), 2 * view(wanted))
 
 
+def test_copies_of_strided_arrays_add_no_wait(driver):
+    def doubled_squares(m):
+        m *= 2.0
+        return m * m
+
+    values, forward = np.arange(20.0).reshape(4, 5), unspool.vjp(doubled_squares)
+    cotangent = Foreign(values + 1, np.transpose)
+    for _ in range(2):
+        array, before = Foreign(values, np.transpose), driver.waits
+        _, pullback = forward(array)
+        gradient = pullback(cotangent)
+        waits = driver.waits - before
+        assert_allclose(np.asarray(gradient), (8 * values * (values + 1)).T)
+    assert waits == 2
+    copied = cuda_backends.borrow(cotangent).copy()  # The user's own copy is complete at once.
+    memory = (ctypes.c_double * 20).from_address(copied.allocation.memory)
+    assert_array_equal(memory, cotangent.view.ravel())
+
+
 def add_sines(target, source):
     for i in parallel(len(target)):
         target[i] += np.sin(source[i])

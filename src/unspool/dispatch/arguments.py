@@ -11,7 +11,7 @@ import numpy as np
 
 from unspool import trees
 from unspool.analysis.effects import writing_lines
-from unspool.dispatch.devices import Device, adopted
+from unspool.dispatch.devices import Device, adopted, copy_before_call
 from unspool.errors import Location, describe
 from unspool.ir.core import Function
 from unspool.ir.types import Array
@@ -108,7 +108,7 @@ class Marshaller:
     def out_of_reach(self, seed: Any, given: Sequence[Any]) -> Any:
         """`seed`, or a copy if the call would overwrite it through an argument."""
         reached = trees.is_array(seed) and any(overlap(seed, given[p.place]) for p in self.written)
-        return seed.copy() if reached else seed
+        return copy_before_call(seed) if reached else seed
 
 
 def _flags(parameter: Parameter) -> int:
@@ -151,7 +151,7 @@ def _adapted_on_device(array: Any, parameter: Parameter) -> Any:
     fits = parameter.type.strided or array.dense
     if parameter.written and not (fits and array.writeable):
         raise _cannot_write(parameter, "is read-only" if fits else "is not contiguous")
-    return array if fits else array.copy()
+    return array if fits else copy_before_call(array)
 
 
 def _cannot_write(parameter: Parameter, fault: str) -> ValueError:
@@ -225,7 +225,6 @@ def snapshot(argument: Any) -> Any:
 
 
 def snapshot_before_call(argument: Any) -> Any:
-    """A device's copy is complete only once the call has waited for its own work."""
     if isinstance(argument, trees.Resident):
-        return argument.backend.duplicate(argument, wait=False)
+        return copy_before_call(argument)
     return snapshot(argument)

@@ -159,6 +159,13 @@ def adopted(array: Any, path: str) -> Any:
     return cuda.borrow(array)
 
 
+def copy_before_call(array: Any) -> Any:
+    """A dense copy. One on a device is complete only once a call has waited for its own work."""
+    if isinstance(array, trees.Resident) and array.dtype.kind != "c":
+        return array.backend.duplicate(array, wait=False)
+    return array.copy()
+
+
 @functools.cache
 def _host_memory() -> int:
     """Bytes that this process may use: a container's limit counts, and so does `ulimit -v`."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from unspool import records, sparse_formats, structure, trees
-from unspool.dispatch.devices import Device, adopted
+from unspool.dispatch.devices import Device, adopted, copy_before_call
 from unspool.errors import describe
 from unspool.ir.types import Array, element_of, holds_floats, rank_of
 from unspool.labelled import Table, columns_of
@@ -105,7 +105,7 @@ def _converted(value: Any, leaf: Leaf, shape: tuple[int, ...], path: str, device
         if trees.on_device(value):
             value = _shaped(adopted(value, path), shape, path)
             if isinstance(leaf.type, Array) and value.dtype == dtype and not device.is_host:
-                return as_pairs(value) if value.dense else as_pairs(value).copy()
+                return as_pairs(value) if value.dense else copy_before_call(as_pairs(value))
     array = _shaped(trees.as_numpy(value), shape, path)
     if array.dtype.kind not in "biuf" + dtype.kind:
         numbers = "numbers" if dtype.kind == "c" else "real numbers"

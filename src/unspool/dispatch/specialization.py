@@ -13,7 +13,7 @@ from unspool.dispatch import packing, places, progress, results
 from unspool.dispatch.arguments import Marshaller, parameters_of, snapshot_before_call
 from unspool.dispatch.binding import as_called
 from unspool.dispatch.code import compiling
-from unspool.dispatch.devices import Device
+from unspool.dispatch.devices import Device, copy_before_call
 from unspool.dispatch.program import Program
 from unspool.dispatch.recipes import Recipe
 from unspool.dispatch.seeds import require_patterns, seeds
@@ -121,7 +121,7 @@ class Traced:
         spare = list(arguments)
         for parameter in self.parameters:
             if parameter.written:
-                spare[parameter.place] = spare[parameter.place].copy()
+                spare[parameter.place] = copy_before_call(spare[parameter.place])
         return spare
 
 

@@ -71,6 +71,9 @@ class Gpu(Protocol):
     def free(self, memory: Memory) -> None:
         """Release memory once the commands given so far are done. Called from finalisers."""
 
+    def keep(self, owner: object) -> None:
+        """Hold on to the owner of another library's memory until the next wait."""
+
     def upload(self, memory: Memory, data: np.ndarray) -> None:
         """Write contiguous bytes at the start. `data` must not change before the next wait."""
 

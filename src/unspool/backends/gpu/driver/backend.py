@@ -76,7 +76,10 @@ class GpuBackend:
 
     def duplicate(self, array: DeviceArray, wait: bool = True) -> DeviceArray:
         if not array.dense:
-            gathered: DeviceArray = self._gatherer(array)([array], 0)[0]
+            gather = self._gatherer(array)
+            with self.device.session(array.stream, wait=wait):
+                gathered: DeviceArray = gather([array], 0)[0]
+                self.device.keep(array)
             return gathered
         with self.device.session(array.stream, wait=wait):
             allocation = allocate(self.device, array.nbytes, self._copies)
@@ -94,9 +97,9 @@ class GpuBackend:
             return [build.dense_copy(source)]
 
         if type not in self._gatherers:
-            self._gatherers[type] = self.load(
-                self.compile(build.function("copy", [type], gather)), {}
-            )
+            gatherer = self.load(self.compile(build.function("copy", [type], gather)), {})
+            gatherer.can_fail = False
+            self._gatherers[type] = gatherer
         return self._gatherers[type]
 
     def dlpack_device(self) -> tuple[int, int]:

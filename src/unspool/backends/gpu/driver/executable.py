@@ -49,6 +49,7 @@ class GpuExecutable:
         self.params = [
             (k, _number_type(param), param) for k, param in enumerate(manifest["parameters"])
         ]
+        self.can_fail = True  # If not, and it gives only device arrays, it need not wait.
         self.written = [place for place, _, param in self.params if param["written"]]
         self.may_restart = manifest["keeps_history"] or any(
             site.get("kind") == words.FULL_STACK or sites.raises(site, ListOverflow)
@@ -121,7 +122,8 @@ class GpuExecutable:
                 results[k] = whole = known[result.allocation]
                 if whole is not result and tuple(whole.shape) != result.shape:
                     reshaped.append((k, result))
-        space.finish(results)
+        if self.can_fail:
+            space.finish(results)
         for place in copies:
             np.copyto(arguments[place], copies[place])
         for k, result in reshaped:  # Only now, since this may copy an argument.

@@ -109,6 +109,9 @@ class WgpuDevice:
         if os.getpid() == self._process:
             self._queue.forget(memory)
 
+    def keep(self, owner: object) -> None:
+        """No memory is borrowed here."""
+
     def upload(self, memory: Memory, data: np.ndarray) -> None:
         self._queue.upload(memory, data)
 
