@@ -296,6 +296,18 @@ def test_a_few_elements_that_launch_after_launch_adds_to(function, shape, device
     assert_sums(out[out != 0], [launches] * 6)
 
 
+def test_the_gradient_of_a_small_part_of_long_rows_over_many_launches(device):
+    def corner(w, launches, width):
+        s = 0.0
+        for _ in range(launches):
+            s += 0.1 * np.sum(w[2:5, 7 : 7 + width])
+        return s
+
+    launches, expected = 100_000 if device == "cpu" else 3000, np.zeros((6, 20_000, 2))
+    expected[2:5, 7:10] = launches
+    assert_sums(grad(corner, device=device)(ones(*expected.shape), launches, 3), expected)
+
+
 def test_the_gradient_of_two_columns_of_a_wide_array(device, many):
     def two_columns(w, samples):
         s = 0.0

@@ -6,8 +6,8 @@
                                                 parallel e: move g[e] to totals[e]
                                         if anything was moved: parallel e: g[e] += totals[e]
 
-The loop does not read the array, so it cannot tell. Moving is due when the rows that it adds to
-have had 256 terms for each element, or sooner after a scatter, in which a few may have had all.
+The loop does not read the array, so it cannot tell. Moving is due when the box that it adds to
+has had 256 terms for each element, or sooner after a scatter, in which a few may have had all.
 
 An argument is never emptied, since the call may be interrupted. If it is going to get that many
 terms, they go to an array of zeros, which is added to it after the loop.
@@ -15,9 +15,10 @@ terms, they go to an array of zeros, which is added to it after the loop.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 from unspool.analysis.affine import Affine
 from unspool.analysis.dependence import Dependences
@@ -32,10 +33,12 @@ from unspool.passes.editing import load_or_zero
 from unspool.passes.loops.blocked_sums import compensated_add
 from unspool.passes.memory.cells import Cell, CellRewriter
 
-_ZERO = build.i64(0)
+_ZERO, _ONE = build.i64(0), build.i64(1)
 _FEW_LAUNCHES = 16
 _UNKNOWN_TRIPS = 8
 _SCATTERED_TERMS = 16  # For each element, between moves.
+
+_Ends = Callable[[int], Sequence[Value] | None]  # Indices that enclose a launch's, by axis.
 
 
 def block_array_sums(function: Function) -> Function:
@@ -67,6 +70,10 @@ def block_array_sums(function: Function) -> Function:
     return _ArrayBlocker(summed, known).function(function) if any(summed.values()) else function
 
 
+def _new_cell() -> Cell:
+    return (Value(I64),)
+
+
 def _is_short(loop: nodes.Loop) -> bool:
     return isinstance(loop.limit, Const) and bool(loop.limit.value <= _FEW_LAUNCHES)
 
@@ -75,13 +82,20 @@ def _runs_unseen(loop: nodes.Loop) -> bool:
     return not any(op.effects().is_observable for op in walk([loop]))
 
 
-def _rows_of(window: Window) -> list[Value] | None:
-    """Emit its least and its greatest first index."""
-    if not window.origin:
-        return None
-    reaches = [(n - 1) * step[0] for n, step in zip(window.shape, window.steps, strict=True)]
+def _ends_of(window: Window, axis: int) -> list[Value]:
+    """Emit its least and its greatest index along an axis."""
+    reaches = [(n - 1) * step[axis] for n, step in zip(window.shape, window.steps, strict=True)]
     sides = (ops.minimum, ops.maximum)
-    return [sum((side(reach, 0) for reach in reaches), window.origin[0]) for side in sides]
+    return [sum((side(reach, 0) for reach in reaches), window.origin[axis]) for side in sides]
+
+
+class _TouchedAxis(NamedTuple):
+    """One of the first two axes of an array, and the range of it that the latest terms fell in."""
+
+    length: Value
+    stride: Value
+    begin: Cell
+    end: Cell
 
 
 @dataclass(frozen=True)
@@ -90,16 +104,14 @@ class _BlockedArray:
     stands_in: Value | None  # For an argument, whether another array takes its terms.
     flat: Value  # That which takes them.
     totals: Value  # It holds nothing until the first move.
-    row: Value  # Its elements for each first index.
+    axes: Sequence[_TouchedAxis]
     # The keys of the values that the loop carries.
     terms: Cell  # About how many were added since the last move.
     moved: Cell
-    begin: Cell  # They all fell in this range of `flat`.
-    end: Cell
 
     @property
     def cells(self) -> list[Cell]:
-        return [self.terms, self.moved, self.begin, self.end]
+        return [self.terms, self.moved, *(c for axis in self.axes for c in (axis.begin, axis.end))]
 
 
 class _ArrayBlocker(CellRewriter):
@@ -116,7 +128,7 @@ class _ArrayBlocker(CellRewriter):
             for array, window in zip(op.outputs, windows_of(op, self.__getitem__)[1], strict=True):
                 if array in self.blocked:
                     terms = build.product(window.shape)
-                    self.count(self.blocked[array], terms, _rows_of(window), evenly=True)
+                    self.count(self.blocked[array], terms, partial(_ends_of, window), evenly=True)
             return ()
         if not isinstance(op, nodes.If | nodes.Repeat):
             return self.copy(op)
@@ -133,7 +145,7 @@ class _ArrayBlocker(CellRewriter):
             self.blocked = around
             for array, each in arrays.items():
                 terms = estimated_terms(op, array, _UNKNOWN_TRIPS, self.__getitem__)
-                self.count(each, terms, self.rows(op, array), self.known.owns(op, array))
+                self.count(each, terms, partial(self.ends, op, array), self.known.owns(op, array))
             return results
         results = self.region(op, [cell for each in arrays.values() for cell in each.cells])
         for array in opened:
@@ -152,18 +164,25 @@ class _ArrayBlocker(CellRewriter):
                 lambda: [given],
             )
         flat, totals = build.reshape(self[array], [size]), build.alloc(F32, [size], name="totals")
-        row, keys = build.product(build.shape(self[array])[1:]), [(Value(I64),) for _ in range(4)]
-        self.blocked[array] = each = _BlockedArray(given, stands_in, flat, totals, row, *keys)
-        self.contents.update(zip(each.cells, (_ZERO, FALSE, size, _ZERO), strict=True))
+        # Rows of a fixed length are short, so they are moved whole.
+        rank = 2 if given.array.shape[1:2] == (None,) else min(len(lengths), 1)
+        axes = [
+            _TouchedAxis(lengths[k], build.product(lengths[k + 1 :]), _new_cell(), _new_cell())
+            for k in range(rank)
+        ]
+        each = _BlockedArray(given, stands_in, flat, totals, axes, _new_cell(), _new_cell())
+        self.blocked[array] = each
+        empty = (end for axis in axes for end in (axis.length, _ZERO))
+        self.contents.update(zip(each.cells, (_ZERO, FALSE, *empty), strict=True))
 
-    def rows(self, kernel: nodes.Parallel, array: Value) -> list[Value] | None:
-        """Emit first indices that enclose those of its additions, if those are affine."""
+    def ends(self, kernel: nodes.Parallel, array: Value, axis: int) -> list[Value] | None:
+        """Emit indices that enclose those of its additions along an axis, if those are affine."""
         footprint, forms = self.known.footprint(kernel), self.known.forms
         loops = (op for op in walk([kernel]) if isinstance(op, nodes.Repeat))
         counts = {k: n for op in loops for k, n in zip(op.counters, op.counts, strict=True)}
         ends = []
-        for access in footprint.accesses[array] if array.array.rank else ():
-            low = high = forms[access.indices[0]]
+        for access in footprint.accesses[array]:
+            low = high = forms[access.indices[axis]]
             for counter in [atom for atom in low.terms if atom in counts]:
                 factor, last = low.factor(counter), forms[counts[counter]] - 1
                 low = low.without(counter) + last * min(factor, 0)
@@ -174,35 +193,51 @@ class _ArrayBlocker(CellRewriter):
         renamed = (Affine({self[v]: k for v, k in end.terms.items()}, end.offset) for end in ends)
         return [end.emit() for end in dict.fromkeys(renamed)]
 
-    def count(
-        self, each: _BlockedArray, added: Value, rows: Sequence[Value] | None, evenly: bool
-    ) -> None:
-        terms, moved, begin, end = (self.contents[cell] for cell in each.cells)
-        terms, size, block = terms + added, build.dim(each.flat, 0), nodes.Flush.TRIPS
-        if rows is None:
-            begin, end = _ZERO, size
-        else:
-            begin = ops.maximum(ops.minimum(begin, reduce(ops.minimum, rows) * each.row), 0)
-            end = ops.minimum(ops.maximum(end, (reduce(ops.maximum, rows) + 1) * each.row), size)
-        span = ops.maximum(end - begin, 0)
+    def widened(self, axis: _TouchedAxis, ends: Sequence[Value] | None) -> tuple[Value, Value]:
+        if ends is None:
+            return _ZERO, axis.length
+        begin = reduce(ops.minimum, ends, self.contents[axis.begin])
+        end = ops.maximum(reduce(ops.maximum, ends) + 1, self.contents[axis.end])
+        return ops.maximum(begin, 0), ops.minimum(end, axis.length)
+
+    def count(self, each: _BlockedArray, added: Value, ends: _Ends, evenly: bool) -> None:
+        terms, moved = self.contents[each.terms] + added, self.contents[each.moved]
+        ranges = [self.widened(axis, ends(k)) for k, axis in enumerate(each.axes)]
+        # The box is `rows` runs of `run` elements, which start `pitch` apart.
+        start, rows, run, pitch = _ZERO, _ONE, _ONE, _ZERO
+        for k, (axis, (begin, end)) in enumerate(zip(each.axes, ranges, strict=True)):
+            start, length = start + begin * axis.stride, ops.maximum(end - begin, 0)
+            if k + 1 < len(ranges):
+                rows, pitch = length, axis.stride
+            else:
+                run = length * axis.stride
+        span, block = rows * run, nodes.Flush.TRIPS
         due = terms > (span * block if evenly else span * _SCATTERED_TERMS + block)
         if each.stands_in is not None:
             due &= each.stands_in
         # The first move takes the whole array, which gives every total a value.
-        first, length = ops.select(moved, begin, 0), ops.select(moved, span, size)
+        first, size = ops.select(moved, start, 0), build.dim(each.flat, 0)
+        extents = [ops.select(moved, span, size)]
+        if len(ranges) > 1:  # Whole rows are one run.
+            has_gaps = moved & (run < pitch)
+            extents = [ops.select(has_gaps, rows, 1), ops.select(has_gaps, run, extents[0])]
 
-        def move(k: Value) -> None:
-            e = first + k
+        def move(*indices: Value) -> None:
+            e = first + build.flat_index(indices, [pitch] * len(indices))
             old = load_or_zero(moved, each.totals, [e])
             total, lost = compensated_add(old, build.load(each.flat, [e]))
             build.store(each.totals, [e], total)
             build.store(each.flat, [e], lost)
 
-        arms = build.block((), lambda: build.parallel([length], move)), Block((), (), ())
+        arms = build.block((), lambda: build.parallel(extents, move)), Block((), (), ())
         emit(nodes.Flush(operands=(due,), blocks=arms))
-        begin, end = ops.select(due, size, begin), ops.select(due, 0, end)
-        after = ops.select(due, 0, terms), moved | due, begin, end
-        self.contents.update(zip(each.cells, after, strict=True))
+        self.contents[each.terms], self.contents[each.moved] = (
+            ops.select(due, 0, terms),
+            moved | due,
+        )
+        for axis, (begin, end) in zip(each.axes, ranges, strict=True):
+            self.contents[axis.begin] = ops.select(due, axis.length, begin)
+            self.contents[axis.end] = ops.select(due, 0, end)
 
     def close(self, array: Value) -> None:
         each = self.blocked.pop(array)
