@@ -197,6 +197,21 @@ def test_an_inner_sum_that_chooses_a_branch_under_checkpoints():
     assert value_and_grad(gated, memory=1)(np.float32(1), 3, 100_000) == (8, 8)
 
 
+def test_a_replay_that_does_not_read_a_running_total_takes_the_same_branch():
+    def gated(w, steps, n):
+        gain, out = w, np.zeros(n, np.float32)
+        for _ in range(steps):
+            total = 0.0
+            for j in range(n):
+                total += 0.1 + 1e-30 * gain
+                out[j] = total
+            gain = 2 * gain if total > 0.099995 * n else 3 * gain
+        return gain + 1e-30 * out[0]
+
+    value, slope = value_and_grad(gated, memory=1)(np.float32(1), 4, 100_000)
+    assert value == slope
+
+
 @pytest.mark.parametrize("launches", [3, 100_000])
 def test_an_argument_that_launch_after_launch_adds_to(launches):
     def expose(image, light, count):

@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain, starmap
+from itertools import chain
 
 import numpy as np
 
@@ -70,7 +70,6 @@ def _chosen_sums(function: Function) -> set[Value]:
                 if param in exact and loop in uncut:
                     never_replayed.update(running().stages(carry))
                 may = param not in exact or param in never_replayed or param in whole
-                may = may or _needs_no_checkpoints(loop)
             else:
                 stages = running().stages(carry)
                 may = bool(stages) and param not in exact and param not in steering()
@@ -81,18 +80,26 @@ def _chosen_sums(function: Function) -> set[Value]:
 
 
 def _summed_whole(loops: Iterable[nodes.Loop], exact: Container[Hashable]) -> set[Value]:
-    """The variables among `exact` that are unread sums in every copy of their loop.
+    """The variables among `exact` that are sums which no copy of their loop reads.
 
     Only the value after the last trip can steer then, and a replay gets that from a whole copy,
     which is blocked alike. One copy does not tell: a replay drops the reads it does not need.
+    Copies are known by line and name. Where those are in doubt, the loop must only reduce.
     """
     copies = defaultdict(list)
     for loop in loops:
         for carry in loop.carries:
-            if carry.param in exact and carry.param.name and loop.location:
+            if carry.param in exact and carry.param.type is F32:
                 copies[loop.location, carry.param.name].append((loop, carry))
-    sums = (each for each in copies.values() if all(starmap(is_sum, each)))
-    return {carry.param for each in sums for _, carry in each}
+    found = set[Value]()
+    for (location, name), group in copies.items():
+        sums = [each for each in group if is_sum(*each)]
+        others = (each for each in group if each not in sums)
+        if location and name and len(sums) == len(group):
+            found.update(carry.param for _, carry in sums)
+        elif not any(RunningSums(loop).stages(carry) for loop, carry in others):
+            found.update(carry.param for loop, carry in sums if _needs_no_checkpoints(loop))
+    return found
 
 
 def float32_sums(loop: nodes.Loop) -> list[nodes.Carry]:
