@@ -87,6 +87,23 @@ def test_a_serial_sum(function, device, many):
     assert_sums(jit(function, device=device)(TENTH * ones(2), many), many)
 
 
+def test_a_python_float_that_gains_float32_terms():
+    """Beside a float64 array it is a float64, until the first term."""
+
+    def nested(x, start, outer, inner):
+        total = float(start[0])
+        for _ in range(outer):
+            for j in range(inner):
+                if x[j % 2] > 0:
+                    total += x[0]
+        return total if total > 0.0 else -1.0
+
+    compiled, start = jit(nested), np.array([0.1])
+    for outer, inner in [(4, 10**6), (10**6, 3)]:
+        assert_sums(compiled(TENTH * ones(2), start, outer, inner), outer * inner + 1)
+    assert compiled(ones(2), start, 5, 0) == compiled(-ones(2), start, 5, 5) == 0.1
+
+
 def test_a_sum_over_launches():
     def steps(x, count):
         total = 0.0

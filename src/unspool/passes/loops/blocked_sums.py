@@ -29,9 +29,11 @@ from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, collec
 from unspool.ir.traverse import edited, outermost_loops, walk
 from unspool.ir.types import F32
 from unspool.passes.editing import empty_sum, rename
+from unspool.passes.loops.narrow_sums import narrow_sums
 
 
 def block_sums(function: Function) -> Function:
+    function = narrow_sums(function)
     chosen, renamed = _chosen_sums(function), dict[Value, Value]()
 
     def change(op: Op) -> Iterable[Op] | None:
