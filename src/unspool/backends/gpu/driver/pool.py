@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -196,7 +197,9 @@ class DevicePool:
             del self.sizes[memory]
             self.device.free(self.memories.pop(memory))
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_exiting():  # The modules that a device needs may be gone.
+            return
         held = {block.memory for blocks in self.blocks.values() for block in blocks if block.held}
         for word in self.memories.keys() - held:
             self.device.free(self.memories[word])
