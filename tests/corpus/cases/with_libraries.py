@@ -69,6 +69,13 @@ def conjugate_gradients_and_a_fixed_point(x, b):
     return np.sum(y**3) + solvers.fixed_point(lambda z: 0.3 * math.cos(z + y[0]), 0.0)
 
 
+@case(args=lambda rng: (positive(rng, 4), signed(rng, 4)), wrt=("x", "b"), tier="library")
+def gmres_and_a_bracketed_root(x, b):
+    y = solvers.gmres(lambda p: (2 + x) * p + 0.5 * np.roll(p, 1), b)
+    size = y @ y
+    return solvers.root(lambda z: z**3 + z - size, -1.0, 1 + size)
+
+
 @dataclass
 class Walker:
     place: float
@@ -123,6 +130,12 @@ def qr_lu_and_triangular_solves(a, b):
     q, r = np.linalg.qr(a)
     x = scipy.linalg.solve_triangular(r, b) * scipy.linalg.lu_solve(scipy.linalg.lu_factor(a), b)
     return np.sum(x * x) + q[0, 1] + np.linalg.slogdet(a)[1]
+
+
+@case(args=lambda rng: (signed(rng, 6, 3), signed(rng, 6)), wrt=("a", "b"), tier="library")
+def least_squares_and_a_banded_solve(a, b):
+    bands = a.T + np.array([[0], [5], [0]], a.dtype)
+    return np.sum(np.linalg.lstsq(a, scipy.linalg.solve_banded((1, 1), bands, b))[0] ** 2)
 
 
 @case(args=lambda rng: (signed(rng, 7, 7),), wrt=("a",), tier="library")
