@@ -13,15 +13,18 @@ The value stays the loop's own: a replay may sum in another order, and `d == d.m
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from itertools import takewhile
+
+import numpy as np
 
 from unspool.ad.activity import active_values
 from unspool.analysis.dependence import Dependences
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE, TRUE, Apply, Block, Function, Op, Value, emit
+from unspool.ir.core import FALSE, TRUE, Apply, Block, Function, Op, Value, emit, is_const
 from unspool.ir.traverse import Rewriter, block_captures, definitions, edited, walk
 from unspool.passes.dead_code import prune
 from unspool.passes.editing import unchecked
@@ -39,6 +42,9 @@ def replay_winners(function: Function, wrt: Sequence[int], of: Sequence[int]) ->
         return function
     active = active_values(function, [body.params[k] for k in wrt], [body.yields[k] for k in of])
     searches = {loop: found for loop in loops if (found := _search_of(loop, active, known))}
+    if function.for_gpu:  # Threads can share two reductions, but not a loop with witnesses.
+        nests = {loop: _over_axes(loop, search, known) for loop, search in searches.items()}
+        searches |= {loop: search for loop, search in nests.items() if search}
     return _Replayer(searches).function(function) if searches else function
 
 
@@ -88,6 +94,7 @@ class _Search:
     replay: Block  # From the witnesses to the term.
     in_two_passes: bool = False  # Whether a second loop finds the trip that won.
     in_a_tie: Block | None = None  # The whole loop, if ties can split the gradient.
+    inner_limits: Values = ()  # Of the loops inside, if the second pass covers those too.
 
 
 def _search_of(loop: nodes.Loop, active: set[Value], known: Dependences) -> _Search | None:
@@ -136,6 +143,44 @@ def _search(
     if replay is None or (finder.ties and whole is None):
         return None
     return _Search(carry, chain, term, replay, in_a_tie=whole)
+
+
+def _over_axes(loop: nodes.Loop, search: _Search, known: Dependences) -> _Search | None:
+    """The search in two passes, if it is a nest of loops that only take one kind of extreme."""
+    inside, nest = definitions([loop]), [loop]
+    first = inside.get(search.carry.next)
+    if not isinstance(first, Apply) or first.primitive not in (ops.minimum, ops.maximum):
+        return None
+    while True:
+        if nest[-1].stop is not FALSE or nest[-1].descending or len(nest[-1].carries) != 1:
+            return None
+        (carry,) = nest[-1].carries
+        link = inside.get(carry.next)
+        if not isinstance(link, Apply) or link.primitive is not first.primitive:
+            return None
+        best, term = link.operands
+        if best is not carry.param:
+            return None
+        inner = inside.get(term)
+        if not isinstance(inner, nodes.Loop) or inner not in nest[-1].body.ops:
+            break
+        start = np.inf if first.primitive is ops.minimum else -np.inf
+        if inner.limit in inside or not is_const(inner.operands[-1], start):
+            return None
+        nest.append(inner)
+    code = prune(Block((), tuple(op for each in nest for op in _lead_in(each, nest)), (term,)))
+    again = replay_of(loop, replace(code, params=tuple(each.counter for each in nest)), known)
+    if len(nest) == 1 or not again or not is_like_a_load(again):
+        return None
+    if any(value in inside for value in block_captures(again)):
+        return None
+    limits = tuple(each.limit for each in nest[1:])
+    return replace(search, replay=again, in_two_passes=True, inner_limits=limits)
+
+
+def _lead_in(loop: nodes.Loop, nest: Sequence[Op]) -> Iterator[Op]:
+    """Its operations up to the next loop of the nest."""
+    return takewhile(lambda op: op not in nest, loop.body.ops)
 
 
 def _giving(op: Op, active: set[Value]) -> Block:
@@ -207,13 +252,27 @@ class _Replayer(Rewriter):
         trips, found = self.copy(loop)
         best, init = ops.stop_gradient(found), self[search.carry.init]
 
-        def earliest(k: Value, first: Value) -> list[Value]:
-            (term,) = self.inline(search.replay, [k])
-            return [ops.minimum(first, ops.select(is_winner(term, best), k, trips))]
+        lengths = [ops.maximum(limit, 0) for limit in self.map(search.inner_limits)]
+        count = reduce(ops.mul, lengths, trips)
 
-        (first,) = build.for_(self[loop.limit], [trips], earliest)
-        won = ~is_winner(init, best) & (first < trips)
-        (again,) = build.if_(won, lambda: self.inline(search.replay, [first]), lambda: [init])
+        def earliest(outer: Values, place: Value | None, k: Value, first: Value) -> Values:
+            """`place` counts the trips of the `outer` loops in C order."""
+            place = k if place is None else place * lengths[len(outer) - 1] + k
+            if len(outer) < len(lengths):
+                inner = partial(earliest, (*outer, k), place)
+                return build.for_(lengths[len(outer)], [first], inner)
+            (term,) = self.inline(search.replay, [*outer, k])
+            return (ops.minimum(first, ops.select(is_winner(term, best), place, count)),)
+
+        def winning_term() -> Sequence[Value]:
+            rest, counters = first, list[Value]()
+            for length in reversed(lengths):
+                rest, counters = rest // length, [rest % length, *counters]
+            return self.inline(search.replay, [rest, *counters])
+
+        (first,) = build.for_(self[loop.limit], [count], partial(earliest, (), None))
+        won = ~is_winner(init, best) & (first < count)
+        (again,) = build.if_(won, winning_term, lambda: [init])
         return trips, ops.replayed(best, again)
 
     def searched(self, loop: nodes.Loop, search: _Search) -> Sequence[Value]:
