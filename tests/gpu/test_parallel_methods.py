@@ -51,6 +51,15 @@ def multiplied(x):
     return np.prod(1 + x / 99) + np.sum(np.prod(1 - x / 99, axis=-1))
 
 
+def turned(x):
+    z = (1 + x / 99) * np.exp(1j * x)
+    return np.sum(np.cumprod(z, axis=-1).real * x) + np.prod(z).imag
+
+
+def peaks(x):
+    return np.sum(np.max(x, axis=(1, 2)) ** 2)
+
+
 def spectrum(z):
     return np.fft.fft(z)
 
@@ -67,6 +76,8 @@ def transformed(x):
         pytest.param(scanned, [(60_000,)], 2_000, marks=exhaustive),
         (sifted, [(30_000,)], 2_000),
         pytest.param(multiplied, [(3, 20_000)], 2_000, marks=exhaustive),
+        pytest.param(turned, [(3, 5, 3000)], 4_000, marks=exhaustive),
+        (peaks, [(5, 100, 200)], 2_000),
         (summed, [(30_000, 3)], 2_000),
         pytest.param(counted, [(30_000,)], 2_000, marks=exhaustive),
         pytest.param(solved, [(3, 48, 48), (3, 48, 1)], 40_000, marks=exhaustive),
@@ -92,6 +103,8 @@ def test_no_thread_has_much_to_do(function, shapes, longest, driver):
         (product, [(17, 131), (131, 65)]),
         (solved, [(2, 9, 9), (2, 9, 2)]),
         (scanned, [(2, 1100)]),
+        (turned, [(1100,)]),
+        (peaks, [(5, 30, 70)]),
     ],
 )
 def test_second_derivatives_match_the_cpu(function, shapes, device):
@@ -101,6 +114,38 @@ def test_second_derivatives_match_the_cpu(function, shapes, device):
         for d in (device, "cpu")
     )
     assert_allclose(got, wanted, rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=exhaustive)])
+def test_a_complex_product_in_chunks_is_that_of_one_thread(dtype, cuda):
+    def weighted(x, y):
+        return np.sum(np.cumprod(x + 1j * y).real * np.cos(np.arange(len(x)).astype(x.dtype)))
+
+    on_gpu, on_cpu = (unspool.value_and_grad(weighted, device=d) for d in (cuda, "cpu"))
+    huge, tolerance = np.finfo(dtype).max ** 0.6, np.finfo(dtype).eps ** 0.5
+    changes = [{}, {700: 0}, {31: 1 / huge, 32: huge, 33: huge, 34: 1 / huge}, {1000: np.nan}]
+    for count, size, factors in [(0, 1, {}), (9, 1, {}), (1025, 0.4, {})] + [
+        (1100, 1, each) for each in changes
+    ]:
+        z = size * np.exp(1j * uniform(count))
+        for place, factor in factors.items():
+            z[place] *= factor
+        given = z.real.astype(dtype), z.imag.astype(dtype)
+        (got, slopes), (wanted, wanted_slopes) = on_gpu(*given), on_cpu(*given)
+        assert_allclose(got, wanted, tolerance, tolerance)
+        assert_allclose(slopes, wanted_slopes, tolerance, 10 * tolerance)
+
+
+def test_the_first_of_equal_extremes_over_several_axes_wins(cuda):
+    def least(x):
+        return np.sum(np.min(x, axis=(0, 2, 3)))
+
+    gradient = unspool.grad(least, device=cuda)
+    for shape in (6, 5, 7, 9), (6, 5, 30, 70):
+        x = np.round(4 * uniform(*shape))
+        x[2:4, 2, 3, 5:7] = np.nan
+        rows, got = (np.moveaxis(each, 1, 0).reshape(5, -1) for each in (x, gradient(x)))
+        np.testing.assert_array_equal(got, np.arange(rows.shape[1]) == rows.argmin(1)[:, None])
 
 
 def test_products_of_every_size_and_layout(device):

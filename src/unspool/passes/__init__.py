@@ -19,6 +19,7 @@ from unspool.ir.core import Function
 from unspool.ir.printer import show
 from unspool.ir.verifier import InvalidIR, Level, verify, verifying
 from unspool.passes.array_lowering.common_operations import share_array_operations
+from unspool.passes.array_lowering.complex_products import scan_complex_products
 from unspool.passes.array_lowering.fission import batch_products
 from unspool.passes.array_lowering.long_products import scan_long_products
 from unspool.passes.array_lowering.lowering import lower_array_ops, lower_small_array_ops
@@ -92,7 +93,7 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     function = _run(function, remove_dead_code)
     function = _phase(function, dissolve_small_arrays, flatten_branches, parallelize_host_loops)
     function = _phase(function, scan_long_products, collapse_nests, substitute_temporaries)
-    function = _phase(function, unroll_short_axes, fuse_parallel_loops)
+    function = _phase(function, scan_complex_products, unroll_short_axes, fuse_parallel_loops)
     function = _phase(function, share_array_operations, reuse_loads, hoist_invariants)
     function = _phase(function, cancel_squared_roots)
     function = _phase(function, merge_writes, carry_fixed_addresses, multiply_by_inverse_roots)

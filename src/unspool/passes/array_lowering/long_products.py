@@ -46,10 +46,10 @@ def _is_product(op: Op) -> bool:
     if not (isinstance(last, Apply) and last.primitive is ops.mul and carry.param in last.operands):
         return False
     is_used_once = sum(value is carry.param for value in uses(op)) == 1
-    return is_used_once and is_const(carry.init, 1) and not op.descending and _only_reads([op])
+    return is_used_once and is_const(carry.init, 1) and not op.descending and only_reads([op])
 
 
-def _only_reads(code: Sequence[Op]) -> bool:
+def only_reads(code: Sequence[Op]) -> bool:
     return all(isinstance(op, _READING) for op in walk(code))
 
 
@@ -76,33 +76,34 @@ class _ProductScanner:
         if loop.results[1].scalar.is_float and loop.results[1] in self.deciding:
             return [op]
         with at(loop.location), collect() as emitted:
-            if (is_long := _is_long(loop, op)) is FALSE:
+            limits = [each.operands[0] for each in filter(_is_product, walk([loop]))]
+            if (pays := is_long(loop, op, limits)) is FALSE:
                 return [op]
             arms = (partial(_by_scan, loop, op), partial(Rewriter().copy, op))
             blocks = tuple(build.block((), arm) for arm in arms)
-            emit(nodes.If(operands=(is_long,), blocks=blocks, results=op.results, equivalent=True))
+            emit(nodes.If(operands=(pays,), blocks=blocks, results=op.results, equivalent=True))
         self.has_changed = True
         return emitted
 
     def can_lift(self, loop: nodes.Loop, op: Op) -> bool:
         """Whether all its terms can be computed before `op`, which is it or the kernel round it."""
-        footprint, needed = self.known.footprint(op), [*_before(loop, op), loop]
+        footprint, needed = self.known.footprint(op), [*ops_before(loop, op), loop]
         loads = (each for each in walk(needed) if isinstance(each, nodes.Load))
         changes = any(footprint.may_write(load.array) for load in loads)
-        return loop.limit not in footprint.inside and _only_reads(needed) and not changes
+        return loop.limit not in footprint.inside and only_reads(needed) and not changes
 
 
-def _before(loop: nodes.Loop, op: Op) -> Sequence[Op]:
+def ops_before(loop: nodes.Loop, op: Op) -> Sequence[Op]:
     return op.body.ops[: op.body.ops.index(loop)] if isinstance(op, nodes.Parallel) else ()
 
 
-def _grid(op: Op) -> tuple[Values, Values]:
+def grid_of(op: Op) -> tuple[Values, Values]:
     """Its counters and its extents. A loop of the host has none."""
     return (op.counters, op.extents) if isinstance(op, nodes.Parallel) else ((), ())
 
 
-def _is_long(loop: nodes.Loop, op: Op) -> Value:
-    """A product over several axes counts the terms of them all."""
+def is_long(loop: nodes.Loop, op: Op, limits: Sequence[Value]) -> Value:
+    """A product over several axes counts the terms of them all, which have these `limits`."""
 
     def count(lengths: Sequence[Value]) -> Value:
         total = build.i64(1)
@@ -110,22 +111,21 @@ def _is_long(loop: nodes.Loop, op: Op) -> Value:
             total = ops.minimum(total * ops.minimum(ops.maximum(length, 0), 2**30), 2**30)
         return total
 
-    inside, extents = definitions([op]), _grid(op)[1]
-    limits = [each.operands[0] for each in filter(_is_product, walk([loop]))]
-    is_long = count([limit for limit in limits if limit not in inside]) > _LONGEST_SERIAL
-    if is_long is FALSE:
+    inside, extents = definitions([op]), grid_of(op)[1]
+    has_many = count([limit for limit in limits if limit not in inside]) > _LONGEST_SERIAL
+    if has_many is FALSE:
         return FALSE
     fits = count([*extents, loop.limit]) <= _MOST_TERMS
-    return is_long & fits & (count(extents) < _ENOUGH_ROWS)
+    return has_many & fits & (count(extents) < _ENOUGH_ROWS)
 
 
 def _by_scan(loop: nodes.Loop, op: Op) -> Sequence[Value]:
-    (counters, extents), one = _grid(op), loop.carries[0].init
+    (counters, extents), one = grid_of(op), loop.carries[0].init
     terms = Window.new(one.scalar, [*(ops.maximum(n, 0) for n in extents), loop.limit])
 
     def term(*indices: Value) -> Values:
         copier = Rewriter(dict(zip(counters, indices, strict=False)))
-        copier.run(_before(loop, op))
+        copier.run(ops_before(loop, op))
         terms.store(indices, copier.inline(loop.body, [indices[-1], one])[1])
         return ()
 
