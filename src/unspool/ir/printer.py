@@ -67,12 +67,13 @@ class _Printer:
             return op.primitive.name
         if isinstance(op, nodes.ArrayOp):
             return repr(op.operation)
+        kind: type = type(op)
         attributes = ", ".join(
             f"{name}={self.attribute(getattr(op, name))}"
-            for name, default in _own_fields(type(op))
+            for name, default in _own_fields(kind)
             if getattr(op, name) != default
         )
-        return type(op).__name__.lower() + (f"[{attributes}]" if attributes else "")
+        return kind.__name__.lower() + (f"[{attributes}]" if attributes else "")
 
     def operands(self, op: Op) -> str:
         if not isinstance(op, nodes.ArrayOp):

@@ -215,7 +215,7 @@ class _KernelLowering(Lowering):
             case nodes.Load():
                 self.regs[op.result] = load(element, address)
             case nodes.Store():
-                store(address, *values)
+                store(address, values[0])
             case CompareExchange():
                 found = warps.compare_and_swap(address, *values)
                 self.bind(op.results, [found, found.eq(values[0])])
