@@ -42,8 +42,16 @@ RARITIES = [
     "    total += np.mean(np.tanh(np.dot($, np.cos(np.arange(40) * table[#, 0])) / 40))",
     "for # in parallel(r):\n    $ = []\n    for @ in range(1100 + #):\n"
     "        $.append(table[#, @ % 7])\n    total += $[-1] * $[r]",
-    "for # in parallel(n):\n"
-    "    total += np.dot(np.sort(table[#] + 0.0137 * np.arange(7)), table[r])",
+    "for # in parallel(min(n, 99)):\n    total += np.sort(np.cos(np.arange(99) + x[#]))[r]",
+    "total += np.cumsum(np.arange(40) * {u})[r + 9] / 66",
+    "for # in parallel(n):\n    $ = [1]\n    while $:\n        @ = $.pop()\n"
+    "        if table[@, 0] - 0.9137 > x[#] * table[@, 1]:\n            continue\n"
+    "        if 2 * @ + 1 >= min(n, 40):\n"
+    "            total += math.sin(x[#] * table[@, 2] + table[@, 3])\n"
+    "        else:\n            $.append(2 * @)\n            $.append(2 * @ + 1)",
+    "for @ in range(r + 3):\n    $ = np.zeros((150, 120))\n    for # in parallel(n):\n"
+    "        $[@ + count[#] + 30, idx[#] % 9] += x[#] * {u} / n\n"
+    "    for # in parallel(n):\n        total += squash($[@ + 31, # % 9] * y[#])",
     "$ = dict()\nfor # in range(n):\n"
     "    $[int(count[#])] = $.get(int(count[#]), {f}) * 0.5 + x[#]\n"
     "for @ in $:\n    total += squash($[@]) * @",

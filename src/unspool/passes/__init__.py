@@ -92,8 +92,12 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
         function = _phase(function, assume_indices_in_range)
     function = _run(function, remove_dead_code)
     function = _phase(function, dissolve_small_arrays, flatten_branches, parallelize_host_loops)
-    function = _phase(function, scan_long_products, collapse_nests, substitute_temporaries)
-    function = _phase(function, scan_complex_products, unroll_short_axes, fuse_parallel_loops)
+    if function.for_gpu:
+        function = _phase(function, scan_long_products)
+    function = _phase(function, collapse_nests, substitute_temporaries)
+    if function.for_gpu:
+        function = _phase(function, scan_complex_products)
+    function = _phase(function, unroll_short_axes, fuse_parallel_loops)
     function = _phase(function, share_array_operations, reuse_loads, hoist_invariants)
     function = _phase(function, cancel_squared_roots)
     function = _phase(function, merge_writes, carry_fixed_addresses, multiply_by_inverse_roots)

@@ -47,7 +47,7 @@ _FEW_ROWS = 16  # A host loop over fewer stays serial, and each trip launches ke
 
 
 def scan_complex_products(function: Function) -> Function:
-    if not function.for_gpu or not any(map(_product_in, walk(function.body.ops))):
+    if not any(map(_product_in, walk(function.body.ops))):
         return function
     # One whose rounding decides a branch keeps its order. Later, the test of success is one too.
     deciding = Slices(function).affecting_control(apart_from=[ops.isnan])

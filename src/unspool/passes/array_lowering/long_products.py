@@ -27,7 +27,7 @@ _READING = (Apply, nodes.Dim, nodes.Load, nodes.If, nodes.Loop)
 
 
 def scan_long_products(function: Function) -> Function:
-    if not function.for_gpu or not any(map(_is_product, walk(function.body.ops))):
+    if not any(map(_is_product, walk(function.body.ops))):
         return function
     scanner = _ProductScanner(function)
     changed = edited(function.body.ops, scanner.change)
