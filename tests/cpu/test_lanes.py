@@ -223,7 +223,8 @@ def test_a_huge_program_gives_the_same_bits_with_calls_and_without_optimising(
         def iteration(i):
             v = build.load(x, [i])
             chosen = build.if_(v > 0.5, lambda: [ops.pow_(v, scale)], lambda: [ops.sin(v * 1e6)])
-            build.store(out, [i], ops.ldexp(chosen[0], i & 3) + ops.exp(scale))
+            wave = ops.besselj(build.i64(1), v)
+            build.store(out, [i], ops.ldexp(chosen[0], i & 3) + ops.exp(scale) + wave)
 
         build.parallel(build.shape(x), iteration)
         return [out, ops.tanh(build.cast(scale, F64))]

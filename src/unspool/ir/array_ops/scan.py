@@ -39,6 +39,9 @@ class _ByRows(ABC):
     def body(self, inputs: Windows, outputs: Windows, in_kernel: bool) -> None:
         self.fill(inputs, outputs, in_kernel, _RowFiller)
 
+    def with_libraries(self, inputs: Windows, outputs: Windows) -> None:
+        self.fill(inputs, outputs, False, _CpuRowFiller)
+
     def on_gpu(self, inputs: Windows, outputs: Windows) -> None:
         self.fill(inputs, outputs, False, _GpuRowFiller)
 
@@ -210,6 +213,9 @@ class _RowFiller:
         self.out.store(at, after := self.step(before, at))
         return after
 
+    def _accumulator(self, combiner: Primitive) -> Scalar:
+        return self.out.element
+
     def _run(self, chunks: Chunks, chunk: Value, row: Values, start: Value) -> Value:
         return chunks.walk(chunk, [start], lambda k, before: [self._visit(before, (*row, k))])[0]
 
@@ -217,11 +223,11 @@ class _RowFiller:
         """Scan each chunk by itself, and then combine with it all that came before.
 
         A chunk ends on the very number from which the next starts, so a running sum of positive
-        terms never falls. A float32 sum goes on in float64, which a processor adds as fast.
+        terms never falls.
         """
         rows, chunks = self.out.shape[:-1], Chunks.of(self.out.shape[-1], SHORTEST_CHUNK)
         element = self.out.element
-        wide = F64 if combiner is ops.add and element is F32 else element
+        wide = self._accumulator(combiner)
         table, start = build.alloc(wide, [chunks.count, *rows]), build.cast(self.start, wide)
 
         def alone(chunk: Value, *row: Value) -> None:
@@ -287,6 +293,12 @@ class _RowFiller:
         build.each(rows, join, in_kernel=False)
         (breaks,) = build.parallel([chunks.count, *rows], rerun, [(ops.add, build.i64(0))])
         return ops.eq(breaks, 0)
+
+
+class _CpuRowFiller(_RowFiller):
+    def _accumulator(self, combiner: Primitive) -> Scalar:
+        """A float32 sum goes on in float64, which a processor adds as fast."""
+        return F64 if combiner is ops.add and self.out.element is F32 else self.out.element
 
 
 class _GpuRowFiller(_RowFiller):

@@ -98,7 +98,8 @@ class Services:
     def elementary(self, primitive: Primitive, operands: Sequence[Reg]) -> Reg:
         """Call a function that was not expanded in place."""
         operands = alike(*operands)
-        wanted = Outlined(maths.computed_with(primitive), operands[0].scalar, operands[0].lanes)
+        model = operands[primitive.signature.index("T")]
+        wanted = Outlined(maths.computed_with(primitive), model.scalar, model.lanes)
         self.registry.outlined[wanted] = None
 
         def call() -> dict[Primitive, Reg]:
