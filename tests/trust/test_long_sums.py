@@ -459,6 +459,19 @@ def test_a_scatter_with_few_terms_for_its_table(device):
         assert_sums(table.ravel(), np.bincount(index, minlength=size))
 
 
+def test_two_sparse_scatters_of_one_loop_keep_their_totals_apart(device):
+    def deposit(first, second, index):
+        for i in parallel(len(index)):
+            first[index[i]] += 0.1
+            second[index[i] // 2] += 0.1
+
+    index, size = np.arange(100_000) % 4 * 99_999, 10**6
+    first, second = np.zeros(size, np.float32), np.zeros(size, np.float32)
+    jit(deposit, device=device)(first, second, index)
+    assert_sums(first, np.bincount(index, minlength=size))
+    assert_sums(second, np.bincount(index // 2, minlength=size))
+
+
 def test_the_gradient_of_a_hot_entry_over_many_launches(device, many):
     def epochs(w, index, count):
         s = 0.0

@@ -31,8 +31,9 @@ class Features:
 
     narrow_buffers: bool  # Buffers of bools and of 8- and 16-bit integers.
     addresses: bool = False  # A buffer is only an address, so one more costs a launch nothing.
-    caches: bool = False  # It has `CachedBuffer`, `CachedAdd` and `GroupRound`.
+    caches: bool = False  # It has `CachedBuffer`, `CachedAdd`, `GroupRound` and `GroupExit`.
     host_floats: bool = True  # The host can compute floats. The reader of an export need not.
+    most_buffers: int | None = None  # Of a kernel, if its language sets a limit.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -100,6 +101,20 @@ class CompareExchange(nodes.Write):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Abort(Op):
     """Run the kernel's `on_abort` with the operands, if there are any, and leave its body."""
+
+    def flows(self) -> Sequence[Flow]:
+        return ()
+
+    def effects(self) -> Effects:
+        return Effects(raises=True)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupExit(Op):
+    """If any thread's operand is true, the whole group ends at once, and skips `finish` too.
+
+    Every thread runs it, before the group has done any work.
+    """
 
     def flows(self) -> Sequence[Flow]:
         return ()

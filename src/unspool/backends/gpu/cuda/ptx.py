@@ -22,6 +22,7 @@ from unspool.backends.gpu.kernel import (
     CachedBuffer,
     CompareExchange,
     Features,
+    GroupExit,
     GroupRound,
     Kernel,
     ThreadIndex,
@@ -156,6 +157,9 @@ class _KernelLowering(Lowering):
                 self.regs[op.result] = warps.thread_index()
             case Abort():
                 self.abort(self.read(op.operands))
+            case GroupExit():
+                with flow.when(warps.any_of_block(*self.read(op.operands)), rare=True):
+                    current().end_block("ret void")
             case CachedBuffer():
                 self.caches[op.operands[0]] = self.cache(op)
             case GroupRound():

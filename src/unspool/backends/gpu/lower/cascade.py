@@ -14,8 +14,9 @@ sample tries one of 16 slots that its element may have, and moves nothing if tha
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
+from itertools import accumulate
 
 from unspool.analysis.hot_additions import Loops
 from unspool.backends.gpu.kernel import AtomicClaim, AtomicTake, Cleanup
@@ -85,6 +86,10 @@ class LocalCascade(Cascade):
 class SharedCascade(Cascade):
     """For an array of the host, of which an element may take `depth` of about so many `terms`."""
 
+    # `allocate_keys` gives these. A slot's key is one more than its element's flat index, or zero.
+    keys: Value
+    first_key: Value
+
     def __init__(self, array: Value, terms: Value, depth: Value) -> None:
         self.array, self.lengths = array, build.shape(array)
         size = build.product(self.lengths)
@@ -92,10 +97,12 @@ class SharedCascade(Cascade):
         self.is_dense = _is_dense(terms, size) | (size <= hashed)
         self.used = (depth > nodes.Flush.TRIPS) & (self.is_dense | (size <= _LAST_KEY))
         self.slots = ops.select(self.used, ops.select(self.is_dense, size, hashed), 0)
-        name, keys = array.name, ops.select(self.is_dense, 0, self.slots)
-        self.totals = build.alloc(F32, (_LEVELS, self.slots), zeroed=True, name=f"{name}_totals")
-        # For each slot, one more than the flat index of its element. A free one has zero.
-        self.keys = build.alloc(U32, (keys,), zeroed=True, name=f"{name}_keys")
+        self.totals = build.alloc(
+            F32, (_LEVELS, self.slots), zeroed=True, name=f"{array.name}_totals"
+        )
+
+    def key(self, slot: Value) -> Value:
+        return build.load(self.keys, [self.first_key + slot])
 
     def at_place(self, indices: Sequence[Value], number: Value, body: build.Body) -> None:
         flat = build.flat_index(indices, self.lengths)
@@ -103,10 +110,11 @@ class SharedCascade(Cascade):
         def claim() -> list[Value]:
             key = build.cast(flat + 1, U32)
             choice = _mixed(number, _GOLDEN) >> 32 - _CHOICE_BITS
-            scattered = _mixed(_mixed(key, _GOLDEN), choice)
+            # The xor comes first, or strength reduction would update the product on every trip.
+            scattered = _mixed(_mixed(key ^ key >> 16, _GOLDEN), choice)
             slot = build.cast(scattered % build.cast(self.slots, U32), I64)
-            emit(AtomicClaim(operands=(self.keys, slot, key)))
-            return [slot, ops.eq(build.load(self.keys, [slot]), key)]
+            emit(AtomicClaim(operands=(self.keys, self.first_key + slot, key)))
+            return [slot, ops.eq(self.key(slot), key)]
 
         slot, is_own = build.if_(self.is_dense, lambda: [flat, TRUE], claim)
         build.if_(is_own, lambda: body(slot))
@@ -117,7 +125,7 @@ class SharedCascade(Cascade):
                 (flat,) = build.if_(
                     self.is_dense,
                     lambda: [slot],
-                    lambda: [build.cast(build.load(self.keys, [slot]), I64) - 1],
+                    lambda: [build.cast(self.key(slot), I64) - 1],
                 )
                 total = _take(self.totals, build.i64(level), slot)
                 indices = build.unflatten(flat, self.lengths) if self.lengths else ()
@@ -132,6 +140,18 @@ class SharedCascade(Cascade):
             emit(Cleanup(operands=(self.slots,), blocks=(build.block([Value(I64)], one),)))
 
         build.if_(self.used, launch)
+
+
+def allocate_keys(cascades: Iterable[Cascade]) -> None:
+    """Those of a loop share one array, since a shader can bind only so many."""
+    shared = [cascade for cascade in cascades if isinstance(cascade, SharedCascade)]
+    if not shared:
+        return
+    counts = [ops.select(cascade.is_dense, 0, cascade.slots) for cascade in shared]
+    starts = [build.i64(0), *accumulate(counts)]
+    keys = build.alloc(U32, (starts.pop(),), zeroed=True, name="keys")
+    for cascade, start in zip(shared, starts, strict=True):
+        cascade.keys, cascade.first_key = keys, start
 
 
 def _is_dense(terms: Value, size: Value) -> Value:

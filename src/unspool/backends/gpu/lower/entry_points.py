@@ -16,6 +16,7 @@ from unspool.backends.gpu.kernel import (
     Buffer,
     Cleanup,
     CompareExchange,
+    GroupExit,
     GroupRound,
     Kernel,
 )
@@ -82,7 +83,9 @@ def parallel_kernel(
 
     def body() -> Sequence[Value]:
         cached = scatters(loop, context.forms, context.aliases) if context.features.caches else []
-        if not (cached or isinstance(loop, Cleanup)):  # With a cache, each round does.
+        if cached:  # A group that starts after a failure need not clear its caches.
+            emit(GroupExit(operands=(thread.has_failed(),)))
+        elif not isinstance(loop, Cleanup):
             thread.stop_if_failed()
         thread.enter()
         thread.run(prologue)
@@ -156,11 +159,7 @@ def _share_of_iterations(
         return _combine(kernel.reductions, totals, iteration(k * threads + index))
 
     def round(k: Value, *totals: Value) -> Sequence[Value]:
-        def work() -> Sequence[Value]:
-            thread.stop_if_failed()
-            return trip(k, *totals)
-
-        arms = build.block((), work), Block((), (), totals)
+        arms = build.block((), lambda: trip(k, *totals)), Block((), (), totals)
         return emit(
             GroupRound(operands=(k < trips,), blocks=arms, results=build.fresh(totals))
         ).results

@@ -37,7 +37,7 @@ class GpuProgram:
 
 def lower(function: Function, features: Features, sites: Sequence[Site] = ()) -> GpuProgram:
     """Its own sites are numbered after `sites`."""
-    function = shard_sums(share_inner_loops(expand_for_groups(function)), features)
+    function = shard_sums(share_inner_loops(expand_for_groups(function), features), features)
     function, moderate = assume_moderate_sizes(defer_running_sums(fuse_kernels(function)))
     if verifying():
         verify(function)
@@ -91,7 +91,7 @@ def _variable(value: Value, planner: HostPlanner) -> dict[str, Any]:
 
 def explain(function: Function, features: Features) -> list[Note]:
     function = expand_for_groups(function)
-    shared = share_inner_loops(replace(function, notes=())).notes
+    shared = share_inner_loops(replace(function, notes=()), features).notes
     return list(dict.fromkeys([*_notes(function, HostPlanner(function, features)), *shared]))
 
 

@@ -28,7 +28,13 @@ from unspool.analysis.hot_additions import (
     launches,
 )
 from unspool.backends.gpu.kernel import Features, ThreadIndex
-from unspool.backends.gpu.lower.cascade import Cascade, LocalCascade, SharedCascade, sample
+from unspool.backends.gpu.lower.cascade import (
+    Cascade,
+    LocalCascade,
+    SharedCascade,
+    allocate_keys,
+    sample,
+)
 from unspool.backends.gpu.lower.contention import scatters, shared_additions
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
@@ -101,6 +107,7 @@ class _Sharder:
             for array, held in copies.items():
                 if cascade := self.uniform_cascade(loop, array, held):
                     cascades[loop, array] = cascade
+        allocate_keys(cascades.values())
         self.cascades |= cascades
         with collect() as prologue:
             if isinstance(loop, nodes.Parallel) and copies:

@@ -105,9 +105,12 @@ class Thread(Rewriter):
                 words.read(self.state, words.TAPE_HEIGHT, I64) if self.serial else self.index
             )
 
+    def has_failed(self) -> Value:
+        return ops.ne(build.load(self.state, [words.FAILED]), 0)
+
     def stop_if_failed(self) -> None:
         """It comes before the code, which may rely on the checks of earlier kernels."""
-        build.if_(ops.ne(build.load(self.state, [words.FAILED]), 0), lambda: self._abort())
+        build.if_(self.has_failed(), lambda: self._abort())
 
     def cache(self, scatter: Scatter) -> None:
         view, rounds = self.views[scatter.array], self.parameters.scalar("rounds")

@@ -30,7 +30,7 @@ class ShaderTarget:
     extension: str
     abilities: Abilities
     with_float64: Abilities  # For a kernel that needs it.
-    bindings: int | None = None  # A limit of the language, the parameters included.
+    most_buffers: int | None = None  # A limit of the language, less a binding for the parameters.
 
 
 _APPLE = Abilities(int64=True, subgroups=True)
@@ -40,12 +40,13 @@ TARGETS = {
     "wgsl": ShaderTarget(dialects.WGSL, "wgsl", Abilities(), replace(_DESKTOP, subgroups=False)),
     "spirv": ShaderTarget(dialects.GLSL, "comp", _DESKTOP, _DESKTOP),
     "hlsl": ShaderTarget(dialects.HLSL, "hlsl", _DESKTOP, _DESKTOP),
-    "metal": ShaderTarget(dialects.METAL, "metal", _APPLE, _APPLE, bindings=31),
+    "metal": ShaderTarget(dialects.METAL, "metal", _APPLE, _APPLE, most_buffers=30),
 }
 
 
 def export_function(function: Function, target: str) -> dict[str, str | bytes]:
-    program = lower(function, replace(FEATURES, host_floats=False))
+    features = replace(FEATURES, host_floats=False, most_buffers=TARGETS[target].most_buffers)
+    program = lower(function, features)
     files: dict[str, str | bytes] = {}
     kernels = {}
     for kernel in program.kernels:
@@ -58,8 +59,8 @@ def export_function(function: Function, target: str) -> dict[str, str | bytes]:
 def export_kernel(kernel: Kernel, name: str) -> tuple[dict[str, str | bytes], dict[str, Any]]:
     """The files of a kernel, and what the manifest must add to its signature."""
     target = TARGETS[name]
-    if target.bindings is not None and len(kernel.buffers) >= target.bindings:
-        reason = f"this loop uses more than the {target.bindings - 1} buffers that {name} can bind"
+    if target.most_buffers is not None and len(kernel.buffers) > target.most_buffers:
+        reason = f"this loop uses more than the {target.most_buffers} buffers that {name} can bind"
         hint = "split it into several loops, or stack arrays of one shape into one"
         raise DeviceError(describe(reason, kernel.location, hint=hint))
     abilities = target.with_float64 if _uses_float64(kernel) else target.abilities

@@ -21,8 +21,10 @@ from itertools import combinations
 
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.dependence import Footprint
+from unspool.analysis.hot_additions import float32_additions
 from unspool.analysis.reductions import is_sum
 from unspool.analysis.slices import Slices
+from unspool.backends.gpu.kernel import Features
 from unspool.backends.gpu.lower.sharing import estimates
 from unspool.backends.gpu.lower.sharing.distribution import distribute_loops, shareable_loops
 from unspool.backends.gpu.lower.sharing.fission import Fission
@@ -43,17 +45,18 @@ from unspool.passes.scalars.simplify import simplify
 _FEW_ITERATIONS = 2**15
 _LONG_ITERATION = 2**12  # Operations. A shorter one ends sooner than the further launches would.
 _MOST_BYTES = 2**26  # Of the local arrays that pass from one kernel to the next.
+_OWN_BUFFERS = 4  # A kernel's state, partial results, local arrays and the keys of its samples.
 
 
-def share_inner_loops(function: Function) -> Function:
-    sharer = _Sharer(function)
+def share_inner_loops(function: Function, features: Features) -> Function:
+    sharer = _Sharer(function, features)
     shared = edit(function, sharer.change)
     return noted(shared, [Offloading.SHARED_TRIPS.at(location) for location in sharer.places])
 
 
 class _Sharer:
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, features: Features) -> None:
+        self.function, self.features = function, features
         self.aliases = Aliases(function)
         self.places: list[Location | None] = []
 
@@ -73,8 +76,11 @@ class _Sharer:
         fission = Fission(lift_loops(alone, loops), {loop.counter for loop in loops})
         if not fission.loops:
             return None
-        self.places += [loop.location for loop in fission.loops]
         shared = block_sums(remove_dead_code(simplify(fission.function())))
+        most = self.features.most_buffers
+        if most and any(_most_buffers(each) > most for each in outermost_kernels(shared.body.ops)):
+            return None
+        self.places += [loop.location for loop in fission.loops]
 
         given = Rewriter()
         given.bind(fission.params, params)
@@ -120,6 +126,13 @@ class _Sharer:
                     sums = (carry for carry in loop.carries if is_sum(loop, carry))
                     counts[loop.location] += any(carry.result in deciding for carry in sums)
         return {location for location, count in counts.items() if count > 1}
+
+
+def _most_buffers(kernel: nodes.Parallel) -> int:
+    """Each array that gains float32 terms may yet be given totals for its samples."""
+    arrays = {value for value in captures([kernel]) if value.is_array}
+    sampled = arrays.intersection(op.array for op, _ in float32_additions([kernel]))
+    return len(arrays) + len(sampled) + _OWN_BUFFERS
 
 
 def _unblocked(function: Function) -> Function:
