@@ -207,6 +207,8 @@ class CudaDevice:
     def _follow_borrowers(self) -> None:
         returned = [self._returned.pop() for _ in range(len(self._returned))]
         self._follow({stream for stream, _ in returned} & {LEGACY_STREAM})
+        if any(stream == self._stream for stream, _ in returned):
+            self.busy_stream()  # Even a session with no work must wait for theirs.
         known = LEGACY_STREAM, self._stream
         if arrays := [a for stream, a in returned if a is not None and stream not in known]:
             self._defer(arrays)
