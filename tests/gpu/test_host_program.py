@@ -1,5 +1,6 @@
 """What a call asks of CUDA's driver, by count: waits, allocations, launches and graphs."""
 
+import contextlib
 import gc
 import math
 
@@ -220,6 +221,42 @@ def test_a_first_call_repeats_only_the_launch_that_lacked_room(function, device,
         assert_array_equal(np.asarray(visits), wanted)
 
 
+def scattered_in_steps(bins, others, keys, x, stop):
+    for step in range(5):
+        if step == stop:
+            raise ValueError("stopped")
+        for i in parallel(len(keys)):
+            bins[keys[i]] += x[i]
+            others[keys[i] // 2] += x[i]
+
+
+def test_an_exception_of_the_host_leaves_arguments_with_the_terms_so_far(device):
+    compiled, x = unspool.jit(scattered_in_steps, device=device), np.ones(4000, np.float32)
+    keys = np.arange(len(x)) * 7 % 3000
+    for size, stop in (3000, 3), (3000, 9), (200_000, 2):
+        got = [unspool.to_device(np.full(size, 1000, np.float32), device) for _ in range(2)]
+        with pytest.raises(ValueError, match="stopped") if stop < 5 else contextlib.nullcontext():
+            compiled(*got, keys, x, stop)
+        for array, places in zip(got, (keys, keys // 2), strict=True):
+            wanted = 1000 + min(stop, 5) * np.bincount(places, minlength=size)
+            assert_array_equal(np.asarray(array), wanted)
+
+
+def test_an_error_in_a_trial_leaves_an_argument_with_what_it_had(driver, monkeypatch):
+    def scattered(bins, keys, x):
+        for i in parallel(len(keys)):
+            bins[keys[i]] += np.float32(depth_first(x[i], i % 3))
+
+    bins, tried = (
+        unspool.to_device(np.ones(3000, np.float32), "cuda"),
+        outcomes(monkeypatch, "_trial"),
+    )
+    with pytest.raises(IndexError):
+        unspool.jit(scattered, device="cuda")(bins, np.arange(3001), np.zeros(3001))
+    assert tried
+    assert_array_equal(np.asarray(bins), 1)
+
+
 def test_only_a_first_call_waits_to_see_whether_a_guess_was_enough(driver):
     def bounded(x, most):
         total = 0.0
@@ -323,6 +360,17 @@ def test_memory_is_not_reused_ahead_of_a_borrowers_work(borrower, driver, monkey
         in_a_session("cuStreamSynchronize", stream)
         assert_array_equal(np.asarray(again), 2)
         del again
+
+
+def test_a_session_with_no_work_waits_for_a_borrower_on_its_stream(driver):
+    double, x = unspool.jit(lambda a: 2 * a), unspool.to_device(np.ones(4), "cuda")
+    stream = in_a_session("cuStreamCreate", 1, gives=True)
+    lend_and_drop(double(x), stream)
+    with cuda_backends.backend().device.session(stream):
+        pass
+    again = double(x)
+    in_a_session("cuStreamSynchronize", stream)
+    assert_array_equal(np.asarray(again), 2)
 
 
 @pytest.mark.parametrize("is_full", [False, True])

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from unspool.errors import Location
 from unspool.ir import nodes
@@ -71,7 +71,13 @@ class GroupRound(nodes.If):
 
 
 class Cleanup(nodes.Parallel):
-    """A kernel that runs even if an earlier one has failed. It relies on none of their checks."""
+    """A kernel that runs even if an earlier one has failed. It relies on none of their checks.
+
+    Between a `standby` that begins and one that ends, the host runs the first if it has to raise.
+    Such pairs nest. The first has no work to do in its own place.
+    """
+
+    standby: Literal["begin", "end"] | None = None
 
 
 class AtomicTake(nodes.Load):

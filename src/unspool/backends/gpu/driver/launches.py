@@ -97,7 +97,12 @@ class LaunchWriter:
         self._allocate_locals(threads, tape)
         rounds, remainder = iterations // threads, iterations % threads
         self.facts |= {"groups": groups, "rounds": rounds, "remainder": remainder}
-        undone = self._try(self._launch(step, groups), self._may_fill)
+        slots = self._launch(step, groups)
+        if step.get("standby") == "begin":
+            runtime.ask(run, Request.BEGIN_STANDBY, slots - Command.size)
+        elif step.get("standby") == "end":
+            runtime.ask(run, Request.END_STANDBY)
+        undone = self._try(slots, self._may_fill)
         if self.results:
             with flow.when((groups > 1) & ~undone):
                 self._launch(step["combine"], i64(1))

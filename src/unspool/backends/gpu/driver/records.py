@@ -27,6 +27,8 @@ class Request(IntEnum):
     POLL = 8  # Python runs its signal handlers, and may switch threads.
     LOCALS_TOO_LARGE = 9  # The words that one iteration needs.
     TRIAL = 10  # The last command, a count, and the memories that it writes. The reply: again?
+    BEGIN_STANDBY = 11  # The last command, which is to run only if the host raises.
+    END_STANDBY = 12
 
 
 class PoolBlock(Record):

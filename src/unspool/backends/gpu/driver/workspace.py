@@ -102,6 +102,8 @@ class Workspace:
         # Put off until the first batch: a program may refuse its arguments before it has one.
         self.uploads: list[tuple[Allocation, np.ndarray]] = []
         self.arrays: Mapping[int, DeviceArray] = {}  # The run's arguments, by their places.
+        # Commands for after an exception, each with the `state` of its time.
+        self.standbys: list[tuple[np.ndarray, Allocation]] = []
         self.launches_seen = 0
         self.lines_written = self.lines_reached = 0  # The first counts earlier attempts too.
 
@@ -124,8 +126,14 @@ class Workspace:
             self.program.host.run(self.address)
             self._submit()
             return self._results()
+        except BaseException:
+            for command, _ in self.standbys:
+                self._submit()
+                start = command.ctypes.data
+                self.program.play(start, start + command.nbytes, self)
+            raise
         finally:
-            pool.flush, self.arrays = None, {}
+            pool.flush, self.arrays, self.standbys = None, {}, []
 
     def _adopt_limits(self) -> None:
         self.limits = limits = self.device.limits
@@ -171,7 +179,8 @@ class Workspace:
     def _outside_the_pool(self, word: int) -> Allocation:
         """The largest, if several arguments start at one address."""
         own = (self.state.buffer, *([self.log.buffer] if self.log else ()))
-        allocations = (*own, *(array.allocation for array in self.arrays.values()))
+        former = (state for _, state in self.standbys)
+        allocations = (*own, *former, *(array.allocation for array in self.arrays.values()))
         found = (each for each in allocations if handle(each.memory) == word)
         return max(found, key=lambda each: each.size)
 
@@ -184,6 +193,13 @@ class Workspace:
             self.device.upload(allocation.memory, data)
         if end > start:
             self.program.play(start, end, self)
+
+    def _submit_before(self, command: int) -> int:
+        """Leave out the batch's last command, and give its end."""
+        end: int = self.native.command_end
+        self.native.command_end = command
+        self._submit()
+        return end
 
     def _wait(self, wanted: Sequence[Pending] = ()) -> None:
         """Let all launches end, and raise their failure. `state` then has the `wanted` cells."""
@@ -209,16 +225,16 @@ class Workspace:
     def _trial(self, command: int, written: Iterable[int]) -> bool:
         """Run the batch's last command. If it lacked room, undo it and ask for it again."""
         native, device = self.native, self.device
-        end, native.command_end = native.command_end, command
-        self._submit()
+        end = self._submit_before(command)
         backups = self._backups(written)
         earlier = self.state.failures()
         self.program.play(command, end, self)
         if not self.state.read(()):
             return False
         if backups is None or earlier.any() or not isinstance(self._failure(), TapeTooShort):
-            self._read_back(())  # It raises, after what has been printed.
-        for memory, backup in backups or ():
+            native.trials = 0
+            return False  # The next wait raises it. A `Cleanup` may have to run first.
+        for memory, backup in backups:
             device.copy(memory, backup.memory, backup.size)
         native.stack_rows = self.program.stack_rows
         return True
@@ -283,6 +299,13 @@ class Workspace:
             case Request.TRIAL:
                 command, count = next(message), next(message)
                 native.reply = self._trial(command, itertools.islice(message, count))
+            case Request.BEGIN_STANDBY:
+                end = self._submit_before(command := next(message))
+                held = np.frombuffer(ctypes.string_at(command, end - command), np.uint8)
+                self.standbys.append((held, self.state.buffer))
+            case Request.END_STANDBY:
+                self._submit()
+                self.standbys.pop()
             case Request.GROW_STACK:
                 self._grow_stack(next(message))
             case Request.LOCALS_TOO_LARGE:

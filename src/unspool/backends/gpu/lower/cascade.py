@@ -17,6 +17,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
 from itertools import accumulate
+from typing import Literal
 
 from unspool.analysis.hot_additions import Loops
 from unspool.backends.gpu.kernel import AtomicClaim, AtomicTake, Cleanup
@@ -89,6 +90,7 @@ class SharedCascade(Cascade):
     # `allocate_keys` gives these. A slot's key is one more than its element's flat index, or zero.
     keys: Value
     first_key: Value
+    stands_by = False
 
     def __init__(self, array: Value, terms: Value, depth: Value) -> None:
         self.array, self.lengths = array, build.shape(array)
@@ -119,7 +121,15 @@ class SharedCascade(Cascade):
         slot, is_own = build.if_(self.is_dense, lambda: [flat, TRUE], claim)
         build.if_(is_own, lambda: body(slot))
 
+    def stand_by(self) -> None:
+        """Before a loop that the host may leave by an exception."""
+        self.stands_by = True
+        self._return_totals("begin")
+
     def add_back(self) -> None:
+        self._return_totals("end" if self.stands_by else None)
+
+    def _return_totals(self, standby: Literal["begin", "end"] | None) -> None:
         def one(slot: Value) -> None:
             def deliver(level: int) -> None:
                 (flat,) = build.if_(
@@ -137,7 +147,8 @@ class SharedCascade(Cascade):
 
         def launch() -> None:
             """After an error too, since the totals may hold what an argument had before."""
-            emit(Cleanup(operands=(self.slots,), blocks=(build.block([Value(I64)], one),)))
+            body = build.block([Value(I64)], one)
+            emit(Cleanup(operands=(self.slots,), blocks=(body,), standby=standby))
 
         build.if_(self.used, launch)
 

@@ -14,7 +14,7 @@ from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.backends import sites
 from unspool.backends.gpu import words
-from unspool.backends.gpu.kernel import Features, Kernel
+from unspool.backends.gpu.kernel import Cleanup, Features, Kernel
 from unspool.backends.gpu.lower import clearing, entry_points
 from unspool.backends.gpu.lower.parameters import ProgramContext
 from unspool.backends.gpu.lower.placement import Placement
@@ -207,7 +207,9 @@ class _BlockPlanner:
         parts = [self.deposits[result] for result in op.results if result in self.deposits]
         launch = entry_points.parallel_kernel(self.context, prologue, op, parts)
         step: Step = {"op": "parallel", "extents": extents, "locals": arrays}
-        if (clears := self.planner.clears.get(op)) and clearing.has_room(launch):
+        if isinstance(op, Cleanup) and op.standby:
+            step["standby"] = op.standby
+        elif (clears := self.planner.clears.get(op)) and clearing.has_room(launch):
             launch = clearing.with_slots(
                 launch, clears, ("value", self.planner.variable(build.i64(0)))
             )

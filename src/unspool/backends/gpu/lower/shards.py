@@ -58,6 +58,7 @@ def shard_sums(function: Function, features: Features) -> Function:
 class _Sharder:
     def __init__(self, function: Function, features: Features) -> None:
         self.known, self.features = Dependences(function), features
+        self.params = function.body.params
         self.hot = hot_additions(function, self.known)
         self.around = dict(float32_additions(function.body.ops))
         self.regions: dict[Op, dict[Value, None]] = defaultdict(dict)  # Each with its arrays.
@@ -109,6 +110,10 @@ class _Sharder:
                     cascades[loop, array] = cascade
         allocate_keys(cascades.values())
         self.cascades |= cascades
+        for each in reversed(cascades.values()) if launches(loop) else ():
+            is_argument = not self.known.aliases.roots(each.array).isdisjoint(self.params)
+            if is_argument and isinstance(each, SharedCascade):
+                each.stand_by()
         with collect() as prologue:
             if isinstance(loop, nodes.Parallel) and copies:
                 self.places = _places(loop, copies, cached)
