@@ -201,6 +201,27 @@ def test_a_few_long_sparse_rows_are_shared(driver):
     assert_allclose(slopes, np.bincount(columns, weights[rows] * values))
 
 
+def test_the_trips_of_a_reversal_do_not_each_repeat_an_earlier_loop(driver):
+    def centred(x, counts):
+        total = 0.0
+        for i in parallel(len(counts)):
+            count = counts[i]
+            if x[i] > -1:
+                mean = 0.0
+                for j in range(len(x)):
+                    mean += x[j] * x[i] / len(x)
+                for j in range(count):
+                    total += math.tanh(math.exp(x[j] - mean))
+        return total
+
+    compiled, work = unspool.grad(centred, device="cuda"), []
+    for count in 1000, 4000:
+        with stand_in.recording() as grids:
+            compiled(inputs(count, 0)[0], np.array([count, 1, count // 2]))
+        work.append(sum(grid.instructions for grid in grids))
+    assert work[1] < 5 * work[0]
+
+
 def test_an_index_error_in_a_shared_loop_is_raised(device):
     def picked(x, picks):
         total = 0.0

@@ -18,7 +18,7 @@ from unspool.analysis.dependence import Footprint
 from unspool.analysis.summaries import effects_of
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Block, Function, Op, Value, collect
-from unspool.ir.traverse import Rewriter, captures, definitions, walk
+from unspool.ir.traverse import Rewriter, captures, definitions, outermost_loops, walk
 from unspool.passes.editing import edit, unchecked
 
 _Loops = tuple[nodes.Loop, ...]
@@ -81,11 +81,12 @@ def without_tape(function: Function) -> Function | None:
 def _recomputation(push: Op, around: _Loops, function: Function) -> list[Op] | None:
     """The operations that give what it pushes, from counters and from what its pop can see.
 
-    None if that depends on an earlier trip, or on memory that the kernel changes.
+    None if that depends on an earlier trip, on memory that the kernel changes, or on a loop that
+    ran once for all trips.
     """
     (kernel,) = function.body.ops
     (body,), footprint = kernel.blocks, Footprint(kernel, Aliases(function))
-    made = definitions(body.ops)
+    made, in_each_trip = definitions(body.ops), set(walk(around[-1].body.ops))
     visible = {*(v for op in body.ops for v in op.results), *(loop.counter for loop in around)}
     needed, pending = set[Op](), list(push.operands)
     while pending:
@@ -93,6 +94,8 @@ def _recomputation(push: Op, around: _Loops, function: Function) -> list[Op] | N
         if value in visible or value not in made:
             continue
         if value not in (op := made[value]).results:
+            return None
+        if op not in in_each_trip and any(outermost_loops([op])):
             return None
         if op not in needed:
             for effects in map(effects_of, walk([op])):
