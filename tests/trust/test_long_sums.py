@@ -586,3 +586,47 @@ def test_an_error_leaves_an_argument_on_a_gpu_with_what_it_had():
         with pytest.raises(IndexError):
             scatter(bins, np.array([*range(5000), 10**9]))
         assert np.asarray(bins).min() == 1e4
+
+
+def leaves(term, depth):
+    if depth:
+        yield from leaves(term, depth - 1)
+    yield term
+
+
+def over_a_recursive_generator(x, n):
+    total = 0.0
+    for k in range(n // 4):
+        for term in leaves(x[0], 3 + k // n):
+            total += term
+    return total
+
+
+def halves(x, count, total):
+    if count == 1:
+        return total + x[0]
+    return halves(x, count - count // 2, halves(x, count // 2, total))
+
+
+def passed_along_a_tree(x, n):
+    return halves(x, n, 0.0)
+
+
+@pytest.mark.parametrize("function", [over_a_recursive_generator, passed_along_a_tree])
+def test_a_sum_that_a_recursion_passes_along(function):
+    x, n = TENTH * ones(1), 10**6
+    value, (gradient,) = value_and_grad(function, wrt=("x",))(x, n)
+    assert_sums([jit(function)(x, n), value, TENTH * gradient[0]], n)
+
+
+def not_only_added_to(x, count, total, scale):
+    if count == 1:
+        return total * scale + x[0]
+    first = not_only_added_to(x, count // 2, total, scale)
+    return not_only_added_to(x, count - count // 2, first, scale) + scale
+
+
+def test_a_recursion_that_scales_its_total_keeps_it():
+    arguments = TENTH * ones(1), 11, np.float32(3), np.float32(0.5)
+    got = jit(not_only_added_to, device="interpreter")(*arguments)
+    np.testing.assert_allclose(got, not_only_added_to(*arguments), rtol=1e-6)

@@ -5,6 +5,7 @@ callbacks      the calls of CPython, which stay, and get tickets for replays
 inline         what becomes of most calls
 sharing        which calls would multiply too much code; `reroll` and `templates` make them a loop
 recursion      a component that calls itself becomes a loop with a stack:
+  accumulators   the float32 sums that its calls pass along
   fat_pointers   what its calls pass in place of arrays
   segments       its control-flow graph, and what is live across a call
   frames         how that is saved
@@ -18,6 +19,7 @@ from dataclasses import replace
 from unspool.ir import nodes
 from unspool.ir.core import Block, Function, Op
 from unspool.ir.traverse import edited
+from unspool.passes.calls.accumulators import restart_sums
 from unspool.passes.calls.graph import components, is_recursive
 from unspool.passes.calls.inline import Inliner
 from unspool.passes.calls.recursion import as_loop
@@ -29,6 +31,9 @@ def remove_calls(function: Function, share: bool = True) -> Function:
     groups = components(function.body)
     if not groups:
         return function
+    if recursive := {callee for group in groups if is_recursive(group) for callee in group}:
+        function = restart_sums(function, recursive)
+        groups = components(function.body)
     notes = list(function.notes)
     sharing = Sharing(function.body, groups, notes)
     ready: dict[nodes.Callee, nodes.Callee] = {}  # What replaces each: it does not recurse.
