@@ -25,6 +25,46 @@ def binned(x, k):
     return bins, count
 
 
+def level(value):
+    found = 0
+    while found < CELLS - 1 and value > 0.3 * found:
+        found += 1
+    return found
+
+
+@split
+def index_chosen_twice(x, k):
+    total, most = np.zeros(CELLS), np.zeros(CELLS)
+    for p in parallel(len(x)):
+        total[k[p] if p % 2 else 1] = total[k[p] if p % 2 else 1] + x[p]
+        most[k[p] if p % 3 else 2] = max(most[k[p] if p % 3 else 2], x[p])
+    return total, most
+
+
+@split
+def index_searched_for_twice(x, k):
+    total = np.zeros(CELLS)
+    for p in parallel(len(x)):
+        total[level(x[p])] = total[level(x[p])] + x[p]
+    return total
+
+
+@serial
+def index_sorted_for_twice(x, k):
+    total = np.zeros(len(x))
+    for p in parallel(len(x)):
+        total[np.argsort(x * k[p])[-1]] = total[np.argsort(x * k[p])[-1]] + x[p]
+    return total
+
+
+@serial
+def array_chosen_twice(x, k):
+    odd, even = np.zeros(CELLS), np.zeros(CELLS)
+    for p in parallel(len(x)):
+        (odd if p % 2 else even)[k[p]] = (odd if p % 2 else even)[k[p]] + x[p]
+    return odd, even
+
+
 @split
 def ranked_by_a_stored_key(x, k):
     key, rank, count = np.empty(len(x), np.int32), np.empty(len(x), np.int32), np.ones(9, np.int32)

@@ -4,5 +4,5 @@ Data flow   dataflow, summaries, slices, decisions
 Integers    affine, ranges, constraints, lengths, integrality
 Memory      aliases, effects, overwrites, single_assignment, dependence, conflicts
 Patterns    reductions, updates, stencils, uniformity, hot_additions
-Tools       graphs, scoped_table
+Tools       chunks, graphs, scoped_table
 """

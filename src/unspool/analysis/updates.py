@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from unspool.analysis.chunks import Chunk
 from unspool.analysis.dataflow import underlying
 from unspool.analysis.graphs import reachable
 from unspool.analysis.reductions import LINKS, Chain
@@ -21,6 +22,7 @@ from unspool.ir.effects import Via
 from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import I64
 
+_WITH_STATE = (nodes.Call, nodes.Callback, nodes.NextTicket, nodes.Pop)
 _BITWISE = (ops.or_, ops.and_)  # Of bools, these are the maximum and the minimum.
 
 
@@ -46,7 +48,7 @@ class Updates:
             elif isinstance(op, nodes.Write):
                 self._stored[underlying(op.array, self._inside)].append(op.value)
         # A row may be read in one inner loop and written in the next.
-        numbering = Numbering(body, merge_counters=True)
+        numbering = Numbering(body, hopeful=True)
         loads: dict[Hashable, list[nodes.Load]] = defaultdict(list)
         for op in shared:
             if isinstance(op, nodes.Load):
@@ -199,16 +201,28 @@ def _stretches(op: Op) -> bool:
     return isinstance(op, Apply) and op.primitive is ops.select and op.operands[1] is const(I64, 0)
 
 
-class Numbering:
-    """Value numbering of one iteration, through memory too. It takes distinct handles as apart."""
+def _only_computes(loop: Op, written: set[Value]) -> bool:
+    """Whether running it again gives the same numbers, if the arrays that it reads are the same."""
+    inside = list(walk([loop]))
+    own = {op.result for op in inside if isinstance(op, nodes.Alloc)}
+    return written <= own and not any(isinstance(op, _WITH_STATE) for op in inside)
 
-    def __init__(self, body: Block, merge_counters: bool = False) -> None:
+
+class Numbering:
+    """Value numbering of one iteration, through memory too. It takes distinct handles as apart.
+
+    A `hopeful` one also equates indices that loops count or find, or that local arrays hold. That
+    only suggests an update: if the exact numbering does not confirm it, its loop runs serially.
+    """
+
+    def __init__(self, body: Block, hopeful: bool = False) -> None:
         self.forwarded: dict[Op, Value] = {}  # For some loads, the value that was just stored.
-        self._merge_counters = merge_counters
+        self._hopeful = hopeful
         self._numbers: dict[Value, Hashable] = {}
         self._table: dict[Hashable, int] = {}
         self._versions: dict[Value, int] = defaultdict(int)
         self._contents: dict[Hashable, Value] = {}
+        self._locals: set[Value] = set()
         self._visit(body.ops)
 
     def number(self, value: Value) -> Hashable:
@@ -220,7 +234,7 @@ class Numbering:
     def _visit(self, code: Sequence[Op]) -> None:
         for op in code:
             written = {array for inner in walk([op]) for array in effects_of(inner).writes}
-            if self._merge_counters and isinstance(op, nodes.Repeat):
+            if self._hopeful and isinstance(op, nodes.Repeat):
                 self._numbers.update({k: ("counter", n) for n, k in enumerate(op.counters)})
             for block in op.blocks:
                 self._forget(written)
@@ -235,11 +249,35 @@ class Numbering:
                     self._numbers[op.result] = self.number(self._contents[cell])
                 elif isinstance(op, nodes.Load):
                     self._name(op.result, cell)
-            elif self._merge_counters and _stretches(op):
+                    self._hope(op.results if op.array in self._locals else ())
+            elif isinstance(op, nodes.Alloc):
+                self._locals.add(op.result)
+            elif self._hopeful and _stretches(op):
                 self._numbers[op.result] = self.number(op.operands[-1])
             elif op.pure or isinstance(op, nodes.Index):
                 kind = getattr(op, "primitive", type(op)), getattr(op, "axis", None), op.result.type
                 self._name(op.result, (kind, *map(self.number, op.operands)))
+            elif isinstance(op, nodes.If):
+                for result, *ends in zip(op.results, *(a.yields for a in op.blocks), strict=True):
+                    if self._hopeful or not result.is_array:
+                        self._name(result, (nodes.If, *map(self.number, (op.condition, *ends))))
+            elif isinstance(op, nodes.Repeat):
+                self._name_results(op, written)
+
+    def _name_results(self, loop: nodes.Repeat, written: set[Value]) -> None:
+        """An index may be worked out twice by a search, or by a helper with a loop."""
+        if _only_computes(loop, written):
+            chunk = Chunk([loop])
+            inputs = tuple((self.number(value), self._versions[value]) for value in chunk.inputs)
+            for place, result in enumerate(loop.results):
+                if not result.is_array:
+                    self._name(result, (chunk.key, inputs, place))
+        self._hope(loop.results)
+
+    def _hope(self, found: Sequence[Value]) -> None:
+        for value in found if self._hopeful else ():
+            if not value.is_array and value.scalar.is_integer:
+                self._numbers[value] = "found"
 
     def _name(self, value: Value, key: Hashable) -> None:
         self._numbers[value] = self._table.setdefault(key, len(self._table))

@@ -16,12 +16,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
+from unspool.analysis.chunks import Chunk
 from unspool.ir import build, ops
 from unspool.ir.core import FALSE, Const, Op, Value, collect, emit, emit_all
 from unspool.ir.types import I64, Type
 from unspool.passes.calls.inline import SiteLoop
 from unspool.passes.calls.machine import State, branch, placeholder
-from unspool.passes.calls.templates import Chunk, emit_as_one
+from unspool.passes.calls.templates import emit_as_one
 
 _MOST_SELECTS = 4  # For one table. A longer one is an array.
 _LONGEST_PERIOD = 8

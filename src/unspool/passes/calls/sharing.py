@@ -11,6 +11,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from unspool.analysis.chunks import Chunk
 from unspool.ir import build, nodes
 from unspool.ir.core import Apply, Block, Function, Op, Value, at, collect
 from unspool.ir.notes import Legalization, Note
@@ -18,7 +19,6 @@ from unspool.ir.traverse import captures, walk, walk_module
 from unspool.ir.types import I64
 from unspool.passes.calls.inline import Inliner
 from unspool.passes.calls.reroll import reroll
-from unspool.passes.calls.templates import Chunk
 from unspool.passes.editing import rename
 from unspool.passes.lowering import as_kernel_code
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
