@@ -33,7 +33,14 @@ def jacobian(f):
 def vjp(f):
     def both(x, *rest):
         matrix = jacobian(f)(x, *rest)
-        return f(x, *rest), lambda cotangent: np.dot(cotangent, matrix)
+
+        def pullback(cotangent):
+            if not np.ndim(matrix):
+                return cotangent * matrix
+            # A NaN in the cotangent reaches only the elements that its result depends on.
+            return np.where(matrix == 0, 0, cotangent[:, None] * matrix).sum(axis=0)
+
+        return f(x, *rest), pullback
 
     return both
 
