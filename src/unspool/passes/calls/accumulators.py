@@ -58,7 +58,7 @@ def _restarted(body: Block, sums: _Sums, kept: Container[Value] = ()) -> Block:
     def change(op: Op) -> list[Op] | None:
         if not isinstance(op, nodes.Call):
             return None
-        operands, results, additions = list(op.operands), list(op.results), []
+        operands, results, additions = list(op.operands), list(op.results), list[Op]()
         for place, result in sums.get(op.callee, {}).items():
             if op.results[result] not in kept:
                 before, after = operands[place], results[result]
