@@ -5,11 +5,10 @@ import math
 import numpy as np
 import pytest
 from support import random_kernels
-from support.processors import PROCESSORS, compiled, overrate_work
+from support.processors import PROCESSORS, compiled, overrate_work, prefer_plans
 
 from unspool import jit, parallel, value_and_grad
 from unspool.backends.cpu import Cpu
-from unspool.backends.cpu.schedule import choices
 from unspool.backends.interpreter import interpret
 from unspool.dispatch import devices
 
@@ -19,17 +18,7 @@ LEAVES = 256
 @pytest.fixture
 def packets(monkeypatch, tmp_path):
     """Overrule the cost model, and list the plans that have packets."""
-    options, found = choices._options, []
-
-    def packets_if_possible(loop, nest):
-        every = list(options(loop, nest))
-        wanted = [option for option in every if option.vectors and option.vectors.walks]
-        found.extend(option.vectors for option in wanted)
-        return wanted[:1] or every
-
-    monkeypatch.setattr(choices, "_options", packets_if_possible)
-    monkeypatch.setenv("UNSPOOL_CACHE_DIR", str(tmp_path))
-    return found
+    return prefer_plans(monkeypatch, tmp_path, lambda vectors: vectors.walks)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from support import random_kernels
-from support.processors import PROCESSORS, compiled, overrate_work
+from support.processors import PROCESSORS, compiled, overrate_work, prefer_plans
 
 from unspool import grad, hvp, jit, parallel, value_and_grad
 from unspool.backends.cpu import Cpu
@@ -25,17 +25,7 @@ def processor(request, monkeypatch):
 @pytest.fixture
 def packed(monkeypatch, tmp_path):
     """Overrule the cost model, and list the plans that pack."""
-    options, found = choices._options, []
-
-    def packing_if_possible(loop, nest):
-        every = list(options(loop, nest))
-        packs = [option for option in every if option.vectors and option.vectors.packed]
-        found.extend(packs)
-        return packs[:1] or every
-
-    monkeypatch.setattr(choices, "_options", packing_if_possible)
-    monkeypatch.setenv("UNSPOOL_CACHE_DIR", str(tmp_path))
-    return found
+    return prefer_plans(monkeypatch, tmp_path, lambda vectors: vectors.packed)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from unspool.backends import sites
 from unspool.backends.cpu import Cpu, target
 from unspool.backends.cpu.executable import CpuExecutable
-from unspool.backends.cpu.schedule import costs
+from unspool.backends.cpu.schedule import choices, costs
 from unspool.ir.verifier import verify
 
 
@@ -36,3 +36,18 @@ def overrate_work(monkeypatch):
 def _overrated(estimator, unit=costs.Estimator.unit):
     work = unit(estimator)
     return replace(work, cycles=work.cycles + 100_000)
+
+
+def prefer_plans(monkeypatch, cache, is_wanted):
+    """Overrule the cost model where a vector plan `is_wanted`, and list those plans."""
+    options, found = choices._options, []
+
+    def wanted_if_possible(loop, nest):
+        every = list(options(loop, nest))
+        wanted = [option for option in every if option.vectors and is_wanted(option.vectors)]
+        found.extend(option.vectors for option in wanted)
+        return wanted[:1] or every
+
+    monkeypatch.setattr(choices, "_options", wanted_if_possible)
+    monkeypatch.setenv("UNSPOOL_CACHE_DIR", str(cache))
+    return found
