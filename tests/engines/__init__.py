@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from support.tools import require
 
-from unspool.backends.gpu.device import Limits
+from unspool.backends.gpu.device import Gpu, Limits
 from unspool.backends.gpu.driver.commands import decoding_player
 from unspool.backends.gpu.shader.translate import FEATURES
 
@@ -41,7 +41,7 @@ class Engine:
     def load(self, code, signatures):
         return {name: (self.prepare(kernel), kernel) for name, kernel in signatures.items()}
 
-    player = decoding_player
+    player, read = decoding_player, Gpu.read
 
     def allocate(self, size):
         return np.full(size + -size % 8, 0xFF, np.uint8)

@@ -332,6 +332,20 @@ def test_work_that_a_session_leaves_running_comes_before_the_next(driver):
         assert (call.waits, call.context_waits) == (1, 0)
 
 
+@pytest.mark.parametrize("wait", [False, True])
+def test_the_stream_of_a_nested_session_sees_its_work(wait, driver):
+    """As when a callback uses JAX, which goes on to read the results on its own stream."""
+    device, cuda = cuda_backends.backend().device, binding.driver()
+    array, seen = unspool.to_device(np.ones(4, np.uint8), "cuda"), np.zeros(4, np.uint8)
+    with device.session():
+        theirs = cuda.get("cuStreamCreate", 1)
+        with device.session(theirs, wait=wait):
+            device.upload(array.allocation.memory, np.full(4, 7, np.uint8))
+        cuda.call("cuMemcpyDtoHAsync_v2", seen.ctypes.data, array.allocation.memory, 4, theirs)
+        cuda.call("cuStreamSynchronize", theirs)
+        assert_array_equal(seen, 7)
+
+
 def in_a_session(name, *arguments, gives=False):
     cuda = binding.driver()
     with cuda_backends.backend().device.session():

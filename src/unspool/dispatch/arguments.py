@@ -82,7 +82,8 @@ class Marshaller:
                 and array.flags.num & flags == flags
             ):
                 continue
-            if self._takes_as_it_is(array, dtype):
+            is_resident = isinstance(array, trees.Resident) and not self.device.is_host
+            if is_resident and array.dtype == dtype and array.steps is None and array.writeable:
                 continue
             if (adapted := _adapted(array, parameter, self.device)) is not array:
                 if not replaced:
@@ -99,11 +100,6 @@ class Marshaller:
         for parameter in self.written_strided:
             _refuse_repeated_elements(arguments[parameter.place], parameter)
         return arguments, replaced
-
-    def _takes_as_it_is(self, array: Any, dtype: np.dtype[Any]) -> bool:
-        if self.device.is_host or not isinstance(array, trees.Resident):
-            return False
-        return array.dtype == dtype and array.steps is None and array.writeable
 
     def out_of_reach(self, seed: Any, given: Sequence[Any]) -> Any:
         """`seed`, or a copy if the call would overwrite it through an argument."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -79,6 +80,10 @@ class Gpu(Protocol):
 
     def download(self, memory: Memory, offset: int, size: int, wait: bool = True) -> np.ndarray:
         """Bytes that belong to the caller. They arrive once a download waits for all commands."""
+
+    def read(self, memory: Memory, size: int, target: ctypes.Array[ctypes.c_char]) -> None:
+        """Download the first `size` bytes and wait, without making an array."""
+        ctypes.memmove(target, self.download(memory, 0, size).tobytes(), size)
 
     def zero(self, memory: Memory, size: int) -> None:
         """Clear the first `size` bytes."""

@@ -24,7 +24,6 @@ from unspool.dlpack import LEGACY_STREAM
 
 _TEXT_BYTES = 4096
 _DEFERRED_SHARE = 8  # Memory that waits for borrowers takes at most one part in so many.
-_address, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer  # Quicker than `.ctypes`.
 _POPPED = ctypes.pointer(ctypes.c_void_p())  # Nothing reads it.
 
 
@@ -49,6 +48,22 @@ class _DeferredLoans:
 
     event: int
     arrays: list[DeviceArray]
+
+
+class _Session:
+    """A `contextmanager` at a third of the cost, for `steps` that need not see the exception.
+
+    If Ctrl-C lands in one of these methods, the generator's finaliser still ends the session.
+    """
+
+    __slots__ = ("steps",)
+    steps: Iterator[None]
+
+    def __enter__(self) -> None:
+        next(self.steps)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        next(self.steps, None)
 
 
 class CudaDevice:
@@ -141,19 +156,22 @@ class CudaDevice:
         finally:
             self._pop_context()
 
-    @contextlib.contextmanager
-    def session(self, *streams: int | None, wait: bool = True) -> Iterator[None]:
+    def session(self, *streams: int | None, wait: bool = True) -> _Session:
         """Work that it does not `wait` for comes before that of any later session, or `free`."""
+        session = _Session()
+        session.steps = self._session(streams, wait)
+        return session
+
+    def _session(self, streams: Sequence[int | None], wait: bool) -> Iterator[None]:
         self._push_context()
         try:
             with self._lock:
                 if self._stream is not None:
-                    self._follow(streams)
-                    yield
+                    yield from self._nested_session(streams, wait)
                     return
                 try:
                     self._stream, self._thread = self.own_stream, threading.get_ident()
-                    if any(streams):
+                    if streams and any(streams):
                         self._stream = next(filter(None, streams))
                         self._follow((*streams, self.own_stream) if self._left_running else streams)
                     if self._returned:
@@ -163,11 +181,23 @@ class CudaDevice:
                     yield
                 finally:
                     try:
-                        (self._wait if wait else self._leave_running)()
+                        if self._busy:
+                            (self._wait if wait else self._leave_running)()
                     finally:
                         self._stream = self._thread = None
         finally:
             self._pop_context()
+
+    def _nested_session(self, streams: Sequence[int | None], wait: bool) -> Iterator[None]:
+        """Its work goes to the stream that is open, so the caller's stream has to follow that."""
+        self._follow(streams)
+        try:
+            yield
+        finally:
+            if wait:
+                self._wait()
+            elif (own := next(filter(None, streams), None)) and own != self._stream:
+                self._order(self._stream, own)
 
     def busy_stream(self) -> int:
         """The session's stream, which the caller is about to give work."""
@@ -182,9 +212,8 @@ class CudaDevice:
             self._in_flight.clear()
 
     def _leave_running(self) -> None:
-        if self._busy:
-            self._order(self._stream, self.own_stream)
-            self._busy, self._left_running = False, True
+        self._order(self._stream, self.own_stream)
+        self._busy, self._left_running = False, True
 
     def _follow(self, streams: Iterable[int | None]) -> None:
         """Order the session's work after what these streams hold now. The host does not wait."""
@@ -300,11 +329,15 @@ class CudaDevice:
 
     def download(self, memory: int, offset: int, size: int, wait: bool = True) -> np.ndarray:
         self._in_flight.append(data := np.empty(size, np.uint8))
-        target, stream = _address(_first_byte(data.data)), self.busy_stream()
+        target, stream = data.ctypes.data, self.busy_stream()
         self.driver.call("cuMemcpyDtoHAsync_v2", target, memory + offset, size, stream)
         if wait:
             self._wait()
         return data
+
+    def read(self, memory: int, size: int, target: ctypes.Array[ctypes.c_char]) -> None:
+        self.driver.call("cuMemcpyDtoHAsync_v2", target, memory, size, self.busy_stream())
+        self._wait()
 
     def zero(self, memory: int, size: int) -> None:
         self.driver.call("cuMemsetD8Async", memory, 0, size, self.busy_stream())

@@ -12,7 +12,6 @@ from unspool import foreign
 from unspool.backends import sites
 from unspool.backends.gpu import words
 from unspool.backends.gpu.driver.arrays import ArrayOwner, DeviceArray
-from unspool.backends.gpu.driver.commands import handle
 from unspool.backends.gpu.driver.host import HostProgram
 from unspool.backends.gpu.driver.pool import Allocation, DevicePool, allocate, padded
 from unspool.backends.gpu.driver.tapes import Tapes, TapeTooShort
@@ -49,6 +48,7 @@ class GpuExecutable:
         self.params = [
             (k, _number_type(param), param) for k, param in enumerate(manifest["parameters"])
         ]
+        self.arrays = [place for place, number, _ in self.params if number is None]
         self.can_fail = True  # If not, and it gives only device arrays, it need not wait.
         self.written = [place for place, _, param in self.params if param["written"]]
         self.may_restart = manifest["keeps_history"] or any(
@@ -58,17 +58,14 @@ class GpuExecutable:
 
     def __call__(self, arguments: Sequence[Any], memory: int) -> list[Any]:
         backend, resident, streams = self.backend, {}, []
-        for place, number, _ in self.params:
-            array = None if number else arguments[place]
-            if array is not None and (
-                type(array) is not DeviceArray or array.backend is not backend
-            ):
-                array = backend.adopt(array)
-            if array is not None:
+        for place in self.arrays:
+            array = arguments[place]
+            is_ours = type(array) is DeviceArray and array.backend is backend
+            if is_ours or (array := backend.adopt(array)) is not None:
                 resident[place] = array
                 if array.stream:
                     streams.append(array.stream)
-        with backend.device.session(*streams):
+        with backend.device.session(*streams, wait=self.can_fail):
             space = self.idle.pop() if self.idle else Workspace(self.program)
             space.lines_written = 0
             try:
@@ -99,7 +96,7 @@ class GpuExecutable:
         self, space: Workspace, arguments: Sequence[Any], resident: _Arrays, memory: int
     ) -> list[Any]:
         frame: list[Any] = []
-        placed, known = {}, {}
+        placed = {}
         for place, number, param in self.params:
             if number is not None:
                 frame += 0, number(arguments[place])
@@ -107,13 +104,29 @@ class GpuExecutable:
             array = resident.get(place)
             if array is None or array.steps is not None or not array.writeable:
                 array = self._place(space, param, arguments[place], array)
-            placed[place], known[array.allocation] = array, arguments[place]
-            frame += handle(array.allocation.memory), *array.shape
+            placed[place] = array
+            frame.append(array.allocation.handle)
+            frame += array.shape
             if param["strided"]:
                 frame += *(array.steps or c_order(array.shape)), array.offset
         results = space.run(frame, placed, memory)
-        # Everything that goes back to the host shares the one wait.
+        if not resident or space.shares_memory or (self.written and len(resident) < len(placed)):
+            self._finish_on_the_host(space, results, arguments, placed, resident)
+        elif self.can_fail:
+            space.finish(results)
+        return results
+
+    def _finish_on_the_host(
+        self,
+        space: Workspace,
+        results: list[Any],
+        arguments: Sequence[Any],
+        placed: _Arrays,
+        resident: _Arrays,
+    ) -> None:
+        """Bring back what belongs on the host, in the one wait, and give each memory one object."""
         copies = {k: _fetched(placed[k]) for k in self.written if k not in resident}
+        known = {array.allocation: arguments[place] for place, array in placed.items()}
         reshaped = []
         for k, result in enumerate(results):
             if type(result) is DeviceArray:
@@ -129,7 +142,6 @@ class GpuExecutable:
         for k, result in reshaped:  # Only now, since this may copy an argument.
             whole = results[k]
             results[k] = result if type(whole) is DeviceArray else whole.reshape(result.shape)
-        return results
 
     def _backup(self, pool: DevicePool, array: DeviceArray) -> tuple[Allocation, Allocation]:
         device, original = self.backend.device, array.allocation

@@ -52,13 +52,31 @@ _pools: weakref.WeakSet[DevicePool] = weakref.WeakSet()
 class Allocation:
     """`size` bytes of device memory. `release` is called once nothing refers to them."""
 
-    __slots__ = ("__weakref__", "memory", "release", "size")
+    __slots__ = ("__weakref__", "handle", "memory", "release", "size")
 
     def __init__(self, memory: Memory, size: int, release: Callable[[], None]) -> None:
         self.memory, self.size, self.release = memory, size, release
+        self.handle = handle(memory)
 
     def __del__(self) -> None:
         self.release()
+
+
+class PooledAllocation(Allocation):
+    """A block, which goes back to its pool if that still exists, and otherwise to the device."""
+
+    __slots__ = ("block", "device", "home")
+
+    def __init__(self, pool: DevicePool, block: Any, size: int) -> None:
+        self.block, self.device, self.home = block, pool.device, weakref.ref(pool)
+        self.handle = word = block.memory
+        self.memory, self.size, block.held = pool.memories[word], size, True
+
+    def __del__(self) -> None:
+        if self.home() is None:
+            self.device.free(self.memory)
+        else:
+            self.block.held = False
 
 
 class BufferTooLarge(DeviceError, MemoryError):
@@ -71,10 +89,7 @@ def padded(size: int) -> int:
 
 
 def allocate(device: Gpu, size: int, pool: DevicePool | None = None) -> Allocation:
-    """Memory that goes back to `pool` if that still exists by then, and otherwise to the device.
-
-    A pool serves this only before its host program starts.
-    """
+    """A `pool` serves this only before its host program starts."""
     size = padded(size)
     _check_size(device, size)
     if pool is not None:
@@ -108,6 +123,7 @@ class DevicePool:
         self.device = device
         self.classes = (_ClassFields * SIZE_CLASSES)()
         self.blocks: dict[int, list[Any]] = defaultdict(list)  # By size class.
+        self.at: dict[int, Any] = {}  # The same, by their own addresses.
         self.memories: dict[int, Memory] = {}  # By handle.
         self.sizes: dict[int, int] = {}  # Likewise.
         self.call = 0
@@ -126,6 +142,7 @@ class DevicePool:
     def link(self, size_class: int, memory: int) -> Any:
         block, older = BlockFields(memory=memory, size_class=size_class), self.blocks[size_class]
         older.append(block)
+        self.at[ctypes.addressof(block)] = block
         if len(older) > 1:
             older[-2].next = ctypes.addressof(block)
         else:
@@ -137,21 +154,7 @@ class DevicePool:
         idle = (block for block in self.blocks[size_class] if not block.held)
         block = next(idle, None) or self.add(size_class, size)
         block.call, block.references = self.call + 1, 0
-        return self.lend(ctypes.addressof(block), size)
-
-    def lend(self, address: int, size: int) -> Allocation:
-        block = BlockFields.from_address(address)
-        device, memory, home = self.device, self.memories[block.memory], weakref.ref(self)
-        block.held = True
-
-        def release() -> None:
-            if (pool := home()) is None:
-                device.free(memory)
-            else:
-                block.held = False
-            del pool  # It owns the block, so it was needed until here.
-
-        return Allocation(memory, size, release)
+        return PooledAllocation(self, block, size)
 
     def trim(self) -> None:
         """After a call, free what other calls have left if it is old, or if there is much of it."""
@@ -185,7 +188,9 @@ class DevicePool:
         return [b for number, blocks in self.blocks.items() if number != CELL_CLASS for b in blocks]
 
     def _free(self, unwanted: set[int]) -> None:
-        for number in self.blocks.keys() - {CELL_CLASS} if unwanted else ():
+        if not unwanted:
+            return
+        for number in self.blocks.keys() - {CELL_CLASS}:
             kept = self.blocks[number] = [
                 b for b in self.blocks[number] if b.memory not in unwanted
             ]
@@ -193,6 +198,7 @@ class DevicePool:
             for block, following in zip(kept, addresses[2:], strict=True):
                 block.next = following
             self.classes[number] = _ClassFields(first=addresses[1], last_taken=addresses[-2])
+        self.at = {ctypes.addressof(b): b for blocks in self.blocks.values() for b in blocks}
         for memory in unwanted:
             del self.sizes[memory]
             self.device.free(self.memories.pop(memory))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from unspool.backends.sites import Site
 
 _FIRST_CELLS = 128
 _READ_AT_ONCE = 1024  # Words. Reading a few more costs nothing beside the wait.
+_FAILED = words.FAILED * WORD_BYTES
 _unpack_count = struct.Struct("<I").unpack_from
 
 
@@ -33,7 +35,8 @@ class State:
         self.device = device
         self.first_cell = self.top = self.near = first_cell  # A read takes the words below `near`.
         self.buffer = allocate(device, (first_cell + CELL_WORDS * _FIRST_CELLS) * WORD_BYTES)
-        self.seen = np.empty(0, np.uint8)
+        self.seen = ctypes.create_string_buffer((first_cell + _READ_AT_ONCE) * WORD_BYTES)
+        self.seen_words = 0
         self.far: dict[int, np.ndarray] = {}  # The other cells of the last read.
 
     @property
@@ -52,21 +55,24 @@ class State:
 
     def read(self, wanted: Sequence[object]) -> bool:
         """Wait once for the first words, and any `Pending` cells. Tell whether a thread failed."""
-        download, memory, self.far = self.device.download, self.buffer.memory, {}
-        for cell in wanted if self.top > self.near else ():
-            if type(cell) is Pending and cell.address >= self.near:
-                span = cell.address * WORD_BYTES, CELL_WORDS * WORD_BYTES
-                self.far[cell.address] = download(memory, *span, wait=False)
-        self.seen = download(memory, 0, self.near * WORD_BYTES)
-        return bool(_unpack_count(self.seen.data, words.FAILED * WORD_BYTES)[0])
+        memory, near = self.buffer.memory, self.near
+        if self.top > near:
+            far = (c.address for c in wanted if type(c) is Pending and c.address >= near)
+            self.far = {address: self._cell(address) for address in far}
+        self.device.read(memory, near * WORD_BYTES, self.seen)
+        self.seen_words = near
+        return bool(_unpack_count(self.seen, _FAILED)[0])
+
+    def _cell(self, address: int) -> np.ndarray:
+        span = address * WORD_BYTES, CELL_WORDS * WORD_BYTES
+        return self.device.download(self.buffer.memory, *span, wait=False)
 
     def failures(self) -> np.ndarray:
         """An array that, after the next wait, is not zero if a thread had failed by now."""
-        span = words.FAILED * WORD_BYTES, WORD_BYTES
-        return self.device.download(self.buffer.memory, *span, wait=False)
+        return self.device.download(self.buffer.memory, _FAILED, WORD_BYTES, wait=False)
 
     def has(self, cell: Pending) -> bool:
-        return cell.address * WORD_BYTES < len(self.seen) or cell.address in self.far
+        return cell.address < self.seen_words or cell.address in self.far
 
     def value(self, cell: Pending) -> Any:
         if cell.address in self.far:

@@ -19,7 +19,7 @@ from unspool.backends.gpu import words
 from unspool.backends.gpu.device import Limits, Memory, Player
 from unspool.backends.gpu.driver import runtime
 from unspool.backends.gpu.driver.arrays import ArrayOwner, DeviceArray
-from unspool.backends.gpu.driver.commands import BATCH_COMMANDS, HEADER_WORDS, handle
+from unspool.backends.gpu.driver.commands import BATCH_COMMANDS, HEADER_WORDS
 from unspool.backends.gpu.driver.frames import HostFrame
 from unspool.backends.gpu.driver.host import HostProgram
 from unspool.backends.gpu.driver.pool import (
@@ -27,6 +27,7 @@ from unspool.backends.gpu.driver.pool import (
     Allocation,
     BlockFields,
     DevicePool,
+    PooledAllocation,
     allocate,
     padded,
 )
@@ -94,8 +95,8 @@ class Workspace:
             tapes=ctypes.addressof(program.tapes.sizes),
             checkpointed=manifest["checkpointed"],
             batch=self.batch.ctypes.data,
-            state=handle(self.state.buffer.memory),
-            log=handle(self.log.buffer.memory) if self.log else 0,
+            state=self.state.buffer.handle,
+            log=self.log.buffer.handle if self.log else 0,
         )
         self.address = ctypes.addressof(self.native)
         self.limits: Limits | None = None
@@ -104,6 +105,7 @@ class Workspace:
         self.arrays: Mapping[int, DeviceArray] = {}  # The run's arguments, by their places.
         # Commands for after an exception, each with the `state` of its time.
         self.standbys: list[tuple[np.ndarray, Allocation]] = []
+        self.shares_memory = False  # Whether a result does, with an argument or another result.
         self.launches_seen = 0
         self.lines_written = self.lines_reached = 0  # The first counts earlier attempts too.
 
@@ -141,23 +143,25 @@ class Workspace:
         self.native.tape_words = most_words(limits)
 
     def _results(self) -> list[Any]:
-        found, results = self.frame.results.unpack_from(self.frame.words), []
+        frame, pool, owner = self.frame, self.pool, self.program.owner
+        found, results = frame.results.unpack_from(frame.words), []
         lent: dict[int, Allocation] = {}
-        for start, lengths, layout, dtype, unpack in self.frame.places:
+        self.shares_memory = False
+        for start, lengths, layout, dtype, unpack in frame.places:
             block = found[start]
             if lengths is None:
-                cell = block and Pending(BlockFields.from_address(block).memory, unpack)
-                results.append(cell or found[start + 1])
+                results.append(
+                    Pending(pool.at[block].memory, unpack) if block else found[start + 1]
+                )
                 continue
             shape = found[lengths]
-            if block in self.argument_places:
-                allocation = self.arrays[self.argument_places[block]].allocation
-            elif block in lent:
-                allocation = lent[block]
+            if block in lent or block in self.argument_places:
+                self.shares_memory = True
+                allocation = lent.get(block) or self.arrays[self.argument_places[block]].allocation
             else:
                 size = padded(math.prod(shape) * dtype.itemsize)
-                allocation = lent[block] = self.pool.lend(block, size)
-            results.append(array := DeviceArray(self.program.owner, allocation, dtype, shape))
+                allocation = lent[block] = PooledAllocation(pool, pool.at[block], size)
+            results.append(array := DeviceArray(owner, allocation, dtype, shape))
             if layout is not None and found[layout][:-1] != c_order(shape):
                 array.steps, array.offset = found[layout][:-1], found[layout][-1]
         return results
@@ -181,7 +185,7 @@ class Workspace:
         own = (self.state.buffer, *([self.log.buffer] if self.log else ()))
         former = (state for _, state in self.standbys)
         allocations = (*own, *former, *(array.allocation for array in self.arrays.values()))
-        found = (each for each in allocations if handle(each.memory) == word)
+        found = (each for each in allocations if each.handle == word)
         return max(found, key=lambda each: each.size)
 
     def _submit(self) -> None:
@@ -219,7 +223,7 @@ class Workspace:
             raise self._failure()
 
     def _failure(self) -> BaseException:
-        seen = self.state.seen.view(np.uint32)
+        seen = np.frombuffer(self.state.seen.raw, np.uint32)
         return self.program.failure(int(seen[words.SITE]), seen[words.DETAILS :])
 
     def _trial(self, command: int, written: Iterable[int]) -> bool:
@@ -278,7 +282,7 @@ class Workspace:
                 if native.launches - self.launches_seen >= _RUN_AHEAD:
                     self._wait()
             case Request.FETCH:
-                cell = BlockFields.from_address(next(message))
+                cell = self.pool.at[next(message)]
                 self._wait([wanted := Pending(cell.memory, _unpack_word)])
                 cell.value, cell.fetched = self.state.value(wanted), True
             case Request.SITE:
@@ -321,7 +325,7 @@ class Workspace:
             if self.state.is_full:
                 self._submit()
                 self.state.grow()
-                self.native.state = handle(self.state.buffer.memory)
+                self.native.state = self.state.buffer.handle
             return self.pool.link(CELL_CLASS, self.state.new_cell())
         try:
             return self.pool.add(size_class, size)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from unspool.backends.gpu.device import DeviceError, Limits, Player
+from unspool.backends.gpu.device import DeviceError, Gpu, Limits, Player
 from unspool.backends.gpu.driver.commands import decoding_player
 from unspool.backends.gpu.kernel import Kernel, Signature
 from unspool.backends.gpu.shader.arrange import arrange
@@ -38,7 +38,7 @@ class ShaderKernel:
     usual: tuple[Binding, ...] | None = None  # For distinct memories that all fit.
 
 
-class WgpuDevice:
+class WgpuDevice(Gpu):
     """Fits `gpu.device.Gpu`."""
 
     features = FEATURES
