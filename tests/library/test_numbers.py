@@ -293,3 +293,76 @@ def test_a_negative_seed_whose_sign_matters_is_an_error(function, n):
     assert compiled(7, n) == function(7, n)
     with pytest.raises(OverflowError, match="-7"):
         compiled(-7, n)
+
+
+TWO_HASHES = "g = a * 0x9E3779B97F4A7C15 % 2**64; h = g * 0xBF58476D1CE4E5B9 % 2**64; "
+SEEDS = [(a, b) for a in (0, 1, 2, 3, 7, -4) for b in (5, -5)]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(g - 2**63) / 2**63, float(g - h), (h - g) * 0.5, -g * np.float64(2), ~g / 3",
+        "abs(g - h), g - h < 0, g - h > h - g, -g <= b, g + b == b, g - h + h, -(-g), ~(~g)",
+        "(g - h) % 1000 - 500, (g - h) % 2**32, (b ^ g) % 7, b % (g | 1), (g * -1) % 9",
+        "g & -g, g & ~h, g & (g - 1), g & -4, (g | b) < 0, (-g & -h) < 0, (g ^ b) < 0",
+        "(g - h) % 2**64, (g * b - h << 3) & 2**64 - 1, (g - h >> 32) & 0xFFFFFFFF, ~g & 255",
+        "(g - h if g > h else h - g), (g - h if b > 0 else ~g) % 2**64, (g - h if b > 0 else 0.5)",
+    ],
+)
+def test_a_negative_result_from_a_whole_hash_has_its_sign(expression):
+    function = compiled(TWO_HASHES + expression, "a, b")
+    jitted = interpreted(function)
+    for seeds in SEEDS:
+        assert jitted(*seeds) == pytest.approx(function(*seeds), rel=1e-15, abs=1e-15)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("g - h", "-g", "~g", "g + b", "g ^ b", "g | b", "g // b", "g % b", "b // (g | 1)"),
+        *("(g - h) >> 40", "(g - h) // 2**40", "min(g - h, 5)", "b >> (g & 1)", "b ** (g & 1)"),
+    ],
+)
+def test_a_negative_result_that_loses_its_sign_is_an_error(expression):
+    function = compiled(TWO_HASHES + expression, "a, b")
+    jitted = interpreted(function)
+    for seeds in SEEDS:
+        try:
+            assert jitted(*seeds) == function(*seeds)
+        except OverflowError as error:
+            assert expression in str(error)
+            assert function(*seeds) < 0 or seeds[1] < 0
+
+
+def low_word(x):
+    return x & 0xFFFFFFFFFFFFFFFF
+
+
+def mixed(a, b, c):
+    a = low_word(a - b - c) ^ (c >> 43)
+    b = low_word(b - c - a) ^ low_word(a << 9)
+    return a, b, low_word(c - a - b) ^ (b >> 8)
+
+
+def masked_later(seed, n):
+    a = b = c = low_word(seed * 0x9E3779B97F4A7C15)
+    unmasked, total, gaps = a, 0, 0
+    for k in range(n):
+        for _ in (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13):
+            a, b, c = mixed(a, b, c)
+        unmasked = unmasked * 31 - (a if k % 2 else ~b)
+        gap = a - b
+        if gap < 0:
+            gap = -gap
+        gaps += gap >> 32
+    for k in unspool.parallel(n):
+        total += a * k - b
+    return c, unmasked % 2**64, total % 2**32, gaps
+
+
+@pytest.mark.parametrize("device", ["interpreter", "cpu"])
+def test_a_difference_may_be_masked_after_a_loop_or_by_a_helper(device):
+    compiled = unspool.jit(masked_later, device=device)
+    for seed in (3, -4):
+        assert compiled(seed, 5) == masked_later(seed, 5)

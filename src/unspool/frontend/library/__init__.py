@@ -3,7 +3,7 @@
 The rest of NumPy is in `unspool.stdlib`, which adds to the same registry.
 
 Groundwork    registry, operands, promotion, broadcasting, assignment, folds, array_ops
-Integers      unsigned, sign_checks
+Integers      unsigned, signs, sign_checks
 Elementwise   arithmetic, formulas, ufuncs, scalars, complexes
 Arrays        creation, rearranging, joining, gathering
 Reductions    reductions, scans, sequences, norms

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from unspool.frontend.library.promotion import common_type, float_type, holds, result_of, unify
-from unspool.frontend.library.unsigned import as_factors, may_be_negative, signed
+from unspool.frontend.library.signs import bits_and_sign, magnitude, with_sign
+from unspool.frontend.library.unsigned import (
+    are_unsigned,
+    combined,
+    held,
+    is_signed_mixture,
+    may_be_negative,
+    natural_divisor,
+    remainder,
+    signed,
+)
 from unspool.frontend.symbolic.complexes import part_of
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number, kind_of
@@ -56,22 +66,33 @@ def _require_bits(cx: Context, symbol: str, *numbers: Number) -> None:
 def add(cx: Context, a: Number, b: Number) -> Number:
     if may_be_negative(a, b):
         a, b = signed(cx, a, b)
+    if are_unsigned((a, b)):
+        return combined(cx, ops.add, a, b)
     x, y = _operands(cx, a, b, bools=BOOL)
     return result_of(x | y if x.type is BOOL else x + y, a, b)
 
 
 def subtract(cx: Context, a: Number, b: Number) -> Number:
-    x, y = _numeric(cx, "-", *signed(cx, a, b))
+    a, b = signed(cx, a, b)
+    if are_unsigned((a, b)):
+        return combined(cx, ops.sub, a, b)
+    x, y = _numeric(cx, "-", a, b)
     return result_of(x - y, a, b)
 
 
 def multiply(cx: Context, a: Number, b: Number) -> Number:
-    x, y = _operands(cx, *as_factors(cx, a, b), bools=BOOL)
+    if is_signed_mixture(cx, (a, b)):
+        a, b = signed(cx, a, b)
+    if are_unsigned((a, b)):
+        return combined(cx, ops.mul, a, b)
+    x, y = _operands(cx, a, b, bools=BOOL)
     return result_of(x & y if x.type is BOOL else x * y, a, b)
 
 
 def negative(cx: Context, a: Number) -> Number:
-    return result_of(-_numeric(cx, "-", *signed(cx, a))[0], a)
+    if are_unsigned([a]):
+        return subtract(cx, cx.literal(0), a)
+    return result_of(-_numeric(cx, "-", a)[0], a)
 
 
 def positive(cx: Context, a: Number) -> Number:
@@ -83,6 +104,8 @@ def modulus(x: Value) -> Value:
 
 
 def absolute(cx: Context, a: Number) -> Number:
+    if are_unsigned([a]):
+        return result_of(magnitude(*bits_and_sign(cx, a)), a)
     (x,) = _operands(cx, a, bools=BOOL)
     return result_of(x if x.scalar.kind in "bu" else modulus(x), a)
 
@@ -102,6 +125,8 @@ def _against_divisor(rest: Value, divisor: Value) -> tuple[Value, Value, Value]:
 def _dividend_and_divisor(cx: Context, a: Number, b: Number) -> list[Value]:
     if may_be_negative(a) or (b.known is not None and may_be_negative(b)):
         a, b = signed(cx, a, b)
+    if are_unsigned((a, b)):
+        return [held(cx, a).value, natural_divisor(cx, b)]
     return _operands(cx, a, b)
 
 
@@ -121,7 +146,9 @@ def modulo(cx: Context, a: Number, b: Number) -> Number:
     x, y = _dividend_and_divisor(cx, a, b)
     if x.scalar.is_integer:
         build.check(ops.ne(y, 0), _DIVISION_BY_ZERO)
-        return result_of(x % y, a, b)
+        return (
+            remainder(cx, a, y) if x.type is U64 and a.weak and b.weak else result_of(x % y, a, b)
+        )
     wrong, sign, aligned = _against_divisor(ops.fmod(x, y), y)
     return result_of((aligned + ops.select(wrong, y * sign, 0.0)) * sign, a, b)
 
@@ -132,6 +159,8 @@ def power(cx: Context, a: Number, b: Number) -> Number:
         return result_of(_complex_power(z, w, b), a, b)
     if a.weak and b.weak and b.known is not None and b.known < 0:
         a = Number(build.cast(a.value, cx.precision), weak=True)
+    if are_unsigned((a, b)):
+        a, b = held(cx, a), held(cx, b)
     x, y = _operands(cx, a, b)
     return result_of(float_power(x, y) if x.scalar.is_float else _integer_power(x, y), a, b)
 
@@ -190,6 +219,8 @@ def _integer_power(x: Value, y: Value) -> Value:
 def _bitwise(primitive: Primitive, symbol: str) -> Rule:
     def rule(cx: Context, a: Number, b: Number) -> Number:
         _require_bits(cx, symbol, a, b)
+        if are_unsigned((a, b)):
+            return combined(cx, primitive, a, b)
         return result_of(primitive(*unify(cx, a, b)), a, b)
 
     return rule
@@ -197,12 +228,18 @@ def _bitwise(primitive: Primitive, symbol: str) -> Rule:
 
 def invert(cx: Context, a: Number) -> Number:
     _require_bits(cx, "~", a)
-    return result_of(~_operands(cx, *signed(cx, a), bools=BOOL)[0], a)
+    (a,) = signed(cx, a)
+    if are_unsigned([a]):
+        bits, is_negative = bits_and_sign(cx, a)
+        return with_sign(cx, ~bits, ~is_negative)
+    return result_of(~_operands(cx, a, bools=BOOL)[0], a)
 
 
 def _shift(primitive: Primitive, symbol: str) -> Rule:
     def rule(cx: Context, a: Number, b: Number) -> Number:
         _require_bits(cx, symbol, a, b)
+        if are_unsigned((a, b)):
+            a, b = held(cx, a), held(cx, b)
         x, count = _operands(cx, a, b)
         if a.weak and b.weak:
             build.check(count >= 0, _NEGATIVE_SHIFT, count)
@@ -224,14 +261,12 @@ def _comparison(test: Callable[[Value, Value], Value]) -> Rule:
         if a.type.is_float or b.type.is_float:
             return result_of(test(*unify(cx, a, b)), a, b)
         candidates = [t for t in (common_type(cx, (a, b)), I64, U64) if t.is_integer]
-        for type in candidates:
+        for type in () if a.value in cx.signs or b.value in cx.signs else candidates:
             if holds(type, a) and holds(type, b):
                 return result_of(test(build.cast(a.value, type), build.cast(b.value, type)), a, b)
-        # One is a uint64, and the other is the lesser whenever it is negative.
-        x, y = build.cast(a.value, U64), build.cast(b.value, U64)
-        other, order = (b, (1, 0)) if a.type is U64 else (a, (0, 1))
-        outcome = ops.select(other.value < 0, test(*map(build.i64, order)), test(x, y))
-        return result_of(outcome, a, b)
+        (x, p), (y, q) = bits_and_sign(cx, a), bits_and_sign(cx, b)
+        by_sign = test(build.cast(q, I64), build.cast(p, I64))
+        return result_of(ops.select(p ^ q, by_sign, test(x, y)), a, b)
 
     return rule
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unspool.frontend.library.signs import cast_with_sign
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number
 from unspool.ir import build, ops
@@ -73,8 +74,8 @@ def require_fit(
 def unify(cx: Context, *numbers: Number, to: Scalar | None = None) -> list[Value]:
     """The operands of one operation, in their common type or in the one given."""
     type = to or common_type(cx, numbers)
-    if all(number.weak for number in numbers):
-        return [build.cast(number.value, type) for number in numbers]
+    if type.is_float or all(number.weak for number in numbers):
+        return [cast_with_sign(cx, number, type) for number in numbers]
     return [convert(number, type) for number in numbers]
 
 

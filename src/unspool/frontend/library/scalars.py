@@ -22,6 +22,7 @@ from unspool.frontend.library.broadcasting import (
 from unspool.frontend.library.operands import as_element, as_integer, as_literal, as_number
 from unspool.frontend.library.promotion import common_type, convert, nonzero, require_fit
 from unspool.frontend.library.registry import FUNCTIONS, implements
+from unspool.frontend.library.signs import cast_with_sign
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import ArrayValue, Number, Object, Operand, integer
 from unspool.ir import build, ops
@@ -60,7 +61,7 @@ def _float(cx: Context, x: Object = 0.0, /) -> Number:
             return cx.literal(float(x))
         except ValueError as error:
             raise cx.misuse(x, str(error), "write a number, 'inf' or 'nan'") from None
-    return _python(cx, build.cast(as_number(cx, x, _ON_ARRAYS).value, cx.precision))
+    return _python(cx, cast_with_sign(cx, as_number(cx, x, _ON_ARRAYS), cx.precision))
 
 
 @implements(int)

@@ -13,10 +13,17 @@ from unspool.analysis.dataflow import DataFlow
 from unspool.analysis.graphs import reachable
 from unspool.frontend.library.promotion import holds, require_fit
 from unspool.frontend.library.sign_checks import NegativeInt
+from unspool.frontend.library.signs import (
+    SIGN_OF,
+    bits_and_sign,
+    cast_with_sign,
+    held_unsigned,
+    with_sign,
+)
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Number
 from unspool.ir import build, ops
-from unspool.ir.core import Apply, Const, Primitive, Value, emit
+from unspool.ir.core import FALSE, Apply, Const, Primitive, Value
 from unspool.ir.effects import Via
 from unspool.ir.types import BOOL, I64, U64, Scalar
 
@@ -57,15 +64,39 @@ def is_signed_mixture(cx: Context, numbers: Sequence[Number]) -> bool:
     return may_be_negative(*numbers) and _are_within(cx, numbers, _TERM if is_negative else _FACTOR)
 
 
-def as_factors(cx: Context, *numbers: Number) -> Sequence[Number]:
-    """A product of part of a hash may need all 64 bits, and then it cannot be negative too."""
-    if is_signed_mixture(cx, numbers):
-        return signed(cx, *numbers)
-    if _are_within(cx, numbers, _TERM):
-        hint = "it multiplies part of a 64-bit hash: write that part as `int(np.int64(...))`"
-        for number in filter(may_be_negative, numbers):
-            _require_natural(cx, number.value, hint)
-    return numbers
+def are_unsigned(numbers: Sequence[Number]) -> bool:
+    """Whether these are Python ints, and some are held unsigned."""
+    are_ints = all(number.weak and not number.type.is_float for number in numbers)
+    return are_ints and any(number.type is U64 for number in numbers)
+
+
+def combined(cx: Context, primitive: Primitive, a: Number, b: Number) -> Number:
+    """For operands that `are_unsigned`, and a primitive of `SIGN_OF`."""
+    (x, p), (y, q) = _operand(cx, a), _operand(cx, b)
+    bits = primitive(x, y)
+    is_natural = p is FALSE and q is FALSE and primitive is not ops.sub
+    return with_sign(cx, bits, FALSE if is_natural else SIGN_OF[primitive](x, bits, p, q))
+
+
+def natural_divisor(cx: Context, number: Number) -> Value:
+    hint = "it divides a 64-bit hash: first make the hash small with `>>`, or divide by `abs(...)`"
+    return _as_unsigned(cx, number, hint)
+
+
+def remainder(cx: Context, a: Number, divisor: Value) -> Number:
+    bits, is_negative = _operand(cx, a)
+    is_mask = isinstance(divisor, Const) and int(divisor.value).bit_count() == 1
+    if is_negative is FALSE or is_mask:
+        return Number(bits % divisor, weak=True)
+    rest = ops.select(is_negative, ~bits, bits) % divisor
+    mirrored = divisor - 1 - rest
+    cx.bounds[mirrored] = _greatest(cx, rest)
+    return Number(ops.select(is_negative, mirrored, rest), weak=True)
+
+
+def held(cx: Context, number: Number) -> Number:
+    """As a uint64, for an operation that is right only if it is not negative."""
+    return number if number.type is U64 else with_sign(cx, *_operand(cx, number))
 
 
 def as_choice(cx: Context, number: Number, to: Scalar) -> Value:
@@ -74,13 +105,9 @@ def as_choice(cx: Context, number: Number, to: Scalar) -> Value:
         hint = "it shares a variable with such an integer: use `math.inf` or `sys.maxsize` as a "
         hint += "bound, and `% 2**64` for a seed"
         if number.weak and number.type is I64 and to is U64:
-            _require_natural(cx, number.value, hint)
-            if (number.known or 0) < 0:  # Folded, the cast would be lost to `defer_sign_checks`.
-                cast = Apply(primitive=ops.cast, operands=(number.value,), results=(Value(to),))
-                return emit(cast).result
-        else:
-            require_fit(number.value, to, hint)
-    return build.cast(number.value, to)
+            return _as_unsigned(cx, number, hint)
+        require_fit(number.value, to, hint)
+    return cast_with_sign(cx, number, to)
 
 
 def bound_of_choice(cx: Context, numbers: Sequence[Number]) -> int:
@@ -101,10 +128,8 @@ def bound_of_choice(cx: Context, numbers: Sequence[Number]) -> int:
 
 def _are_within(cx: Context, numbers: Sequence[Number], bound: int) -> bool:
     """Whether these are Python ints, some are held unsigned, and those are at most `bound`."""
-    unsigned = [number.value for number in numbers if number.type is U64]
-    if not unsigned or not all(number.weak and not number.type.is_float for number in numbers):
-        return False
-    return all(_greatest(cx, value) <= bound for value in unsigned)
+    unsigned = (number.value for number in numbers if number.type is U64)
+    return are_unsigned(numbers) and all(_greatest(cx, value) <= bound for value in unsigned)
 
 
 def _greatest(cx: Context, value: Value, depth: int = 6) -> int:
@@ -122,15 +147,24 @@ def _greatest(cx: Context, value: Value, depth: int = 6) -> int:
     return min(_BOUNDS[op.primitive](a, b, least), UNBOUNDED)
 
 
-def _require_natural(cx: Context, value: Value, hint: str) -> None:
-    """Refuse a negative int64, unless its sign only says that a product has wrapped round."""
-    if _is_hashed(cx, value):
-        return
-    is_natural = value >= 0
-    if _products_behind(cx, value):  # A small multiplier, as in `h * 31 + c`, may wrap or not.
-        is_natural |= value < -_FACTOR
-    message = "Python integer {0} out of bounds for uint64"
-    build.check(is_natural, NegativeInt(OverflowError, message, hint), value)
+def _operand(cx: Context, number: Number) -> tuple[Value, Value]:
+    """As `bits_and_sign`, but the sign of an int64 may only say that a product has wrapped."""
+    bits, is_negative = bits_and_sign(cx, number)
+    if number.type is I64 and _is_hashed(cx, number.value):
+        return bits, FALSE
+    # A small multiplier, as in `h * 31 + c`, may wrap or not.
+    if number.type is I64 and _products_behind(cx, number.value):
+        is_negative &= number.value >= -_FACTOR
+    return bits, is_negative
+
+
+def _as_unsigned(cx: Context, number: Number, hint: str) -> Value:
+    if not may_be_negative(number):
+        return build.cast(number.value, U64)
+    is_negative, value = _operand(cx, number)[1], held_unsigned(number.value)
+    failure = NegativeInt(OverflowError, "Python integer {0} out of bounds for uint64", hint)
+    build.check(~is_negative, failure, number.value, value)
+    return value
 
 
 def _is_hashed(cx: Context, value: Value) -> bool:

@@ -56,6 +56,7 @@ class Context(ABC):
         self.literal_parameters: dict[Value, Hashable] = {}  # Those that it gives a literal.
         self.lengths_of: dict[Value, Values] = {}  # Of handles, where no operation says so.
         self.bounds: dict[Value, int] = {}  # The greatest that a merged uint64 can be.
+        self.signs: dict[Value, tuple[Value, Value]] = {}  # The bits and sign behind a uint64.
         self.copies: list[Copy] = []
         # Casts of floats that must turn out to be whole, and the error for each if it does not.
         self.truncations: dict[Value, CompileError] = {}
