@@ -48,7 +48,7 @@ class Updates:
             elif isinstance(op, nodes.Write):
                 self._stored[underlying(op.array, self._inside)].append(op.value)
         # A row may be read in one inner loop and written in the next.
-        numbering = Numbering(body, hopeful=True)
+        numbering = _HopefulNumbering(body)
         loads: dict[Hashable, list[nodes.Load]] = defaultdict(list)
         for op in shared:
             if isinstance(op, nodes.Load):
@@ -209,21 +209,16 @@ def _only_computes(loop: Op, written: set[Value]) -> bool:
 
 
 class Numbering:
-    """Value numbering of one iteration, through memory too. It takes distinct handles as apart.
+    """Value numbering of one iteration, through memory too. It takes distinct handles as apart."""
 
-    A `hopeful` one also equates indices that loops count or find, or that local arrays hold. That
-    only suggests an update: if the exact numbering does not confirm it, its loop runs serially.
-    """
-
-    def __init__(self, body: Block, hopeful: bool = False) -> None:
+    def __init__(self, body: Block) -> None:
         self.forwarded: dict[Op, Value] = {}  # For some loads, the value that was just stored.
-        self._hopeful = hopeful
         self._numbers: dict[Value, Hashable] = {}
         self._table: dict[Hashable, int] = {}
         self._versions: dict[Value, int] = defaultdict(int)
         self._contents: dict[Hashable, Value] = {}
-        self._locals: set[Value] = set()
-        self._visit(body.ops)
+        for op in body.ops:
+            self._visit(op)
 
     def number(self, value: Value) -> Hashable:
         return value if isinstance(value, Const) else self._numbers.get(value, value)
@@ -231,53 +226,41 @@ class Numbering:
     def address(self, op: nodes.Access) -> Hashable:
         return tuple(map(self.number, (op.array, *op.indices)))
 
-    def _visit(self, code: Sequence[Op]) -> None:
-        for op in code:
-            written = {array for inner in walk([op]) for array in effects_of(inner).writes}
-            if self._hopeful and isinstance(op, nodes.Repeat):
-                self._numbers.update({k: ("counter", n) for n, k in enumerate(op.counters)})
-            for block in op.blocks:
-                self._forget(written)
-                self._visit(block.ops)
+    def _visit(self, op: Op) -> None:
+        written = {array for inner in walk([op]) for array in effects_of(inner).writes}
+        for block in op.blocks:
             self._forget(written)
-            if isinstance(op, nodes.Access):
-                cell = self.address(op), self._versions[op.array]
-                if isinstance(op, nodes.Store):
-                    self._contents[cell] = op.value
-                elif isinstance(op, nodes.Load) and cell in self._contents:
-                    self.forwarded[op] = self._contents[cell]
-                    self._numbers[op.result] = self.number(self._contents[cell])
-                elif isinstance(op, nodes.Load):
-                    self._name(op.result, cell)
-                    self._hope(op.results if op.array in self._locals else ())
-            elif isinstance(op, nodes.Alloc):
-                self._locals.add(op.result)
-            elif self._hopeful and _stretches(op):
-                self._numbers[op.result] = self.number(op.operands[-1])
-            elif op.pure or isinstance(op, nodes.Index):
-                kind = getattr(op, "primitive", type(op)), getattr(op, "axis", None), op.result.type
-                self._name(op.result, (kind, *map(self.number, op.operands)))
-            elif isinstance(op, nodes.If):
-                for result, *ends in zip(op.results, *(a.yields for a in op.blocks), strict=True):
-                    if self._hopeful or not result.is_array:
-                        self._name(result, (nodes.If, *map(self.number, (op.condition, *ends))))
-            elif isinstance(op, nodes.Repeat):
-                self._name_results(op, written)
+            for inner in block.ops:
+                self._visit(inner)
+        self._forget(written)
+        if isinstance(op, nodes.Access):
+            cell = self.address(op), self._versions[op.array]
+            if isinstance(op, nodes.Store):
+                self._contents[cell] = op.value
+            elif isinstance(op, nodes.Load) and cell in self._contents:
+                self.forwarded[op] = self._contents[cell]
+                self._numbers[op.result] = self.number(self._contents[cell])
+            elif isinstance(op, nodes.Load):
+                self._name(op.result, cell)
+        elif op.pure or isinstance(op, nodes.Index):
+            kind = getattr(op, "primitive", type(op)), getattr(op, "axis", None), op.result.type
+            self._name(op.result, (kind, *map(self.number, op.operands)))
+        elif isinstance(op, nodes.If | nodes.Repeat):
+            self._name_results(op, [v for v in op.results if not v.is_array], written)
 
-    def _name_results(self, loop: nodes.Repeat, written: set[Value]) -> None:
-        """An index may be worked out twice by a search, or by a helper with a loop."""
-        if _only_computes(loop, written):
-            chunk = Chunk([loop])
+    def _name_results(
+        self, op: nodes.If | nodes.Repeat, results: Sequence[Value], written: set[Value]
+    ) -> None:
+        """An index may be worked out twice by a branch, a search or a helper with a loop."""
+        if isinstance(op, nodes.If):
+            for result in results:
+                ends = (arm.yields[op.results.index(result)] for arm in op.blocks)
+                self._name(result, (nodes.If, *map(self.number, (op.condition, *ends))))
+        elif results and _only_computes(op, written):
+            chunk = Chunk([op])
             inputs = tuple((self.number(value), self._versions[value]) for value in chunk.inputs)
-            for place, result in enumerate(loop.results):
-                if not result.is_array:
-                    self._name(result, (chunk.key, inputs, place))
-        self._hope(loop.results)
-
-    def _hope(self, found: Sequence[Value]) -> None:
-        for value in found if self._hopeful else ():
-            if not value.is_array and value.scalar.is_integer:
-                self._numbers[value] = "found"
+            for result in results:
+                self._name(result, (chunk.key, inputs, op.results.index(result)))
 
     def _name(self, value: Value, key: Hashable) -> None:
         self._numbers[value] = self._table.setdefault(key, len(self._table))
@@ -285,3 +268,34 @@ class Numbering:
     def _forget(self, arrays: set[Value]) -> None:
         for array in arrays:
             self._versions[array] += 1
+
+
+class _HopefulNumbering(Numbering):
+    """Also equates indices that loops count or find, or that local arrays hold.
+
+    That only suggests an update: its loop runs serially unless the exact one confirms it.
+    """
+
+    def __init__(self, body: Block) -> None:
+        self._locals = {op.result for op in walk(body.ops) if isinstance(op, nodes.Alloc)}
+        super().__init__(body)
+
+    def _visit(self, op: Op) -> None:
+        if isinstance(op, nodes.Repeat):
+            self._numbers.update({k: ("counter", n) for n, k in enumerate(op.counters)})
+        super()._visit(op)
+        if _stretches(op):
+            self._numbers[op.result] = self.number(op.operands[-1])
+        elif isinstance(op, nodes.Load) and op.array in self._locals and op not in self.forwarded:
+            self._equate_integers(op.results)
+
+    def _name_results(
+        self, op: nodes.If | nodes.Repeat, results: Sequence[Value], written: set[Value]
+    ) -> None:
+        others = op.results if isinstance(op, nodes.If) else self._equate_integers(results)
+        super()._name_results(op, others, written)
+
+    def _equate_integers(self, found: Sequence[Value]) -> list[Value]:
+        """Gives the rest."""
+        self._numbers.update({value: "found" for value in found if value.scalar.is_integer})
+        return [value for value in found if not value.scalar.is_integer]
