@@ -85,7 +85,26 @@ def busy_at_first_in_a_kernel(x, steps):
 
 def test_the_budget_holds_where_late_trips_tape_little():
     x, budget = np.linspace(0.1, 0.9, 50), 2**14
-    assert history_bytes(grad(busy_at_first, memory=budget).explain(x, 8000)) <= 2 * budget
+    f = grad(busy_at_first, memory=budget)
+    assert max(history_bytes(f.explain(x, steps)) for steps in (8000, 80_000)) <= budget
+
+
+def busier_and_busier(x, steps):
+    u, level = x.copy(), 0.2
+    for t in range(steps):
+        if t < steps // 3 and t * t % (steps // 3) < t:
+            u = u + 0.001 * np.sin(u * level)
+        level = math.sin(level + u[t % len(u)])
+    return level + u @ u
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("copies", [0, 32, 64, 256])
+def test_history_is_within_the_budget_or_a_logarithmic_number_of_copies(copies):
+    x = np.linspace(0.1, 0.9, 256)
+    f = grad(busier_and_busier, memory=max(copies * x.nbytes, 1))
+    for steps in (8000, 80_000):
+        assert history_bytes(f.explain(x, steps)) <= max(copies, 3 * math.log2(steps)) * x.nbytes
 
 
 @pytest.mark.exhaustive

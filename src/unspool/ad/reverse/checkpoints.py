@@ -220,7 +220,12 @@ class _Rerun:
         contents = ops.maximum(self.state_bytes(inits), self.state_bytes(ends))
         size = (contents + tape_sizes.record_bytes([trips, *inits])) * lanes
         least = schedule.least_checkpoints(trips)
+        if self.is_uneven:
+            # Kept back from each half: for bisection, and for stretches that wait in little room.
+            room = ops.maximum(room - least * size, 0)
         checkpoints = schedule.checkpoint_count(least, room, size)
+        if self.is_uneven:
+            room >>= 1  # Stretches that wait take a half, a quarter and so on.
 
         # A tape smaller than one checkpoint saves nothing, however small the budget.
         room = ops.maximum(room, contents)
