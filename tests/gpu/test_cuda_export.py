@@ -1,6 +1,5 @@
 """Exported PTX is the code that runs, and the manual's page is enough to run it."""
 
-import json
 import re
 
 import corpus
@@ -35,10 +34,6 @@ def shifted(x, y, shift):
     return total
 
 
-def entries(ptx):
-    return dict(re.findall(r"\.entry (\w+)(.*?)\n\}\n", ptx, re.S))
-
-
 def roots(x, y, shift):
     """With a weight of 0 at a root of 0, the first variant gets NaN."""
     total = 0.0
@@ -55,6 +50,14 @@ def launched_by(compiled, *arguments):
     return results, [grid.name for grid in grids]
 
 
+def assert_holds_what_is_loaded(files, prefix=""):
+    """The module that the driver was last given, and after it only the kernels of the fallback."""
+    loaded, exported = modules[-1].ptx, files[f"{prefix}kernels.ptx"]
+    assert exported[: len(loaded)] == loaded
+    further = re.findall(r"\.entry (\w+)", exported[len(loaded) :])
+    assert all(name.endswith("_general") or name == "finite_slopes" for name in further)
+
+
 X, Y = np.linspace(0, 1, 500), np.linspace(1, 3, 600)
 
 
@@ -64,23 +67,41 @@ X, Y = np.linspace(0, 1, 500), np.linspace(1, 3, 600)
 def test_an_export_launches_exactly_what_a_call_does(function, unusual):
     compiled = unspool.value_and_grad(function, wrt="y", device="cuda")
     wanted, names = launched_by(compiled, X, Y, 3)
-    running = entries(modules[-1].ptx)
-    files = compiled.export(X[:9], Y[:9], 0, target="ptx")
-    exported, run = entries(files["kernels.ptx"]), Reader(files)
-    assert run.manifest["version"] == 1
+    running, files = modules[-1].ptx, compiled.export(X[:9], Y[:9], 0, target="ptx")
+    assert_holds_what_is_loaded(files)
+    run = Reader(files)
+    assert run.manifest["version"] == 1 and set(files) == {"kernels.ptx", "manifest.json"}
     names += ["finite_slopes"] * (function is roots)
-    own = {name: text for name, text in exported.items() if not name.endswith("_general")}
-    assert own | {"finite_slopes": ""} == running | {"finite_slopes": ""}
     expect("results", tuple(run(X, Y, 3)), wanted, 1e-12)
     assert run.launched == names
 
     # Where a call compiles another variant, the export has one ready.
     wanted, _ = launched_by(compiled, *unusual)
-    assert np.isfinite(wanted[1]).all() and entries(modules[-1].ptx) != running
+    assert np.isfinite(wanted[1]).all() and modules[-1].ptx != running
     expect("results", tuple(run(*unusual)), wanted, 1e-12)
     assert run.launched[-1].endswith("_general")
     with pytest.raises(FailedSite, match="IndexError"):
         run(X, Y, 102)
+
+
+def test_an_export_that_needs_no_fallback_is_the_loaded_module():
+    compiled = unspool.grad(lambda x, y: np.sin(x) * y, device="cuda")
+    compiled(0.5, 2.0)
+    assert compiled.export(0.0, 0.0, target="ptx")["kernels.ptx"] == modules[-1].ptx
+
+
+def test_an_export_with_a_budget_is_what_a_call_turns_to_when_its_history_overflows():
+    def relaxed(x, steps):
+        for _ in range(steps):
+            x = np.sin(x)
+        return np.sum(x)
+
+    compiled = unspool.value_and_grad(relaxed, memory=2**15, device="cuda")
+    wanted, files = compiled(X, 12), compiled.export(X, 12, target="ptx")
+    assert_holds_what_is_loaded(files)
+    run = Reader(files)
+    assert run.manifest["checkpointed"]
+    expect("results", tuple(run(X, 12)), wanted, 1e-12)
 
 
 def leaves(value):
@@ -93,14 +114,50 @@ def leaves(value):
 )
 def test_a_reader_of_the_manual_gets_the_gradient(name):
     case = CASES[name]
-    compiled = unspool.value_and_grad(case.function, wrt=case.wrt)
+    compiled = unspool.value_and_grad(case.function, wrt=case.wrt, device="cuda")
     first, second = (case.args(np.random.default_rng(0)) for _ in range(2))
-    run = Reader(compiled.export(*first, target="ptx"))
+    wanted, files = compiled(*second), compiled.export(*first, target="ptx")
+    assert_holds_what_is_loaded(files, "v2_" * ("v2_manifest.json" in files))
+    run = Reader(files)
     assert run.manifest["version"] == 1 + (name in WITH_STACKS)
-    expect("results", tuple(run(*leaves(first))), compiled(*second), 1e-9)
+    expect("results", tuple(run(*leaves(first))), wanted, 1e-9)
 
 
-def test_a_clock_asks_no_float_arithmetic_of_a_reader():
+@pytest.mark.exhaustive
+def test_a_reader_of_version_1_runs_the_methods_for_large_arrays():
+    def mixed(a, keys):
+        count, ranks = np.zeros(7, np.int64), np.zeros(len(keys))
+        for i in parallel(len(keys)):
+            ranks[i] = count[keys[i]]
+            count[keys[i]] += 1
+        solved = np.linalg.solve(a @ a.T + np.eye(len(a)), a).ravel()
+        spectrum = np.fft.fft(np.cumsum(np.sort(solved)) * ranks)
+        return np.sum(np.abs(spectrum[:9]))
+
+    rng = np.random.default_rng(0)
+    arguments = rng.random((20, 20)), rng.integers(7, size=400)
+    compiled = unspool.value_and_grad(mixed, device="cuda")
+    wanted, names = launched_by(compiled, *arguments)
+    files = compiled.export(*arguments, target="ptx")
+    assert_holds_what_is_loaded(files)
+    run = Reader(files)
+    expect("results", tuple(run(*arguments)), wanted, 1e-9)
+    assert run.manifest["version"] == 1 and set(names) <= set(run.launched)
+    assert wanted[0] == pytest.approx(mixed(*arguments))
+
+
+def assert_both_versions_run(function, *arguments):
+    compiled, wanted = unspool.jit(function, device="cuda"), function(*arguments)
+    np.testing.assert_allclose(compiled(*arguments), wanted)
+    files = compiled.export(*arguments, target="ptx")
+    assert_holds_what_is_loaded(files, "v2_")
+    for version, prefix in enumerate(("", "v2_"), 1):
+        run = Reader(files, prefix)
+        assert run.manifest["version"] == version
+        np.testing.assert_allclose(run(*arguments)[0], wanted)
+
+
+def test_a_clock_asks_no_float_arithmetic_of_a_reader_of_version_1():
     def until(u, end, dt):
         u, t = u.copy(), 0.0
         while t < end:
@@ -108,17 +165,10 @@ def test_a_clock_asks_no_float_arithmetic_of_a_reader():
             t += dt
         return u
 
-    arguments = np.linspace(0, 1, 9), 0.55, 0.1
-    ptx, wgsl = (unspool.jit(until).export(*arguments, target=name) for name in ("ptx", "wgsl"))
-    for files in ptx, wgsl:
-        manifest = json.loads(files["manifest.json"])
-        assert manifest["version"] == 1
-        kinds = {manifest["variables"][name]["type"] for name in applied(manifest["host"])}
-        assert not any(kind.startswith("float") for kind in kinds)
-    np.testing.assert_allclose(Reader(ptx)(*arguments)[0], until(*arguments))
+    assert_both_versions_run(until, np.linspace(0, 1, 9), 0.55, 0.1)
 
 
-def test_what_can_be_unrolled_asks_no_stack_of_a_reader():
+def test_what_can_be_unrolled_asks_no_stack_of_a_reader_of_version_1():
     def branching(x, depth):
         return x if depth < 2 else branching(0.5 * x, depth - 1) + branching(x, depth - 2)
 
@@ -131,18 +181,7 @@ def test_what_can_be_unrolled_asks_no_stack_of_a_reader():
             out[i] = sum(terms)
         return out
 
-    x = np.linspace(0, 1, 5)
-    run = Reader(unspool.jit(listed).export(x, target="ptx"))
-    assert run.manifest["version"] == 1
-    np.testing.assert_allclose(run(x)[0], listed(x))
-
-
-def applied(block):
-    for step in block["steps"]:
-        if step["op"] == "apply":
-            yield from step["operands"] + step["results"]
-        for inner in step.keys() & {"then", "else", "body"}:
-            yield from applied(step[inner])
+    assert_both_versions_run(listed, np.linspace(0, 1, 5))
 
 
 def test_complex_numbers_are_pairs_on_a_last_axis():

@@ -9,12 +9,14 @@ import corpus
 import numpy as np
 import pytest
 from check import narrow, rebuild
-from support.shaders import embed, require_glslang, vulkan
+from support.shaders import embed, require_glslang, vulkan, vulkan_means
 from support.tools import require
 
 import unspool
 from unspool import parallel
+from unspool.backends.gpu.shader import device
 from unspool.backends.gpu.shader.layout import comment
+from unspool.backends.gpu.shader.targets import TARGETS
 
 CASES = corpus.without_libraries()
 EACH_CASE = [
@@ -45,6 +47,56 @@ def test_the_files_alone_compute_the_gradient(target):
     value, gradients = compiled(X, 0.7)
     for got, wanted in zip(results, (value, *gradients), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-5)
+
+
+def roots(x, y, shift, width):
+    total = 0.0
+    for i in parallel(len(x)):
+        for k in range(width):
+            total += x[i] * np.sqrt(y[i + k + shift])
+    return total
+
+
+def test_exported_wgsl_is_what_a_device_with_its_abilities_compiles(monkeypatch):
+    vulkan_means(monkeypatch, "wgsl", abilities=TARGETS["wgsl"].abilities)
+    texts, link = [], device.link
+    monkeypatch.setattr(device, "link", lambda *given: texts.append(link(*given)) or texts[-1])
+    compiled = unspool.jit(lambda x: np.cumsum(x), device="vulkan")
+    np.testing.assert_allclose(compiled(X), np.cumsum(X), rtol=1e-5)
+    assert len(texts) > 1 and set(texts) <= set(compiled.export(X, target="wgsl").values())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["spirv", "hlsl", "metal"])
+def test_the_files_alone_fall_back_on_a_negative_index_or_an_infinite_slope(target):
+    if target == "spirv":
+        require_glslang()
+    compiled, x = unspool.value_and_grad(roots, wrt="y"), np.float32([0, 0, 1, 2])
+    files = compiled.export(x, X[:5], 0, 1, target=target)
+    assert "finite_slopes" in json.loads(files["manifest.json"])["kernels"]
+    run = embed(files)
+    for arguments in (x, X[:5], 0, 2), (x, X[:5], -2, 2), (x, X[:5] - X[0], 0, 2):
+        for got, wanted in zip(run(list(arguments), 1 << 20), compiled(*arguments), strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=1e-5, equal_nan=False)
+
+
+def regularised(a):
+    return np.linalg.solve(a @ a.T + np.eye(len(a), dtype=a.dtype), a)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["hlsl", "metal"])
+def test_the_files_alone_multiply_and_solve_in_groups(target):
+    a = np.random.default_rng(0).random((20, 20), np.float32)
+    (got,) = embed(unspool.jit(regularised).export(a, target=target))([a], 1 << 20)
+    np.testing.assert_allclose(got, regularised(a), atol=1e-4)
+
+
+def test_wgsl_has_no_barrier_in_the_work_of_a_thread():
+    """A browser cannot prove that the whole group comes to one there."""
+    code = code_of(unspool.jit(regularised).export(X[:100].reshape(10, 10), target="wgsl"))
+    bodies = re.findall(r"\nfn body\(.*?\n}", code, re.S)
+    assert bodies and not any("Barrier" in body for body in bodies)
 
 
 def binned(table, terms, x, seen):
@@ -91,9 +143,9 @@ def test_a_float32_program_uses_no_float64(case):
     function = case.function
     compiled = unspool.value_and_grad(lambda arguments, spare: function(*arguments))
     arguments = rebuild(narrow, case.args(np.random.default_rng(0)))
-    for target in ("wgsl", "hlsl", "metal"):
-        code = code_of(compiled.export(arguments, X, target=target))
-        assert code and not re.search(r"f64|double|\d(lf|L)\b", code)
+    target = ("wgsl", "hlsl", "metal")[len(case.name) % 3]  # They differ only in spelling.
+    code = code_of(compiled.export(arguments, X, target=target))
+    assert code and not re.search(r"f64|double|\d(lf|L)\b", code)
 
 
 def test_float32_wgsl_needs_no_extension():

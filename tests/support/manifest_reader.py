@@ -15,7 +15,7 @@ from stand_in.loader import LoadedModule
 from unspool.ir.core import PRIMITIVES
 from unspool.ir.types import scalar_of
 
-MOST_THREADS, TAPE_ROOM, BUDGET, STACK_ROWS = 300, 4096, 2**24, 16
+MOST_THREADS, TAPE_ROOM, BUDGET, STACK_ROWS = 300, 4096, 2**24, 64
 
 
 class Cell(NamedTuple):
@@ -31,9 +31,9 @@ def _words(count):
 
 
 class Reader:
-    def __init__(self, files):
-        self.manifest = json.loads(files["manifest.json"])
-        self.module = LoadedModule(files[self.manifest["file"]])
+    def __init__(self, files, prefix=""):
+        self.manifest = json.loads(files[f"{prefix}manifest.json"])
+        self.module = LoadedModule(files[f"{prefix}kernels.ptx"])
         assert self.manifest["version"] in (1, 2)
 
     def __call__(self, *arguments):
@@ -98,6 +98,8 @@ class Reader:
             case "move", _:
                 return operands
             case "apply", _:
+                kinds = {np.dtype(step["type"]).kind, *(x.dtype.kind for x in operands)}
+                assert "f" not in kinds or self.manifest["version"] > 1
                 return [PRIMITIVES[step["primitive"]].evaluate(scalar_of(step["type"]), *operands)]
             case "check", [holds, *_] if holds:
                 return []

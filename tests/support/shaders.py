@@ -16,6 +16,7 @@ from unspool.backends.gpu import shader
 from unspool.backends.gpu.device import DeviceError
 from unspool.backends.gpu.driver.backend import GpuBackend
 from unspool.backends.gpu.kernel import GROUP_SIZE, Buffer, Kernel, ThreadIndex
+from unspool.backends.gpu.lower.program import lower
 from unspool.backends.gpu.shader.machine import Abilities
 from unspool.backends.gpu.shader.targets import export_kernel
 from unspool.backends.protocol import Artifact
@@ -106,9 +107,9 @@ class Exporting:
         return f"exported to {self.target}"
 
     def compile(self, function):
-        code = io.BytesIO()
+        code, files = io.BytesIO(), shader.export(functools.partial(lower, function), self.target)
         with zipfile.ZipFile(code, "w") as archive:
-            for name, content in shader.export(function, self.target).items():
+            for name, content in files.items():
                 archive.writestr(name, content)
         return Artifact(code.getvalue(), {})
 

@@ -22,6 +22,19 @@ _EMERGENCY_BUDGET = 64 << 20
 _LIST_GROWTH = 32  # Each step is a compilation, and room that is not used is never touched.
 
 
+def first_variant(stage: Stage, memory: int | None, is_host: bool) -> Variant:
+    """The one that a call tries before any other."""
+    # A second attempt would print again.
+    cautious = (memory is not None and memory < _TINY_BUDGET) or stage.prints
+    return Variant(
+        checkpointed=cautious and stage.reverses,
+        optimistic=True,
+        finite_slopes=True,
+        few_arrays=not is_host,
+        for_gpu=not is_host,
+    )
+
+
 class Program:
     """Runs the leanest variant that works: one that stores all history, until that overflows."""
 
@@ -30,15 +43,7 @@ class Program:
         self.device = device
         memory = stage.memory if memory is None else memory
         self.memory = device.default_memory if memory is None else memory
-        # A second attempt would print again.
-        cautious = self.memory < _TINY_BUDGET or stage.prints
-        self.variant = Variant(
-            checkpointed=cautious and stage.reverses,
-            optimistic=True,
-            finite_slopes=True,
-            few_arrays=not device.is_host,
-            for_gpu=not device.is_host,
-        )
+        self.variant = first_variant(stage, self.memory, device.is_host)
         self._attempts: dict[Variant, _Attempt] = {}
         self._first: _Attempt | None = None
         # A GPU starts over if the stack of a recursion was too short.

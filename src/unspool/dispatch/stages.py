@@ -27,6 +27,7 @@ class Variant:
     finite_slopes: bool = False  # Multiplies faster, but may raise `InfiniteSlope` at the end.
     few_arrays: bool = True  # Narrows the batches of a Jacobian to the bindings of a shader.
     for_gpu: bool = False  # Takes the methods that suit very many threads.
+    barriers: bool = True  # Those of them that make a group's threads wait for each other too.
     list_rows: int = nodes.LIST_ROWS  # A list in a kernel raises `ListOverflow` beyond these.
 
 
@@ -101,5 +102,5 @@ class Stage:
 
         libraries = backend is not None and backend.has_libraries
         function = replace(self.build(variant), for_gpu=variant.for_gpu)
-        function = passes.finish(function, variant.finite_slopes, libraries)
+        function = passes.finish(function, variant.finite_slopes, libraries, variant.barriers)
         return replace(function, optimistic=variant.optimistic)

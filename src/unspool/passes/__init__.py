@@ -114,14 +114,18 @@ def optimize_kernel_code(function: Function) -> Function:
     return _run(function, remove_dead_code)
 
 
-def finish(function: Function, finite_slopes: bool = False, libraries: bool = False) -> Function:
+def finish(
+    function: Function, finite_slopes: bool = False, libraries: bool = False, barriers: bool = True
+) -> Function:
     """Make a program ready for a back end. The result can no longer be differentiated.
 
     With `finite_slopes` a derivative is faster, but raises `InfiniteSlope` if it holds a NaN.
     With `libraries` it is for the CPU, and may call BLAS and LAPACK.
+    Without `barriers`, the threads of a GPU never wait for each other within an iteration.
     """
     function = _run(function, strip_derivative_marks, flatten_branches, simplify)
-    lower = update_wrapper(partial(lower_array_ops, libraries=libraries), lower_array_ops)
+    lower = partial(lower_array_ops, libraries=libraries, barriers=barriers)
+    update_wrapper(lower, lower_array_ops)
     function = _phase(function, skip_zero_fills, lower)
     function = _run(function, drop_unread_writes, sink_into_branches, remove_dead_code)
     gather = update_wrapper(partial(gather_stencils, on_cpu=libraries), gather_stencils)

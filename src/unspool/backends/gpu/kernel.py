@@ -32,7 +32,7 @@ class Features:
     narrow_buffers: bool  # Buffers of bools and of 8- and 16-bit integers.
     addresses: bool = False  # A buffer is only an address, so one more costs a launch nothing.
     caches: bool = False  # It has `CachedBuffer`, `CachedAdd`, `GroupRound` and `GroupExit`.
-    host_floats: bool = True  # The host can compute floats. The reader of an export need not.
+    host_floats: bool = True  # The host can compute floats. Version 1 of a manifest cannot.
     most_buffers: int | None = None  # Of a kernel, if its language sets a limit.
 
 

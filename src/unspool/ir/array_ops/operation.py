@@ -31,6 +31,7 @@ class ArrayOperation(ABC):
     outputs: ClassVar[int] = 1
     adds: bool = False
     by_groups: bool = False  # Lowering leaves it to a GPU's back end.
+    has_nest: ClassVar[bool] = False  # Whether `on_gpu` may emit it `by_groups`.
 
     def __init_subclass__(cls) -> None:
         ARRAY_OPERATIONS.append(cls)

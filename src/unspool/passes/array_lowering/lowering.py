@@ -37,9 +37,10 @@ def lower_small_array_ops(function: Function) -> Function:
     return edit(function, change) if chosen else function
 
 
-def lower_array_ops(function: Function, libraries: bool = False) -> Function:
+def lower_array_ops(function: Function, libraries: bool = False, barriers: bool = True) -> Function:
     """Make parallel loops of the rest, or with `libraries` calls of BLAS and LAPACK.
 
+    Without `barriers`, none is left to the groups of a GPU.
     The result is not meant to be differentiated.
     """
 
@@ -48,9 +49,9 @@ def lower_array_ops(function: Function, libraries: bool = False) -> Function:
             return None
         inputs, outputs = windows_of(op)
         if isinstance(op.operation, Contraction) and op.operation.summed:
-            tiled = split_product if function.for_gpu else tiled_contraction
+            tiled = split_product if function.for_gpu and barriers else tiled_contraction
             (_by_blas if libraries else tiled)(op.operation, inputs, outputs[0])
-        elif function.for_gpu:
+        elif function.for_gpu and (barriers or not op.operation.has_nest):
             op.operation.on_gpu(inputs, outputs)
         elif libraries:
             op.operation.with_libraries(inputs, outputs)

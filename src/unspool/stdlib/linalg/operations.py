@@ -55,6 +55,7 @@ class MatrixOperation(ArrayOperation):
 
     is_complex: bool = field(default=False, kw_only=True)
     by_groups: bool = field(default=False, kw_only=True, repr=False)
+    has_nest: ClassVar[bool] = True
 
     # From this size a matrix is worth a call of LAPACK, or a launch for each step on a GPU.
     large: ClassVar[int] = 32

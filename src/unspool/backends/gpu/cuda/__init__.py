@@ -18,13 +18,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from unspool.backends.gpu.cuda.interop import CudaBackend
     from unspool.backends.gpu.driver.arrays import DeviceArray
-    from unspool.ir.core import Function
+    from unspool.backends.gpu.kernel import Features
+    from unspool.backends.gpu.lower.program import GpuProgram
 
 __all__ = ["backend", "borrow", "export"]
 
@@ -46,14 +46,14 @@ def borrow(array: Any) -> DeviceArray:
     return backend(array.__dlpack_device__()[1]).borrow(array)
 
 
-def export(optimistic: Function, general: Callable[[], Function]) -> dict[str, str | bytes]:
-    """The files for "ptx", which hold both variants that a call may run."""
+def export(lowered: Callable[[Features], GpuProgram]) -> dict[str, str | bytes]:
+    """The files for "ptx". The module starts with the whole of the one that a call would load."""
     from unspool.backends.gpu.cuda import ptx
-    from unspool.backends.gpu.lower.fallback import lower_with_fallback
     from unspool.backends.gpu.lower.program import manifest_text
 
-    program = lower_with_fallback(optimistic, general, replace(ptx.FEATURES, host_floats=False))
+    program = lowered(ptx.FEATURES)
+    module = ptx.assembly(ptx.module_text(program.kernels))
     return {
-        "kernels.ptx": ptx.assembly(ptx.module_text(program.kernels)),
+        "kernels.ptx": ptx.extended(module, program.fallback),
         "manifest.json": manifest_text(program, target="ptx", file="kernels.ptx"),
     }

@@ -43,6 +43,7 @@ FEATURES = Features(narrow_buffers=True, addresses=True, caches=True)
 # The oldest architecture with all that the kernels use. A driver compiles it for any later one.
 CAPABILITY = (7, 0)
 _PTX_VERSION = "+ptx63"
+_END_OF_HEADER = ".address_size 64\n"
 _PARAMETER_BYTES = 4096
 
 
@@ -57,6 +58,14 @@ def assembly(text: str) -> str:
     architecture = "sm_{}{}".format(*CAPABILITY)
     machine = toolchain.target_machine("nvptx64-nvidia-cuda", architecture, _PTX_VERSION, opt=3)
     return str(machine.emit_assembly(toolchain.optimized(text, machine)))
+
+
+def extended(module: str, kernels: Sequence[Kernel]) -> str:
+    """PTX with more kernels after its end. Every name in a module starts with that of a kernel."""
+    if not kernels:
+        return module
+    _, after_header = assembly(module_text(kernels)).split(_END_OF_HEADER)
+    return module + after_header
 
 
 class _KernelLowering(Lowering):

@@ -25,13 +25,19 @@ from unspool.ir.core import Block, Function, Value
 from unspool.ir.types import I64, U32, Array
 
 _WITHOUT_EFFECT = ("apply", "length", "move", "reshape", "history_budget")
-_GREATER_OF_BOTH = ("version", "first_cell", "keeps_history", "serial_tape", "prints")
+_GREATER_OF_BOTH = (
+    *("version", "first_cell"),
+    *("checkpointed", "keeps_history", "serial_tape", "prints"),
+)
 
 
 def lower_with_fallback(
     optimistic: Function, general: Callable[[], Function], features: Features
 ) -> GpuProgram:
     lean = lower(optimistic, features)
+    most = features.most_buffers
+    if most is not None and any(len(kernel.buffers) > most for kernel in lean.kernels):
+        return lower(general(), features)  # It fuses fewer loops.
     failures = _sites_raising(WrongAssumption, lean)
     slopes, steps = _sites_raising(InfiniteSlope, lean), lean.manifest["host"]["steps"]
     if not failures and not slopes:
@@ -92,7 +98,7 @@ def _joined(
     parts = ("host", "constants", "variables")
     theirs = {part: _edited(general.manifest[part], names, outer) for part in parts}
     variables = theirs["variables"] | ours["variables"]
-    kernels = [*lean.kernels, *(replace(k, name=names[k.name]) for k in general.kernels)]
+    fallback = [replace(kernel, name=names[kernel.name]) for kernel in general.kernels]
 
     def or_general(steps: list[Step], holds: str, block: Step, released: Sequence[str]) -> Step:
         """A block that runs `steps`, and then `block` or the general program."""
@@ -106,7 +112,7 @@ def _joined(
 
     block = _edited(host | {"steps": rest}, {}, outer)
     if slopes := _sites_raising(InfiniteSlope, lean):
-        kernels.append(kernel := _pardoning_kernel(slopes))
+        fallback.append(kernel := _pardoning_kernel(slopes))
         launch = {"kernel": kernel.name, "buffers": [["state"]], "scalars": [["result", 0]]}
         verdict = [
             {"op": "serial", **launch, "locals": [], "results": ["%finite_cell"]},
@@ -126,13 +132,13 @@ def _joined(
 
     manifest = ours | {key: max(ours[key], general.manifest[key]) for key in _GREATER_OF_BOTH}
     manifest |= {
-        "kernels": {kernel.name: kernel.signature() for kernel in kernels},
+        "kernels": {kernel.name: kernel.signature() for kernel in (*lean.kernels, *fallback)},
         "variables": variables,
         "constants": ours["constants"] | theirs["constants"],
         "sites": general.manifest["sites"],
         "host": block | {"params": host["params"]},
     }
-    return GpuProgram(tuple(kernels), manifest)
+    return GpuProgram(lean.kernels, manifest, tuple(fallback))
 
 
 def _pardoning_kernel(slopes: Collection[int]) -> Kernel:

@@ -44,6 +44,7 @@ class HostPlanner:
         self.variables: dict[Value, str] = {}
         self.arrays: set[str] = set()
         self.constants: dict[str, dict[str, str]] = {}
+        self.computes_floats = False  # Whether a step of the host does.
         self.clears: dict[Op, int] = {}  # How many arrays a kernel clears for later ones.
         self.kernels: dict[str, Kernel] = {}  # By their text: checkpointing repeats loops.
 
@@ -224,6 +225,8 @@ class _BlockPlanner:
         names = self.planner.names
         match op:
             case Apply():
+                numbers = op.operands + op.results
+                self.planner.computes_floats |= any(value.scalar.is_float for value in numbers)
                 step = {
                     "op": "apply",
                     "primitive": op.primitive.name,

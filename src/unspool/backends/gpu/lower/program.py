@@ -33,6 +33,7 @@ MANIFEST_VERSION = 2  # The newest. A manifest has the oldest version that descr
 class GpuProgram:
     kernels: tuple[Kernel, ...]
     manifest: dict[str, Any]  # JSON. docs/manual/manifest.md describes it.
+    fallback: tuple[Kernel, ...] = ()  # Of an export: further kernels, for when a guard fails.
 
 
 def lower(function: Function, features: Features, sites: Sequence[Site] = ()) -> GpuProgram:
@@ -49,7 +50,7 @@ def lower(function: Function, features: Features, sites: Sequence[Site] = ()) ->
     written = written_parameters(function)
     has_stacks = any(site.get("kind") == words.FULL_STACK for site in planner.context.sites)
     manifest = {
-        "version": 2 if has_stacks else 1,
+        "version": 2 if has_stacks or planner.computes_floats else 1,
         "function": function.name,
         "checkpointed": function.checkpointed,
         "keeps_history": keeps_history(function),

@@ -21,11 +21,13 @@ import importlib.util
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from unspool.backends.gpu.driver.backend import GpuBackend
-    from unspool.ir.core import Function
+    from unspool.backends.gpu.kernel import Features
+    from unspool.backends.gpu.lower.program import GpuProgram
 
 _opening = threading.Lock()
 
@@ -57,8 +59,8 @@ def _open(name: str) -> tuple[GpuBackend, bool]:
     return GpuBackend(device), device.is_software
 
 
-def export(function: Function, target: str) -> dict[str, str | bytes]:
+def export(lowered: Callable[[Features], GpuProgram], target: str) -> dict[str, str | bytes]:
     """The files for "wgsl", "spirv", "hlsl" or "metal". It needs no device."""
-    from unspool.backends.gpu.shader.targets import export_function
+    from unspool.backends.gpu.shader.targets import export_program
 
-    return export_function(function, target)
+    return export_program(lowered, target)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from unspool.backends.gpu.device import DeviceError
-from unspool.backends.gpu.kernel import SCALAR_BYTES, Kernel
-from unspool.backends.gpu.lower.program import lower, manifest_text
+from unspool.backends.gpu.kernel import SCALAR_BYTES, Features, Kernel
+from unspool.backends.gpu.lower.program import GpuProgram, manifest_text
 from unspool.backends.gpu.shader import dialects
 from unspool.backends.gpu.shader.link import link, one_each, uniform_bytes
 from unspool.backends.gpu.shader.machine import Abilities
 from unspool.backends.gpu.shader.translate import FEATURES, translate
 from unspool.errors import describe
-from unspool.ir.core import Function
 from unspool.ir.traverse import walk
 from unspool.ir.types import F64, Array
 
@@ -44,12 +44,13 @@ TARGETS = {
 }
 
 
-def export_function(function: Function, target: str) -> dict[str, str | bytes]:
-    features = replace(FEATURES, host_floats=False, most_buffers=TARGETS[target].most_buffers)
-    program = lower(function, features)
+def export_program(
+    lowered: Callable[[Features], GpuProgram], target: str
+) -> dict[str, str | bytes]:
+    program = lowered(replace(FEATURES, most_buffers=TARGETS[target].most_buffers))
     files: dict[str, str | bytes] = {}
     kernels = {}
-    for kernel in program.kernels:
+    for kernel in (*program.kernels, *program.fallback):
         own_files, details = export_kernel(kernel, target)
         files |= own_files
         kernels[kernel.name] = details | kernel.signature()
