@@ -283,6 +283,56 @@ def old_values_that_may_be_stale(x, k):
     return (a,)
 
 
+@split
+def multiplied(x, k):
+    left, rows, parity = np.ones(CELLS), np.ones((CELLS, 2)), np.zeros(CELLS, np.int64)
+    for i in parallel(len(x)):
+        np.multiply.at(left, k[i], 1 + 0.01 * x[i])
+        rows[k[i]] /= 1 + 0.01 * x[i] ** 2
+        parity[k[i]] ^= i
+    return left, rows, parity
+
+
+@serial
+def linked_cells(x, k):
+    head, after = np.full(CELLS, -1), np.zeros(len(x), np.int64)
+    for i in parallel(len(x)):
+        after[i] = head[k[i]]
+        head[k[i]] = i
+    return head, after
+
+
+@serial
+def first_to_claim(x, k):
+    owner = np.full(CELLS, -1, np.int32)
+    for i in parallel(len(x)):
+        if owner[k[i]] < 0:
+            owner[k[i]] = i
+    return (owner,)
+
+
+@serial
+def other_spellings_of_extremes(x, k):
+    a, b, c, d = np.zeros(CELLS), np.zeros(CELLS), np.zeros(CELLS), np.zeros(CELLS)
+    for i in parallel(len(x)):
+        a[k[i]] = np.fmax(x[i], a[k[i]])
+        b[k[i]] = x[i] if x[i] >= b[k[i]] else b[k[i]]
+        if x[i] > -1 and x[i] < c[k[i]] and k[i]:
+            c[k[i]] = x[i]
+        if d[k[i]] <= x[i]:
+            continue
+        d[k[i]] = x[i]
+    return a, b, c, d
+
+
+@serial
+def short_slices_written_out(x, k):
+    a = np.zeros(CELLS + 2)
+    for i in parallel(len(x)):
+        a[k[i] : k[i] + 3] = a[k[i] : k[i] + 3] + x[i] * np.array([1.0, 2.0, 1.0])
+    return (a,)
+
+
 def inputs(count):
     rng = np.random.default_rng(count)
     return rng.normal(size=count), rng.integers(0, CELLS, count)
@@ -313,7 +363,7 @@ def weighted(function):
     return loss
 
 
-@pytest.mark.parametrize("function", [binned, compacted, splatted])
+@pytest.mark.parametrize("function", [binned, compacted, splatted, multiplied])
 def test_native_code_and_both_modes_on_many_chunks(function):
     x, k = inputs(3_000)
     assert_same(jit(function)(x, k), function(x, k))

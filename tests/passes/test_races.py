@@ -83,6 +83,42 @@ def through_views(x, k):
         b[i] = a[i] + 1
 
 
+@decided_by_arguments
+def buffers_not_swapped(x, k):
+    old, new = x, x.copy()
+    for _ in range(k // 2):
+        for i in parallel(1, len(x)):
+            new[i] = 0.5 * old[i - 1]
+        old = new
+    x[:] = new
+
+
+@decided_by_arguments
+def buffers_chosen_apart(x, k):
+    other = x.copy()
+    source = x if k % 2 else other
+    target = other if k % 3 else x
+    for i in parallel(1, len(x)):
+        target[i] = 0.5 * source[i - 1]
+
+
+def test_an_array_under_two_shapes_is_tested_as_one():
+    def first_column(x, k):
+        rows = x.reshape(-1, k)
+        for i in parallel(len(rows)):
+            rows[i, 0] = x[3 * i + 1] + 1
+
+    compiled, got, wanted = (
+        jit(first_column, device="interpreter"),
+        np.arange(48.0),
+        np.arange(48.0),
+    )
+    compiled(got, 3), first_column(wanted, 3)
+    np.testing.assert_array_equal(got, wanted)
+    with pytest.raises(CheckError):
+        compiled(got, 8)
+
+
 class Watched(np.ndarray):
     """Notes which iteration reads and writes each element, by the element's address."""
 
@@ -124,7 +160,7 @@ def test_a_loop_is_refused_exactly_if_it_conflicts(function, monkeypatch):
         got, wanted = start.copy(), start.copy()
         verdicts.add(conflicts := conflicts_in_python(function, wanted, k, monkeypatch))
         if conflicts:
-            with pytest.raises(CheckError, match=rf"(?s)`x\[\d+\]`.*in {function.__name__}"):
+            with pytest.raises(CheckError, match=rf"(?s)`\w+\[\d+\]`.*in {function.__name__}"):
                 compiled(got, k)
         else:
             compiled(got, k)

@@ -3,33 +3,39 @@
 An *update* combines a term into an element: `a[k] += v`, `a[k] = a[k] + v`, `a[k] = max(a[k], v)`.
 A *fetch* reads the element that the same iteration updates, as `slot = count[k]` does. Iterations
 of a parallel loop may meet at both, and then they take effect in the order of iteration.
+
+Other atomic idioms, such as `a[k] *= v` or an exchange, are *informal* updates. The language does
+not promise them, so a conflict that shows in the indices is an error. One that no test before the
+loop can find is put in order, since it would give a wrong number.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from unspool.analysis.chunks import Chunk
 from unspool.analysis.dataflow import underlying
 from unspool.analysis.graphs import reachable
+from unspool.analysis.numbering import HopefulNumbering, Numbering
 from unspool.analysis.reductions import LINKS, Chain
-from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes, ops
-from unspool.ir.core import Apply, Block, Const, Op, Primitive, Value, const
+from unspool.ir.core import Apply, Block, Op, Primitive, Value
 from unspool.ir.effects import Via
 from unspool.ir.traverse import definitions, walk
-from unspool.ir.types import I64
+from unspool.ir.types import BOOL
 
-_WITH_STATE = (nodes.Call, nodes.Callback, nodes.NextTicket, nodes.Pop)
 _BITWISE = (ops.or_, ops.and_)  # Of bools, these are the maximum and the minimum.
+_PRODUCTS = {ops.mul: (ops.mul, (0, 1)), ops.div: (ops.mul, (0,)), ops.xor: (ops.xor, (0, 1))}
+_CHAINING = {*LINKS, ops.select, ops.lt}
+_CHOOSING = {ops.minimum, ops.maximum, ops.select, ops.lt, ops.le, ops.isnan}
 
 
 @dataclass(frozen=True)
 class Update:
     combiner: Primitive
     load: nodes.Load | None = None  # Where a `Store` got the old value. An `AddTo` needs none.
+    is_informal: bool = False
 
 
 class Updates:
@@ -38,28 +44,47 @@ class Updates:
     def __init__(self, body: Block) -> None:
         self._inside = definitions(body.ops)
         self._stored: dict[Value, list[Value]] = defaultdict(list)  # In each local array.
-        self._guards: dict[Op, Value] = {}  # The condition of the branch that has each operation.
+        self._counters = body.params
+        self._branches: dict[Op, nodes.If] = {}  # That have each operation in an arm.
         shared = []
         for op in walk(body.ops):
             if isinstance(op, nodes.If):
-                self._guards.update(dict.fromkeys(op.blocks[0].ops, op.condition))
+                self._branches.update({inner: op for arm in op.blocks for inner in arm.ops})
             elif isinstance(op, nodes.Access) and not self._is_local(op.array):
                 shared.append(op)
             elif isinstance(op, nodes.Write):
                 self._stored[underlying(op.array, self._inside)].append(op.value)
         # A row may be read in one inner loop and written in the next.
-        numbering = _HopefulNumbering(body)
+        numbering = HopefulNumbering(body)
         loads: dict[Hashable, list[nodes.Load]] = defaultdict(list)
+        slices: dict[Hashable, list[nodes.Load]] = defaultdict(list)
         for op in shared:
             if isinstance(op, nodes.Load):
                 loads[numbering.address(op)].append(op)
+                slices[numbering.start(op)].append(op)
         self.writes: dict[nodes.Write, Update] = {}
-        self.accesses: set[nodes.Access] = set()  # The writes, and the loads of their elements.
-        for op in shared:
+        parts: dict[nodes.Write, list[nodes.Access]] = {}
+        for op in (op for op in shared if isinstance(op, nodes.Write)):
             olds = loads[numbering.address(op)]
-            if isinstance(op, nodes.Write) and (update := self._update(op, olds, numbering)):
-                self.writes[op] = update
-                self.accesses.update((op, *olds))
+            is_unrolled = not olds and isinstance(op, nodes.Store) and numbering.sweeps(op)
+            if is_unrolled:  # A short slice is loaded by elements, and stored by a loop.
+                olds = slices[numbering.start(op)]
+            if update := self._update(op, olds, numbering) or self._exchange(op, olds, shared):
+                self.writes[op] = replace(update, is_informal=True) if is_unrolled else update
+                parts[op] = [op, *olds]
+        # Where the array has other uses too, the iterations are likelier to own their elements.
+        mixed = self._mixed_arrays(set(shared).difference(*parts.values()))
+        self.writes = {
+            op: u for op, u in self.writes.items() if not (u.is_informal and op.array in mixed)
+        }
+        self.accesses = {part for op in self.writes for part in parts[op]}  # With their loads.
+        self.formal = {p for op, u in self.writes.items() if not u.is_informal for p in parts[op]}
+
+    def _mixed_arrays(self, others: set[nodes.Access]) -> set[Value]:
+        """Those that have more than one kind of update, or `others` among their accesses."""
+        kinds = {op.array: update.combiner for op, update in self.writes.items()}
+        odd = (op for op, update in self.writes.items() if update.combiner is not kinds[op.array])
+        return {op.array for op in (*others, *odd)}
 
     def _is_local(self, array: Value) -> bool:
         return isinstance(self._inside.get(underlying(array, self._inside)), nodes.Alloc)
@@ -67,16 +92,21 @@ class Updates:
     def _update(
         self, write: nodes.Write, olds: Sequence[nodes.Load], numbering: Numbering
     ) -> Update | None:
-        if olds and write.value.scalar.is_float and self._feeds_back(write, olds):
-            return None
+        steps = self._steps(write, olds) if olds and write.value.scalar.is_float else None
         if isinstance(write, nodes.AddTo):
-            return Update(ops.add)
+            return Update(ops.add) if steps is None else None
+        steps = steps or set()
+        if not (steps <= _CHAINING or steps <= _CHOOSING or steps <= _PRODUCTS.keys()):
+            return None  # The term is a function of the element, as in `x[k] += dt * f(x[k])`.
         pending: list[tuple[Value, Primitive | None]] = [(write.value, None)] if olds else []
         seen = set(pending)
         for value, combiner in pending:
             op = self._inside.get(value)
             if combiner and isinstance(op, nodes.Load) and op in olds:
-                return Update(combiner, op)
+                if combiner not in _PRODUCTS:
+                    return Update(combiner, op, not steps <= _CHAINING)
+                if len(olds) == 1:
+                    return Update(combiner, op, is_informal=True)
             for source, link in self._links(value, numbering):
                 step = source, combiner or link
                 if link in (None, step[1]) and step not in seen:
@@ -91,15 +121,48 @@ class Updates:
 
         The `v` that is stored may be worked out anew, so it need not be the one that is compared.
         """
-        test = self._inside.get(self._guards[write]) if write in self._guards else None
-        if isinstance(test, Apply) and test.primitive in (ops.lt, ops.le):
+        if not olds or write.value not in self._inside:
+            return None
+        for test in self._tests(write):
             sides = list(map(numbering.number, test.operands))
-            for load in olds if write.value in self._inside else ():
+            for load in olds:
                 if (old := numbering.number(load.result)) in sides:
-                    is_ceiling = old == sides[1]
+                    is_ceiling, branch = old == sides[1], self._branches[write]
                     if test.operands[not is_ceiling] in self._inside:
-                        return Update(ops.minimum if is_ceiling else ops.maximum, load)
+                        is_plain = test.result is branch.condition and write in branch.blocks[0].ops
+                        combiner = ops.minimum if is_ceiling else ops.maximum
+                        return Update(combiner, load, not is_plain)
         return None
+
+    def _tests(self, op: Op) -> Iterator[Apply]:
+        """The comparisons in the conditions round `op`, innermost first."""
+        conditions: list[Value] = []
+        while op in self._branches:
+            op = self._branches[op]
+            conditions.append(op.operands[0])
+        for condition in conditions:
+            test, parts = self._inside.get(condition), []
+            if isinstance(test, Apply) and test.primitive in (ops.lt, ops.le):
+                yield test
+            elif isinstance(test, Apply | nodes.If):
+                parts = [*test.operands, *(v for arm in test.blocks for v in arm.yields)]
+            conditions += [v for v in parts if v.type is BOOL and v not in conditions]
+
+    def _exchange(
+        self, write: nodes.Write, olds: Sequence[nodes.Load], order: Sequence[nodes.Access]
+    ) -> Update | None:
+        """`after[i] = head[k]; head[k] = i`, or a claim: `if owner[k] < 0: owner[k] = i`."""
+        if not (olds and write.value.scalar.is_integer and isinstance(write, nodes.Store)):
+            return None
+        parts = [write.value]
+        for value in parts:
+            if isinstance(op := self._inside.get(value), Apply):
+                parts += [operand for operand in op.operands if operand not in parts]
+            elif op is not None:
+                return None
+        is_own = any(counter in parts for counter in self._counters)
+        is_later = order.index(olds[0]) < order.index(write)
+        return Update(ops.select, olds[0], is_informal=True) if is_own and is_later else None
 
     def _links(
         self, value: Value, numbering: Numbering
@@ -108,25 +171,29 @@ class Updates:
         op = self._inside.get(value)
         if isinstance(op, nodes.Load):
             yield from ((v, None) for v in self._stored.get(underlying(op.array, self._inside), ()))
-        elif isinstance(op, Apply) and op.primitive in LINKS:
-            combiner, places = LINKS[op.primitive]
+        elif isinstance(op, Apply) and op.primitive in (links := LINKS | _PRODUCTS):
+            combiner, places = links[op.primitive]
             yield from ((op.operands[place], combiner) for place in places)
         elif isinstance(op, Apply) and op.primitive in _BITWISE:
             yield from ((operand, op.primitive) for operand in op.operands)
         elif isinstance(op, Apply) and op.primitive is ops.select:
-            extreme = _extreme(op, self._inside.get(op.operands[0]), numbering.number)
+            extreme = _extreme(op.operands[1:], self._inside.get(op.operands[0]), numbering.number)
             yield from ((option, extreme) for option in op.operands[1:])
         elif isinstance(op, Apply) and _keeps_value(op):
             yield op.operands[0], None
         elif isinstance(op, nodes.Parallel) and value in op.results:
             yield op.inits[place := op.results.index(value)], op.reductions[place]
-        elif isinstance(op, nodes.If | nodes.Loop):
+        elif isinstance(op, nodes.If):
+            ends = [arm.yields[op.results.index(value)] for arm in op.blocks]
+            extreme = _extreme(ends, self._inside.get(op.condition), numbering.number)
+            yield from ((end, extreme) for end in ends)
+        elif isinstance(op, nodes.Loop):
             for via, target, sources in op.flows():
                 if via is Via.COPY and target is value:
                     yield from ((v, None) for v in sources if isinstance(v, Value))
 
-    def _feeds_back(self, write: nodes.Write, olds: Sequence[nodes.Load]) -> bool:
-        """Whether the term is a function of the element, as in `x[k] += dt * f(x[k])`."""
+    def _steps(self, write: nodes.Write, olds: Sequence[nodes.Load]) -> set[Primitive] | None:
+        """The arithmetic that leads from the element to what is written. None if nothing does."""
         users: dict[Value, list[Value]] = defaultdict(list)
         pending = [write.value]
         for value in pending:
@@ -135,12 +202,9 @@ class Updates:
                 for operand in op.operands:
                     users[operand].append(value)
         found = reachable((load.result for load in olds), users)
-        if isinstance(write, nodes.AddTo):
-            return write.value in found
         steps = (op for op in map(self._inside.get, found) if isinstance(op, Apply))
-        return not all(
-            op.primitive in (*LINKS, ops.select, ops.lt) or _keeps_value(op) for op in steps
-        )
+        arithmetic = {op.primitive for op in steps if not _keeps_value(op)}
+        return arithmetic if write.value in found else None
 
 
 def _keeps_value(op: Apply) -> bool:
@@ -151,12 +215,12 @@ def _keeps_value(op: Apply) -> bool:
 
 
 def _extreme(
-    select: Op, test: Op | None, name: Callable[[Value], Hashable] = lambda value: value
+    choices: Sequence[Value], test: Op | None, name: Callable[[Value], Hashable] = lambda v: v
 ) -> Primitive | None:
     """Python's `max` and `min` of floats are a comparison and a choice."""
-    if not isinstance(test, Apply) or test.primitive is not ops.lt:
+    if not isinstance(test, Apply) or test.primitive not in (ops.lt, ops.le):
         return None
-    options, sides = list(map(name, select.operands[1:])), list(map(name, test.operands))
+    options, sides = list(map(name, choices)), list(map(name, test.operands))
     return ops.minimum if sides == options else ops.maximum if sides[::-1] == options else None
 
 
@@ -187,115 +251,13 @@ class _UpdateChain(Chain):
             self._tests[op.result] = op
         elif op.primitive in _BITWISE and not all(running):
             self.combiners.add(op.primitive)
+        elif op.primitive in _PRODUCTS and not all(running):
+            combiner, places = _PRODUCTS[op.primitive]
+            self.combiners.add(combiner if running.index(True) in places else None)
         elif op.primitive is ops.select and running == [True, False, True]:
             # With the old value in the other place, a NaN would discard the terms before it.
-            self.combiners.add(_extreme(op, self._tests.get(op.operands[0])))
+            self.combiners.add(_extreme(op.operands[1:], self._tests.get(op.operands[0])))
         elif not (_keeps_value(op) and running[0]):
             return super().step(op)
         self.running.add(op.result)
         return True
-
-
-def _stretches(op: Op) -> bool:
-    """Whether it has the form of an index into an axis that broadcasting may stretch."""
-    return isinstance(op, Apply) and op.primitive is ops.select and op.operands[1] is const(I64, 0)
-
-
-def _only_computes(loop: Op, written: set[Value]) -> bool:
-    """Whether running it again gives the same numbers, if the arrays that it reads are the same."""
-    inside = list(walk([loop]))
-    own = {op.result for op in inside if isinstance(op, nodes.Alloc)}
-    return written <= own and not any(isinstance(op, _WITH_STATE) for op in inside)
-
-
-class Numbering:
-    """Value numbering of one iteration, through memory too. It takes distinct handles as apart."""
-
-    def __init__(self, body: Block) -> None:
-        self.forwarded: dict[Op, Value] = {}  # For some loads, the value that was just stored.
-        self._numbers: dict[Value, Hashable] = {}
-        self._table: dict[Hashable, int] = {}
-        self._versions: dict[Value, int] = defaultdict(int)
-        self._contents: dict[Hashable, Value] = {}
-        for op in body.ops:
-            self._visit(op)
-
-    def number(self, value: Value) -> Hashable:
-        return value if isinstance(value, Const) else self._numbers.get(value, value)
-
-    def address(self, op: nodes.Access) -> Hashable:
-        return tuple(map(self.number, (op.array, *op.indices)))
-
-    def _visit(self, op: Op) -> None:
-        written = {array for inner in walk([op]) for array in effects_of(inner).writes}
-        for block in op.blocks:
-            self._forget(written)
-            for inner in block.ops:
-                self._visit(inner)
-        self._forget(written)
-        if isinstance(op, nodes.Access):
-            cell = self.address(op), self._versions[op.array]
-            if isinstance(op, nodes.Store):
-                self._contents[cell] = op.value
-            elif isinstance(op, nodes.Load) and cell in self._contents:
-                self.forwarded[op] = self._contents[cell]
-                self._numbers[op.result] = self.number(self._contents[cell])
-            elif isinstance(op, nodes.Load):
-                self._name(op.result, cell)
-        elif op.pure or isinstance(op, nodes.Index):
-            kind = getattr(op, "primitive", type(op)), getattr(op, "axis", None), op.result.type
-            self._name(op.result, (kind, *map(self.number, op.operands)))
-        elif isinstance(op, nodes.If | nodes.Repeat):
-            self._name_results(op, [v for v in op.results if not v.is_array], written)
-
-    def _name_results(
-        self, op: nodes.If | nodes.Repeat, results: Sequence[Value], written: set[Value]
-    ) -> None:
-        """An index may be worked out twice by a branch, a search or a helper with a loop."""
-        if isinstance(op, nodes.If):
-            for result in results:
-                ends = (arm.yields[op.results.index(result)] for arm in op.blocks)
-                self._name(result, (nodes.If, *map(self.number, (op.condition, *ends))))
-        elif results and _only_computes(op, written):
-            chunk = Chunk([op])
-            inputs = tuple((self.number(value), self._versions[value]) for value in chunk.inputs)
-            for result in results:
-                self._name(result, (chunk.key, inputs, op.results.index(result)))
-
-    def _name(self, value: Value, key: Hashable) -> None:
-        self._numbers[value] = self._table.setdefault(key, len(self._table))
-
-    def _forget(self, arrays: set[Value]) -> None:
-        for array in arrays:
-            self._versions[array] += 1
-
-
-class _HopefulNumbering(Numbering):
-    """Also equates indices that loops count or find, or that local arrays hold.
-
-    That only suggests an update: its loop runs serially unless the exact one confirms it.
-    """
-
-    def __init__(self, body: Block) -> None:
-        self._locals = {op.result for op in walk(body.ops) if isinstance(op, nodes.Alloc)}
-        super().__init__(body)
-
-    def _visit(self, op: Op) -> None:
-        if isinstance(op, nodes.Repeat):
-            self._numbers.update({k: ("counter", n) for n, k in enumerate(op.counters)})
-        super()._visit(op)
-        if _stretches(op):
-            self._numbers[op.result] = self.number(op.operands[-1])
-        elif isinstance(op, nodes.Load) and op.array in self._locals and op not in self.forwarded:
-            self._equate_integers(op.results)
-
-    def _name_results(
-        self, op: nodes.If | nodes.Repeat, results: Sequence[Value], written: set[Value]
-    ) -> None:
-        others = op.results if isinstance(op, nodes.If) else self._equate_integers(results)
-        super()._name_results(op, others, written)
-
-    def _equate_integers(self, found: Sequence[Value]) -> list[Value]:
-        """Gives the rest."""
-        self._numbers.update({value: "found" for value in found if value.scalar.is_integer})
-        return [value for value in found if not value.scalar.is_integer]

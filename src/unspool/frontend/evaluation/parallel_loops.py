@@ -71,7 +71,7 @@ class _Counter:
             with collect(iteration.ops):
                 build.store(self.cell, (), build.cast(end.value, I64))
         updates = Updates(Block((), tuple(iteration.ops), ()))
-        if not any(op.array is self.cell for op in updates.writes):
+        if not any(op.array is self.cell for op in updates.formal):
             raise not_a_reduction(cx, self.variable)
 
 

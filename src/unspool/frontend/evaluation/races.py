@@ -147,7 +147,7 @@ def refuse_races(cx: Context, body: Block, extents: Sequence[Value]) -> None:
     analysed = _Body(cx, body := _without_calls(body))
     lengths = (known_length(extent) for extent in extents)
     grid = itertools.product(*(range(2 if n is None else min(n, 4)) for n in lengths))
-    in_order = functools.cache(lambda: Updates(body).accesses)
+    in_order = functools.cache(lambda: Updates(body).formal)
     first: dict[Hashable, dict[type, tuple[int, _AffineAccess]]] = {}
     for number, indices in enumerate(itertools.islice(grid, _MOST_SAMPLES)):
         iteration = dict(zip(body.params, indices, strict=True))

@@ -4,6 +4,7 @@ races              conflicts between iterations, which come first:
   counters           updates and fetches of shared elements, in order
   logs               the replay of those updates
   watch              the exact test before a loop
+  identities         whether two handles are one array, for that test
   lookahead          the slice of a loop that `counters` and `watch` run ahead of it
 kernels            the pass, and its fallback to a serial loop
 explicit_lengths   the lengths of arrays as scalars

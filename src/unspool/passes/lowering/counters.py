@@ -16,8 +16,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from unspool.analysis.dependence import Dependences, apart
+from unspool.analysis.numbering import Numbering
 from unspool.analysis.summaries import effects_of
-from unspool.analysis.updates import Numbering, Updates, only_combines
+from unspool.analysis.updates import Updates, only_combines
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Block, Const, Op, Primitive, Value, emit

@@ -150,7 +150,7 @@ class LogPlayer:
 
     def _combined(self, held: Value, term: Value) -> Value:
         total = self.combiner(held, term)
-        has_ties = self.combiner is not ops.add and total.scalar.is_float
+        has_ties = self.combiner in (ops.minimum, ops.maximum) and total.scalar.is_float
         return ops.split_tie(total, held, term, self.combiner is ops.maximum) if has_ties else total
 
 

@@ -30,6 +30,7 @@ from unspool.passes.array_lowering.lowering import lower_small_array_ops
 from unspool.passes.editing import edit, noted
 from unspool.passes.loops.serialize import serial_loops
 from unspool.passes.lowering.counters import Splitter, Unsplittable
+from unspool.passes.lowering.identities import Identities
 from unspool.passes.lowering.inspector import Inspector
 from unspool.passes.lowering.lookahead import Lookahead, shared_reads
 from unspool.passes.lowering.watch import Kind, clash, watch
@@ -49,6 +50,8 @@ def resolve_races(function: Function) -> Function:
         return function
     # The test works best on canonical indices, but a program that passes it is left as it was.
     plain = simplify(dissolve_small_arrays(simplify(lower_small_array_ops(function))))
+    identities = Identities(plain)
+    plain = identities.function
     known, producers = Dependences(plain), definitions(plain.body.ops)
     notes: list[Note] = []
     rewritten = []
@@ -58,7 +61,7 @@ def resolve_races(function: Function) -> Function:
             return None
         resolver = _Resolver(op, known, producers, notes, function.for_gpu)
         rewritten.append(bool(resolver.contended or resolver.watched))
-        return resolver.emit()
+        return resolver.emit(identities)
 
     resolved = edit(plain, change)
     return noted(resolved if any(rewritten) else edit(function, _trusted), notes)
@@ -137,13 +140,13 @@ class _Resolver:
         }
         # For each array, when its updates can meet, and when other accesses can, and which.
         self.contended: dict[Value, list[System]] = {}
-        self.watched: dict[Value, tuple[list[System], dict[nodes.Access, Kind]]] = {}
+        self.watched: dict[tuple[Value, ...], tuple[list[System], dict[nodes.Access, Kind]]] = {}
         for array in known.shared_writes(loop):
             for first, second in self._pairs(array):
                 self._classify(first, second)
 
     def _kind(self, op: nodes.Access) -> Kind:
-        return nodes.AddTo if op in self.updates.accesses or only_adds([op]) else type(op)
+        return nodes.AddTo if op in self.updates.formal or only_adds([op]) else type(op)
 
     def _pairs(self, array: Value) -> Iterator[tuple[nodes.Access, nodes.Access]]:
         """Each write of `array`, with each access that it must not meet."""
@@ -159,8 +162,9 @@ class _Resolver:
 
     def _classify(self, first: nodes.Access, second: nodes.Access) -> None:
         array, pair = first.array, (first, second)
-        in_order = not clash(self._kind(first), self._kind(second))
         arithmetic = all(self.ahead.knows(op, *op.indices) for op in pair)
+        in_order = not clash(self._kind(first), self._kind(second))
+        in_order |= not arithmetic and self.updates.accesses.issuperset(pair)
         if array is not second.array and (array in self.reshaped or second.array in self.reshaped):
             cases: list[System] = [()]
         else:
@@ -173,17 +177,22 @@ class _Resolver:
             cases = [tuple(row for row in case if min(row.terms.values()) < 0) for case in cases]
             for op in pair:
                 self.contended.setdefault(op.array, []).extend(cases)
-        elif arithmetic and array is second.array and array not in self.footprint.inside:
-            conditions, kinds = self.watched.setdefault(array, ([], {}))
+        elif arithmetic and self.footprint.inside.isdisjoint(op.array for op in pair):
+            handles = tuple(dict.fromkeys(op.array for op in pair))
+            known_order = handles[::-1] if handles[::-1] in self.watched else handles
+            conditions, kinds = self.watched.setdefault(known_order, ([], {}))
             conditions += cases
             kinds.update({op: self._kind(op) for op in pair})
-            self.notes += [Legalization.WATCHED.at(op.location, array.name) for op in pair]
+            self.notes += [Legalization.WATCHED.at(op.location, op.array.name) for op in pair]
         else:
             self.notes += [Legalization.UNTESTED.at(op.location, op.array.name) for op in pair]
 
-    def emit(self) -> Values:
-        for array, (cases, kinds) in self.watched.items():
-            build.if_(self._any(cases), functools.partial(watch, self.ahead, array, kinds))
+    def emit(self, identities: Identities) -> Values:
+        for handles, (cases, kinds) in self.watched.items():
+            may_conflict = self._any(cases)
+            if len(handles) > 1:
+                may_conflict &= identities.are_same(*handles)
+            build.if_(may_conflict, functools.partial(watch, self.ahead, kinds))
         contention = self._any([case for cases in self.contended.values() for case in cases])
         return build.if_(contention, self._in_order, lambda: _trusted(self.loop))
 

@@ -28,26 +28,39 @@ def clash(a: Kind, b: Kind) -> bool:
     return a is not b or a is nodes.Store
 
 
-def watch(ahead: Lookahead, array: Value, kinds: Mapping[nodes.Access, Kind]) -> None:
-    """Emit code that raises `CheckError` if these accesses to `array` will conflict."""
-    inside = definitions([ahead.loop])
-    columns = [set(column) for column in zip(*(op.indices for op in kinds), strict=True)]
-    # A step of a time loop that fills one row must not take time for all the rows.
-    axes = [k for k, column in enumerate(columns) if len(column) > 1 or column <= inside.keys()]
-    lengths = [build.dim(array, axis) for axis in axes]
-    marks = {kind: build.alloc(I64, lengths, zeroed=True) for kind in dict.fromkeys(kinds.values())}
+def watch(ahead: Lookahead, kinds: Mapping[nodes.Access, Kind]) -> None:
+    """Emit code that raises `CheckError` if these accesses, all to one array, will conflict."""
+    shapes = {op.array: build.shape(op.array) for op in kinds}
+    shape, *others = shapes.values()
+    lengths, axes = [build.product(shape)], []
+    if not others:
+        inside = definitions([ahead.loop])
+        columns = [set(column) for column in zip(*(op.indices for op in kinds), strict=True)]
+        # A step of a time loop that fills one row must not take time for all the rows.
+        axes = [k for k, column in enumerate(columns) if len(column) > 1 or column <= inside.keys()]
+        lengths = [shape[axis] for axis in axes]
+    marks = {k: build.alloc(I64, lengths, zeroed=not others) for k in dict.fromkeys(kinds.values())}
+
+    def place(op: nodes.Access, indices: build.Values) -> list[Value]:
+        if others:  # The handles may have different shapes.
+            return [build.flat_index(indices, shapes[op.array])]
+        return [indices[axis] for axis in axes]
+
+    def clear(op: nodes.Access, indices: build.Values, _: Value) -> None:
+        for cells in marks.values():
+            build.store(cells, place(op, indices), 0)
 
     def mark(op: nodes.Access, indices: build.Values, iteration: Value) -> None:
-        build.store(marks[kinds[op]], [indices[axis] for axis in axes], iteration)
+        build.store(marks[kinds[op]], place(op, indices), iteration)
 
     def look(op: nodes.Access, indices: build.Values, iteration: Value) -> None:
         for kind in marks:
             if clash(kind, kinds[op]):
-                found = build.load(marks[kind], [indices[axis] for axis in axes])
-                failure = _failure(array, _VERBS[kinds[op]], _VERBS[kind])
+                found = build.load(marks[kind], place(op, indices))
+                failure = _failure(op.array, _VERBS[kinds[op]], _VERBS[kind])
                 build.check(ops.eq(found, 0) | ops.eq(found, iteration), failure, *indices)
 
-    for action in (mark, look):
+    for action in (clear, mark, look) if others else (mark, look):
         body = ahead.body(_visitor(ahead, kinds, action))
         assert body is not None
         ahead.launch(body)
