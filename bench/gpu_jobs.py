@@ -42,6 +42,8 @@ def error(got, wanted, same_layout=True):
     Of gradients that may be laid out differently, only the norms are compared.
     """
     norm = np.linalg.norm
+    if same_layout and got.shape != wanted.shape:
+        return np.inf
     gap = norm(got[1:] - wanted[1:]) if same_layout else abs(norm(got[1:]) - norm(wanted[1:]))
     return np.max([abs(got[0] / wanted[0] - 1), gap / norm(wanted[1:])])
 
@@ -102,13 +104,13 @@ def application(name, tool, options):
     return lambda: numbers(run(*arguments))
 
 
-def corpus_program(name, options):
+def corpus_program(file, name, options):
     """To second order, against CPython."""
     import check
     import corpus
 
     warnings.simplefilter("ignore", RuntimeWarning)
-    (case,) = (case for case in corpus.load() if case.name == name)
+    (case,) = (case for case in corpus.load_file(file) if case.name == name)
     check.check(case, SimpleNamespace(seed=0, device=options.device, memory=None, order=2))
 
 

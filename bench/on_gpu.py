@@ -7,8 +7,10 @@ are timed one at a time while the others wait.
 
 import argparse
 import contextlib
+import faulthandler
 import importlib.metadata
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import platform
@@ -17,9 +19,11 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+BEGAN = time.monotonic()
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / folder) for folder in ("src", "bench", "tests", "tests/corpus")]
 
@@ -38,7 +42,7 @@ TOOLS = {
 TOLERANCE = 2e-2  # Float32 sums in another order, through hundreds of steps of a simulation.
 SHARE_FOR_CHECKS = 0.4  # At first. Those that it leaves out get what the races do not use.
 SLACK = 1.5  # A group of races may take so many times its share of the time that is left.
-SHORTEST_TURN, LONGEST_JOB = 45, 150  # Seconds.
+SHORTEST_TURN, LONGEST_JOB, LONGEST_DEATH = 45, 150, 2  # Seconds.
 
 
 class Failure(Exception):
@@ -50,13 +54,20 @@ class Late(Failure):
         return "out of time"
 
 
-def _median_seconds(step, least):
+def _failure(error):
+    traceback.print_exception(error)
+    return Failure(" ".join(f"{type(error).__name__}: {error}".split())[:200])
+
+
+def _timed(step, least):
+    """The median seconds of a call, and the numbers of the last one."""
+    step()  # The second call makes CUDA graphs, and only later ones replay them.
     times = []
     while not times or (sum(times) < least and len(times) < 200):
         began = time.perf_counter()
-        step()
+        result = step()
         times.append(time.perf_counter() - began)
-    return statistics.median(times)
+    return statistics.median(times), gpu_jobs.numbers(result)
 
 
 def _device(options):
@@ -67,6 +78,7 @@ def _device(options):
 
 def _work(pipe, function, arguments, options):
     """Answer with what the job gives. A race gives its numbers, and then when asked a time."""
+    faulthandler.enable()
     try:
         with contextlib.ExitStack() as stack:
             if options.simulate:
@@ -74,10 +86,9 @@ def _work(pipe, function, arguments, options):
             result = function(*arguments, options)
             pipe.send(gpu_jobs.numbers(result()) if callable(result) else result)
             if callable(result) and pipe.recv():
-                pipe.send(_median_seconds(result, 0 if options.small else 0.3))
+                pipe.send(_timed(result, 0 if options.small else 0.3))
     except Exception as error:
-        traceback.print_exc()
-        pipe.send(Failure(f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]))
+        pipe.send(_failure(error))
     sys.stderr.flush()
     os._exit(0)  # Taking a framework down is slow, and can hang after a fault.
 
@@ -111,24 +122,50 @@ class Job:
     def stop(self):
         if self.process is not None:
             self.process.kill()
-            self.process.join()
+            self.process.join(LONGEST_DEATH)  # One that is stuck in the driver may never end.
 
 
 class Session:
     def __init__(self, options):
-        self.options, self.failures = options, {}
-        self.end = time.monotonic() + 60 * options.minutes
+        self.options, self.end = options, BEGAN + 60 * options.minutes
+        self.title, self.unreadable = "", {}
         bridges = gpu_jobs.BRIDGES if options.device == "cuda" else ()
         if bridges and not options.simulate:
             bridges += gpu_jobs.BRIDGES_ONLY_ON_HARDWARE
+        bridges = {b: (gpu_jobs.bridge, b) for b in bridges if _has(b.partition("_")[0])}
+        programs = self.programs()
+        known = {*WORKLOADS, *APPLICATIONS, *programs}
+        known |= {*gpu_jobs.BRIDGES, *gpu_jobs.BRIDGES_ONLY_ON_HARDWARE}
+        if unknown := set(options.names) - known:
+            sys.exit(f"there is no {', '.join(sorted(unknown))}")
         self.groups = {
-            "Bridges": (gpu_jobs.bridge, [b for b in bridges if _has(b.partition("_")[0])]),
-            "The corpus, to second order": (
-                gpu_jobs.corpus_program,
-                [c.name for c in corpus.load()],
-            ),
+            title: {name: jobs[name] for name in self.wanted(jobs)}
+            for title, jobs in (("Bridges", bridges), ("The corpus, to second order", programs))
         }
-        self.checked = {}  # By name: None, or a `Failure`.
+        # By name: None, or a `Failure`.
+        self.checked = {name: Late() for jobs in self.groups.values() for name in jobs}
+        self.tools = [t for t in TOOLS if t in ("unspool", "cpu") or _has(t)]
+        self.entries = list(self.entries_of_races())
+        # By name and tool: the seconds and the numbers of two calls, a `Failure`, or None.
+        self.raced = {entry[1:]: Late() for entry in self.entries}
+
+    def programs(self):
+        """The slow ones come first. A file that this machine cannot import costs only its own."""
+        found = []
+        for file in corpus.files():
+            try:
+                found += [(file, case) for case in corpus.load_file(file)]
+            except Exception as error:
+                self.unreadable[file.name] = _failure(error)
+        found.sort(key=lambda pair: pair[1].tier != "library")
+        return {case.name: (gpu_jobs.corpus_program, file, case.name) for file, case in found}
+
+    def entries_of_races(self):
+        for name in self.wanted(WORKLOADS):
+            yield from ((gpu_jobs.kernel, name, tool) for tool in self.tools)
+        for name, tool in itertools.product(self.wanted(APPLICATIONS), self.tools):
+            if tool in ("unspool", "cpu") or (ROOT / f"bench/peers/apps/{name}_{tool}.py").exists():
+                yield gpu_jobs.application, name, tool
 
     def deadline(self, share):
         """When this share of the time that is left will have gone."""
@@ -141,81 +178,79 @@ class Session:
     def wanted(self, names):
         return [name for name in names if name in self.options.names or not self.options.names]
 
-    def note(self, what, outcome):
-        print(f"{what}: {outcome}", flush=True)
-        self.failures.pop(what, None)
-        if isinstance(outcome, Failure):
-            self.failures[what] = outcome
-
-    def check(self, function, name, deadline):
-        job = self.job(function, name, deadline=deadline)
-        self.checked[name] = failure = job.answer()
-        job.stop()
-        self.note(name, failure or "right")
-
     def checks(self, share):
         """Run those that have not had time yet."""
         deadline = self.deadline(share)
-        with ThreadPoolExecutor(self.options.processes) as pool:
-            started = [
-                pool.submit(self.check, function, name, deadline)
-                for function, names in self.groups.values()
-                for name in self.wanted(names)
-                if isinstance(self.checked.get(name, Late()), Late)
-            ]
-        for future in started:
-            future.result()
+        jobs = {name: job for group in self.groups.values() for name, job in group.items()}
 
-    def table_of_checks(self):
-        rows = []
-        for title, (_, names) in self.groups.items():
-            outcomes = [self.checked[name] for name in self.wanted(names)]
-            rows.append([title, f"{outcomes.count(None)} of {len(outcomes)}"])
-        return _table(["Check", "Passed"], rows)
+        def check(name):
+            job = self.job(*jobs[name], deadline=deadline)
+            failure = job.answer()
+            job.stop()
+            return failure
+
+        names = [name for name in jobs if isinstance(self.checked[name], Late)]
+        with ThreadPoolExecutor(self.options.processes) as pool:
+            for name, failure in zip(names, pool.map(check, names), strict=True):
+                self.checked[name] = failure
+                print(f"{name}: {failure or 'right'}", flush=True)
+                self.save()
 
     def races(self):
-        def has_rival(name, tool):
-            return (ROOT / f"bench/peers/apps/{name}_{tool}.py").exists()
-
-        tools = [t for t in TOOLS if t in ("unspool", "cpu") or _has(t)]
-        entries = [(gpu_jobs.kernel, n, t) for n in self.wanted(WORKLOADS) for t in tools] + [
-            (gpu_jobs.application, name, tool)
-            for name in self.wanted(APPLICATIONS)
-            for tool in tools
-            if tool in ("unspool", "cpu") or has_rival(name, tool)
-        ]
-        numbers, seconds = {}, {}
-        for first in range(0, len(entries), self.options.processes):
-            wave = entries[first : first + self.options.processes]
+        for first in range(0, len(self.entries), self.options.processes):
+            wave = self.entries[first : first + self.options.processes]
             # One job that hangs must not leave the later ones without time.
-            deadline = self.deadline(share := SLACK * len(wave) / (len(entries) - first))
+            deadline = self.deadline(share := SLACK * len(wave) / (len(self.entries) - first))
             jobs = {entry[1:]: self.job(*entry, deadline=deadline) for entry in wave}
             with ThreadPoolExecutor(len(jobs)) as pool:
-                numbers |= zip(jobs, pool.map(Job.answer, jobs.values()), strict=True)
-            for key, job in jobs.items():
-                is_ready = hasattr(numbers[key], "shape")
+                answers = list(pool.map(Job.answer, jobs.values()))
+            for (key, job), numbers in zip(jobs.items(), answers, strict=True):
                 job.deadline = self.deadline(share)
-                seconds[key] = job.answer(ask=True) if is_ready else numbers[key]
+                outcome = job.answer(ask=True) if hasattr(numbers, "shape") else numbers
                 job.stop()
-            print(f"{len(seconds)} of {len(entries)} races have run", flush=True)
-        names = dict.fromkeys(name for _, name, _ in entries)
-        rows = [[name, *(self.cell(name, t, numbers, seconds) for t in tools)] for name in names]
-        return _table(["Value and gradient, ms", *map(TOOLS.get, tools)], rows)
+                self.raced[key] = (*outcome, numbers) if isinstance(outcome, tuple) else outcome
+                self.save()
+            print(f"{first + len(wave)} of {len(self.entries)} races have run", flush=True)
 
-    def cell(self, name, tool, numbers, seconds):
-        """A time counts only if the numbers are those of unspool on the CPU."""
-        outcome, wanted = seconds.get((name, tool)), numbers[name, "cpu"]
-        if outcome is None:
-            return "-"
-        if isinstance(outcome, float):
-            got = numbers[name, tool]
-            if isinstance(wanted, Failure):
-                outcome = Failure("nothing to compare with")
-            elif not (error := gpu_jobs.error(got, wanted, tool == "unspool")) < TOLERANCE:
-                outcome = Failure(f"differs from the CPU by {error:.0e}")
-        text = "failed" if isinstance(outcome, Failure) else f"{1e3 * outcome:,.2f}"
-        self.note(f"{name}, {TOOLS[tool]}", outcome if text == "failed" else f"{text} ms")
+    def verdict(self, name, tool):
+        """A time counts only if the first and the last call agree with unspool on the CPU."""
+        outcome, reference = self.raced.get((name, tool)), self.raced[name, "cpu"]
+        if not isinstance(outcome, tuple):
+            return outcome or "-"
+        seconds, *calls = outcome
+        text = f"{1e3 * seconds:,.2f}"
+        if isinstance(reference, Failure):
+            return Failure(f"took {text} ms, but has nothing to compare with")
+        for numbers in calls:
+            if not (error := gpu_jobs.error(numbers, reference[-1], tool == "unspool")) < TOLERANCE:
+                return Failure(f"took {text} ms, but differs from the CPU by {error:.0e}")
         return text
+
+    def report(self):
+        """The tables as they stand, and whether anything has failed."""
+        checks = [
+            [title, f"{sum(self.checked[name] is None for name in jobs)} of {len(jobs)}"]
+            for title, jobs in self.groups.items()
+        ]
+        outcomes, races = self.unreadable | self.checked, []
+        for name in dict.fromkeys(name for name, _ in self.raced):
+            row = {f"{name} ({TOOLS[tool]})": self.verdict(name, tool) for tool in self.tools}
+            races.append([name, *("failed" if isinstance(v, Failure) else v for v in row.values())])
+            outcomes |= row
+        parts = [self.title, _table(["Check", "Passed"], checks)]
+        parts.append(_table(["Value and gradient, ms", *map(TOOLS.get, self.tools)], races))
+        failed = defaultdict(list)
+        for what, outcome in outcomes.items():
+            if isinstance(outcome, Failure):
+                failed[str(outcome)].append(what)
+        if failed:
+            parts += ["Failed:", "\n".join(f"- {', '.join(failed[why])}: {why}" for why in failed)]
+        return "\n\n".join(parts) + "\n", bool(failed)
+
+    def save(self):
+        """After each job, so that a run that is cut short leaves what it has found."""
+        self.options.table.parent.mkdir(parents=True, exist_ok=True)
+        self.options.table.write_text(self.report()[0])
 
 
 def _has(module):
@@ -251,36 +286,30 @@ def _options():
     options = parser.parse_args()
     options.small |= options.simulate
     options.rivals_on = "cuda" if options.device == "cuda" and not options.simulate else "cpu"
-    known = {*WORKLOADS, *APPLICATIONS, *gpu_jobs.BRIDGES, *gpu_jobs.BRIDGES_ONLY_ON_HARDWARE}
-    if unknown := set(options.names) - known - {case.name for case in corpus.load()}:
-        parser.error(f"there is no {', '.join(sorted(unknown))}")
     return options
 
 
 def main():
     options = _options()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Each process would take most of it.
-    with tempfile.TemporaryDirectory() as cache:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other jobs have the other cores.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ["UNSPOOL_CACHE_DIR"] = cache
         session = Session(options)
         if isinstance(device := session.job(_device).answer(), Failure):
             sys.exit(str(device))
-        title = f"{device}, with {_cores()} CPU cores."
-        title += f" {_versions()}."
+        session.title = f"{device}, with {_cores()} CPU cores. {_versions()}."
         if options.rivals_on == "cpu":
-            title += " The rivals ran on the CPU."
+            session.title += " The rivals ran on the CPU."
         if options.simulate:
-            title += " **Simulated: these times say nothing of any GPU.**"
+            session.title += " **Simulated: these times say nothing of any GPU.**"
         session.checks(SHARE_FOR_CHECKS)
-        races = session.races()
+        session.races()
         session.checks(1)
-    parts = [title, session.table_of_checks(), races]
-    if lines := sorted(f"- {what}: {why}" for what, why in session.failures.items()):
-        parts.append("Failed:\n\n" + "\n".join(lines))
-    options.table.parent.mkdir(parents=True, exist_ok=True)
-    options.table.write_text(text := "\n\n".join(parts) + "\n")
-    print(f"\n{text}\nThis is in {options.table}.")
-    sys.exit(bool(session.failures))
+    session.save()
+    text, has_failed = session.report()
+    print(f"\n{text}\nThis is in {options.table}.", flush=True)
+    os._exit(has_failed)  # An orderly exit would wait for a job that cannot be killed.
 
 
 if __name__ == "__main__":
