@@ -156,6 +156,32 @@ def test_float32_wgsl_needs_no_extension():
         assert native.create_compute_pipeline(layout="auto", compute=stage)
 
 
+def deposit(bins, index, weights):
+    for i in parallel(len(index)):
+        bins[index[i]] += sum(weight[0] for weight in weights)
+
+
+def deposit_in_turn(bins, index, weights):
+    bins[0] = 0
+    for k in index:
+        bins[k] += sum(weight[k] for weight in weights)
+        if k < 0:
+            break
+
+
+@pytest.mark.parametrize(
+    "function", [deposit, pytest.param(deposit_in_turn, marks=pytest.mark.exhaustive)]
+)
+def test_a_kernel_with_all_of_metals_buffers_is_still_sampled(function):
+    bins, index = np.float32([0, 7, 0]), np.ones(100_000, np.int32)
+    weights = (*(np.zeros(3, np.float32) for _ in range(26)), np.full(3, 0.1, np.float32))
+    files = unspool.jit(function).export(bins, index, weights, target="metal")
+    kernels = json.loads(files["manifest.json"])["kernels"].values()
+    assert max(len(kernel["buffers"]) for kernel in kernels) == 30
+    embed(files)([bins, index, *weights], 1 << 20)
+    np.testing.assert_allclose(bins, [0, 10_007, 0], rtol=1e-5)
+
+
 def test_metal_refuses_float64_at_the_users_line():
     with pytest.raises(RuntimeError, match=r"(?s)float64.*test_export.py.*hint: .*float32"):
         unspool.jit(energy).export(X.astype(float), 0.7, target="metal")

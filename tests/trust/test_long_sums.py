@@ -229,6 +229,180 @@ def test_a_replay_that_does_not_read_a_running_total_takes_the_same_branch():
     assert value == slope
 
 
+def assert_like_float64(function, memory, device="cpu", terms=200_000):
+    """`function` takes so many tenths, and a small number that is known only at run time."""
+    x, slopes = TENTH * ones(terms), value_and_grad(function, memory=memory, device=device)
+    (value, got), (exact, wanted) = slopes(x, 2), value_and_grad(function)(x.astype(float), 2)
+    np.testing.assert_allclose(value, exact, rtol=1e-5)
+    np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
+def rectified(x, few):
+    height, total = 0.0, 0.0
+    for value in x:
+        height += value
+        total += max(height, 5.0) + abs(height)
+    return total
+
+
+def fed_back(x, few):
+    gain = 10 * x[0]
+    for _ in range(few):
+        height, area = 0.0, 0.0
+        for value in x:
+            height += value * gain
+            area += height
+        gain = 1e-9 * area
+    return gain
+
+
+def a_histogram_in_each_step(x, few):
+    gain = 10 * x[0]
+    for _ in range(few):
+        bins = np.zeros(100 * few, x.dtype)
+        for j in range(len(x)):
+            bins[j * j % 2] += x[j] * gain
+        gain = 1e-4 * np.sum(np.abs(bins - 1))
+    return gain
+
+
+def a_histogram_in_each_iteration(x, few):
+    total = 0.0
+    for _ in parallel(few):
+        bins, state = np.zeros(100 * few, x.dtype), 1.0
+        for j in range(len(x)):
+            bins[j * j % 2] += x[j]
+            state = np.sin(state + x[j])
+        total += np.sum(np.abs(bins - 1)) + state
+    return total
+
+
+@pytest.mark.parametrize("function", [rectified, fed_back, a_histogram_in_each_iteration])
+@pytest.mark.parametrize("memory", [pytest.param(None, marks=pytest.mark.exhaustive), 1])
+def test_a_sum_that_a_replay_computes_again(function, memory):
+    assert_like_float64(function, memory)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("function", [rectified])
+def test_a_sum_that_a_replay_computes_again_on_a_gpu(function):
+    vulkan()
+    assert_like_float64(function, 100_000, "vulkan", 50_000)
+
+
+def a_scatter_before_a_branch(w, x, cut):
+    for _ in range(len(x) // 10_000):
+        bins = np.zeros(len(x), np.float32)
+        for j in range(len(x)):
+            bins[j * j % 2] += 2 * x[j] + 1e-30 * w
+        w = 2 * w if bins[0] > cut else 3 * w
+    return w
+
+
+def a_loop_that_is_split_before_a_branch(w, x, cut):
+    u = w * np.ones_like(x)
+    for step in range(len(x) // 10_000):
+        total, state = 0.0, 0.0
+        for j in range(len(x)):
+            state = np.sin(state + u[j % 5])
+            total += x[j] + 1e-30 * state
+        u[step] = w = 2 * w if total > cut else 3 * w
+    return w
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        a_scatter_before_a_branch,
+        pytest.param(a_loop_that_is_split_before_a_branch, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_replay_takes_the_same_branch_at_every_ulp(function):
+    x, slopes = TENTH * ones(30_000), value_and_grad(function, wrt="w", memory=1)
+    cuts = np.float32(3000) + np.spacing(np.float32(3000)) * np.arange(-60, 61, dtype=np.float32)
+    values, gradients = np.transpose([slopes(np.float32(1), x, cut) for cut in cuts])
+    assert (values[0], values[-1]) == (8, 27)
+    np.testing.assert_array_equal(values, gradients)
+
+
+def into_its_own_array(index, size):
+    most = np.zeros(2, np.float32)
+    for i in parallel(2):
+        bins = np.zeros(size, np.float32)
+        for k in index:
+            bins[k] += 0.1
+            if k < i - 1:
+                break
+        most[i] = bins[index[0]] + bins[index[1]]
+    return most[1]
+
+
+def into_its_own_row(index, size):
+    bins = np.zeros((2, size), np.float32)
+    for i in parallel(2):
+        for k in index:
+            bins[i, k] += 0.1
+        bins[i, 0] = bins[i, index[0]] + bins[i, index[1]]
+    return bins[1, 0]
+
+
+def between_two_reads(index, size):
+    bins, total = np.zeros(size, np.float32), 0.0
+    for _ in range(size // 500_000):
+        bins[index[0]] = bins[index[1]] = 0
+        for k in index:
+            bins[k] += 0.1
+        total = bins[index[0]] + bins[index[1]]
+    return total
+
+
+def until_a_sentinel(index, size):
+    bins, j = np.zeros(size, np.float32), 0
+    while j < len(index) and index[j] >= 0:
+        bins[index[j]] += 0.1
+        j += 1
+    return bins[index[0]] + bins[index[1]]
+
+
+@pytest.mark.parametrize(
+    "function", [into_its_own_array, into_its_own_row, between_two_reads, until_a_sentinel]
+)
+def test_a_scatter_by_one_thread_of_a_gpu(function):
+    vulkan()
+    scatter, index = jit(function, device="vulkan"), np.tile([3, 999_999], 100_000)
+    for terms in (2, len(index)):
+        assert_sums(scatter(index[:terms], 10**6), terms)
+
+
+def test_a_thread_that_fails_leaves_an_argument_with_what_it_had():
+    def count(bins, index):
+        for i in parallel(len(bins)):
+            for k in index:
+                bins[i, k] += 1.0
+            bins[i, 0] = bins[i, 1]
+
+    vulkan()
+    bins = to_device(1e4 * ones(1, 50), "vulkan")
+    with pytest.raises(IndexError):
+        jit(count, device="vulkan")(bins, np.array([*range(50)] * 100 + [10**9]))
+    np.testing.assert_array_equal(np.asarray(bins), 10_100)
+
+
+def test_steps_that_read_an_argument_share_its_totals():
+    def steps(bins, index, seen):
+        for step in range(len(seen)):
+            for i in parallel(len(index)):
+                bins[index[i] + 5000 * step] += 0.1
+            seen[step] = bins[index[0] + 5000 * step]
+
+    vulkan()
+    index = np.where(np.arange(40_000) % 2, np.arange(40_000) % 5000, 0)
+    bins, seen = np.zeros(10**6, np.float32), ones(60)
+    jit(steps, device="vulkan")(bins, index, seen)
+    assert_sums(seen, 20_000)
+    assert_sums(bins[:300_000], np.tile(np.bincount(index), 60))
+
+
 @pytest.mark.parametrize("launches", [3, 100_000])
 def test_an_argument_that_launch_after_launch_adds_to(launches):
     def expose(image, light, count):

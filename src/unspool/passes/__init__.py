@@ -48,6 +48,7 @@ from unspool.passes.memory.blocked_arrays import block_array_sums
 from unspool.passes.memory.fixed_addresses import carry_fixed_addresses
 from unspool.passes.memory.lazy_zeros import zero_stacks_lazily
 from unspool.passes.memory.list_room import make_room_for_lists
+from unspool.passes.memory.listed_sums import list_replayed_sums
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
 from unspool.passes.memory.needless_writes import drop_unread_writes, skip_zero_fills
 from unspool.passes.memory.reuse import merge_writes, reuse_loads
@@ -136,7 +137,7 @@ def finish(
     function = _phase(function, dissolve_small_arrays, stage_rows, hoist_invariants)
     if finite_slopes:
         function = _run(function, assume_finite_slopes)
-    function = _phase(function, block_array_sums)
+    function = _phase(function, block_array_sums, list_replayed_sums)
     function = _run(function, skip_zero_fills, fuse_multiply_adds, remove_dead_code)
     function = _run(function, multiply_up_powers)
     return _run(function, spell_out_tangent_products, block_sums)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from unspool.ad import arrays
@@ -11,7 +11,8 @@ from unspool.ad.activity import active_values
 from unspool.ad.extremes import select_extremes
 from unspool.ad.marks import resolve_marks
 from unspool.ad.norms import Radicands
-from unspool.ad.reverse.splitting import SplitFunction, split_inner_loops
+from unspool.ad.reverse.fixed_sums import fix_sums
+from unspool.ad.reverse.splitting import SplitFunction, loops_to_split, split_inner_loops
 from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.single_assignment import single_assignment_arrays
@@ -46,8 +47,12 @@ class ShadowedFunction:
             inputs = [function.body.params[place] for place in wrt]
             return active_values(function, inputs, [function.body.yields[place] for place in of])
 
+        def cut() -> Collection[Op]:
+            return loops_to_split(function, activity(function), in_kernel) if checkpointed else ()
+
         function = resolve_marks(function)
         function = select_extremes(function, activity(function), checkpointed)
+        function = fix_sums(function, cut)
         split, active = SplitFunction(function), activity(function)
         if checkpointed:
             split = split_inner_loops(function, active, in_kernel)

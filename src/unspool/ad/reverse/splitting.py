@@ -39,6 +39,10 @@ def split_inner_loops(function: Function, active: set[Value], in_kernel: bool) -
     return SplitFunction(split, splitter.taped, splitter.assigned_once)
 
 
+def loops_to_split(function: Function, active: set[Value], in_kernel: bool) -> Collection[Op]:
+    return _LoopSplitter(function, active, in_kernel).copied
+
+
 def _loops(block: Block) -> list[nodes.Loop]:
     return [op for op in walk(block.ops) if isinstance(op, nodes.Loop)]
 

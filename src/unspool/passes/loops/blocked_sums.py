@@ -14,15 +14,14 @@ also reads, is read as `total + part`. If its terms depend on it, it is a recurr
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 
-import numpy as np
-
-from unspool.analysis.reductions import RunningSums, is_sum, only_reduces
-from unspool.analysis.slices import Slices
+from unspool.analysis.reductions import RunningSums, is_sum
+from unspool.analysis.replays import may_be_copies
+from unspool.analysis.slices import LARGEST, Slices
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, collect, emit, is_const
@@ -34,14 +33,23 @@ from unspool.passes.loops.narrow_sums import narrow_sums
 
 def block_sums(function: Function) -> Function:
     function = narrow_sums(function)
-    chosen, renamed = _chosen_sums(function), dict[Value, Value]()
+    return with_blocks(function, _chosen_sums(function), in_blocks)
+
+
+def with_blocks(
+    function: Function,
+    chosen: Set[Value],
+    blocked: Callable[[nodes.Loop, Sequence[nodes.Carry]], Values],
+) -> Function:
+    """Let `blocked` emit each loop that has some of the `chosen` among its parameters."""
+    renamed: dict[Value, Value] = {}
 
     def change(op: Op) -> Iterable[Op] | None:
         """Outer loops come first, so that an inner one's part is a part of theirs."""
         if not isinstance(op, nodes.Loop) or chosen.isdisjoint(op.body.params):
             return None
         with collect() as emitted, at(op.location):
-            results = in_blocks(op, [carry for carry in op.carries if carry.param in chosen])
+            results = blocked(op, [carry for carry in op.carries if carry.param in chosen])
         renamed.update(zip(op.results, results, strict=True))
         return [replace(new, blocks=tuple(map(changed, new.blocks))) for new in emitted]
 
@@ -51,57 +59,78 @@ def block_sums(function: Function) -> Function:
     return rename(replace(function, body=changed(function.body)), renamed) if chosen else function
 
 
-def _chosen_sums(function: Function) -> set[Value]:
-    """The parameters of the loops' variables that are to be blocked."""
-    slices = cache(lambda: Slices(function))
-    # A replay from checkpoints cuts a loop at other places, and must still take the same branches.
-    exact = slices().affecting_control() if function.checkpointed else set()
-    # A clock or a threshold must be reached on CPython's trip. These tests are of slopes.
-    steering = cache(lambda: slices().affecting_control(apart_from=[ops.isnan], guards=False))
-    uncut = set(outermost_loops(function.body.ops))
-    chosen, never_replayed = set[Value](), set[Value]()
-    loops = [op for op in walk(function.body.ops) if isinstance(op, nodes.Loop)]
-    whole = _summed_whole(loops, exact)
-    for loop in loops:
+class SumFinder:
+    """The float32 variables of a function's loops that are sums."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self.unread: dict[Value, tuple[nodes.Loop, nodes.Carry]] = {}  # By parameter.
+        self.running: dict[Value, tuple[nodes.Loop, nodes.Carry]] = {}  # Their loops read these.
+        for loop in walk(function.body.ops):
+            if isinstance(loop, nodes.Loop):
+                self._scan(loop)
+
+    def _scan(self, loop: nodes.Loop) -> None:
         running = cache(partial(RunningSums, loop))
         for carry in loop.carries:
-            param = carry.param
-            if param.type is not F32 or carry.next is param:
+            if carry.param.type is not F32 or carry.next is carry.param:
                 continue
             if is_sum(loop, carry):
-                if param in exact and loop in uncut:
-                    never_replayed.update(running().stages(carry))
-                may = param not in exact or param in never_replayed or param in whole
-            else:
-                stages = running().stages(carry)
-                may = bool(stages) and param not in exact and param not in steering()
-                may = may and param not in slices().upstream(chain(*stages.values()))
-            if may and not (_is_one_block(loop) and is_const(carry.init, 0)):
-                chosen.add(param)
-    return chosen
+                self.unread[carry.param] = loop, carry
+                continue
+            stages = running().stages(carry)
+            terms = chain(*stages.values())
+            if stages and carry.param not in self.slices.upstream_in(loop, terms):
+                self.running[carry.param] = loop, carry
+
+    @cached_property
+    def slices(self) -> Slices:
+        return Slices(self._function)
+
+    def running_totals(self) -> set[Value]:
+        """Those that steer nothing. A clock or a threshold must be reached on CPython's trip."""
+        if not self.running:
+            return set()
+        # These tests are of slopes.
+        steering = self.slices.affecting_control(apart_from=[ops.isnan], guards=False)
+        return self.running.keys() - steering
 
 
-def _summed_whole(loops: Iterable[nodes.Loop], exact: Container[Hashable]) -> set[Value]:
-    """The variables among `exact` that are sums which no copy of their loop reads.
+def _chosen_sums(function: Function) -> set[Value]:
+    """The parameters of the loops' variables that are to be blocked."""
+    sums = SumFinder(function)
+    chosen = sums.running_totals().union(sums.unread)
+    if function.checkpointed:
+        chosen -= _cut_by_replays(function, sums)
 
-    Only the value after the last trip can steer then, and a replay gets that from a whole copy,
-    which is blocked alike. One copy does not tell: a replay drops the reads it does not need.
-    Copies are known by line and name. Where those are in doubt, the loop must only reduce.
+    def gains_nothing(loop: nodes.Loop, carry: nodes.Carry) -> bool:
+        return is_one_block(loop) and is_const(carry.init, 0)
+
+    everything = sums.unread | sums.running
+    return {param for param in chosen if not gains_nothing(*everything[param])}
+
+
+def _cut_by_replays(function: Function, sums: SumFinder) -> set[Value]:
+    """The sums that must round as a copy does which reads them, and so keeps CPython's arithmetic.
+
+    A replay drops the reads that it does not need. If no copy has any, only the value after the
+    last trip can steer, and a replay gets that from a whole copy, which is blocked alike.
     """
-    copies = defaultdict(list)
-    for loop in loops:
-        for carry in loop.carries:
-            if carry.param in exact and carry.param.type is F32:
-                copies[loop.location, carry.param.name].append((loop, carry))
-    found = set[Value]()
-    for (location, name), group in copies.items():
-        sums = [each for each in group if is_sum(*each)]
-        others = (each for each in group if each not in sums)
-        if location and name and len(sums) == len(group):
-            found.update(carry.param for _, carry in sums)
-        elif not any(RunningSums(loop).stages(carry) for loop, carry in others):
-            found.update(carry.param for loop, carry in sums if _needs_no_checkpoints(loop))
-    return found
+    if not sums.running:
+        return set()
+    exact = sums.slices.affecting_control(apart_from=[ops.isnan], guards=False)
+    read = defaultdict(list)
+    for param, (loop, _) in sums.running.items():
+        if param in exact:
+            read[loop.location].append(param)
+    outermost = set(outermost_loops(function.body.ops))
+    found, never_replayed = set[Value](), set[Value]()
+    for param, (loop, carry) in sums.unread.items():
+        if param in exact and loop in outermost:
+            never_replayed.update(RunningSums(loop).stages(carry))
+        if param in exact and any(may_be_copies(param, other) for other in read[loop.location]):
+            found.add(param)
+    return found - never_replayed
 
 
 def float32_sums(loop: nodes.Loop) -> list[nodes.Carry]:
@@ -116,9 +145,9 @@ def in_blocks(loop: nodes.Loop, sums: Sequence[nodes.Carry]) -> Values:
     for place in places:
         starts[place] = empty_sum(starts[place])
     totals = tuple(carry.init for carry in sums)
-    held = totals if _is_one_block(loop) else build.fresh(totals)
-    loop = _reading_whole_sums(loop, sums, held)
-    if _is_one_block(loop):
+    held = totals if is_one_block(loop) else build.fresh(totals)
+    loop = reading_whole_sums(loop, sums, held)
+    if is_one_block(loop):
         ends = emit(replace(loop, operands=tuple(starts), results=build.fresh(starts))).results
     else:
         operands, body = (*starts, *totals), _flushing_body(loop, places, held)
@@ -134,11 +163,11 @@ def in_blocks(loop: nodes.Loop, sums: Sequence[nodes.Carry]) -> Values:
 def compensated_add(total: Value, part: Value) -> tuple[Value, Value]:
     """The sum, and what it rounded off (Dekker's Fast2Sum). An infinite sum has lost nothing."""
     new = total + part
-    finite = ops.absolute(new) <= float(np.finfo(np.float32).max)
+    finite = ops.absolute(new) <= LARGEST
     return new, ops.select(finite, part - (new - total), 0.0)
 
 
-def _reading_whole_sums(
+def reading_whole_sums(
     loop: nodes.Loop, sums: Sequence[nodes.Carry], totals: Sequence[Value]
 ) -> nodes.Loop:
     """Wherever a sum is used other than to go on summing, add its total to its part."""
@@ -176,14 +205,9 @@ def _flushing_body(loop: nodes.Loop, places: Sequence[int], totals: Values) -> B
     body, yields = loop.body, list(loop.body.yields)
     parts = tuple(yields[place] for place in places)
 
-    def flushed() -> Values:
-        sums, lost = zip(*map(compensated_add, totals, parts), strict=True)
-        return (*lost, *sums)
-
     with collect() as ending:
-        last = nodes.Flush.TRIPS - 1
-        due = ops.eq(loop.counter & last, last)
-        arms = build.block((), flushed), Block((), (), parts + totals)
+        due = is_due(loop)
+        arms = build.block((), partial(flushed, parts, totals)), Block((), (), parts + totals)
         after = emit(nodes.Flush(operands=(due,), blocks=arms, results=build.fresh(parts + totals)))
     for place, part in zip(places, after.results, strict=False):
         yields[place] = part
@@ -191,10 +215,16 @@ def _flushing_body(loop: nodes.Loop, places: Sequence[int], totals: Values) -> B
     return Block(body.params + totals, (*body.ops, *ending), tuple(yields))
 
 
-def _is_one_block(loop: nodes.Loop) -> bool:
+def is_due(loop: nodes.Loop) -> Value:
+    last = nodes.Flush.TRIPS - 1
+    return ops.eq(loop.counter & last, last)
+
+
+def flushed(parts: Values, totals: Values) -> Values:
+    """The parts and then the totals, after a move."""
+    sums, lost = zip(*map(compensated_add, totals, parts), strict=True)
+    return (*lost, *sums)
+
+
+def is_one_block(loop: nodes.Loop) -> bool:
     return isinstance(loop.limit, Const) and bool(loop.limit.value <= nodes.Flush.TRIPS)
-
-
-def _needs_no_checkpoints(loop: nodes.Loop) -> bool:
-    """A loop that only reduces what it reads, as `np.sum` does, is replayed whole."""
-    return only_reduces(loop) and not any(isinstance(op, nodes.Write) for op in walk([loop]))

@@ -38,8 +38,17 @@ class GpuProgram:
 
 def lower(function: Function, features: Features, sites: Sequence[Site] = ()) -> GpuProgram:
     """Its own sites are numbered after `sites`."""
-    function = shard_sums(share_inner_loops(expand_for_groups(function), features), features)
-    function, moderate = assume_moderate_sizes(defer_running_sums(fuse_kernels(function)))
+    function = share_inner_loops(expand_for_groups(function), features)
+    fused = defer_running_sums(fuse_kernels(shard_sums(function, features)))
+    program, most = _planned(fused, features, sites), features.most_buffers
+    if most and any(len(kernel.buffers) > most for kernel in program.kernels):
+        # Sampling, fusion and deferred sums each add to the buffers of a kernel.
+        return _planned(shard_sums(function, features, frugal=True), features, sites)
+    return program
+
+
+def _planned(function: Function, features: Features, sites: Sequence[Site]) -> GpuProgram:
+    function, moderate = assume_moderate_sizes(function)
     if verifying():
         verify(function)
     planner = HostPlanner(function, features)
