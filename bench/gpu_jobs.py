@@ -161,6 +161,7 @@ def torch_autograd(options):
     assert sines(x, 2.0).device == x.device
     assert torch.autograd.gradcheck(lambda x: sines(x, 2.0), x, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(lambda x: sines(x, 2.0), x)
+    assert not torch.autograd.grad(sines(x, 2.0).sgn().sum(), x)[0].any()  # A zero with no memory.
 
 
 def torch_graphs(options):

@@ -99,6 +99,8 @@ class LentArray:
 def lent(array: Any, stream: int | None = None) -> LentArray:
     """A CUDA array, for use on its library's current stream, or on `stream` if that is unknown."""
     libraries = {cls.__module__.partition(".")[0] for cls in type(array).__mro__}
+    if "torch" in libraries and getattr(array, "is_neg", bool)():  # A capsule would not show it.
+        raise BufferError("it is negated lazily, which `resolve_neg()` undoes")
     with _selected(libraries, array.__dlpack_device__()[1]) as current:
         capsule = capsule_of(array, VERSION, stream=current or stream)
     tensor, writeable = contents(capsule)
@@ -107,6 +109,8 @@ def lent(array: Any, stream: int | None = None) -> LentArray:
     steps = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else c_order(shape)
     axes = zip(shape, steps, c_order(shape), strict=True)
     dense = 0 in shape or all(n == 1 or step == usual for n, step, usual in axes)
+    if not tensor.data and 0 not in shape:
+        raise BufferError("it has no memory")
     address = (tensor.data or 0) + tensor.byte_offset
     layout = (_element(tensor), shape, None if dense else steps)
     return LentArray(capsule, address, *layout, writeable, current or stream)

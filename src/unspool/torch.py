@@ -17,7 +17,7 @@ from unspool import pairs, trees
 from unspool.bridges import torch_calls, torch_graphs
 from unspool.bridges.bridged import Bridged
 from unspool.bridges.torch_shortcuts import Shortcuts
-from unspool.bridges.torch_tensors import HALF_DTYPES, PLAIN, have_data, widened
+from unspool.bridges.torch_tensors import HALF_DTYPES, PLAIN, have_data, lendable, widened
 from unspool.dispatch.arguments import Parameter
 from unspool.dispatch.tracebacks import hide_frames
 from unspool.errors import describe
@@ -149,7 +149,7 @@ class _OnTensors(Bridged[_P, _R]):
         if not isinstance(value, torch.Tensor):
             return value
         plain = widened(value.detach())
-        return plain.numpy(force=True) if plain.is_cpu or not plain.ndim else plain
+        return plain.numpy(force=True) if plain.is_cpu or not plain.ndim else lendable(plain)
 
     def differentiated(self, leaves: Mapping[str, list[Any]]) -> tuple[str, ...]:
         tracked = {

@@ -14,7 +14,7 @@ import unspool
 
 torch = pytest.importorskip("torch")
 
-from unspool.bridges import torch_exports  # noqa: E402
+from unspool.bridges import torch_exports, torch_tensors  # noqa: E402
 from unspool.torch import function  # noqa: E402
 
 same = torch.testing.assert_close
@@ -128,6 +128,24 @@ def test_a_call_that_an_earlier_release_exported_runs():
 def test_the_operators_stay_out_of_cuda_graphs():
     for operator in (torch.ops.unspool.run, torch.ops.unspool.captured, torch.ops.unspool.call):
         assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
+def test_what_a_gpu_borrows_has_its_values_in_memory():
+    x = X.clone().requires_grad_()
+    (zero,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert zero._is_zerotensor()
+    for lazy, wanted in (zero, 0 * X), ((1j * X).conj().imag, -X):
+        np.testing.assert_array_equal(np.from_dlpack(torch_tensors.lendable(lazy)), wanted)
+
+
+def test_a_lazily_negated_tensor_is_written():
+    def shift(x):
+        x += 1.0
+
+    z = 1j * X
+    for _ in range(2):
+        function(shift)(z.conj().imag)
+    same(z, 1j * (X - 2))
 
 
 def test_the_profiler_shows_the_name_of_the_function():

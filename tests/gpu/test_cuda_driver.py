@@ -247,6 +247,19 @@ def test_a_borrowed_array_of_halves_is_refused_by_name(driver):
         unspool.jit(energy)(Foreign(np.ones((2, 2), np.float16)))
 
 
+def test_an_array_whose_memory_does_not_hold_its_values_is_refused(driver):
+    class Unallocated(Foreign):
+        def __dlpack__(self, **request):
+            capsule = super().__dlpack__(**request)
+            dlpack.contents(capsule)[0].data = None
+            return capsule
+
+    negated = type("Tensor", (Foreign,), {"__module__": "torch", "is_neg": lambda _: True})
+    for kind in Unallocated, negated:
+        with pytest.raises(TypeError, match=r"`m` is an? \w+ with no data to share"):
+            unspool.jit(energy)(kind(np.ones((2, 2))))
+
+
 def speaking_only_dlpack(export):
     methods = {"__dlpack__": lambda _, **request: export(**request)}
     return type("Mute", (), methods | {"__dlpack_device__": lambda _: (1, 0)})()

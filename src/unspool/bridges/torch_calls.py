@@ -51,7 +51,7 @@ def _real_leaves(traced: TracedOperation, given: Sequence[Any]) -> list[torch.Te
     tensors = [v for v in given if isinstance(v, torch.Tensor)] if traced.written else []
     if traced.written and all(map(_has_memory, tensors)):
         arguments = list(map(unwrapped, map(_for_numpy, given), traced.operation.inputs))
-        if not any(_is_tracked(tensor) or tensor.dtype in HALF_DTYPES for tensor in tensors):
+        if not any(_is_tracked(v) or v.dtype in HALF_DTYPES or v.is_neg() for v in tensors):
             return _in_place(traced, given, arguments)
         _runner(traced, given, arguments).marshaller.admit(arguments)
     inputs = [widened(v) if isinstance(v, torch.Tensor) else _for_later(v) for v in given]

@@ -54,7 +54,14 @@ def unwrapped(value: Any, type: Type) -> Any:
         return value
     if isinstance(type, Scalar):
         return value.item()
-    return value.numpy(force=True) if value.is_cpu else value.detach().resolve_neg()
+    return value.numpy(force=True) if value.is_cpu else lendable(value)
+
+
+def lendable(tensor: torch.Tensor) -> torch.Tensor:
+    """With its values in its memory. The gradient of `sgn`, for one, is a zero that has none."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.detach().resolve_neg()
 
 
 def wrapped(value: Any, type: Type, device: torch.device) -> torch.Tensor:
