@@ -64,6 +64,7 @@ def test_the_warning_names_the_comparison_even_when_the_code_is_cached(transform
     [
         (halve, 2.0),
         (in_parallel, 2.0),
+        (lambda a: 1.5 - np.copysign(0.25, 1.5**2 - a), 2.0),
         (lambda a: GRID[np.argmin(np.abs(GRID**2 - a))], 2.0),
         (lambda a: np.mean(a < GRID), 2.0),
         (lambda s: s.scale * bisect(s.limit), Settings(1.0, 2.0)),

@@ -219,6 +219,29 @@ def test_the_hessian_at_a_perfect_fit_goes_through_a_rule_that_iterates(forward)
     np.testing.assert_allclose(pullback(SOURCE), wanted, rtol=1e-7)
 
 
+@pytest.mark.parametrize(
+    "is_zero",
+    [
+        lambda c, _: np.max(np.abs(c)) == 0,
+        lambda c, _: not np.linalg.norm(c) > 0,
+        lambda c, a: np.sum(np.abs(c)) < 1e-14 * a[0],
+    ],
+)
+def test_the_hessian_at_a_perfect_fit_goes_through_a_rule_that_returns_early(is_zero):
+    def rule(a, root, cotangent):
+        if is_zero(cotangent, a):
+            return np.zeros_like(cotangent)
+        return cotangent / (2 * root)
+
+    root = custom_gradient(rule)(lambda a: np.sqrt(a))
+
+    def misfit(a, data):
+        return np.sum((root(a) - data) ** 2)
+
+    product = unspool.hvp(misfit, device="interpreter")(SOURCE, np.sqrt(SOURCE), tangents=SOURCE)
+    np.testing.assert_allclose(product, 0.5)
+
+
 def test_forward_mode_takes_the_forward_rule():
     def tangent(a, count, result, tangents):
         return 7.0 * tangents[0] * count

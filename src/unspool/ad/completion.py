@@ -13,9 +13,10 @@ from dataclasses import replace
 
 from unspool.ad import arrays, rules
 from unspool.ad.activity import active_values
+from unspool.analysis.decisions import COMPARISONS
 from unspool.analysis.slices import Slices
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import FALSE, Apply, Block, Function, Value, const, emit
+from unspool.ir.core import FALSE, Apply, Block, Const, Function, Value, const, emit
 from unspool.ir.nodes import Mode
 from unspool.ir.traverse import Rewriter, block_captures, definitions, walk
 from unspool.ir.types import BOOL, F32, F64, U64, Scalar, dense, element_of, holds_floats
@@ -23,6 +24,7 @@ from unspool.staging.derivatives import differentiated
 
 _FEW_ROWS = 16  # Up to so many elements of the result, running the rule for each is as cheap.
 _TOLERANCES = {F32: 1e-3, F64: 1e-6}  # Of the test of a transposed rule, relative to its norm.
+_NEGLIGIBLE = 1e-3  # A cotangent that is compared with less is being tested for zero.
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
@@ -133,9 +135,19 @@ def _iterates_on_cotangent(op: nodes.Custom) -> bool:
     """Whether the rule ends a loop on its cotangent, divides by it in one, or tests it for zero."""
     rule = Function("", op.rule)
     active, slices = active_values(rule, op.cotangents, op.rule.yields), Slices(rule)
+    varied = slices.downstream(op.cotangents)
+
+    def is_varied(value: Value) -> bool:
+        return not varied.isdisjoint(slices.aliases.roots(value) if value.is_array else [value])
+
     for step in walk(op.rule.ops):
-        if isinstance(step, Apply) and step.primitive in (ops.eq, ops.ne):
-            if not active.isdisjoint(step.operands):
+        if isinstance(step, Apply) and _is_zero_test(step):
+            if not varied.isdisjoint(step.operands):
+                return True
+        elif isinstance(step, nodes.If) and step.condition in varied:
+            # It returns zeros early, as for a norm below some tolerance.
+            ends = zip(step.results, *(arm.yields for arm in step.blocks), strict=True)
+            if any(end in active and not all(map(is_varied, arms)) for end, *arms in ends):
                 return True
         elif isinstance(step, nodes.Loop):
             inner = [each for each in walk([step]) if isinstance(each, Apply)]
@@ -145,6 +157,13 @@ def _iterates_on_cotangent(op: nodes.Custom) -> bool:
             if active.intersection(definitions([step]), slices.upstream(tested)):
                 return True
     return False
+
+
+def _is_zero_test(op: Apply) -> bool:
+    if op.primitive not in COMPARISONS or not op.operands[0].scalar.is_float:
+        return False
+    is_tiny = (isinstance(v, Const) and abs(v.value) < _NEGLIGIBLE for v in op.operands)
+    return op.primitive in (ops.eq, ops.ne) or any(is_tiny)
 
 
 def _linearized(op: nodes.Custom) -> Block:

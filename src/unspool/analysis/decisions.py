@@ -20,7 +20,7 @@ from unspool.ir.types import holds_floats
 _Edges = dict[Hashable, list[Hashable]]
 COMPARISONS = (ops.lt, ops.le, ops.eq, ops.ne)
 _KEEPS_WHOLE = {
-    *(ops.add, ops.sub, ops.mul, ops.neg, ops.absolute, ops.cast),
+    *(ops.add, ops.sub, ops.mul, ops.neg, ops.absolute, ops.cast, ops.copysign),
     *(ops.select, ops.minimum, ops.maximum, ops.split_tie),
 }
 
@@ -45,6 +45,10 @@ class Decisions:
             for target, sources in self._data.items()
             if _is_float(target)
         }
+        self._signs = [
+            op for op in self._ops if isinstance(op, Apply) and op.primitive is ops.copysign
+        ]
+        self._floats.update({op.result: [op.operands[0]] for op in self._signs})
         # The floats from which the results are computed by arithmetic alone.
         self.computing = reachable(results, self._floats)
 
@@ -54,7 +58,8 @@ class Decisions:
     def comparisons_of(self, inputs: Iterable[Value]) -> list[Apply]:
         """Those of floats computed from `inputs`, on whose outcome the results depend."""
         compared = self.computed_from(inputs)
-        found = (op for op in self._comparisons if not compared.isdisjoint(op.operands))
+        found = [op for op in self._comparisons if not compared.isdisjoint(op.operands)]
+        found += (op for op in self._signs if op.operands[1] in compared)  # It compares with zero.
         return [op for op in found if op.result in self._deciding]
 
     def is_search(self, comparison: Apply) -> bool:

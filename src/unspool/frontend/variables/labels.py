@@ -26,8 +26,18 @@ _SKIPS_MISSING = {
     *("argmin", "argmax", "cumsum", "cumprod"),
 }
 # NumPy's functions of these names call the method, if their argument has one.
-_FORWARDED = {*_SKIPS_MISSING, "clip", "round", "around", "transpose", "squeeze"}
-_METHODS = {*_FORWARDED, "copy", "astype", "argsort", "take", "repeat"}  # Those that keep labels.
+_MOVING = {"take", "repeat", "flip"}  # The labels go with the elements. `flip` takes a slice.
+_FORWARDED = {
+    *_SKIPS_MISSING,
+    *_MOVING,
+    "clip",
+    "round",
+    "around",
+    "transpose",
+    "squeeze",
+    "argsort",
+}
+_METHODS = {*_FORWARDED, "copy", "astype"}  # Those that keep labels.
 _TURNED = "turned"
 
 
@@ -134,6 +144,8 @@ class Taints:
                 taint = self._reduced(taint, name, is_method, args, options)
             elif taint and name in ("transpose", "squeeze"):
                 taint = _turned(taint)
+            elif taint and name in _MOVING:
+                taint = replace(taint, slices=(*taint.slices, name))
         result = self.untracked(lambda: entry(self.cx, *args, **options))
         if not any(result is operand for operand in (*args, *kwargs.values())):
             return self.mark(result, taint)
