@@ -103,6 +103,16 @@ def in_place_in_a_kernel(x, steps):
     return x[0] * x[1]
 
 
+def rows_in_place_in_a_kernel(x, steps):
+    u = np.outer(x[:3], x[: 3 + steps % 2])
+    for i in parallel(4):
+        if i < 2:
+            for t in range(steps):
+                k = t % u.shape[1]
+                u[i + 1, k] += 0.01 * math.sin(u[i + 1, k - 1] * x[i])
+    return np.sum(u * u)
+
+
 def sweeps_in_place(x, steps):
     for _ in range(steps):
         for i in range(1, len(x)):
@@ -132,6 +142,7 @@ def test_a_plain_sum_needs_no_history():
         (counted, 600, 1000),
         (uncounted, 600, 1000),
         (in_place_in_a_kernel, 600, 1000),
+        (rows_in_place_in_a_kernel, 600, 1000),
     ],
 )
 def test_checkpoints_keep_to_the_budget_and_change_no_gradient(function, steps, memory):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from unspool.ad import arrays
+from unspool.ad.reverse.own_rows import copy_own_rows
 from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.splitting import rejoin_untaped_loops
 from unspool.ad.reverse.sweep import Setting, Sweep
@@ -23,6 +24,7 @@ def gradient(function: Function, wrt: Sequence[int], of: int, checkpointed: bool
     """Yields the results, and then the gradient of result `of` for each parameter in `wrt`."""
     seed = const(function.body.yields[of].scalar, 1)
     function = replay_winners(function, wrt, [of])
+    function = copy_own_rows(function) if checkpointed else function
     return _reverse(ShadowedFunction(function, wrt, [of], checkpointed), wrt, {of: seed}, ())
 
 
@@ -37,6 +39,7 @@ def pullback(
     results = [function.body.yields[place] for place in of]
     cotangents = tuple(Value(dense(v.type), "cotangent") for v in results)
     function = replay_winners(function, wrt, of)
+    function = copy_own_rows(function) if checkpointed and not in_kernel else function
     seeds = dict(zip(of, cotangents, strict=True))
     return _reverse(
         ShadowedFunction(function, wrt, of, checkpointed, in_kernel), wrt, seeds, cotangents
