@@ -11,6 +11,7 @@ from unspool import jit, parallel, value_and_grad
 from unspool.backends.cpu import Cpu
 from unspool.backends.interpreter import interpret
 from unspool.dispatch import devices
+from unspool.ir.notes import Vectorization
 
 LEAVES = 256
 
@@ -147,7 +148,7 @@ def test_a_search_takes_packets_by_itself_and_raises_in_them():
         assert run(x, spans) == pytest.approx(nearest(x, spans), rel=1e-5)
         with pytest.raises(IndexError, match="spans"):
             run(x, spans[: LEAVES + 9])
-    assert "at one node" in str(run.explain(x, spans))
+    assert Vectorization.PACKETS.value in str(run.explain(x, spans))
 
 
 def test_a_walk_in_a_walk(packets):
