@@ -141,7 +141,7 @@ class Updates:
             op = self._branches[op]
             conditions.append(op.operands[0])
         for condition in conditions:
-            test, parts = self._inside.get(condition), []
+            test, parts = self._inside.get(condition), list[Value]()
             if isinstance(test, Apply) and test.primitive in (ops.lt, ops.le):
                 yield test
             elif isinstance(test, Apply | nodes.If):

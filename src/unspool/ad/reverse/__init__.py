@@ -5,7 +5,8 @@ The sweep walks a scope backwards, and calls the rule of each operation:
     elements   arithmetic, loads and writes
     array_ops  the matrix product, and the other operations on whole arrays
     control    branches and serial loops; `checkpoints` bounds their tape, with `schedule`,
-               `state`, `tape_sizes` and `splitting`; `fixed_sums` makes its copies round alike
+               `state`, `tape_sizes`, `splitting` and `own_rows`;
+               `fixed_sums` makes its copies round alike
     parallel   parallel loops; `preserve` keeps what their replay reads, in `regions` or
                `sparse_snapshots`
     custom     helpers with a `custom_gradient`

@@ -59,7 +59,8 @@ def _own_row(kernel: nodes.Parallel, array: Value, known: Dependences) -> _Row |
     footprint, inside = known.footprint(kernel), definitions([kernel])
     if array in inside or array.array.gradient or not footprint.is_only_route_to(array):
         return None
-    row, told_apart = {}, set()
+    row: _Row = {}
+    told_apart: set[Value] = set()
     columns = zip(*(access.indices for access in footprint.accesses[array]), strict=True)
     for axis, column in enumerate(columns):
         if len(set(column)) == 1 and column[0] not in inside:

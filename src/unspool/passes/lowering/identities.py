@@ -50,7 +50,7 @@ class Identities:
             return replace(op, blocks=tuple(map(self._tagged, op.blocks)))
         places = [place for place, result in enumerate(op.results) if result.is_array]
         results = (*op.results, *self._variables([op.results[place] for place in places]))
-        inits, params, renewed = [], [], set()
+        inits, params, renewed = list[Value](), list[Value](), set[Value]()
         if isinstance(op, nodes.Loop):
             inits = [self._tag(op.operands[place]) for place in places]
             params = self._variables([op.body.params[place] for place in places])

@@ -32,7 +32,7 @@ def watch(ahead: Lookahead, kinds: Mapping[nodes.Access, Kind]) -> None:
     """Emit code that raises `CheckError` if these accesses, all to one array, will conflict."""
     shapes = {op.array: build.shape(op.array) for op in kinds}
     shape, *others = shapes.values()
-    lengths, axes = [build.product(shape)], []
+    lengths, axes = [build.product(shape)], list[int]()
     if not others:
         inside = definitions([ahead.loop])
         columns = [set(column) for column in zip(*(op.indices for op in kinds), strict=True)]
