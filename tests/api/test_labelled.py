@@ -64,6 +64,7 @@ SQUARE = np.arange(4.0).reshape(2, 2)
         ("np.mean(a + 1)", GAPPED, S),
         ("a[0]", BACKWARDS, S),
         ("a[1:][1]", S, S),
+        ("a[-1]", S, S),
         ("np.flip(a)[0]", S, S),
         ("a.take(np.array([2, 0]))[0]", S, S),
         ("np.argsort(a)[0]", BACKWARDS, S),

@@ -117,7 +117,8 @@ class Taints:
         by_position = len(indices) == 1 and (bool(masks) or isinstance(indices[0], slice))
         if taint.kind is not Labels.NAMED_AXES and not by_position:
             has_moved = taint.kind is Labels.FRAME or any(taint.slices)
-            self.note(Hazard.ALWAYS if has_moved else Hazard.INDEX, taint)
+            from_the_end = any(isinstance(i, Number) and (i.known or 0) < 0 for i in indices)
+            self.note(Hazard.ALWAYS if has_moved or from_the_end else Hazard.INDEX, taint)
         slices = tuple(_start(i) for i in indices if not isinstance(i, Number))
         dropped = tuple(isinstance(i, Number) for i in indices)
         is_trailing = dropped == tuple(sorted(dropped, reverse=True))  # As broadcasting counts.
