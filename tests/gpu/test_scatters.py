@@ -42,6 +42,15 @@ def test_a_histogram_is_gathered_if_it_is_small_or_its_keys_are_sorted(dtype, dr
         assert_allclose(got[1].ravel(), 1 + np.bincount(places, x, bins), rtol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_gathered_terms_that_come_to_nothing_leave_a_positive_zero(dtype, cuda):
+    keys, x = np.repeat([0, 4], 256), np.zeros(512, dtype)
+    x[:256] = np.tile([1, 1, -1, -1], 64)
+    got, wanted = ((np.zeros(4000, np.int64), np.full((2000, 2), -0.0, dtype)) for _ in range(2))
+    unspool.jit(histogram, device=cuda)(*got, keys, x), histogram(*wanted, keys, x)
+    assert_array_equal(np.signbit(got[1]), np.signbit(wanted[1]))
+
+
 def to_grid(flow, mass, x, v):
     for p in parallel(len(x)):
         i, j, k = int(x[p, 0]), int(x[p, 1]), int(x[p, 2])

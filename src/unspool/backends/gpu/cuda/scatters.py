@@ -22,7 +22,7 @@ from unspool.backends.llvm import flow
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import bitcast, convert, intrinsic, load, minimum, store
 from unspool.backends.llvm.values import FALSE, Reg, effect, literal, offset, select, spell
-from unspool.ir.types import F32, I32, I64, U8, U32, Scalar
+from unspool.ir.types import F32, I32, I64, U8, U32, U64, Scalar
 
 _BYTES = 8192  # Of elements. More would leave room for fewer blocks.
 _LINE_BITS = 3
@@ -42,6 +42,8 @@ class ScatterCache:
     def __init__(self, name: str, hint: CachedBuffer, operands: list[Reg], index: Scalar) -> None:
         self.buffer, size, rounds = operands
         self.terms, self.element, self.tag = hint.terms, hint.operands[0].array.element, index
+        # Only -0.0 leaves every float as it is: terms that cancel must still turn a -0.0 into 0.0.
+        self.nothing = literal(self.element, -0.0 if self.element.is_float else 0)
         room = _BYTES // self.element.bytes
         self.lines = room // _LINE
         # A tag follows its line's elements, which also spreads the lines over the banks.
@@ -62,7 +64,7 @@ class ScatterCache:
         for first in range(0, self.lines, GROUP_SIZE):
             line = self._line_at(warps.thread_in_block() + first)
             for k in range(_LINE):
-                store(offset(line, self.element, k), literal(self.element, 0))
+                store(offset(line, self.element, k), self.nothing)
             store(line + self.tag_place, literal(self.tag, _FREE))
         with flow.when(warps.is_first_of_block()):
             store(self.claims, literal(U32, 0))
@@ -98,12 +100,12 @@ class ScatterCache:
         flow.if_(current().once(self, lambda: self._is_close(index)), gather, to_buffer)
 
     def take(self, index: Reg) -> Reg:
-        """What the cache holds for a float32 element, where it leaves zero."""
+        """What the cache holds for a float32 element, where it leaves nothing."""
         line = self._line_for(number := index >> _LINE_BITS)
         return flow.if_(
             _fresh(self.tag, line + self.tag_place).eq(number),
-            lambda: [warps.take_atomically(self._element(line, index))],
-            lambda: [literal(self.element, -0.0)],
+            lambda: [warps.take_atomically(self._element(line, index), left=-0.0)],
+            lambda: [self.nothing],
         )[0]
 
     def drain(self) -> None:
@@ -115,14 +117,20 @@ class ScatterCache:
             number = load(self.tag, self._in_ring(first + entry.get()))
             line = self._line_for(number)
             total = load(self.element, cached := self._element(line, lane))
-            with flow.when(total.ne(0)):  # So nothing beyond the buffer's end is touched.
+            with flow.when(
+                self._is_something(total)
+            ):  # So nothing beyond the buffer's end is touched.
                 index = number << _LINE_BITS | convert(lane, self.tag)
                 _deliver(offset(self.buffer, self.element, convert(index, I64)), total)
-                store(cached, literal(self.element, 0))
+                store(cached, self.nothing)
             store(line + self.tag_place, literal(self.tag, _FREE))
             entry.set(entry.get() + GROUP_SIZE // _LINE)
             leave_if(entry.get() >= end - first)
         self.drained.set(end)
+
+    def _is_something(self, total: Reg) -> Reg:
+        word = U64 if self.element.bits == 64 else U32
+        return bitcast(total, word).ne(bitcast(self.nothing, word))
 
     def _is_close(self, index: Reg) -> Reg:
         """A warp's first addresses in a round are a sample of its block's.

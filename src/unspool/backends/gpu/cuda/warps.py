@@ -10,7 +10,7 @@ from unspool.backends.gpu.kernel import GROUP_SIZE
 from unspool.backends.llvm import flow, primitives
 from unspool.backends.llvm.code import current
 from unspool.backends.llvm.instructions import Symbol, bitcast, convert, intrinsic, load, store
-from unspool.backends.llvm.values import Pointer, Reg, effect, offset, pure, select
+from unspool.backends.llvm.values import Pointer, Reg, effect, literal, offset, pure, select
 from unspool.ir import ops
 from unspool.ir.core import Primitive
 from unspool.ir.types import BOOL, F32, I32, I64, U32, U64
@@ -55,8 +55,9 @@ def add_atomically(address: Reg, value: Reg) -> Reg:
     return effect(value.scalar, 1, f"atomicrmw {operation} {address}, {value} {_ORDERING}")
 
 
-def take_atomically(address: Reg) -> Reg:
-    return bitcast(effect(U32, 1, f"atomicrmw xchg {address}, i32 0 {_ORDERING}"), F32)
+def take_atomically(address: Reg, left: float = 0.0) -> Reg:
+    bits = bitcast(literal(F32, left), U32)
+    return bitcast(effect(U32, 1, f"atomicrmw xchg {address}, {bits} {_ORDERING}"), F32)
 
 
 def compare_and_swap(address: Reg, expected: Reg, desired: Reg) -> Reg:
