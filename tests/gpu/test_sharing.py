@@ -222,6 +222,27 @@ def test_the_trips_of_a_reversal_do_not_each_repeat_an_earlier_loop(driver):
     assert work[1] < 5 * work[0]
 
 
+def test_the_gradient_of_a_row_whose_bounds_are_read_in_a_branch_is_shared(driver):
+    def chosen_rows(values, x, starts, rows):
+        total = 0.0
+        for i in parallel(len(starts) - 1):
+            if x[i] > -1:
+                row, part = rows[i] % 3, 0.0
+                for e in range(starts[row], starts[row + 1]):
+                    part += math.tanh(values[e] * x[i])
+                total += math.sin(part / 99)
+        return total
+
+    given = sparse_inputs([20_000, 0, 9000])
+    ours, cpu = (unspool.grad(chosen_rows, wrt=("values", "x"), device=d) for d in ("cuda", "cpu"))
+    with (
+        stand_in.installed(multiprocessors=132, resident_threads=2048),
+        stand_in.recording() as grids,
+    ):
+        assert_alike(ours(*given), cpu(*given))
+    assert max(grid.depth for grid in grids) < 5000
+
+
 def test_an_index_error_in_a_shared_loop_is_raised(device):
     def picked(x, picks):
         total = 0.0

@@ -13,18 +13,16 @@ The value stays the loop's own: a replay may sum in another order, and `d == d.m
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from itertools import takewhile
-
-import numpy as np
+from functools import partial
 
 from unspool.ad.activity import active_values
 from unspool.analysis.dependence import Dependences
+from unspool.analysis.reductions import combiner
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE, TRUE, Apply, Block, Function, Op, Value, emit, is_const
+from unspool.ir.core import FALSE, TRUE, Apply, Block, Function, Op, Value, emit
 from unspool.ir.traverse import Rewriter, block_captures, definitions, edited, walk
 from unspool.passes.dead_code import prune
 from unspool.passes.editing import unchecked
@@ -34,18 +32,16 @@ _CHOICES = (ops.select, ops.minimum, ops.maximum)
 _EXACT = {ops.absolute, ops.neg, ops.cast, ops.split_tie, *_CHOICES}
 
 
-def replay_winners(function: Function, wrt: Sequence[int], of: Sequence[int]) -> Function:
-    """Gives back `function` itself if it has no such loop."""
+def replay_winners(source: Function, wrt: Sequence[int], of: Sequence[int]) -> Function:
+    """Gives back `source` itself if it has no such loop."""
+    function = replace(source, body=_threaded(source.body)) if source.for_gpu else source
     body, known = function.body, Dependences(function)
     loops = [op for op in walk(body.ops) if isinstance(op, nodes.Loop) and _may_choose(op)]
     if not loops:
-        return function
+        return source
     active = active_values(function, [body.params[k] for k in wrt], [body.yields[k] for k in of])
     searches = {loop: found for loop in loops if (found := _search_of(loop, active, known))}
-    if function.for_gpu:  # Threads can share two reductions, but not a loop with witnesses.
-        nests = {loop: _over_axes(loop, search, known) for loop, search in searches.items()}
-        searches |= {loop: search for loop, search in nests.items() if search}
-    return _Replayer(searches).function(function) if searches else function
+    return _Replayer(searches).function(function) if searches else source
 
 
 def _may_choose(loop: nodes.Loop) -> bool:
@@ -94,7 +90,6 @@ class _Search:
     replay: Block  # From the witnesses to the term.
     in_two_passes: bool = False  # Whether a second loop finds the trip that won.
     in_a_tie: Block | None = None  # The whole loop, if ties can split the gradient.
-    inner_limits: Values = ()  # Of the loops inside, if the second pass covers those too.
 
 
 def _search_of(loop: nodes.Loop, active: set[Value], known: Dependences) -> _Search | None:
@@ -145,42 +140,36 @@ def _search(
     return _Search(carry, chain, term, replay, in_a_tie=whole)
 
 
-def _over_axes(loop: nodes.Loop, search: _Search, known: Dependences) -> _Search | None:
-    """The search in two passes, if it is a nest of loops that only take one kind of extreme."""
-    inside, nest = definitions([loop]), [loop]
-    first = inside.get(search.carry.next)
-    if not isinstance(first, Apply) or first.primitive not in (ops.minimum, ops.maximum):
-        return None
-    while True:
-        if nest[-1].stop is not FALSE or nest[-1].descending or len(nest[-1].carries) != 1:
-            return None
-        (carry,) = nest[-1].carries
-        link = inside.get(carry.next)
-        if not isinstance(link, Apply) or link.primitive is not first.primitive:
-            return None
-        best, term = link.operands
-        if best is not carry.param:
-            return None
-        inner = inside.get(term)
-        if not isinstance(inner, nodes.Loop) or inner not in nest[-1].body.ops:
-            break
-        start = np.inf if first.primitive is ops.minimum else -np.inf
-        if inner.limit in inside or not is_const(inner.operands[-1], start):
-            return None
-        nest.append(inner)
-    code = prune(Block((), tuple(op for each in nest for op in _lead_in(each, nest)), (term,)))
-    again = replay_of(loop, replace(code, params=tuple(each.counter for each in nest)), known)
-    if len(nest) == 1 or not again or not is_like_a_load(again):
-        return None
-    if any(value in inside for value in block_captures(again)):
-        return None
-    limits = tuple(each.limit for each in nest[1:])
-    return replace(search, replay=again, in_two_passes=True, inner_limits=limits)
+def _threaded(block: Block) -> Block:
+    """Hand each extreme on to its inner loop, so that a nest is one search, with one term.
+
+    loop(best): max(best, loop(m = -inf): max(m, t))   ->   loop(best): loop(m = best): max(m, t)
+    """
+    code = []
+    for op in block.ops:
+        op = replace(op, blocks=tuple(map(_threaded, op.blocks))) if op.blocks else op
+        if isinstance(op, nodes.Loop) and (inner := _partial_extreme(op)):
+            inner = replace(inner, operands=(inner.limit, op.carries[0].param))
+            body = Block(op.body.params, (*op.body.ops[:-2], inner), (FALSE, inner.results[1]))
+            op = replace(op, blocks=(body,))
+        code.append(op)
+    return replace(block, ops=tuple(code))
 
 
-def _lead_in(loop: nodes.Loop, nest: Sequence[Op]) -> Iterator[Op]:
-    """Its operations up to the next loop of the nest."""
-    return takewhile(lambda op: op not in nest, loop.body.ops)
+def _partial_extreme(loop: nodes.Loop) -> nodes.Loop | None:
+    """The inner loop, if each trip ends by taking in the extreme that one finds from scratch."""
+    if loop.stop is not FALSE or len(loop.body.ops) < 2:
+        return None
+    inner, link = loop.body.ops[-2:]
+    if not (isinstance(inner, nodes.Loop) and len(loop.carries) == 1 == len(inner.carries)):
+        return None
+    (carry,), (part,) = loop.carries, inner.carries
+    if link.operands != (carry.param, part.result) or link.results != (carry.next,):
+        return None
+    extreme, scalar = combiner(loop, carry), part.init.scalar
+    if extreme is None or extreme is ops.add or combiner(inner, part) is not extreme:
+        return None
+    return inner if scalar.is_float and part.init is build.neutral(extreme, scalar) else None
 
 
 def _giving(op: Op, active: set[Value]) -> Block:
@@ -252,27 +241,13 @@ class _Replayer(Rewriter):
         trips, found = self.copy(loop)
         best, init = ops.stop_gradient(found), self[search.carry.init]
 
-        lengths = [ops.maximum(limit, 0) for limit in self.map(search.inner_limits)]
-        count = reduce(ops.mul, lengths, trips)
+        def earliest(k: Value, first: Value) -> Values:
+            (term,) = self.inline(search.replay, [k])
+            return (ops.minimum(first, ops.select(is_winner(term, best), k, trips)),)
 
-        def earliest(outer: Values, place: Value | None, k: Value, first: Value) -> Values:
-            """`place` counts the trips of the `outer` loops in C order."""
-            place = k if place is None else place * lengths[len(outer) - 1] + k
-            if len(outer) < len(lengths):
-                inner = partial(earliest, (*outer, k), place)
-                return build.for_(lengths[len(outer)], [first], inner)
-            (term,) = self.inline(search.replay, [*outer, k])
-            return (ops.minimum(first, ops.select(is_winner(term, best), place, count)),)
-
-        def winning_term() -> Sequence[Value]:
-            rest, counters = first, list[Value]()
-            for length in reversed(lengths):
-                rest, counters = rest // length, [rest % length, *counters]
-            return self.inline(search.replay, [rest, *counters])
-
-        (first,) = build.for_(self[loop.limit], [count], partial(earliest, (), None))
-        won = ~is_winner(init, best) & (first < count)
-        (again,) = build.if_(won, winning_term, lambda: [init])
+        (first,) = build.for_(self[loop.limit], [trips], earliest)
+        won = ~is_winner(init, best) & (first < trips)
+        (again,) = build.if_(won, lambda: self.inline(search.replay, [first]), lambda: [init])
         return trips, ops.replayed(best, again)
 
     def searched(self, loop: nodes.Loop, search: _Search) -> Sequence[Value]:

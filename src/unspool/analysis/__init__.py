@@ -1,8 +1,8 @@
 """Facts about IR that several passes need. Nothing here changes a program.
 
-Data flow   dataflow, summaries, slices, decisions
+Data flow   dataflow, summaries, slices, decisions, congruence
 Integers    affine, ranges, constraints, lengths, integrality
 Memory      aliases, effects, overwrites, single_assignment, dependence, conflicts
-Patterns    reductions, updates, stencils, uniformity, hot_additions
+Patterns    reductions, searches, updates, stencils, uniformity, hot_additions
 Tools       chunks, graphs, scoped_table
 """

@@ -5,9 +5,12 @@ parallel(n) i:                   if n is small and the inner loops are long:
     g(i, s)                          parallel(n) i: g(i, the total of sums[:, i])
                                  else: as it was
 
+lone_loops      a loop outside any kernel counts as a kernel of one iteration
+normal_forms    a search over several axes becomes one loop, and a flag a reduction
 untaping        an iteration's tape is recomputed or kept in arrays, so that trips need no order
 versioning      a row that starts anywhere is told from one that wraps round
 distribution    a recurrence is parted from the independent work in its loop
+rankings        a search becomes a reduction
 unbranching     loops are lifted out of branches
 fission         the kernel is cut at each loop that is shared
 """
@@ -28,6 +31,9 @@ from unspool.backends.gpu.kernel import Features
 from unspool.backends.gpu.lower.sharing import estimates
 from unspool.backends.gpu.lower.sharing.distribution import distribute_loops, shareable_loops
 from unspool.backends.gpu.lower.sharing.fission import Fission
+from unspool.backends.gpu.lower.sharing.lone_loops import as_kernel, lone_loops
+from unspool.backends.gpu.lower.sharing.normal_forms import normalize_loops
+from unspool.backends.gpu.lower.sharing.rankings import rank_searches
 from unspool.backends.gpu.lower.sharing.unbranching import lift_loops
 from unspool.backends.gpu.lower.sharing.untaping import without_tape
 from unspool.backends.gpu.lower.sharing.versioning import version_loops
@@ -59,12 +65,22 @@ class _Sharer:
         self.function, self.features = function, features
         self.aliases = Aliases(function)
         self.places: list[Location | None] = []
+        self.lone_loops = lone_loops(function, features)
 
     def change(self, op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, nodes.Parallel) or not self.is_promising(op):
+        if isinstance(op, nodes.Parallel):
+            return self.shared(op, op)
+        if isinstance(op, nodes.Loop) and op in self.lone_loops:
+            return self.shared(as_kernel(op), op)
+        return None
+
+    def shared(self, op: nodes.Parallel, original: Op) -> Sequence[Value] | None:
+        """Emit both versions of `original`, whose results `op` gives, if it can have a second."""
+        if not self.is_promising(op):
             return None
         params = captures([op])
-        alone = without_tape(_unblocked(Function("", Block(tuple(params), (op,), op.results))))
+        source = _unblocked(Function("", Block(tuple(params), (op,), op.results)))
+        alone = without_tape(normalize_loops(source))
         if alone is None:
             return None
         alone = remove_dead_code(simplify(alone))
@@ -72,8 +88,10 @@ class _Sharer:
             return None
         alone = version_loops(alone, self.fixed_order)
         alone = distribute_loops(alone, self.fixed_order)
+        alone, rankings = rank_searches(alone, self.fixed_order)
         loops = shareable_loops(alone, self.fixed_order)
-        fission = Fission(lift_loops(alone, loops), {loop.counter for loop in loops})
+        loops += (op for op in outermost_loops(alone.body.ops) if op.counter in rankings)
+        fission = Fission(lift_loops(alone, loops), {loop.counter for loop in loops}, rankings)
         if not fission.loops:
             return None
         shared = block_sums(remove_dead_code(simplify(fission.function())))
@@ -91,11 +109,12 @@ class _Sharer:
         room = estimates.product([iterations, fission.bytes_each(given)])
         few = (iterations > 0) & (iterations < _FEW_ITERATIONS)
         pays = few & (work >= _LONG_ITERATION) & (room <= ops.minimum(budget // 2, _MOST_BYTES))
-        return build.if_(
-            pays,
-            lambda: Rewriter().inline(shared.body, params),
-            lambda: Rewriter().copy(op),
-        )
+
+        def together() -> list[Value]:
+            pairs = zip(Rewriter().inline(shared.body, params), original.results, strict=True)
+            return [build.cast(value, result.scalar) for value, result in pairs]
+
+        return build.if_(pays, together, lambda: Rewriter().copy(original))
 
     def is_promising(self, kernel: nodes.Parallel) -> bool:
         """The later steps take the arrays that it captures to be distinct, as arguments are."""
@@ -125,6 +144,12 @@ class _Sharer:
                 for loop in outermost_loops(kernel.body.ops):
                     sums = (carry for carry in loop.carries if is_sum(loop, carry))
                     counts[loop.location] += any(carry.result in deciding for carry in sums)
+        for loop in self.lone_loops:  # Their order is the program's own, even without a replay.
+            counts[loop.location] += 2 * any(
+                is_sum(loop, c)
+                for c in loop.carries
+                if c.result in deciding and c.result.scalar.is_float
+            )
         return {location for location, count in counts.items() if count > 1}
 
 

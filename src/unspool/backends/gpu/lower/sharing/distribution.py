@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from unspool.analysis.dependence import Dependences, only_adds
 from unspool.analysis.reductions import Chain, combiner
+from unspool.analysis.searches import search_in
 from unspool.backends.gpu.lower.sharing import estimates
 from unspool.errors import Location
 from unspool.ir import build, nodes, ops
@@ -45,10 +46,16 @@ def can_share(
     """
     if loop.location in fixed_order and any(value.scalar.is_float for value in loop.results):
         return False
+    if uses_tape(loop):
+        return False
     return known.trips_commute(loop, scatters=True) and all(
         array.array.gradient or known.is_local(kernel, array) or not known.owns(kernel, array)
         for array in known.shared_writes(loop)
     )
+
+
+def uses_tape(loop: nodes.Loop) -> bool:
+    return any(op.effects().tapes for op in walk(loop.body.ops))
 
 
 def shareable_loops(function: Function, fixed_order: Locations) -> list[nodes.Loop]:
@@ -121,9 +128,11 @@ def distribute_loops(function: Function, fixed_order: Locations) -> Function:
 def _distribute_one(function: Function, fixed_order: Locations) -> Function | None:
     kernel, known = kernel_of(function), Dependences(function)
     for loop in outermost_loops(kernel.body.ops):
-        if can_share(loop, kernel, known, fixed_order):
+        if can_share(loop, kernel, known, fixed_order) or _only_searches(loop, known):
             continue
         if loop.stop is not FALSE or loop.limit in known.footprint(kernel).inside:
+            continue
+        if uses_tape(loop):
             continue
         for freed, cut in enumerate((_independent_head(loop), _dependent_tail(loop))):
             if not any(isinstance(op, nodes.Loop) for op in cut[freed]) or not cut[1 - freed]:
@@ -144,6 +153,14 @@ def _distribute_one(function: Function, fixed_order: Locations) -> Function | No
             if can_share(parts[freed], changed, Dependences(trial), fixed_order):
                 return trial
     return None
+
+
+def _only_searches(loop: nodes.Loop, known: Dependences) -> bool:
+    """Then a ranking shares it, with no array for its terms."""
+    if not all(known.is_local(loop, array) for array in known.footprint(loop).written):
+        return False
+    search = search_in(loop, known)
+    return search is not None and len(search.carries) == len(loop.carries)
 
 
 def _independent_head(loop: nodes.Loop) -> _Cut:

@@ -6,8 +6,9 @@ array with an element for each iteration. A local array gains those axes too.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from unspool.analysis.dependence import Dependences
 from unspool.analysis.reductions import combiner
@@ -18,6 +19,7 @@ from unspool.backends.gpu.lower.sharing.distribution import (
     shareable_inner_loop,
     with_kernel_as,
 )
+from unspool.backends.gpu.lower.sharing.rankings import TripRanking
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import (
@@ -39,12 +41,21 @@ _ENOUGH_THREADS = 2**17
 _FOLDED, _MOST_PARTS = 64, 2**14  # More parts than the first are folded down to so many.
 
 
+class _JointReduction(NamedTuple):
+    """Of all the variables of a loop together."""
+
+    starts: Values
+    combine: Callable[[Values, Values], Values]
+
+
 class Fission:
     """Of a function that is one kernel, and arithmetic before it."""
 
-    def __init__(self, function: Function, shareable: Container[Value]) -> None:
-        """`shareable` has the counters of the loops that may be shared."""
-        self.source, self.kernel = function, kernel_of(function)
+    def __init__(
+        self, function: Function, shareable: Container[Value], rankings: Mapping[Value, TripRanking]
+    ) -> None:
+        """`shareable` has the counters of the loops that may be shared, those of `rankings` too."""
+        self.source, self.kernel, self.rankings = function, kernel_of(function), rankings
         self.params = function.body.params
         self.prologue = function.body.ops[: function.body.ops.index(self.kernel)]
         self.given = {*self.params, *(value for op in self.prologue for value in op.results)}
@@ -177,12 +188,11 @@ class Fission:
 
     def deal(self, loop: nodes.Loop, rows: Value, columns: Value) -> None:
         """Deal its trips to so many `rows` of threads, and its inner loop's to their `columns`."""
-        combiners, inner = _combiners(loop), self.inner[loop]
-        is_even = self.loops[loop] is loop.limit
+        reduction, inner = self.reduction(loop), self.inner[loop]
+        is_even, starts = self.loops[loop] is loop.limit, reduction.starts
         extents = [ops.maximum(n, 1) for n in self.kernel.extents]
         parts = rows * columns
         arrays = [build.alloc(carry.init.scalar, [parts, *extents]) for carry in loop.carries]
-        starts = [_neutral(*pair) for pair in zip(combiners, loop.operands[1:], strict=True)]
         even_trips = _dealt(ops.maximum(loop.limit, 0), rows) if is_even else None
         inner_trips = _dealt(ops.maximum(inner.limit, 0), columns) if inner else None
         parts_of = _dealt(parts, build.i64(_FOLDED))
@@ -201,7 +211,7 @@ class Fission:
 
         def fold(p: Value, *indices: Value) -> None:
             totals = _combined(
-                combiners, arrays, starts, parts_of(p), lambda k: k * _FOLDED + p, indices
+                reduction, arrays, starts, parts_of(p), lambda k: k * _FOLDED + p, indices
             )
             for array, total in zip(arrays, totals, strict=True):
                 build.store(array, [p, *indices], total)
@@ -210,9 +220,19 @@ class Fission:
         build.parallel([ops.select(parts > _FOLDED, build.i64(_FOLDED), 0), *extents], fold)
         self.partials[loop] = ops.minimum(parts, _FOLDED), arrays
 
+    def reduction(self, loop: nodes.Loop) -> _JointReduction:
+        if ranking := self.rankings.get(loop.counter):
+            return _JointReduction(loop.operands[1:], ranking.combine)
+        combiners = [combiner(loop, carry) or ops.add for carry in loop.carries]
+
+        def combine(left: Values, right: Values) -> Values:
+            return tuple(each(a, b) for each, a, b in zip(combiners, left, right, strict=True))
+
+        return _JointReduction(tuple(map(_neutral, combiners, loop.operands[1:])), combine)
+
     def totals(self, loop: nodes.Loop, copier: _Iteration) -> list[Value]:
         (count, arrays), inits = self.partials[loop], copier.map(loop.operands[1:])
-        totals = _combined(_combiners(loop), arrays, inits, count, lambda k: k, copier.indices)
+        totals = _combined(self.reduction(loop), arrays, inits, count, lambda k: k, copier.indices)
         return [ops.maximum(copier[loop.limit], 0), *totals]
 
 
@@ -256,10 +276,6 @@ class _Iteration(Rewriter):
         return emit(op.fresh((*place, *self.map(op.operands[1 + len(op.indices) :])), ())).results
 
 
-def _combiners(loop: nodes.Loop) -> list[Primitive]:
-    return [combiner(loop, carry) or ops.add for carry in loop.carries]
-
-
 def _neutral(combine: Primitive, like: Value) -> Value:
     return empty_sum(like) if combine is ops.add else build.neutral(combine, like.scalar)
 
@@ -271,15 +287,15 @@ def _dealt(count: Value, parts: Value) -> Callable[[Value], Value]:
 
 
 def _combined(
-    combiners: Sequence[Primitive],
+    reduction: _JointReduction,
     arrays: Sequence[Value],
     starts: Sequence[Value],
     count: Value,
     row: Callable[[Value], Value],
     indices: Sequence[Value],
 ) -> Values:
-    def trip(k: Value, *totals: Value) -> list[Value]:
-        terms = [build.load(array, [row(k), *indices]) for array in arrays]
-        return [combine(a, b) for combine, a, b in zip(combiners, totals, terms, strict=True)]
+    def trip(k: Value, *totals: Value) -> Values:
+        terms = tuple(build.load(array, [row(k), *indices]) for array in arrays)
+        return reduction.combine(totals, terms)
 
     return build.for_(count, starts, trip)

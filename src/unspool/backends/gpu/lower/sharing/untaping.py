@@ -5,16 +5,19 @@ loop(m) j: push x                 saved = alloc m
 loop(m) j, descending: pop        loop(m) j, descending: saved[j]
 
 If the number of trips differs between iterations, no such array fits. The pop then recomputes.
+What a search records only in a tie stays on the tape, since one thread runs that in any case.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-from unspool.analysis.aliases import Aliases
-from unspool.analysis.dependence import Footprint
+from unspool.analysis.congruence import congruent
+from unspool.analysis.dependence import Dependences, Footprint
+from unspool.analysis.searches import search_in
 from unspool.analysis.summaries import effects_of
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Block, Function, Op, Value, collect
@@ -26,27 +29,36 @@ _Loops = tuple[nodes.Loop, ...]
 
 def without_tape(function: Function) -> Function | None:
     """Of a function that is one kernel. None unless each pop mirrors a push in a plain grid."""
-    (kernel,) = function.body.ops
-    inside, around = definitions([kernel]), dict(_tape_operations(kernel.blocks[0].ops, ()))
+    (kernel,), known = function.body.ops, Dependences(function)
+    inside, footprint = definitions([kernel]), known.footprint(kernel)
+    kept = set(_in_ties(kernel.blocks[0].ops, known))
+    around = {
+        op: loops for op, loops in _tape_operations(kernel.blocks[0].ops, ()) if op not in kept
+    }
     by_slot: dict[nodes.Slot, list[Op]] = defaultdict(list)
     for op in around:
         if not isinstance(op, nodes.Push | nodes.Pop):
             return None
         by_slot[op.slot].append(op)
 
+    if any(list(map(type, users)) != [nodes.Push, nodes.Pop] for users in by_slot.values()):
+        return None
+    pushed: dict[Value, Value] = {}  # A reversal may get its bounds from the tape.
+    for push, pop in by_slot.values():
+        pushed.update(() if around[push] else zip(pop.results, push.operands, strict=True))
+    equal = partial(congruent, made=inside, footprint=footprint, copies=pushed)
+
     arrays: dict[nodes.Slot, list[Value]] = {}
     slices: dict[nodes.Slot, list[Op]] = {}
     lengths: list[Op] = []
     allocations: list[Op] = []
     for slot, users in by_slot.items():
-        if list(map(type, users)) != [nodes.Push, nodes.Pop]:
-            return None
         forward, backward = (around[op] for op in users)
         limits = [loop.limit for loop in forward]
-        if not _mirrors(forward, backward):
+        if not _mirrors(forward, backward, equal):
             return None
         if any(limit in inside for limit in limits):
-            if (recomputation := _recomputation(users[0], forward, function)) is None:
+            if (recomputation := _recomputation(users[0], forward, kernel, footprint)) is None:
                 return None
             slices[slot] = recomputation
             continue
@@ -62,7 +74,7 @@ def without_tape(function: Function) -> Function | None:
         return copier.map(push.operands)
 
     def change(op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, nodes.Push | nodes.Pop):
+        if not isinstance(op, nodes.Push | nodes.Pop) or op in kept:
             return None
         trip = [loop.counter for loop in around[op]]
         if op.slot in slices:
@@ -78,14 +90,33 @@ def without_tape(function: Function) -> Function | None:
     return edit(replace(function, body=Block(function.body.params, code, kernel.results)), change)
 
 
-def _recomputation(push: Op, around: _Loops, function: Function) -> list[Op] | None:
+def _in_ties(code: Sequence[Op], known: Dependences) -> Iterator[Op]:
+    """The pushes and pops that a search's tie guards, if no kernel can end between them."""
+    order = list(walk(code))
+    loops = list(outermost_loops(code))
+    for search in filter(None, (search_in(loop, known) for loop in loops)):
+        for flag in search.set_by_a_tie:
+            arms = (op for op in order if isinstance(op, nodes.If) and op.condition is flag.result)
+            taping = [op for arm in arms for op in walk(arm.blocks[0].ops) if op.effects().tapes]
+            sites = [op for op in taping if isinstance(op, nodes.Push | nodes.Pop)]
+            slots = {op.slot for op in sites}
+            users = [
+                op for op in order if isinstance(op, nodes.Push | nodes.Pop) and op.slot in slots
+            ]
+            if not users or users != taping:
+                continue
+            between = set(order[order.index(users[0]) : order.index(users[-1])])
+            if all(not set(walk([loop])).isdisjoint(users) for loop in loops if loop in between):
+                yield from users
+
+
+def _recomputation(push: Op, around: _Loops, kernel: Op, footprint: Footprint) -> list[Op] | None:
     """The operations that give what it pushes, from counters and from what its pop can see.
 
     None if that depends on an earlier trip, on memory that the kernel changes, or on a loop that
     ran once for all trips.
     """
-    (kernel,) = function.body.ops
-    (body,), footprint = kernel.blocks, Footprint(kernel, Aliases(function))
+    (body,) = kernel.blocks
     made, in_each_trip = definitions(body.ops), set(walk(around[-1].body.ops))
     visible = {*(v for op in body.ops for v in op.results), *(loop.counter for loop in around)}
     needed, pending = set[Op](), list(push.operands)
@@ -116,9 +147,10 @@ def _tape_operations(code: Sequence[Op], around: _Loops) -> Iterator[tuple[Op, _
             yield from _tape_operations(block.ops, inner)
 
 
-def _mirrors(forward: _Loops, backward: _Loops) -> bool:
+def _mirrors(forward: _Loops, backward: _Loops, equal: Callable[[Value, Value], bool]) -> bool:
     """A loop round both the push and the pop is its own mirror."""
     return len(forward) == len(backward) and all(
-        a is b or (a.limit is b.limit and a.stop is FALSE and b.descending and not a.descending)
+        a is b
+        or (a.stop is FALSE and b.descending and not a.descending and equal(a.limit, b.limit))
         for a, b in zip(forward, backward, strict=True)
     )
