@@ -60,6 +60,17 @@ def peaks(x):
     return np.sum(np.max(x, axis=(1, 2)) ** 2)
 
 
+def overflowing(x):
+    return np.sum(np.cumprod(1.5 * np.exp(1j * x))[:9].real)
+
+
+def placed(x):
+    places, y = (np.abs(x[:, 0]) * 5000).astype(np.int64), np.zeros_like(x)
+    y[places] = x * x
+    np.maximum.at(y[:, 1], places, x[:, 2])
+    return np.sum(y * x)
+
+
 def spectrum(z):
     return np.fft.fft(z)
 
@@ -77,6 +88,8 @@ def transformed(x):
         (sifted, [(30_000,)], 2_000),
         pytest.param(multiplied, [(3, 20_000)], 2_000, marks=exhaustive),
         pytest.param(turned, [(3, 5, 3000)], 4_000, marks=exhaustive),
+        pytest.param(overflowing, [(30_000,)], 4_000, marks=exhaustive),
+        pytest.param(placed, [(30_000, 3)], 4_000, marks=exhaustive),
         (peaks, [(5, 100, 200)], 2_000),
         (summed, [(30_000, 3)], 2_000),
         pytest.param(counted, [(30_000,)], 2_000, marks=exhaustive),
@@ -92,7 +105,8 @@ def test_no_thread_has_much_to_do(function, shapes, longest, driver):
     ):
         value, slopes = unspool.value_and_grad(function, device="cuda")(*given)
     assert max(grid.depth for grid in grids) < longest
-    assert_allclose(value, function(*given), rtol=1e-9)
+    with np.errstate(all="ignore"):
+        assert_allclose(value, function(*given), rtol=1e-9)
     assert_allclose(slopes, unspool.grad(function)(*given), rtol=1e-7, atol=1e-9)
 
 
@@ -134,6 +148,32 @@ def test_a_complex_product_in_chunks_is_that_of_one_thread(dtype, cuda):
         (got, slopes), (wanted, wanted_slopes) = on_gpu(*given), on_cpu(*given)
         assert_allclose(got, wanted, tolerance, tolerance)
         assert_allclose(slopes, wanted_slopes, tolerance, 10 * tolerance)
+
+
+@exhaustive
+def test_a_complex_product_in_chunks_leaves_the_finite_numbers_as_numpy_does(cuda):
+    compiled = unspool.jit(lambda z: np.cumprod(z, axis=1), device=cuda)
+    for place in 1, 29, 31, 32, 1023, 1098:
+        z = np.exp(1j * uniform(5, 1100))
+        z[:3, place], z[3, place : place + 2] = (np.inf, complex(1, np.nan), 0), 1e200
+        with np.errstate(all="ignore"):
+            assert_allclose(compiled(z).view(float), np.cumprod(z, axis=1).view(float), atol=1e-9)
+
+
+def test_the_last_store_to_an_element_wins(device):
+    def assign(y, rows, columns, values):
+        y[1:, columns] = values
+        y[rows, columns] = -values[0]
+
+    compiled, rng = unspool.jit(assign, device=device), np.random.default_rng(0)
+    for count in 0, 9, 600, 3000:
+        given = rng.integers(-3, 3, count), rng.integers(-900, 900, count), uniform(2, count)
+        got, wanted = np.ones((2, 3, 900))
+        compiled(got, *given), assign(wanted, *given)
+        assert_array_equal(got, wanted)
+    given[1][[40, 2000, 2999]] = 901, -999, 5000
+    with pytest.raises(IndexError, match="index 901 is out of bounds"):
+        compiled(got, *given)
 
 
 def test_the_first_of_equal_extremes_over_several_axes_wins(cuda):

@@ -23,6 +23,7 @@ from unspool.passes.array_lowering.complex_products import scan_complex_products
 from unspool.passes.array_lowering.fission import batch_products
 from unspool.passes.array_lowering.long_products import scan_long_products
 from unspool.passes.array_lowering.lowering import lower_array_ops, lower_small_array_ops
+from unspool.passes.array_lowering.ordered_stores import sort_ordered_stores
 from unspool.passes.calls import remove_calls
 from unspool.passes.calls.callbacks import issue_tickets
 from unspool.passes.dead_code import remove_dead_code
@@ -94,7 +95,7 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     function = _run(function, remove_dead_code)
     function = _phase(function, dissolve_small_arrays, flatten_branches, parallelize_host_loops)
     if function.for_gpu:
-        function = _phase(function, scan_long_products)
+        function = _phase(function, scan_long_products, sort_ordered_stores)
     function = _phase(function, collapse_nests, substitute_temporaries)
     if function.for_gpu:
         function = _phase(function, scan_complex_products)

@@ -256,20 +256,65 @@ def _scan(terms: _ComplexTable, before: _ComplexTable, levels: int) -> Value:
 
         totals.store(place, chunks.walk(place[-1], one, trip))
 
-    def rerun(*place: Value) -> list[Value]:
-        row, chunk = place[:-1], place[-1]
-        end = chunks.walk(chunk, starts.load(place), partial(step, row))
+    def rerun(*place: Value) -> None:
+        chunks.walk(place[-1], starts.load(place), partial(step, place[:-1]))
+
+    def checked_rerun(*place: Value) -> list[Value]:
+        row, chunk, start = place[:-1], place[-1], starts.load(place)
+        last = build.load(last_finite, row)
+        # Three trips after a part has left the range of floats, both parts are NaN for good.
+        handed = ends.load((*row, ops.minimum(last, chunks.count - 1)))
+        late = (ops.select(ops.eq(chunk, last + 1), part, np.nan) for part in handed)
+        mended = (ops.select(chunk > last, a, b) for a, b in zip(late, start, strict=True))
+        chunks.walk(chunk, list(map(ops.replayed, mended, start)), partial(step, row))
         following = ops.minimum(chunk + 1, chunks.count - 1)
-        return [build.cast((following > chunk) & ~_close(end, starts.load((*row, following))), I64)]
+        agrees = _close(ends.load(place), starts.load((*row, following)))
+        return [build.cast((following > chunk) & (chunk < last) & ~agrees, I64)]
 
     build.parallel(totals.shape, sum_up)
-    _scan(totals, starts, levels - 1)  # Any fault of its shows in this level too.
-    return build.parallel(totals.shape, rerun, [(ops.add, build.i64(0))])[0]
+    _scan(totals, starts, levels - 1)
+    if levels < _LEVELS:  # Any fault of its shows in the first level too.
+        build.parallel(totals.shape, rerun)
+        return build.i64(0)
+    ends, last_finite = _ends_of(chunks, terms, starts)
+    return build.parallel(totals.shape, checked_rerun, [(ops.add, build.i64(0))])[0]
+
+
+def _ends_of(
+    chunks: Chunks, terms: _ComplexTable, starts: _ComplexTable
+) -> tuple[_ComplexTable, Value]:
+    """Where each chunk ends, and for each row the first chunk whose end is not finite, if any."""
+    rows = starts.shape[:-1]
+    ends = _ComplexTable(
+        starts.shape, tuple(build.alloc(a.array.element, starts.shape) for a in starts.parts)
+    )
+    firsts = build.alloc(I64, rows)
+
+    def constant(table: _ComplexTable, place: Sequence[Value]) -> Values:
+        return tuple(map(ops.stop_gradient, table.load(place)))
+
+    def finish(*place: Value) -> None:
+        def trip(k: Value, *number: Value) -> Values:
+            return _times(number, constant(terms, (*place[:-1], k)))
+
+        ends.store(place, chunks.walk(place[-1], constant(starts, place), trip))
+
+    def search(*row: Value) -> None:
+        def trip(chunk: Value, first: Value) -> list[Value]:
+            real, imag = (ops.absolute(part) < np.inf for part in ends.load((*row, chunk)))
+            return [ops.minimum(first, ops.select(real & imag, chunks.count, chunk))]
+
+        build.store(firsts, row, build.for_(chunks.count, [chunks.count], trip)[0])
+
+    build.parallel(starts.shape, finish)
+    build.each(rows, search, in_kernel=False)
+    return ends, firsts
 
 
 def _close(z: Values, w: Values) -> Value:
     """Whether both are finite, and differ only by rounding."""
     limits = np.finfo(z[0].scalar.dtype)
     a, b, c, d = map(ops.stop_gradient, (*z, *w))
-    slack = (ops.absolute(a) + ops.absolute(b)) * float(limits.eps**0.5) + float(limits.tiny)
+    share = float(limits.eps**0.5)
+    slack = ops.absolute(a) * share + ops.absolute(b) * share + float(limits.tiny)
     return (ops.absolute(a - c) + ops.absolute(b - d) < slack) & (slack < np.inf)

@@ -9,7 +9,7 @@ The same is done for a product in each iteration of a short parallel loop.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -30,11 +30,21 @@ def scan_long_products(function: Function) -> Function:
     if not any(map(_is_product, walk(function.body.ops))):
         return function
     scanner = _ProductScanner(function)
-    changed = edited(function.body.ops, scanner.change)
+    changed = edited(function.body.ops, partial(on_the_host, scanner.change))
     if not scanner.has_changed:
         return function
     # The kernel that makes the terms may have a product over the next axis.
     return scan_long_products(replace(function, body=replace(function.body, ops=changed)))
+
+
+def on_the_host(change: Callable[[Op], Sequence[Op]], op: Op) -> Sequence[Op] | None:
+    """For `edited`: it offers `change` the operations in whose place the host could launch."""
+    if isinstance(op, nodes.If) and op.equivalent:  # Its second block is to stay as it is.
+        code = edited(op.blocks[0].ops, partial(on_the_host, change))
+        return [replace(op, blocks=(replace(op.blocks[0], ops=code), op.blocks[1]))]
+    if isinstance(op, nodes.If) or (isinstance(op, nodes.Loop) and outermost_kernels([op])):
+        return None
+    return change(op)
 
 
 def _is_product(op: Op) -> bool:
@@ -63,12 +73,7 @@ class _ProductScanner:
         """These keep their order, as the sums do that `parallelize_host_loops` leaves."""
         return Slices(self.function).affecting_control(apart_from=[ops.isnan])
 
-    def change(self, op: Op) -> Sequence[Op] | None:
-        if isinstance(op, nodes.If) and op.equivalent:  # Its second block is to stay as it is.
-            first = replace(op.blocks[0], ops=edited(op.blocks[0].ops, self.change))
-            return [replace(op, blocks=(first, op.blocks[1]))]
-        if isinstance(op, nodes.If) or (isinstance(op, nodes.Loop) and outermost_kernels([op])):
-            return None
+    def change(self, op: Op) -> Sequence[Op]:
         code = op.body.ops if isinstance(op, nodes.Parallel) else (op,)
         loop = next(filter(_is_product, code), None)
         if not isinstance(loop, nodes.Loop) or not self.can_lift(loop, op):
