@@ -86,7 +86,7 @@ class _Trip:
         cases = [_LESS, _EQUAL, _GREATER]
         cases += [_NAN_TERM, _NAN_BEST, _BOTH_NAN] if self.best.param.scalar.is_float else []
         none, every = ((changed,) * len(self.carries) for changed in (False, True))
-        tables = set()
+        tables = set[tuple[tuple[bool, ...] | None, ...]]()
         for truths in product((FALSE, TRUE), repeat=len(guards)):
             given = dict(zip(guards, truths, strict=True))
             table = tuple(self.changes(case, given, TRUE, TRUE) for case in cases)

@@ -45,7 +45,8 @@ def without_tape(function: Function) -> Function | None:
         return None
     pushed: dict[Value, Value] = {}  # A reversal may get its bounds from the tape.
     for push, pop in by_slot.values():
-        pushed.update(() if around[push] else zip(pop.results, push.operands, strict=True))
+        if not around[push]:
+            pushed.update(zip(pop.results, push.operands, strict=True))
     equal = partial(congruent, made=inside, footprint=footprint, copies=pushed)
 
     arrays: dict[nodes.Slot, list[Value]] = {}
