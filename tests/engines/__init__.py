@@ -55,6 +55,9 @@ class Engine:
     def download(self, memory, offset, size, wait=True):
         return memory[offset : offset + size].copy()
 
+    def flush(self):
+        pass
+
     def zero(self, memory, size):
         memory[:size] = 0
 

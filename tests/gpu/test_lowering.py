@@ -1,7 +1,10 @@
 """The shared lowering and host driver keep a program's meaning, on every GPU."""
 
+import contextlib
+import itertools
 import math
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -274,6 +277,50 @@ def test_ctrl_c_stops_time_steps_and_the_next_call_works(device):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, usual)
     assert compiled(u.copy(), 0.1, 3) == wanted
+
+
+def counted(bins, picks, steps):
+    for i in parallel(len(picks)):
+        bins[picks[i]] += 1.0
+
+
+def counted_in_steps(bins, picks, steps):
+    for _ in range(steps):
+        for i in parallel(len(picks)):
+            bins[picks[i]] += 1.0
+        bins[-1] = bins[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "steps"),
+    [(counted, 1), pytest.param(counted_in_steps, 3, marks=pytest.mark.exhaustive)],
+)
+def test_ctrl_c_leaves_an_argument_with_what_it_had(function, steps, device, monkeypatch):
+    """Sampling moves the values of elements aside for a while, and a batch may end meanwhile."""
+    monkeypatch.setattr("unspool.backends.gpu.shader.batches._LAUNCHES_IN_A_BATCH", 1)
+    handing_over = {"_serve", "_submit", "submit", "dispatch"}
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name in handing_over and next(calls) == chosen:
+            raise KeyboardInterrupt
+
+    compiled, picks = unspool.jit(function, device=device), np.arange(600) % 3
+    start = np.full(5000, 1e4, np.float32)
+    compiled(unspool.to_device(start, device), picks, steps)
+    for chosen in itertools.count():
+        bins, calls = unspool.to_device(start, device), itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(interrupt)
+                compiled(bins, picks, steps)
+            finally:
+                sys.setprofile(None)
+        gained = np.asarray(bins)[:-1] - start[:-1]
+        assert gained[0] in range(0, 200 * steps + 1, 200), chosen
+        assert_array_equal(gained, gained[0] * (np.arange(len(gained)) < 3))
+        if next(calls) <= chosen:
+            break
+    assert chosen > 3
 
 
 def test_threads_may_call_at_once(device):

@@ -85,6 +85,9 @@ class Gpu(Protocol):
         """Download the first `size` bytes and wait, without making an array."""
         ctypes.memmove(target, self.download(memory, 0, size).tobytes(), size)
 
+    def flush(self) -> None:
+        """Start the commands given so far. An interrupt may drop those that have not started."""
+
     def zero(self, memory: Memory, size: int) -> None:
         """Clear the first `size` bytes."""
 

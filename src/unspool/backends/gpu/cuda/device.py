@@ -339,6 +339,9 @@ class CudaDevice:
         self.driver.call("cuMemcpyDtoHAsync_v2", target, memory, size, self.busy_stream())
         self._wait()
 
+    def flush(self) -> None:
+        """A stream starts each command as it comes."""
+
     def zero(self, memory: int, size: int) -> None:
         self.driver.call("cuMemsetD8Async", memory, 0, size, self.busy_stream())
 

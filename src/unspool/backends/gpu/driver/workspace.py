@@ -133,6 +133,7 @@ class Workspace:
                 self._submit()
                 start = command.ctypes.data
                 self.program.play(start, start + command.nbytes, self)
+                self.device.flush()
             raise
         finally:
             pool.flush, self.arrays, self.standbys = None, {}, []
@@ -306,9 +307,11 @@ class Workspace:
             case Request.BEGIN_STANDBY:
                 end = self._submit_before(command := next(message))
                 held = np.frombuffer(ctypes.string_at(command, end - command), np.uint8)
+                self.device.flush()  # The totals must be clear before they can be returned.
                 self.standbys.append((held, self.state.buffer))
             case Request.END_STANDBY:
                 self._submit()
+                self.device.flush()
                 self.standbys.pop()
             case Request.GROW_STACK:
                 self._grow_stack(next(message))

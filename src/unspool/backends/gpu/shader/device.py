@@ -121,6 +121,9 @@ class WgpuDevice(Gpu):
             self._queue.wait()
         return data
 
+    def flush(self) -> None:
+        self._queue.submit()
+
     def zero(self, memory: Memory, size: int) -> None:
         self._queue.zero(memory, size)
 
