@@ -415,6 +415,38 @@ def test_an_argument_that_launch_after_launch_adds_to(launches):
     assert_sums(image, launches + 7)
 
 
+def in_a_small_block(out, launches):
+    for _ in range(launches):
+        for i, j in parallel((len(out) // 100, 4)):
+            out[10 + i, 20 + j] += 0.1
+
+
+def in_short_loops(out, launches):
+    for _ in range(launches // 100):
+        for _ in range(launches // (launches // 100)):
+            out[:3, :4] += 0.1
+
+
+@pytest.mark.parametrize(("function", "step"), [(in_a_small_block, 1), (in_short_loops, -2)])
+def test_a_small_part_of_an_argument_over_many_launches(function, step, device):
+    out = np.zeros((300, 300), np.float32)[:, ::step]
+    jit(function, device=device)(out, 3000)
+    assert_sums(out[out != 0], [3000] * 12)
+
+
+def test_a_whole_matrix_that_an_error_interrupts():
+    def expose(image, light, count):
+        for k in range(count):
+            if k == 3000:
+                raise ValueError("overexposed")
+            image += light
+
+    image = np.zeros((10, 10), np.float32)
+    with pytest.raises(ValueError, match="overexposed"):
+        jit(expose)(image, TENTH * ones(10, 10), 4000)
+    assert_sums(image, 3000)
+
+
 def beside_all_the_elements(out, few, many):
     for k, i in parallel((few, many)):
         out[i] += 0.1
@@ -512,6 +544,81 @@ def test_the_gradient_of_a_small_part_of_long_rows_over_many_launches(device):
     launches, expected = 100_000 if device == "cpu" else 3000, np.zeros((6, 20_000, 2))
     expected[2:5, 7:10] = launches
     assert_sums(grad(corner, device=device)(ones(*expected.shape), launches, 3), expected)
+
+
+def along_a_third_axis(w, step, few):
+    return np.sum(w[:, :, 5 : 5 + few])
+
+
+def along_a_diagonal(w, step, few):
+    s = 0.0
+    for i in parallel(w.shape[1]):
+        s += w[0, i, i]
+    return s
+
+
+def after_one_use_of_all(w, step, few):
+    return (np.sum(0 * w) if step == 0 else 0.0) + np.sum(w[:1, :few])
+
+
+def through_a_reshape(w, step, few):
+    return np.sum(w.reshape(-1, 100 * few)[:, 0])
+
+
+def over_steps(loss):
+    def total(w, steps, few):
+        s = 0.0
+        for step in range(steps):
+            s += 0.1 * loss(w, step, few)
+        return s
+
+    return total
+
+
+@pytest.mark.parametrize(
+    "loss", [along_a_third_axis, along_a_diagonal, after_one_use_of_all, through_a_reshape]
+)
+def test_the_gradient_of_a_few_elements_over_many_steps(loss, device):
+    w, slopes = ones(2, 100, 100), grad(over_steps(loss), device=device)
+    assert_sums(slopes(w, 3000, 2), 3000 * np.rint(slopes(w, 1, 2) / TENTH))
+
+
+@pytest.mark.parametrize("device", ["cpu", "interpreter"])
+def test_a_reshape_in_a_loop_with_no_trips_need_not_fit(device):
+    assert not grad(over_steps(through_a_reshape), device=device)(ones(2, 100, 100), 0, 7).any()
+
+
+def test_the_gradients_of_two_products_far_apart():
+    def first_and_last(w, x, steps):
+        s = 0.0
+        for _ in range(steps):
+            s += np.sum(x @ w[: len(x)]) + np.sum(x @ w[len(w) - len(x) :])
+        return s
+
+    x = TENTH * np.eye(40, dtype=np.float32)
+    assert_sums(grad(first_and_last)(ones(10_000, 40), x, 3000)[[0, -1]], 3000)
+
+
+def owned_by_a_later_thread(out, x, launches):
+    for _ in range(launches):
+        for i in parallel(len(x)):
+            out[100 * i] += 0.1 * np.cos(np.sin(x[i]))
+
+
+def in_the_copy_of_a_later_thread(out, x, launches):
+    for _ in range(launches):
+        for i in parallel(5 * len(x)):
+            if np.cos(np.sin(np.sin(x[i // 5]))) > 0 and i == 5 * len(x) - 1:
+                out[int(x[i // 5])] += 0.1
+
+
+@pytest.mark.parametrize(
+    ("function", "size"), [(owned_by_a_later_thread, 800_000), (in_the_copy_of_a_later_thread, 99)]
+)
+def test_launches_that_several_threads_share(function, size, monkeypatch):
+    monkeypatch.setenv("UNSPOOL_NUM_THREADS", "2")
+    jit(function)(out := np.zeros(size, np.float32), np.zeros(8000, np.float32), 3000)
+    assert_sums(out[:: 100 if size > 100 else size], 3000)
 
 
 def test_the_gradient_of_two_columns_of_a_wide_array(device, many):
@@ -619,6 +726,86 @@ def test_the_gradients_of_hot_entries_in_a_large_table(device, many):
     late = np.concatenate([rng.integers(0, size, many // 5), np.full(many // 5, 7)])
     for index in (np.zeros(many // 2, int), np.arange(many // 2) % 16 * 999, late):
         assert_sums(slopes(ones(size), index), np.bincount(index, minlength=size))
+
+
+def by_lanes(table, index, terms):
+    for i in parallel(len(index)):
+        table[index[i]] += terms[i]
+
+
+def one_at_a_time(table, index, terms):
+    state = 0
+    for i in range(len(index)):
+        state = (state * 5 + 1) & 1
+        table[index[i] + state // 2] += terms[i]
+
+
+@pytest.mark.parametrize("function", [by_lanes, one_at_a_time])
+def test_elements_with_some_thousands_of_terms_in_a_long_scatter(function):
+    rng, size, scatter = np.random.default_rng(0), 10**6, jit(function)
+    cold = rng.integers(0, size, 2 * size)
+    needle = np.where(rng.random(len(cold)) < 1e-3, 7, cold)
+    in_order = np.concatenate([cold, np.arange(size) // 2500])
+    in_runs = np.repeat(rng.integers(0, 800, len(cold) // 100), 100)
+    for index in (needle, in_order, in_runs, cold % 800 * 1024):
+        scatter(table := np.zeros(size, np.float32), index, TENTH * ones(len(index)))
+        assert_sums(table, np.bincount(index, minlength=size))
+
+    index, terms = cold % 50 * 999, np.exp(-20 * rng.random(len(cold))).astype(np.float32)
+    scatter(table := np.zeros(size, np.float32), index, terms)
+    np.testing.assert_allclose(table, np.bincount(index, terms, size), rtol=1e-5)
+    scatter(again := np.zeros(size + 5, np.float32)[5:], index, terms)
+    np.testing.assert_array_equal(again, table)
+
+    index, terms = np.arange(40_000) % 4, TENTH * ones(40_000)
+    terms[[20_000, 20_001, 20_002, 30_002]] = np.inf, np.nan, np.inf, -np.inf
+    scatter(table := np.zeros(size, np.float32), index, terms)
+    assert_sums(table[:4], [np.inf, np.nan, np.nan, 10_000])
+
+
+def test_the_gradients_of_a_convolution():
+    def correlation(x, w):
+        s = 0.0
+        for i in parallel(len(x) - len(w) + 1):
+            for j in range(len(w)):
+                s += x[i + j] * w[j]
+        return s
+
+    slopes = grad(correlation, wrt=("x", "w"))
+    for n, window in [(5000, 100), (8000, 2500), (30_000, 10_000)]:
+        of_x, of_w = slopes(TENTH * ones(n), TENTH * ones(window))
+        assert_sums(of_x, np.minimum(np.minimum(np.arange(n) + 1, n - np.arange(n)), window))
+        assert_sums(of_w, n - window + 1)
+
+
+def test_a_histogram_beside_one_that_an_inner_loop_fills():
+    def both(out, index, count):
+        for _ in range(count):
+            own, state = np.zeros(100, np.float32), 0
+            for k in index:
+                state = (state * 5 + 1) & 1
+                own[k + state] += 0.1
+                out[k + state] += 0.1
+            if own[0] < 0:
+                break
+
+    jit(both)(out := np.zeros(2, np.float32), np.zeros(600, int), 1000)
+    assert_sums(out, 300_000)
+
+
+def test_an_error_while_an_iteration_fills_its_own_array():
+    def fullest(out, index):
+        for i in parallel(len(out)):
+            bins = np.zeros(64, np.float32)
+            for k in index:
+                bins[k] += 0.1
+            out[i] = bins[index[i]]
+
+    count, out, index = jit(fullest), ones(40), np.arange(192_000) % 64
+    with pytest.raises(IndexError):
+        count(out, np.append(index, 64))
+    count(out, index)
+    assert_sums(out, 3000)
 
 
 def test_a_scatter_with_few_terms_for_its_table(device):

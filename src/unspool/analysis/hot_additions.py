@@ -6,13 +6,13 @@ while. That needs a *region*, a kernel or a serial loop, that does nothing else 
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 from unspool.analysis.affine import Affine, before_wrapping
 from unspool.analysis.dependence import Dependences
+from unspool.analysis.replays import Replays
 from unspool.analysis.summaries import effects_of
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Const, Function, Op, Value
@@ -21,15 +21,17 @@ from unspool.ir.types import F32
 
 Regions = dict[Op, nodes.Repeat]  # For each hot addition.
 Loops = tuple[nodes.Repeat, ...]  # Those around an operation, outermost first.
-_NEAR = 8  # Rows, or elements of a row.
 
 
-def hot_additions(function: Function, known: Dependences) -> Regions:
+def hot_additions(function: Function, known: Dependences, inner_views: bool = False) -> Regions:
+    """With `inner_views`, a region may add through a view of its array that it makes itself."""
     inside = definitions(function.body.ops)
-    is_launcher = cache(launches)
+    is_launcher, replays = cache(launches), Replays(function, known)
+    is_blocked_in_time = cache(partial(_is_blocked_in_time, known=known))
 
     @cache
     def from_the_region_in(loops: Loops, array: Value) -> Loops:
+        array = known.aliases.underlying(array) if inner_views else array
         depths = (k for k, loop in enumerate(loops) if _only_adds(loop, array, known))
         return loops[next(depths, len(loops)) :]
 
@@ -40,14 +42,14 @@ def hot_additions(function: Function, known: Dependences) -> Regions:
         if not loops:
             continue
         # A replay of a serial loop samples other terms, and must not round differently.
-        may_be_serial = op.array.array.gradient or not known.replays
+        may_be_serial = not replays.must_repeat(loops[0], op.array)
         in_kernel = isinstance(loops[0], nodes.Parallel)
         if not (may_be_serial or in_kernel):
             continue
         steps = from_the_region_in(launchers, op.array) if may_be_serial and in_kernel else ()
         if _may_pile_up(op, loops, inside, known) or (
             _piles_up_in(steps, _axes(op, inside, known), known)
-            and _leaves_gaps(op.array, steps[0], inside, known)
+            and not is_blocked_in_time(op.array, steps[0])
         ):
             found[op] = (steps or loops)[0]
     return found
@@ -90,15 +92,14 @@ def estimated_terms(
 
 
 def _only_adds(loop: nodes.Repeat, array: Value, known: Dependences) -> bool:
-    footprint = known.footprint(loop)
+    footprint, underlying = known.footprint(loop), known.aliases.underlying
 
     def is_harmless(op: Op) -> bool:
         if isinstance(op, nodes.Flush):  # It moves whatever it finds to a total.
             return True
-        if isinstance(op, nodes.AddTo) and op.array is array:
-            return True
         effects = effects_of(op)
-        if any(footprint.reaches(handle, array) for handle in effects.reads + effects.writes):
+        own = Counter(h for h in effects.adds if underlying(h) is underlying(array))
+        if any(footprint.reaches(h, array) for h in Counter(effects.reads + effects.writes) - own):
             return False
         return all(is_harmless(inner) for block in op.blocks for inner in block.ops)
 
@@ -182,41 +183,9 @@ def _axes(op: nodes.AddTo, inside: dict[Value, Op], known: Dependences) -> list[
     return [set(index.terms) for index in _unwrapped_indices(op, inside, known)]
 
 
-def _counts_from_the_end(index: Affine) -> bool:
-    return index.offset < 0 and all(factor < 0 for factor in index.terms.values())
-
-
-def _leaves_gaps(
-    array: Value, steps: nodes.Repeat, inside: dict[Value, Op], known: Dependences
-) -> bool:
-    """Whether the launches of a loop may use little of the rows between their first and last.
-
-    Blocking would then wait for too many terms, since it moves all of those rows.
-    """
-    footprint = known.footprint(steps)
-    additions = (op for op in footprint.accesses[array] if isinstance(op, nodes.AddTo))
-    places = [_unwrapped_indices(op, inside, known) for op in additions]
-
-    def has_gaps(axis: int) -> bool:
-        indices = [place[axis] for place in places]
-        factors = [
-            abs(factor) if isinstance(inside[atom], nodes.Repeat) else math.inf
-            for index in indices
-            for atom, factor in index.terms.items()
-            if atom in footprint.inside
-        ]
-        if axis:
-            return not factors
-        bases = {
-            frozenset(t for t in i.terms.items() if t[0] not in footprint.inside) for i in indices
-        }
-        offsets = [index.offset for index in indices]
-        at_both_ends = any(map(_counts_from_the_end, indices)) and max(offsets) >= 0
-        is_spread = len(bases) > 1 or max(offsets) - min(offsets) > _NEAR or at_both_ends
-        return is_spread or min(factors, default=0) > _NEAR
-
-    lengths = array.array.shape
-    return any(has_gaps(axis) for axis, n in enumerate(lengths) if n is None or n > _NEAR)
+def _is_blocked_in_time(array: Value, steps: nodes.Repeat, known: Dependences) -> bool:
+    flushes = (op for op in walk([steps]) if isinstance(op, nodes.Flush) and op.in_time)
+    return any(known.footprint(op).may_write(array) for op in flushes)
 
 
 def _may_pile_up(

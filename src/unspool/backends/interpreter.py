@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import math
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -89,7 +90,11 @@ class Interpreter:
             case nodes.Dim():
                 return [np.int64(operands[0].shape[op.axis])]
             case nodes.Reshape():
-                return [operands[0].reshape(operands[1:])]
+                array, *lengths = operands
+                fits = math.prod(map(int, lengths)) == array.size and min(lengths, default=0) >= 0
+                return [
+                    array.reshape(lengths) if fits else np.empty([0] * len(lengths), array.dtype)
+                ]
             case nodes.Retype() | nodes.Lockstep():
                 return operands
             case nodes.Custom():

@@ -188,7 +188,10 @@ class Dim(_DataclassOp):
 
 
 class Reshape(_DataclassOp):
-    """The same C-order memory under other lengths. Operands: the array, then the lengths."""
+    """The same C-order memory under other lengths. Operands: the array, then the lengths.
+
+    In finished code they need not fit, if it stands before a loop that then makes no use of it.
+    """
 
     pure: ClassVar[bool] = True
 
@@ -346,6 +349,8 @@ class Flush(If):
     """
 
     TRIPS: ClassVar[int] = 256  # A float32 sum of so many like terms is right to 4e-6.
+
+    in_time: bool = False  # Whether it is sure to run before an element has had many more.
 
     @property
     def before(self) -> dict[Value, Value]:

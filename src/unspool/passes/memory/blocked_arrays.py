@@ -6,29 +6,32 @@
                                                 parallel e: move g[e] to totals[e]
                                         if anything was moved: parallel e: g[e] += totals[e]
 
-The loop does not read the array, so it cannot tell. Moving is due when the box that it adds to
-has had 256 terms for each element, or sooner after a scatter, in which a few may have had all.
+The loop does not read the array, so it cannot tell. Only the box round the latest additions is
+moved, and never before it has had 16 terms for each element. It waits for 256 terms for each, or
+256 launches, unless a scatter may have given them all to a few.
 
-An argument is never emptied, since the call may be interrupted. If it is going to get that many
-terms, they go to an array of zeros, which is added to it after the loop.
+What this does not reach in time is sampled: see `analysis.hot_additions`. So is an argument, which
+cannot be emptied here, since the call may be interrupted.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import NamedTuple
 
 from unspool.analysis.affine import Affine
 from unspool.analysis.dependence import Dependences
 from unspool.analysis.hot_additions import estimated_terms
-from unspool.analysis.slices import Slices
+from unspool.analysis.replays import Replays
 from unspool.ir import build, nodes, ops
 from unspool.ir.array_ops import Window, windows_of
 from unspool.ir.core import FALSE, Block, Const, Function, Op, Value, emit
-from unspool.ir.traverse import walk
-from unspool.ir.types import F32, I64
+from unspool.ir.traverse import definitions, walk
+from unspool.ir.types import F32, I64, Array
 from unspool.passes.editing import load_or_zero
 from unspool.passes.loops.blocked_sums import compensated_add
 from unspool.passes.memory.cells import Cell, CellRewriter
@@ -36,7 +39,8 @@ from unspool.passes.memory.cells import Cell, CellRewriter
 _ZERO, _ONE = build.i64(0), build.i64(1)
 _FEW_LAUNCHES = 16
 _UNKNOWN_TRIPS = 8
-_SCATTERED_TERMS = 16  # For each element, between moves.
+_TERMS_PER_MOVE = 16  # The fewest, for each element of a box, that pay for moving it.
+_SHORT_AXIS = 8
 
 _Ends = Callable[[int], Sequence[Value] | None]  # Indices that enclose a launch's, by axis.
 
@@ -44,10 +48,9 @@ _Ends = Callable[[int], Sequence[Value] | None]  # Indices that enclose a launch
 def block_array_sums(function: Function) -> Function:
     known = Dependences(function)
     arguments = {v for v in function.body.params if v.is_array and not v.array.gradient}
-    # A replay must take the same branches.
-    exact = Slices(function).affecting_control() if function.checkpointed else set()
+    replays = Replays(function, known)
 
-    def summed_by(loop: nodes.Loop) -> Iterator[tuple[Value, bool]]:
+    def summed_by(loop: nodes.Loop) -> Iterator[Value]:
         footprint = known.footprint(loop)
         kernels = [op for op in walk([loop]) if isinstance(op, nodes.Parallel | nodes.ArrayOp)]
         for array in dict.fromkeys(
@@ -56,16 +59,14 @@ def block_array_sums(function: Function) -> Function:
             type, roots = array.array, known.aliases.roots(array)
             if type.element is not F32 or type.strided or array in footprint.inside:
                 continue
-            if not (footprint.only_gains(array) and (type.gradient or exact.isdisjoint(roots))):
+            if not (footprint.only_gains(array) and (type.gradient or arguments.isdisjoint(roots))):
                 continue
-            is_argument = not (type.gradient or arguments.isdisjoint(roots))
-            # After an error an argument must hold the terms so far.
-            if not is_argument or (footprint.accesses[array] and _runs_unseen(loop)):
-                yield array, is_argument
+            if not replays.must_repeat(loop, array) or replays.is_summed_whole(loop, array):
+                yield array
 
     loops = (op for op in walk(function.body.ops) if isinstance(op, nodes.Loop))
-    summed: dict[Op, dict[Value, bool]] = {
-        loop: dict(summed_by(loop)) for loop in loops if not _is_short(loop)
+    summed: dict[Op, list[Value]] = {
+        loop: list(summed_by(loop)) for loop in loops if not _is_short(loop)
     }
     return _ArrayBlocker(summed, known).function(function) if any(summed.values()) else function
 
@@ -78,8 +79,45 @@ def _is_short(loop: nodes.Loop) -> bool:
     return isinstance(loop.limit, Const) and bool(loop.limit.value <= _FEW_LAUNCHES)
 
 
-def _runs_unseen(loop: nodes.Loop) -> bool:
-    return not any(op.effects().is_observable for op in walk([loop]))
+def _boxed_axes(type: Array) -> int:
+    """How many have a range in a box. The short ones after them are moved whole."""
+    is_long = [n is None or n > _SHORT_AXIS for n in type.shape]
+    return max((axis + 1 for axis in range(type.rank) if is_long[axis]), default=0)
+
+
+def _fills_its_box(array: Value, steps: nodes.Loop, known: Dependences) -> bool:
+    """Whether the additions of a loop all sweep much the same box, and leave few gaps in it."""
+    footprint, inside, rank = known.footprint(steps), definitions([steps]), _boxed_axes(array.array)
+
+    def sweep(index: Affine) -> Hashable | None:
+        """Its fixed part and, for each counter, the factor and the count, but for literals."""
+        parts: Counter[Hashable] = Counter()
+        for atom, factor in index.terms.items():
+            if atom not in footprint.inside:
+                parts[atom] = factor
+            elif isinstance(loop := inside[atom], nodes.Repeat) and atom in loop.counters:
+                count = known.forms[loop.counts[loop.counters.index(atom)]]
+                if not footprint.inside.isdisjoint(count.terms):
+                    return None
+                parts[factor, Affine(count.terms) if count.terms else count] += 1
+            else:
+                return None
+        return frozenset(parts.items())
+
+    places = [[known.forms[i] for i in op.indices[:rank]] for op in footprint.accesses[array]]
+    for place in places:
+        counters = [atom for index in place for atom in index.terms if atom in footprint.inside]
+        if len(counters) > len(set(counters)):  # As on a diagonal.
+            return False
+    # The most elements that the box can have for each iteration.
+    room = math.prod(n or 1 for n in array.array.shape[rank:])
+    for indices in zip(*places, strict=True):
+        sweeps, offsets = set(map(sweep, indices)), [index.offset for index in indices]
+        if len(sweeps) > 1 or None in sweeps:
+            return False
+        strides = (abs(k) for atom, k in indices[0].terms.items() if atom in footprint.inside)
+        room *= max(strides, default=1) + max(offsets) - min(offsets)
+    return room <= _TERMS_PER_MOVE * len(places)
 
 
 def _ends_of(window: Window, axis: int) -> list[Value]:
@@ -90,7 +128,7 @@ def _ends_of(window: Window, axis: int) -> list[Value]:
 
 
 class _TouchedAxis(NamedTuple):
-    """One of the first two axes of an array, and the range of it that the latest terms fell in."""
+    """An axis of an array, and the range of it that the latest terms fell in."""
 
     length: Value
     stride: Value
@@ -99,25 +137,70 @@ class _TouchedAxis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _BlockedArray:
-    given: Value
-    stands_in: Value | None  # For an argument, whether another array takes its terms.
-    flat: Value  # That which takes them.
-    totals: Value  # It holds nothing until the first move.
+class _Box:
+    """Where the terms have fallen since it was last moved. The loop carries its cells."""
+
     axes: Sequence[_TouchedAxis]
-    # The keys of the values that the loop carries.
-    terms: Cell  # About how many were added since the last move.
-    moved: Cell
+    period: int  # In launches, or in terms for each element.
+    in_time: bool
+    terms: Cell = field(default_factory=_new_cell)  # About how many.
+    launches: Cell = field(default_factory=_new_cell)
+
+    @property
+    def empty(self) -> dict[Cell, Value]:
+        """The contents of its cells after a move."""
+        begins = {axis.begin: axis.length for axis in self.axes}
+        ends = (axis.end for axis in self.axes)
+        return begins | dict.fromkeys((self.terms, self.launches, *ends), _ZERO)
+
+
+@dataclass(frozen=True)
+class _BlockedArray:
+    flat: Value
+    totals: Value  # It holds nothing until the first move.
+    boxes: Mapping[Op | None, _Box]  # One for each array operation, and one for all the kernels.
+    moved: Cell = field(default_factory=_new_cell)
 
     @property
     def cells(self) -> list[Cell]:
-        return [self.terms, self.moved, *(c for axis in self.axes for c in (axis.begin, axis.end))]
+        return [self.moved, *(cell for box in self.boxes.values() for cell in box.empty)]
+
+
+def _move(
+    each: _BlockedArray,
+    axes: Sequence[_TouchedAxis],
+    ranges: Sequence[tuple[Value, Value]],
+    row: Value,
+    moved: Value,
+) -> None:
+    """Emit the kernel. The first move takes the whole array, which gives every total a value."""
+    first: Value = _ZERO
+    lengths = []
+    for axis, (begin, end) in zip(axes, ranges, strict=True):
+        first += ops.select(moved, begin * axis.stride, 0)
+        lengths.append(ops.select(moved, ops.maximum(end - begin, 0), axis.length))
+    *extents, run = lengths or [_ONE]
+    run *= row
+    for k in reversed(range(len(extents))):  # Whole rows are one run.
+        is_whole = ops.eq(run, axes[k].stride)
+        run *= ops.select(is_whole, extents[k], 1)
+        extents[k] = ops.select(is_whole, 1, extents[k])
+
+    def move(*indices: Value) -> None:
+        rows = (k * axis.stride for k, axis in zip(indices[:-1], axes, strict=False))
+        e = sum(rows, first) + indices[-1]
+        old = load_or_zero(moved, each.totals, [e])
+        total, lost = compensated_add(old, build.load(each.flat, [e]))
+        build.store(each.totals, [e], total)
+        build.store(each.flat, [e], lost)
+
+    build.parallel([*extents, run], move)
 
 
 class _ArrayBlocker(CellRewriter):
-    """`summed` has the arrays of each loop, and for each whether it may be an argument."""
+    """`summed` has the arrays of each loop."""
 
-    def __init__(self, summed: Mapping[Op, Mapping[Value, bool]], known: Dependences) -> None:
+    def __init__(self, summed: Mapping[Op, Sequence[Value]], known: Dependences) -> None:
         super().__init__({})
         self.summed, self.known = summed, known
         self.blocked: dict[Value, _BlockedArray] = {}
@@ -127,16 +210,15 @@ class _ArrayBlocker(CellRewriter):
             self.copy(op)
             for array, window in zip(op.outputs, windows_of(op, self.__getitem__)[1], strict=True):
                 if array in self.blocked:
-                    terms = build.product(window.shape)
-                    self.count(self.blocked[array], terms, partial(_ends_of, window), evenly=True)
+                    each, terms = self.blocked[array], build.product(window.shape)
+                    self.count(each, each.boxes[op], terms, partial(_ends_of, window), evenly=True)
             return ()
         if not isinstance(op, nodes.If | nodes.Repeat):
             return self.copy(op)
-        summed = self.summed.get(op, {})
-        opened = [array for array in summed if array not in self.blocked]
+        opened = [array for array in self.summed.get(op, ()) if array not in self.blocked]
         for array in opened:
             assert isinstance(op, nodes.Loop)
-            self.open(array, op, summed[array])
+            self.open(array, op)
         added_to = {array for inner in walk([op]) for array in inner.effects().adds}
         arrays = {array: each for array, each in self.blocked.items() if array in added_to}
         if isinstance(op, nodes.Parallel):
@@ -145,35 +227,36 @@ class _ArrayBlocker(CellRewriter):
             self.blocked = around
             for array, each in arrays.items():
                 terms = estimated_terms(op, array, _UNKNOWN_TRIPS, self.__getitem__)
-                self.count(each, terms, partial(self.ends, op, array), self.known.owns(op, array))
+                ends, evenly = partial(self.ends, op, array), self.known.owns(op, array)
+                self.count(each, each.boxes[None], terms, ends, evenly)
             return results
         results = self.region(op, [cell for each in arrays.values() for cell in each.cells])
         for array in opened:
             self.close(array)
         return results
 
-    def open(self, array: Value, loop: nodes.Loop, is_argument: bool) -> None:
-        given, stands_in = self[array], None
-        size = build.product(lengths := build.shape(given))
-        if is_argument:
-            terms = estimated_terms(loop, array, _UNKNOWN_TRIPS, self.__getitem__)
-            stands_in = (terms > size * nodes.Flush.TRIPS) & (self[loop.limit] > nodes.Flush.TRIPS)
-            (self.mapping[array],) = build.if_(
-                stands_in,
-                lambda: [build.retype(build.alloc(F32, lengths, zeroed=True), given.array)],
-                lambda: [given],
-            )
+    def open(self, array: Value, loop: nodes.Loop) -> None:
+        size = build.product(lengths := build.shape(self[array]))
         flat, totals = build.reshape(self[array], [size]), build.alloc(F32, [size], name="totals")
-        # Rows of a fixed length are short, so they are moved whole.
-        rank = 2 if given.array.shape[1:2] == (None,) else min(len(lengths), 1)
-        axes = [
-            _TouchedAxis(lengths[k], build.product(lengths[k + 1 :]), _new_cell(), _new_cell())
-            for k in range(rank)
+
+        def box(period: int, in_time: bool) -> _Box:
+            axes = [
+                _TouchedAxis(lengths[k], build.product(lengths[k + 1 :]), _new_cell(), _new_cell())
+                for k in range(_boxed_axes(array.array))
+            ]
+            self.contents.update((made := _Box(axes, period, in_time)).empty)
+            return made
+
+        products = [
+            op for op in walk([loop]) if isinstance(op, nodes.ArrayOp) and array in op.outputs
         ]
-        each = _BlockedArray(given, stands_in, flat, totals, axes, _new_cell(), _new_cell())
-        self.blocked[array] = each
-        empty = (end for axis in axes for end in (axis.length, _ZERO))
-        self.contents.update(zip(each.cells, (_ZERO, FALSE, *empty), strict=True))
+        # Their windows may coincide, and an element then gets the terms of all of them.
+        period = max(nodes.Flush.TRIPS // max(len(products), 1), _TERMS_PER_MOVE)
+        boxes: dict[Op | None, _Box] = {op: box(period, False) for op in products}
+        if self.known.footprint(loop).accesses[array]:
+            boxes[None] = box(nodes.Flush.TRIPS, _fills_its_box(array, loop, self.known))
+        self.blocked[array] = each = _BlockedArray(flat, totals, boxes)
+        self.contents[each.moved] = FALSE
 
     def ends(self, kernel: nodes.Parallel, array: Value, axis: int) -> list[Value] | None:
         """Emit indices that enclose those of its additions along an axis, if those are affine."""
@@ -200,52 +283,30 @@ class _ArrayBlocker(CellRewriter):
         end = ops.maximum(reduce(ops.maximum, ends) + 1, self.contents[axis.end])
         return ops.maximum(begin, 0), ops.minimum(end, axis.length)
 
-    def count(self, each: _BlockedArray, added: Value, ends: _Ends, evenly: bool) -> None:
-        terms, moved = self.contents[each.terms] + added, self.contents[each.moved]
-        ranges = [self.widened(axis, ends(k)) for k, axis in enumerate(each.axes)]
-        # The box is `rows` runs of `run` elements, which start `pitch` apart.
-        start, rows, run, pitch = _ZERO, _ONE, _ONE, _ZERO
-        for k, (axis, (begin, end)) in enumerate(zip(each.axes, ranges, strict=True)):
-            start, length = start + begin * axis.stride, ops.maximum(end - begin, 0)
-            if k + 1 < len(ranges):
-                rows, pitch = length, axis.stride
-            else:
-                run = length * axis.stride
-        span, block = rows * run, nodes.Flush.TRIPS
-        due = terms > (span * block if evenly else span * _SCATTERED_TERMS + block)
-        if each.stands_in is not None:
-            due &= each.stands_in
-        # The first move takes the whole array, which gives every total a value.
-        first, size = ops.select(moved, start, 0), build.dim(each.flat, 0)
-        extents = [ops.select(moved, span, size)]
-        if len(ranges) > 1:  # Whole rows are one run.
-            has_gaps = moved & (run < pitch)
-            extents = [ops.select(has_gaps, rows, 1), ops.select(has_gaps, run, extents[0])]
-
-        def move(*indices: Value) -> None:
-            e = first + build.flat_index(indices, [pitch] * len(indices))
-            old = load_or_zero(moved, each.totals, [e])
-            total, lost = compensated_add(old, build.load(each.flat, [e]))
-            build.store(each.totals, [e], total)
-            build.store(each.flat, [e], lost)
-
-        arms = build.block((), lambda: build.parallel(extents, move)), Block((), (), ())
-        emit(nodes.Flush(operands=(due,), blocks=arms))
-        self.contents[each.terms], self.contents[each.moved] = (
-            ops.select(due, 0, terms),
-            moved | due,
-        )
-        for axis, (begin, end) in zip(each.axes, ranges, strict=True):
-            self.contents[axis.begin] = ops.select(due, axis.length, begin)
-            self.contents[axis.end] = ops.select(due, 0, end)
+    def count(
+        self, each: _BlockedArray, box: _Box, added: Value, ends: _Ends, evenly: bool
+    ) -> None:
+        terms, launches = self.contents[box.terms] + added, self.contents[box.launches] + 1
+        ranges = [self.widened(axis, ends(k)) for k, axis in enumerate(box.axes)]
+        row = box.axes[-1].stride if box.axes else build.dim(each.flat, 0)
+        span = build.product([*(ops.maximum(end - begin, 0) for begin, end in ranges), row])
+        due = terms > span * _TERMS_PER_MOVE + nodes.Flush.TRIPS
+        if evenly:
+            due = (due & (launches >= box.period)) | (terms > span * box.period)
+        moved = self.contents[each.moved]
+        move = build.block((), partial(_move, each, box.axes, ranges, row, moved))
+        emit(nodes.Flush(operands=(due,), blocks=(move, Block((), (), ())), in_time=box.in_time))
+        so_far = {box.terms: terms, box.launches: launches}
+        for axis, (begin, end) in zip(box.axes, ranges, strict=True):
+            so_far |= {axis.begin: begin, axis.end: end}
+        self.contents.update({c: ops.select(due, v, so_far[c]) for c, v in box.empty.items()})
+        self.contents[each.moved] = moved | due
 
     def close(self, array: Value) -> None:
         each = self.blocked.pop(array)
-        self.mapping[array], size = each.given, build.dim(each.flat, 0)
 
-        def add(target: Value, terms: Value) -> None:
-            build.parallel([size], lambda e: build.add_to(target, [e], build.load(terms, [e])))
+        def add(e: Value) -> None:
+            build.add_to(each.flat, [e], build.load(each.totals, [e]))
 
-        build.if_(self.contents[each.moved], lambda: add(each.flat, each.totals))
-        if each.stands_in is not None:
-            build.if_(each.stands_in, lambda: add(build.reshape(each.given, [size]), each.flat))
+        size = build.dim(each.flat, 0)
+        build.if_(self.contents[each.moved], lambda: build.parallel([size], add))

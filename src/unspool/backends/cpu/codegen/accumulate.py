@@ -36,7 +36,7 @@ class AddStrategy(Enum):
     SCALAR = "one term at a time"
 
 
-def strategies(schedule: Schedule) -> dict[Op, AddStrategy]:
+def strategies(schedule: Schedule) -> dict[nodes.Access, AddStrategy]:
     """How the terms of each addition to a shared array leave their lanes."""
     nest, vectors = schedule.nest, schedule.vectors
     per_row = nest.computed_from(nest.loop.body.params[axis] for axis in schedule.order[:-1])
@@ -85,8 +85,7 @@ class _DeferredAdds:
 
     def scatter(self) -> None:
         writes = list(self.scattered.values())
-        additions = [op for run in self.scattered for op in run]
-        sample = partial(self.sampler.scattered, additions, writes[0][0].group)
+        sample = partial(self.sampler.scattered, list(self.scattered), writes[0][0].group)
         memory.scatter(writes, adds=True, afterwards=sample)
         self.scattered.clear()
 
@@ -95,15 +94,15 @@ class _DeferredAdds:
             strides = tuple(stride * terms.lanes for stride in place.view.strides)
             origin = offset(buffer, terms.scalar, -skipped * terms.lanes)
             spaced = replace(place.view, data=origin, strides=strides)
-            self._add(op, spaced.address([index.base for index in place.indices]), terms)
+            self._add(op, spaced, spaced.address([index.base for index in place.indices]), terms)
 
     def add_across_lanes(self) -> None:
         for op, place, terms, *_ in self.per_lane:
-            self._add(op, place.start(), fold(add, terms))
+            self._add(op, place.view, place.start(), fold(add, terms))
 
-    def _add(self, op: Op, address: Reg, terms: Reg) -> None:
+    def _add(self, op: Op, view: ArrayDescriptor, address: Reg, terms: Reg) -> None:
         update(address, terms, adds=True)
-        self.sampler.adjacent(op, address, terms)
+        self.sampler.adjacent(op, view, address, terms)
 
 
 class Accumulator:
@@ -219,6 +218,7 @@ class Accumulator:
         for op, (address, total) in self.registers.items():
             with flow.when(address.get().ne(0)):
                 update(address.get(), term := fold(add, total.get()), adds=True)
-                self.serial.sampler.adjacent(op, address.get(), term)
+                view, _ = self.own_part(op)
+                self.serial.sampler.adjacent(op, view, address.get(), term)
             address.set(NULL)
             total.set(self._zeros(op))

@@ -38,7 +38,7 @@ def result_offsets(function: Function) -> list[int]:
 
 class HostEmitter(ScalarEmitter):
     def __init__(self, services: Services, facts: FunctionFacts, schedules: Schedules) -> None:
-        super().__init__(services, Sampler.of_host(services.context, facts.hot, schedules.kernels))
+        super().__init__(services, Sampler.of_host(services.context, facts, schedules.kernels))
         self.facts, self.schedules = facts, schedules
         self.spares = arrays.Spares.on_stack().address
         self.dirty: dict[Value, DirtyRange] = {}

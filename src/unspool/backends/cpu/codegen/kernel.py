@@ -90,8 +90,8 @@ class KernelEmitter(ScalarEmitter):
         facts = schedule.nest.facts
         grain = facts.target.register_bits // 8 if schedule.lanes > 1 else WORD
         services = Services(context, registry, grain)
-        hot = dict.fromkeys(schedule.bursts, loop) | facts.hot
-        super().__init__(services, Sampler.of_kernel(services.context, hot, loop))
+        sampler = Sampler.of_kernel(services.context, facts, loop, schedule.bursts)
+        super().__init__(services, sampler)
         self.op, self.schedule = loop, schedule
         outside = captured(loop, schedule)
         types = enumerate(views.types_of(outside))
@@ -217,7 +217,7 @@ class KernelEmitter(ScalarEmitter):
     def write(self, op: nodes.Write) -> None:
         if op in self.memory.strategies:
             update(address := self._own_address(op), self[op.value], adds=True)
-            self.sampler.adjacent(op, address, self[op.value])
+            self.sampler.adjacent(op, self.memory.own_part(op)[0], address, self[op.value])
             return
         super().write(op)
         if op in self.memory.shared:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial, reduce
-from operator import add
+from operator import add, mul
 
 from unspool.analysis.dependence import separates
 from unspool.backends.cpu.codegen import accumulate, kernel, views
@@ -66,12 +67,21 @@ def launch(
     first, *others = (
         _Launch(host, loop, schedule, name + ".few" * k) for k, schedule in enumerate(schedules)
     )
-    if others:
-        (few,) = others
-        faster = (few.duration() * _WORTH_A_CHANGE < first.duration()) | first.has_long_rows()
-        flow.if_(faster, lambda: few.run(partials), lambda: first.run(partials))
+
+    def run_fastest() -> None:
+        if others:
+            (few,) = others
+            faster = (few.duration() * _WORTH_A_CHANGE < first.duration()) | first.has_long_rows()
+            flow.if_(faster, lambda: few.run(partials), lambda: first.run(partials))
+        else:
+            first.run(partials)
+
+    if first.schedule.overlaps:
+        # Even a countdown that never ends would slow a small window, so that has its own kernel.
+        wide = _Launch(host, loop, replace(first.schedule, samples_overlaps=True), name + ".wide")
+        flow.if_(first.has_large_window(), lambda: wide.run(partials), run_fastest)
     else:
-        first.run(partials)
+        run_fastest()
     for k, (combiner, scalar) in enumerate(reductions):
         init, total = convert(host[loop.inits[k]], scalar), load(scalar, partials + WORD * k)
         result = loop.results[k]
@@ -85,6 +95,11 @@ class _Launch:
         self.host, self.loop, self.schedule, self.name = host, loop, schedule, name
         self.nest = schedule.nest
         self.strategies = accumulate.strategies(schedule)
+        hot = {op: self.nest.facts.hot[op] for op in self.nest.ops if op in self.nest.facts.hot}
+        # The additions whose region is a loop of launches, and those whose spills it must restore.
+        self.lasting = {op: loop for op, loop in hot.items() if loop in host.sampler.launchers}
+        self.restored = hot.keys() - self.lasting
+        self.stretches = set(schedule.bursts) - hot.keys()
         self.partials = kernel.partial_reductions(loop)
         self.extents = [maximum(host[loop.extents[axis]], 0) for axis in schedule.order]
         self.units_per_axis = [
@@ -106,6 +121,20 @@ class _Launch:
             reduce(minimum, lengths) // self.schedule.lanes**2 >= self.units if lengths else FALSE
         )
 
+    def has_large_window(self) -> Reg:
+        """Whether a convolution may give an element more terms than a float32 is trusted with."""
+
+        def trips(count: Value) -> Reg:
+            known = self._early(count) if self.nest.invariant(count) else i64(nodes.ENDLESS)
+            return convert(maximum(known, 1), F64)
+
+        def depth(axes: list[list[Value]]) -> Reg:
+            counts = (list(map(trips, axis)) for axis in axes)
+            return reduce(mul, (reduce(mul, axis) / reduce(maximum, axis) for axis in counts))
+
+        deepest = reduce(maximum, map(depth, self.schedule.overlaps.values()))
+        return deepest > float(_TERMS_PER_BLOCK)
+
     def run(self, partials: Reg) -> None:
         services, context = self.host.services, self.host.services.context
         with flow.when(self.units > 0):
@@ -116,7 +145,7 @@ class _Launch:
             def call() -> None:
                 context.partials = partials
                 self._add_in_place()
-                with context.clock.stopped() if self.schedule.bursts else nullcontext():
+                with context.sampling.clock.stopped() if self.stretches else nullcontext():
                     jobs.KERNEL.call_at(code, captures, context.address, 0, self.units)
                 context.fuel -= self.units
 
@@ -131,7 +160,7 @@ class _Launch:
         nest = self.nest
         _, scratch = kernel.scratch_layout(self.schedule, self.host)
         tapes = any(op.effects().tapes for op in nest.ops)
-        if tapes or not nest.facts.hot.keys().isdisjoint(nest.ops):
+        if tapes or self.restored or (self.lasting and self.stretches):
             return FALSE
         work = self.unit_work * convert(self.units, F64)
         most = _TERMS_PER_BLOCK // (self.schedule.lanes if self.schedule.shared else 1)
@@ -151,7 +180,9 @@ class _Launch:
         job.kernel, job.captures = code, captures
         job.units, job.lanes, job.unit_work = self.units, schedule.lanes, self.unit_work
         job.most_parts = select(self._needs_one_thread(), 1, self.host.services.call.threads)
-        collides = any(strategy is AddStrategy.SCATTER for strategy in self.strategies.values())
+        job.resumes = int(bool(self.lasting))
+        unsampled = (each for op, each in self.strategies.items() if op not in nest.facts.hot)
+        collides = AddStrategy.SCATTER in unsampled
         job.block = _TERMS_PER_BLOCK // (
             schedule.lanes // 2 if collides and schedule.lanes > 1 else 1
         )
@@ -255,6 +286,9 @@ class _Launch:
             element is F32 and shared.can_wait and not shared.array.array.strided
         )
         target.is_sampled = int(all(map(self._cannot_pile_up, shared.additions)))
+        if regions := [self.lasting[op] for op in shared.additions if op in self.lasting]:
+            level = self.host.sampler.level(regions[0])
+            target.hot = self.host.services.context.sampling.table(level).address
         is_read = FALSE
         for op in shared.others:
             is_read |= view.address([self._early(i) for i in op.indices[: len(prefix)]]).eq(start)

@@ -187,7 +187,7 @@ class LaneAddresses:
         for line in range(0, lanes * self.element.bytes, CACHE_LINE):
             prefetch(start + line)
 
-    def _ordered(self, vector: Reg) -> Reg:
+    def ordered(self, vector: Reg) -> Reg:
         """From the order of the lanes to that of memory, or back."""
         if self.step != -1 or vector.number is not None:
             return vector
@@ -249,13 +249,13 @@ class LaneAddresses:
             return splat(load(self.element, start), group.lanes)
 
         def whole() -> Reg:
-            return self._ordered(load(self.element, start, group.lanes))
+            return self.ordered(load(self.element, start, group.lanes))
 
         if group.full or self.view.interleaved:
             return whole()
         if not self._can_mask():
             return flow.usually(self._all_in_bounds(), whole, self._one_by_one)
-        return self._ordered(masked_load(self.element, start, self._ordered(self._mask)))
+        return self.ordered(masked_load(self.element, start, self.ordered(self._mask)))
 
     def _all_in_bounds(self) -> Reg:
         """Whether even the idle lanes have elements of the array."""
@@ -345,7 +345,7 @@ class LaneAddresses:
             one = fold(add, group.blend(value, 0)) if adds else lane(value, group.last())
             update(start, one, adds)
         elif group.full:
-            update(start, self._ordered(value), adds)
+            update(start, self.ordered(value), adds)
         elif self.view.interleaved:
             old = load(self.element, start, group.lanes)
             store(start, group.blend(value + old if adds else value, old))
@@ -357,7 +357,7 @@ class LaneAddresses:
                 some = partial(self._write_first, group.count)
             flow.if_(
                 group.bits().eq(i64(2**group.lanes - 1)),
-                lambda: update(start, self._ordered(value), adds),
+                lambda: update(start, self.ordered(value), adds),
                 lambda: some(value, adds),
             )
 
@@ -371,14 +371,15 @@ class LaneAddresses:
                 update(offset(self.start(), self.element, done), piece, adds)
 
     def _write_masked(self, value: Reg, adds: bool) -> None:
-        mask, start = self._ordered(self._mask), self.start()
-        value = self._ordered(value)
+        mask, start = self.ordered(self._mask), self.start()
+        value = self.ordered(value)
         if adds:
             value += masked_load(self.element, start, mask)
         masked_store(start, value, mask)
 
 
-LaneWrites = Callable[[Reg], Iterator[tuple[Reg, Reg]]]  # Gives a lane's addresses and values.
+# Gives the pieces of a lane's writes: the number of the write, its array, an address and values.
+LaneWrites = Callable[[Reg], Iterator[tuple[int, ArrayDescriptor, Reg, Reg]]]
 RunWrite = tuple[LaneAddresses, Sequence[Reg]]  # Values for the adjacent elements from there on.
 
 
@@ -393,26 +394,36 @@ def scatter(
         guard &= place.guard()
     slots = [stashed(interleaved(values)) for _, values in writes]
 
-    def write_all(addresses: Sequence[Callable[[Reg], Reg]]) -> None:
-        def of_lane(which: Reg, widths: Sequence[int] = (1,)) -> Iterator[tuple[Reg, Reg]]:
-            for (place, values), address, slot in zip(writes, addresses, slots, strict=True):
-                element, start, done = place.element, address(which), 0
-                own = offset(slot, element, which * len(values))
+    def write_all(addresses: Sequence[Callable[[Reg], Reg]], unrolled: int = 1) -> None:
+        def of_lane(which: Reg) -> Iterator[tuple[int, ArrayDescriptor, Reg, Reg]]:
+            for k, (place, values) in enumerate(writes):
+                element, start, done = place.element, addresses[k](which), 0
+                own = offset(slots[k], element, which * len(values))
                 while done < len(values):
-                    width = next(n for n in widths if done + n <= len(values))
+                    width = next(n for n in (4, 2, 1) if done + n <= len(values))
                     terms = load(element, offset(own, element, done), width)
-                    yield offset(start, element, done), terms
+                    yield k, place.view, offset(start, element, done), terms
                     done += width
 
-        with group.each() as which:
-            for address, terms in of_lane(which, (4, 2, 1)):
+        def write_lane(which: Reg) -> None:
+            for *_, address, terms in of_lane(which):
                 update(address, terms, adds)
+
+        if unrolled > 1:
+            with flow.count(0, group.lanes, unrolled) as first:
+                for k in range(unrolled):
+                    write_lane(first + k)
+        else:
+            with group.each() as which:
+                write_lane(which)
         afterwards(of_lane)
 
+    # For one write, the loop itself would be a third of the work.
+    lanes_per_trip = min(group.lanes, 4) if group.full and len(writes) == 1 else 1
     flow.if_(
         ~guard,
         lambda: write_all([place.exact for place, _ in writes]),
-        lambda: write_all([place.likely() for place, _ in writes]),
+        lambda: write_all([place.likely() for place, _ in writes], lanes_per_trip),
         rare=True,
     )
 

@@ -60,7 +60,7 @@ def define(wanted: Outlined, target: Target, module: Module) -> None:
     (loop,) = (op for op in facts.ops if isinstance(op, nodes.Parallel))
     with wanted.symbol.define(module) as (context, operands):
         services = Services(context, Registry())
-        serial = ScalarEmitter(services, Sampler.of_kernel(services.context, facts.hot, loop))
+        serial = ScalarEmitter(services, Sampler.of_kernel(services.context, facts, loop))
         for k, param in enumerate(facts.function.body.params):
             data = operands + k * OPERAND_BYTES
             serial.views[param] = views.dense(param.array.element, data, [i64(wanted.lanes)])

@@ -74,7 +74,7 @@ def write_run(
         masked_store(start, wide + masked_load(wide.scalar, start, mask) if adds else wide, mask)
 
     def lane_by_lane() -> None:
-        scatter([(place, values)], adds, partial(sampler.scattered, run, place.group))
+        scatter([(place, values)], adds, partial(sampler.scattered, [run], place.group))
 
     is_whole = is_dense(place, len(values)) and run[0] not in sampler.regions
     flow.if_(~place.guard() if is_whole else TRUE, lane_by_lane, whole, rare=True)

@@ -82,7 +82,7 @@ class ScalarEmitter(Lowering):
     def write(self, op: nodes.Write) -> None:
         address = self.views[op.array].address(self.read(op.indices))
         update(address, self[op.value], isinstance(op, nodes.AddTo))
-        self.sampler.adjacent(op, address, self[op.value])
+        self.sampler.adjacent(op, self.views[op.array], address, self[op.value])
 
     def loop(self, op: nodes.Loop) -> None:
         if op.descending:

@@ -40,7 +40,7 @@ def run(address: Reg, host: Reg, checkpointed: Reg, details: Reg) -> None:
     call.threads = minimum(call.threads, threads.MOST_THREADS)
     context.start(address, call.memory)
     HOST.call_at(host, address, context.address)
-    context.restore_spills()
+    context.finish_sampling()
     call.peak_history = maximum(call.peak_history, context.deepest)
     arrays.release_all(call)
     tapes.close(context)

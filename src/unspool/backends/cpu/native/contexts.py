@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from unspool.backends.cpu.abi import Invocation, Status
-from unspool.backends.cpu.native import system
-from unspool.backends.cpu.native.hot_elements import SampleClock, SpillTable, restore
+from unspool.backends.cpu.native import buffers, system
+from unspool.backends.cpu.native.hot_elements import SamplingState, restore
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import WORD, Field, Record
 from unspool.backends.llvm import flow
@@ -41,33 +41,39 @@ class ThreadContext(Record):
     scratch = Field(PTR)  # Room for local arrays.
     partials = Field(PTR)  # A word for each reduction.
     private_buffers = Field(PTR)  # One for each array that is added to.
-    host = Field(PTR)  # Of the first part of a loop, the context that launched it. Else null.
-    sampling = Field(words=SampleClock.size // WORD)
-    # Hot elements, to restore at the end of a kernel's part, and of a serial loop.
-    kernel_spills = Field(words=SpillTable.size // WORD)
-    loop_spills = Field(words=SpillTable.size // WORD)
+    _sampling = Field(words=SamplingState.size // WORD)
+    lasting = Field(PTR)  # The sampling state that outlives a launch. The host has it.
+    # Of the host: those states for all parts but the first, which uses the host's own.
+    later_parts = Field(PTR)
+    later_count = Field()
 
     @property
-    def clock(self) -> SampleClock:
-        return SampleClock(ThreadContext.sampling.of(self))
+    def sampling(self) -> SamplingState:
+        return SamplingState(ThreadContext._sampling.of(self))
 
     @property
     def trips(self) -> Reg:
         """A count that rises by the trips of each loop that ends."""
         return self.burnt + FUEL - self.fuel
 
-    def spills(self, of_kernel: bool) -> SpillTable:
-        field = ThreadContext.kernel_spills if of_kernel else ThreadContext.loop_spills
-        return SpillTable(field.of(self))
-
     def start(self, call: Reg, allowance: Reg) -> None:
         self.call, self.allowance, self.fuel = call, allowance, FUEL
-        self.clock.start()
+        self.lasting = self.sampling.address
+        self.sampling.clock.start()
 
-    def restore_spills(self) -> None:
-        """A loop that failed has not restored its own."""
-        for of_kernel in (False, True):
-            restore(self.spills(of_kernel))
+    def restore_lasting(self, level: int) -> None:
+        restore(self.sampling.table(level))
+        with flow.count(0, self.later_count) as k:
+            restore(SamplingState(self.later_parts)[k].table(level))
+
+    def finish_sampling(self) -> None:
+        """A loop that failed has not restored its own spills."""
+        self.sampling.finish()
+        with flow.when(self.later_parts.ne(0)):
+            with flow.count(0, self.later_count) as k:
+                SamplingState(self.later_parts)[k].finish()
+            buffers.header(self.later_parts).zeroed = 0
+            buffers.recycle(self.later_parts)
 
 
 def _main_thread() -> Reg:

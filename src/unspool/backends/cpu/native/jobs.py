@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from unspool.backends.cpu.abi import Invocation, Status
 from unspool.backends.cpu.native import buffers, contexts, privatization, system, tapes, threads
 from unspool.backends.cpu.native.contexts import ThreadContext
+from unspool.backends.cpu.native.hot_elements import SamplingState
 from unspool.backends.cpu.native.privatization import PrivateBuffers, ReductionTarget
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import CACHE_LINE, Field, Record
 from unspool.backends.llvm import flow
 from unspool.backends.llvm.instructions import Symbol, below, convert, maximum, minimum
-from unspool.backends.llvm.values import NULL, PTR, Reg, effect, i64, select
-from unspool.ir.types import F64, I64
+from unspool.backends.llvm.values import PTR, Reg, effect, i64, select
+from unspool.ir.types import F32, F64, I64
 
 # Takes the captured values and a context, and runs the units from begin to end.
 KERNEL = Symbol("kernel", None, (PTR, PTR, I64, I64))
@@ -62,17 +63,17 @@ class Job(Record):
     combine = Field(PTR)
     targets = Field(PTR)
     target_count = Field()
+    resumes = Field()  # 1 if its parts go on sampling where those of the last launch left off.
     # The runtime's own.
     call = Field(PTR)
+    host = Field(PTR)  # Its context.
     parts = Field()
     parts_each = Field()  # For each thread.
     seam = Field()  # Units that each part leaves until the others have done the rest.
     on_seams = Field()
     rows = Field(PTR)  # For each part, its partial reductions and then its private buffers.
     row_bytes = Field()
-    settle_every = Field()  # Blocks.
     mergers = Field()  # The parts of the merge.
-    settle_after = Field()  # Trips. An estimate of work may count loops that hardly ever run.
     allowance = Field()
     tape_bytes = Field()
 
@@ -88,35 +89,27 @@ class Job(Record):
             yield ReductionTarget(self.targets)[k], k
 
 
-@routine(None, PTR, I64)
-def _settle(address: Reg, part: Reg) -> None:
-    job = Job(address)
-    with job.each_target() as (target, k):
-        privatization.settle(target, own := job.private_buffers(part)[k])
-        with flow.when((drained := privatization.drained_to_settle(target, own)).ne(0)):
-            threads.count_work(_MERGE_WORK * drained)
+@routine(None, PTR, PTR)
+def _settle(address: Reg, private_buffers: Reg) -> None:
+    target, own = ReductionTarget(address), PrivateBuffers(private_buffers)
+    privatization.settle(target, own)
+    with flow.when((drained := privatization.drained_to_settle(target, own)).ne(0)):
+        threads.count_work(_MERGE_WORK * drained)
 
 
-class _Unsettled:
-    """The work of a part since it last drained its buffers."""
-
-    def __init__(self, job: Job, context: ThreadContext) -> None:
-        self.job, self.context = job, context
-        self.blocks, self.first_trip = flow.variable(i64(0)), flow.variable(context.trips)
-
-    def after_block(self) -> None:
-        job, context = self.job, self.context
-        self.blocks.set(self.blocks.get() + 1)
-        is_due = job.settle_every.ne(0) & (self.blocks.get() >= job.settle_every)
-        with flow.when(is_due & (context.trips - self.first_trip.get() >= job.settle_after)):
-            self.blocks.set(0)
-            self.first_trip.set(context.trips)
-            _settle(job.address, context.part)
+def _settle_if_due(job: Job, context: ThreadContext) -> None:
+    """After a block. Each array has its own period, so a small one never waits for a large one."""
+    with job.each_target() as (target, k), flow.when(target.settle_every.ne(0)):
+        own = job.private_buffers(context.part)[k]
+        own.blocks += 1
+        # An estimate of work may count loops that hardly ever run.
+        is_repaid = context.trips - own.first_trip >= target.count // _DRAINED_PER_TRIP
+        with flow.when((own.blocks >= target.settle_every) & is_repaid):
+            own.blocks, own.first_trip = 0, context.trips
+            _settle(target.address, own.address)
 
 
-def _run_blocks(
-    job: Job, context: ThreadContext, begin: Reg, end: Reg, unsettled: _Unsettled
-) -> None:
+def _run_blocks(job: Job, context: ThreadContext, begin: Reg, end: Reg) -> None:
     next_unit = flow.variable(begin)
     with flow.loop() as leave_if:
         first = next_unit.get()
@@ -124,7 +117,7 @@ def _run_blocks(
         next_unit.set(minimum(first + job.block, end))
         KERNEL.call_at(job.kernel, job.captures, context.address, first, next_unit.get())
         context.fuel -= job.block
-        unsettled.after_block()
+        _settle_if_due(job, context)
         with flow.when(context.fuel < 0):
             contexts.poll(context.address)
 
@@ -141,19 +134,22 @@ def _take_scratch(job: Job, context: ThreadContext) -> None:
 def _run_part(address: Reg, part: Reg, caller: Reg) -> None:
     job, context = Job(address), ThreadContext.on_stack()
     context.start(job.call, job.allowance)
-    context.part, context.host = part, select(part.eq(0), caller, NULL)
+    host = ThreadContext(job.host)
+    later = SamplingState(host.later_parts)[part - 1].address
+    context.part, context.lasting = part, select(part.eq(0), host.sampling.address, later)
     context.partials, context.private_buffers = job.row(part), job.private_buffers(part).address
     with flow.when(caller.ne(0)):  # Many short loops add up to a poll as well.
         context.fuel = ThreadContext(caller).fuel
     _take_scratch(job, context)
-    unsettled = _Unsettled(job, context)
+    with job.each_target() as (_, k):
+        job.private_buffers(part)[k].first_trip = context.trips
     with flow.count(0, job.stripes) as stripe:
         begin, end = threads.portion(job.units, stripe * job.parts + part, job.stripes * job.parts)
         late, seam = job.on_seams.ne(0), end - job.seam
-        _run_blocks(job, context, select(late, seam, begin), select(late, end, seam), unsettled)
-    context.restore_spills()
-    with flow.when(job.on_seams.ne(0) | job.seam.eq(0)):
-        _settle(address, part)
+        _run_blocks(job, context, select(late, seam, begin), select(late, end, seam))
+    context.finish_sampling()
+    with flow.when(job.on_seams.ne(0) | job.seam.eq(0)), job.each_target() as (target, k):
+        _settle(target.address, job.private_buffers(part)[k].address)
     with flow.when(context.scratch.ne(0)):
         buffers.recycle(context.scratch)
     with flow.when(context.tape.ne(0)):
@@ -181,6 +177,7 @@ def _merge(job: Job, context: ThreadContext) -> None:
     merged, copies = flow.variable(i64(0)), flow.variable(i64(0))
     with _each_private(job) as (target, own, part), flow.when(own.private.ne(target.data)):
         begin, end = target.touched(job.row(part))
+        privatization.sample_merge(target, own, begin, end, context.sampling.clock)
         merged.set(merged.get() + (end - begin))
         copies.set(copies.get() + 1)
     threads.count_work(_MERGE_WORK * merged.get() + _BUFFER_WORK * copies.get())
@@ -233,18 +230,25 @@ def _choose_layers(job: Job, work: Reg, block_work: Reg, room: Reg) -> None:
         patience = select(target.is_sampled.ne(0), i64(_PATIENCE_IF_SAMPLED), 1)
         with flow.when(few | (spare < _TOTALS_WORK * patience) | (target.reach >= 0)):
             target.has_totals = 0
-        settles_anyway = target.per_lane_bytes.ne(0) & job.settle_every.ne(0)
-        with flow.when(target.has_totals.ne(0) | settles_anyway):
+        is_float32 = target.element_bytes.eq(F32.bytes)
+        with flow.when(target.has_totals.ne(0) | (target.per_lane_bytes.ne(0) & is_float32)):
             work_each = select(target.per_lane_bytes.ne(0), i64(_TOTALS_WORK), _TOTALS_WORK // 2)
-            repaying = 1 + work_each * patience * target.count // block_work
-            job.settle_every = maximum(job.settle_every, repaying)
-            job.settle_after = maximum(job.settle_after, target.count // _DRAINED_PER_TRIP)
+            target.settle_every = 1 + work_each * patience * target.count // block_work
 
 
 @contextmanager
 def _each_private(job: Job) -> Iterator[tuple[ReductionTarget, PrivateBuffers, Reg]]:
     with flow.count(0, job.parts) as part, job.each_target() as (target, k):
         yield target, job.private_buffers(part)[k], part
+
+
+def _keep_sampling_states(job: Job, host: ThreadContext) -> None:
+    with flow.when(host.later_parts.eq(0)):
+        most = Invocation(job.call).threads * _MOST_PARTS_EACH
+        host.later_parts = buffers.take_zeroed(most * SamplingState.size)
+    host.later_count = select(host.later_parts.ne(0), job.parts - 1, 0)
+    with flow.when(host.later_parts.eq(0)):
+        contexts.abandon(host, Status.NO_MEMORY)
 
 
 def _run_seams(job: Job, context: ThreadContext, in_parallel: Reg) -> None:
@@ -267,7 +271,9 @@ def launch(context_address: Reg, address: Reg) -> None:
     _choose_parts(job, work, room)
     threads.count_work(work + _PART_WORK * job.parts)
     _choose_layers(job, work, job.block * unit_work, room)
-    job.call = call.address
+    job.call, job.host = call.address, context_address
+    with flow.when(job.resumes.ne(0) & (job.parts - 1 > context.later_count)):
+        _keep_sampling_states(job, context)
     at_once = job.parts // job.parts_each
     job.allowance = maximum(context.allowance - tapes.used(context), 0) // at_once
     row_bytes = job.partial_bytes + job.target_count * PrivateBuffers.size

@@ -13,8 +13,9 @@ Draining leaves zeros behind, so the buffers go back to the pool ready for the n
 from __future__ import annotations
 
 from unspool.backends.cpu.abi import Invocation, Status
-from unspool.backends.cpu.native import buffers
+from unspool.backends.cpu.native import buffers, hot_elements
 from unspool.backends.cpu.native.contexts import ThreadContext, abandon
+from unspool.backends.cpu.native.hot_elements import HotElements, Key, SampleClock
 from unspool.backends.cpu.native.system import routine
 from unspool.backends.cpu.records import WORD, Field, Record
 from unspool.backends.llvm import flow
@@ -39,7 +40,9 @@ class ReductionTarget(Record):
     per_lane_bytes = Field()  # For each element; 0 for no `per_lane` buffer.
     drain_per_lane = Field(PTR)
     has_totals = Field()
+    settle_every = Field()  # Blocks, or 0 for only at the end.
     is_sampled = Field()  # 1 if sampling moves its hot elements aside, so that totals can wait.
+    hot = Field(PTR)  # If it is sampled over many launches, the host's hot elements.
     # 1 if iterations also load elements that they own. No other part has terms for those.
     is_read = Field()
     # Units further apart than this touch no common element. Parts then need no copy, if each runs
@@ -71,6 +74,9 @@ class PrivateBuffers(Record):
     private = Field(PTR)
     per_lane = Field(PTR)
     totals = Field(PTR)
+    # Since they were last drained: the blocks, and where the part's count of trips stood.
+    blocks = Field()
+    first_trip = Field()
 
 
 def write_drain(to: Scalar, source: Scalar, lanes: int, into: Reg, terms: Reg, count: Reg) -> None:
@@ -131,7 +137,7 @@ def open_buffers(
         lambda: [target.data],
         lambda: [_zeros(context.address, target.count * target.element_bytes)],
     )
-    own.start, own.skipped = target.data, target.skipped
+    own.start, own.skipped, own.blocks = target.data, target.skipped, 0
     own.per_lane = _zeros(context.address, target.count * target.per_lane_bytes)
     own.totals = _zeros(context.address, target.count * F64.bytes * target.has_totals)
 
@@ -148,6 +154,27 @@ def settle(target: ReductionTarget, own: PrivateBuffers) -> None:
         DRAIN.call_at(target.drain_per_lane, own.private, own.per_lane, target.count)
     with flow.when(own.totals.ne(0)):
         _drain_into_totals(own.totals, own.private, target.count)
+
+
+def sample_merge(
+    target: ReductionTarget, own: PrivateBuffers, begin: Reg, end: Reg, clock: SampleClock
+) -> None:
+    """A merge is one more addition to each element, and launch after launch makes one."""
+    table, rate = HotElements(target.hot), hot_elements.ADDITIONS_PER_LOOK
+
+    def sum_at(k: Reg) -> list[Reg]:
+        return flow.if_(
+            own.totals.ne(0),
+            lambda: [convert(load(F64, offset(own.totals, F64, k)), F32)],
+            lambda: [load(F32, offset(own.private, F32, k))],
+        )
+
+    with flow.when(target.hot.ne(0)), flow.when((clock.draw() % rate).eq(0)):
+        idle = SampleClock.on_stack()
+        with flow.count(begin, end) as k, flow.when((term := sum_at(k)[0]).ne(0)):
+            hot_elements.look(
+                table, idle, offset(target.data, F32, k), term, Key(target.skipped + k)
+            )
 
 
 def merge(target: ReductionTarget, own: PrivateBuffers, begin: Reg, end: Reg) -> None:

@@ -10,7 +10,7 @@ from unspool.analysis.uniformity import UNIFORM, Linear, Uniformity, tile_number
 from unspool.backends.cpu.schedule import costs, independence, packing
 from unspool.backends.cpu.schedule.costs import Estimator, VectorPlan, Work
 from unspool.backends.cpu.schedule.facts import FunctionFacts, Nest, has_effects
-from unspool.backends.cpu.schedule.sharing import SharedArray, bursts, shared_arrays
+from unspool.backends.cpu.schedule.sharing import SharedArray, bursts, overlaps, shared_arrays
 from unspool.backends.cpu.schedule.walks import TreeWalk, tree_walks
 from unspool.ir import nodes
 from unspool.ir.core import FALSE, Const, Op, Value
@@ -34,6 +34,7 @@ class Schedule:
     vectors: VectorPlan | None  # For the fastest axis, or for inner loops.
     work: Work  # Of one unit.
     shared: Sequence[SharedArray] = ()
+    samples_overlaps: bool = False
 
     @property
     def lanes(self) -> int:
@@ -42,7 +43,13 @@ class Schedule:
 
     @property
     def bursts(self) -> list[Op]:
-        return bursts(self.nest, self.order, self.shared)
+        """The additions that this schedule samples, whether or not they are hot in any other."""
+        found = bursts(self.nest, self.order, self.shared)
+        return [*found, *self.overlaps] if self.samples_overlaps else found
+
+    @property
+    def overlaps(self) -> dict[Op, list[list[Value]]]:
+        return overlaps(self.nest, self.shared)
 
     @property
     def packed_arrays(self) -> list[Value]:

@@ -72,7 +72,7 @@ class FunctionFacts(Dependences):
 
     @cached_property
     def hot(self) -> Regions:
-        return hot_additions(self.function, self)
+        return hot_additions(self.function, self, inner_views=True)
 
     @cached_property
     def _flushing(self) -> set[Op]:

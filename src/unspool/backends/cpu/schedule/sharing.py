@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -81,8 +82,35 @@ def bursts(nest: Nest, order: Sequence[int], shared: Sequence[SharedArray]) -> l
         first = next((k for k, counter in enumerate(counters) if counter in atoms), len(counters))
         return any(is_long[k] and counters[k] not in atoms for k in range(first, len(counters)))
 
+    return list(filter(comes_in_bursts, _float32_sums(shared)))
+
+
+def overlaps(nest: Nest, shared: Sequence[SharedArray]) -> dict[Op, list[list[Value]]]:
+    """The float32 additions like `g[i + j] += v`, with the counts of the loops that share an axis.
+
+    An element may get a term for each trip of all of them but the longest, all in one stretch.
+    """
+    loops = (op for op in (nest.loop, *nest.ops) if isinstance(op, nodes.Repeat))
+    counts = {k: n for loop in loops for k, n in zip(loop.counters, loop.counts, strict=True)}
+
+    def shared_axes(op: nodes.Access) -> list[list[Value]]:
+        written = (before_wrapping(index, nest.inside)[0] for index in op.indices)
+        axes = [[k for k in nest.facts.forms[index].terms if k in counts] for index in written]
+        pinned = {axis[0] for axis in axes if len(axis) == 1}
+        free = ([counts[k] for k in axis if k not in pinned] for axis in axes)
+        return [axis for axis in free if len(axis) > 1]
+
+    def may_be_deep(axes: list[list[Value]]) -> bool:
+        most = ([n.value if isinstance(n, Const) else math.inf for n in axis] for axis in axes)
+        return math.prod(n for axis in most for n in sorted(axis)[:-1]) > nodes.Flush.TRIPS
+
+    found = {op: shared_axes(op) for op in _float32_sums(shared) if op not in nest.facts.hot}
+    return {op: axes for op, axes in found.items() if may_be_deep(axes)}
+
+
+def _float32_sums(shared: Sequence[SharedArray]) -> list[nodes.Access]:
     summed = (each for each in shared if each.can_wait and each.array.array.element is F32)
-    return [op for each in summed for op in each.additions if comes_in_bursts(op)]
+    return [op for each in summed for op in each.additions]
 
 
 def _prefix(
