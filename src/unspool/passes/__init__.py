@@ -39,7 +39,7 @@ from unspool.passes.loops.blocked_sums import block_sums
 from unspool.passes.loops.collapse import collapse_nests
 from unspool.passes.loops.forward_substitution import substitute_temporaries
 from unspool.passes.loops.fusion import fuse_parallel_loops
-from unspool.passes.loops.hoist import hoist_invariants, hoist_summed_views
+from unspool.passes.loops.hoist import hoist_invariants
 from unspool.passes.loops.parallelize import parallelize_host_loops
 from unspool.passes.loops.running_powers import multiply_up_powers
 from unspool.passes.loops.unroll import unroll_short_axes, unroll_short_loops
@@ -138,7 +138,7 @@ def finish(
     function = _phase(function, dissolve_small_arrays, stage_rows, hoist_invariants)
     if finite_slopes:
         function = _run(function, assume_finite_slopes)
-    function = _phase(function, hoist_summed_views, block_array_sums, list_replayed_sums)
+    function = _phase(function, block_array_sums, list_replayed_sums)
     function = _run(function, skip_zero_fills, fuse_multiply_adds, remove_dead_code)
     function = _run(function, multiply_up_powers)
     return _run(function, spell_out_tangent_products, block_sums)

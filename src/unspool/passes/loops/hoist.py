@@ -5,11 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from unspool.analysis.dependence import Dependences
-from unspool.analysis.hot_additions import launches
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Apply, Block, Function, Op, Value, at, collect
-from unspool.ir.traverse import edited, walk
-from unspool.ir.types import F32
 from unspool.passes.editing import in_bounds, load_or_zero, rename
 
 
@@ -26,35 +23,6 @@ def hoist_invariants(function: Function) -> Function:
     hoister = _Hoister(function)
     body = hoister.block(None, function.body)
     return rename(replace(function, body=body), hoister.renamed) if hoister.moved else function
-
-
-def hoist_summed_views(function: Function) -> Function:
-    """Reshape a float32 array before the launches that add to it, which can then be blocked.
-
-    A loop with no trips has not checked the lengths. So nothing may speculate after this.
-    """
-    added_to = (array for op in walk(function.body.ops) for array in op.effects().adds)
-    summed = {array for array in added_to if array.array.element is F32}
-
-    def change(op: Op) -> list[Op] | None:
-        if not isinstance(op, nodes.Loop) or not launches(op):
-            return None
-        inner = edited(op.body.ops, change)
-        varying = {*op.body.params, *(result for each in inner for result in each.results)}
-        views = [
-            each
-            for each in inner
-            if isinstance(each, nodes.Reshape)
-            and each.result in summed
-            and varying.isdisjoint(each.operands)
-        ]
-        moved.extend(views)
-        body = replace(op.body, ops=tuple(each for each in inner if each not in views))
-        return [*views, replace(op, blocks=(body,))]
-
-    moved: list[Op] = []
-    body = replace(function.body, ops=edited(function.body.ops, change))
-    return replace(function, body=body) if moved else function
 
 
 @dataclass
