@@ -22,10 +22,10 @@ from unspool.analysis.dependence import Dependences
 from unspool.analysis.reductions import combiner
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE, TRUE, Apply, Block, Function, Op, Value, emit
+from unspool.ir.core import FALSE, TRUE, Apply, Block, Function, Op, Value
 from unspool.ir.traverse import Rewriter, block_captures, definitions, edited, walk
 from unspool.passes.dead_code import prune
-from unspool.passes.editing import unchecked
+from unspool.passes.editing import CompanionRewriter, unchecked
 
 _MOST_WITNESSES = 12
 _CHOICES = (ops.select, ops.minimum, ops.maximum)
@@ -221,7 +221,7 @@ class _ChainFinder:
         return not is_user and captured.isdisjoint(chain) and captured.isdisjoint(self.compared)
 
 
-class _Replayer(Rewriter):
+class _Replayer(CompanionRewriter):
     def __init__(self, searches: dict[nodes.Loop, _Search]) -> None:
         super().__init__()
         self.searches = searches
@@ -235,7 +235,7 @@ class _Replayer(Rewriter):
             return (self.searched_twice if search.in_two_passes else self.searched)(op, search)
         if self.search.chain.isdisjoint(op.results):
             return self.copy(op)
-        return self.choice(op) if isinstance(op, Apply) else self.region(op)
+        return self.choice(op) if isinstance(op, Apply) else self.witnessed(op)
 
     def searched_twice(self, loop: nodes.Loop, search: _Search) -> Sequence[Value]:
         trips, found = self.copy(loop)
@@ -254,7 +254,7 @@ class _Replayer(Rewriter):
         carry, params = search.carry, search.replay.params
         blanks = (build.i64(-1) if v is loop.counter else build.zero(v.scalar) for v in params)
         self.search = replace(search, chain=search.chain | {carry.result})
-        results = list(self.region(loop, start=(FALSE, FALSE, *blanks)))
+        results = list(self.witnessed(loop, start=(FALSE, FALSE, *blanks)))
         self.search = None
         won, tied, *witnesses = self.witnesses[carry.result]
         if (
@@ -292,38 +292,16 @@ class _Replayer(Rewriter):
         self.witnesses[op.result] = tuple(chosen)
         return [op.primitive(*self.map(op.operands[:-2]), x, y)]
 
-    def region(self, op: Op, start: Values = ()) -> Sequence[Value]:
+    def received(self, value: Value, parts: Values) -> Value:
+        self.witnesses[value] = parts[1:]
+        return parts[0]
+
+    def witnessed(self, op: Op, start: Values = ()) -> Sequence[Value]:
         """A branch or a loop, with further results for the witnesses. `start` begins the chain."""
         assert self.search
         places = [k for k, result in enumerate(op.results) if result in self.search.chain]
-        like = (TRUE, TRUE, *self.search.replay.params)
-        further = [Value(value.type) for _ in places for value in like]
-
-        def bind_witnesses(old: Values, new: Values) -> Values:
-            for number, place in enumerate(places):
-                self.witnesses[old[place]] = new[len(old) + number * len(like) :][: len(like)]
-            return new[: len(old)]
-
-        def extended(old: Values) -> Values:
-            values = list(self.map(old))
-            for place in places:
-                values[place], *witnesses = self.passed_on(old[place])
-                values += witnesses
-            return tuple(values)
-
-        def copied(block: Block) -> Block:
-            def body(*params: Value) -> Values:
-                self.inline(block, bind_witnesses(block.params, params) if params else ())
-                return extended(block.yields)
-
-            return build.block(build.fresh([*block.params, *further * bool(block.params)]), body)
-
-        operands = self.map(op.operands)
         if start:
-            stopped = (ops.stop_gradient(v) if k in places else v for k, v in enumerate(operands))
-            operands = (*stopped, *start)
-        elif isinstance(op, nodes.Loop):
-            operands = extended(op.operands)
-        blocks, results = tuple(map(copied, op.blocks)), build.fresh([*op.results, *further])
-        emit(replace(op, operands=operands, blocks=blocks, results=results))
-        return bind_witnesses(op.results, results)
+            given = enumerate(self.map(op.operands))
+            start = (*(ops.stop_gradient(v) if k in places else v for k, v in given), *start)
+        types = [value.type for value in (TRUE, TRUE, *self.search.replay.params)]
+        return self.region(op, places, types, start)

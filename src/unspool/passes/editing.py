@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import TRUE, Apply, Block, Function, Op, Value, at, collect, const
+from unspool.ir.build import Values
+from unspool.ir.core import TRUE, Apply, Block, Function, Op, Value, at, collect, const, emit
 from unspool.ir.notes import Note
-from unspool.ir.traverse import edited
+from unspool.ir.traverse import Rewriter, edited
+from unspool.ir.types import Type
 
 
 def edit(function: Function, change: Callable[[Op], Sequence[Value] | None]) -> Function:
@@ -102,3 +105,49 @@ def in_bounds(array: Value, indices: Sequence[Value], axes: Sequence[int] | None
 def load_or_zero(condition: Value, array: Value, indices: Sequence[Value]) -> Value:
     nothing = build.zero(array.array.element)
     return build.if_(condition, lambda: [build.load(array, indices)], lambda: [nothing])[0]
+
+
+class CompanionRewriter(Rewriter, ABC):
+    """Sends further values through branches and loops, beside some of their own."""
+
+    @abstractmethod
+    def passed_on(self, value: Value) -> Values:
+        """Emit what goes in the place of an old value, and then its companions."""
+
+    @abstractmethod
+    def received(self, value: Value, parts: Values) -> Value:
+        """Take the `parts` that were passed on, and give what stands for the old `value`."""
+
+    def region(
+        self, op: Op, places: Sequence[int], types: Sequence[Type], operands: Values = ()
+    ) -> Values:
+        """Copy a branch or a loop. The results at `places` get companions, which go at the end."""
+
+        def passed(old: Values) -> Values:
+            new = list(self.map(old))
+            for k in places:
+                new[k], *companions = self.passed_on(old[k])
+                new += companions
+            return tuple(new)
+
+        def fresh(old: Values) -> Values:
+            companions = (Value(type, old[k].name) for k in places if old for type in types)
+            return (*build.fresh(old), *companions)
+
+        def arrived(old: Values, new: Values) -> Values:
+            whole, rest = list(new[: len(old)]), iter(new[len(old) :])
+            for k in places if old else ():
+                whole[k] = self.received(old[k], (whole[k], *(next(rest) for _ in types)))
+            return tuple(whole)
+
+        def extended(block: Block) -> Block:
+            def body(*params: Value) -> Values:
+                self.inline(block, arrived(block.params, params))
+                return passed(block.yields)
+
+            return build.block(fresh(block.params), body)
+
+        operands = operands or (passed if isinstance(op, nodes.Loop) else self.map)(op.operands)
+        blocks, results = tuple(map(extended, op.blocks)), fresh(op.results)
+        emit(replace(op, operands=operands, blocks=blocks, results=results))
+        return arrived(op.results, results)

@@ -10,16 +10,16 @@ value changes, but the twin is a sum that can be blocked.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Set
-from dataclasses import replace
+from collections.abc import Sequence, Set
 
 from unspool.analysis.graphs import reachable
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE, TRUE, Apply, Block, Function, Op, Value, emit
-from unspool.ir.traverse import Rewriter, definitions, walk
+from unspool.ir.core import FALSE, TRUE, Apply, Function, Op, Value
+from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import BOOL, F32, F64, Scalar
 from unspool.passes.dead_code import remove_dead_code
+from unspool.passes.editing import CompanionRewriter
 
 
 def narrow_sums(function: Function) -> Function:
@@ -60,62 +60,31 @@ def _copied_from(value: Value, op: Op) -> Sequence[Value]:
     return op.operands[1:] if isinstance(op, Apply) and op.primitive is ops.select else ()
 
 
-class _Twinner(Rewriter):
+class _Twinner(CompanionRewriter):
     def __init__(self, twinned: Set[Value]) -> None:
         super().__init__()
         self.twinned = twinned
         # For an old value: a float64, the twin, and whether the twin is the one that holds it.
         self.parts: dict[Value, Values] = {}
 
-    def split(self, value: Value) -> Values:
+    def passed_on(self, value: Value) -> Values:
         return self.parts.get(value) or (self[value], build.cast(self[value], F32), FALSE)
 
-    def join(self, value: Value, parts: Iterable[Value]) -> Value:
-        self.parts[value] = wide, twin, is_narrow = tuple(parts)
+    def received(self, value: Value, parts: Values) -> Value:
+        self.parts[value] = wide, twin, is_narrow = parts
         return ops.select(is_narrow, build.cast(twin, F64), wide)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if _casts(op, F64, F32):
-            return self.split(op.operands[0])[1:2]
+            return self.passed_on(op.operands[0])[1:2]
         places = [k for k, result in enumerate(op.results) if result in self.twinned]
         if places and isinstance(op, nodes.If | nodes.Loop):
-            return self.region(op, places)
+            return self.region(op, places, (F32, BOOL))
         if places and _casts(op, F32, F64):
-            return [self.join(op.result, (build.zero(F64), self[op.operands[0]], TRUE))]
+            return [self.received(op.result, (build.zero(F64), self[op.operands[0]], TRUE))]
         if places and isinstance(op, Apply) and op.primitive is ops.select:
             condition, *choices = op.operands
-            pairs = zip(*map(self.split, choices), strict=True)
-            return [self.join(op.result, (ops.select(self[condition], *pair) for pair in pairs))]
+            pairs = zip(*map(self.passed_on, choices), strict=True)
+            chosen = tuple(ops.select(self[condition], *pair) for pair in pairs)
+            return [self.received(op.result, chosen)]
         return self.copy(op)
-
-    def region(self, op: nodes.If | nodes.Loop, places: Sequence[int]) -> Sequence[Value]:
-        """Each float64 keeps its place, and the other two parts of each go at the end."""
-
-        def passed(old: Values) -> Values:
-            new = list(self.map(old))
-            for k in places:
-                new[k], *rest = self.split(old[k])
-                new += rest
-            return tuple(new)
-
-        def fresh(old: Values) -> Values:
-            more = (Value(type, old[k].name) for k in places if old for type in (F32, BOOL))
-            return (*build.fresh(old), *more)
-
-        def received(old: Values, new: Values) -> Values:
-            whole, rest = list(new[: len(old)]), iter(new[len(old) :])
-            for k in places if old else ():
-                whole[k] = self.join(old[k], (whole[k], next(rest), next(rest)))
-            return tuple(whole)
-
-        def extended(block: Block) -> Block:
-            def body(*params: Value) -> Values:
-                self.inline(block, received(block.params, params))
-                return passed(block.yields)
-
-            return build.block(fresh(block.params), body)
-
-        operands = passed(op.operands) if isinstance(op, nodes.Loop) else self.map(op.operands)
-        blocks, results = tuple(map(extended, op.blocks)), fresh(op.results)
-        emit(replace(op, operands=operands, blocks=blocks, results=results))
-        return received(op.results, results)
