@@ -256,6 +256,14 @@ def fed_back(x, few):
     return gain
 
 
+def exposed(x, few):
+    image = np.zeros(100_000 * few, x.dtype)
+    for value in x:
+        for i in parallel(few):
+            image[i * i * 50_000] += value
+    return np.sum(np.abs(image - 0.5 * image))
+
+
 def a_histogram_in_each_step(x, few):
     gain = 10 * x[0]
     for _ in range(few):
@@ -277,14 +285,17 @@ def a_histogram_in_each_iteration(x, few):
     return total
 
 
-@pytest.mark.parametrize("function", [rectified, fed_back, a_histogram_in_each_iteration])
+@pytest.mark.parametrize(
+    "function",
+    [rectified, fed_back, exposed, a_histogram_in_each_step, a_histogram_in_each_iteration],
+)
 @pytest.mark.parametrize("memory", [pytest.param(None, marks=pytest.mark.exhaustive), 1])
 def test_a_sum_that_a_replay_computes_again(function, memory):
     assert_like_float64(function, memory)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("function", [rectified])
+@pytest.mark.parametrize("function", [rectified, a_histogram_in_each_step])
 def test_a_sum_that_a_replay_computes_again_on_a_gpu(function):
     vulkan()
     assert_like_float64(function, 100_000, "vulkan", 50_000)
@@ -346,6 +357,18 @@ def into_its_own_row(index, size):
     return bins[1, 0]
 
 
+def into_its_own_segment(index, size):
+    bins, starts, found = np.zeros(2 * size + 1, np.float32), np.arange(2) * size, ones(2)
+    for i in parallel(2):
+        for j, k in enumerate(index):
+            bins[starts[i] + k] += 0.1
+            bins[2 * size if j % 8 == 1 else starts[i]] += 1.0  # Both iterations add to the first.
+            if k < 0:
+                break
+        found[i] = bins[starts[i] + index[0]] + bins[starts[i] + index[1]]
+    return found[1] if bins[-1] == 2 * ((len(index) + 6) // 8) else -1.0
+
+
 def between_two_reads(index, size):
     bins, total = np.zeros(size, np.float32), 0.0
     for _ in range(size // 500_000):
@@ -365,7 +388,14 @@ def until_a_sentinel(index, size):
 
 
 @pytest.mark.parametrize(
-    "function", [into_its_own_array, into_its_own_row, between_two_reads, until_a_sentinel]
+    "function",
+    [
+        into_its_own_array,
+        into_its_own_row,
+        into_its_own_segment,
+        between_two_reads,
+        until_a_sentinel,
+    ],
 )
 def test_a_scatter_by_one_thread_of_a_gpu(function):
     vulkan()

@@ -42,11 +42,12 @@ def hot_additions(function: Function, known: Dependences, inner_views: bool = Fa
         if not loops:
             continue
         # A replay of a serial loop samples other terms, and must not round differently.
-        may_be_serial = not replays.must_repeat(loops[0], op.array)
         in_kernel = isinstance(loops[0], nodes.Parallel)
-        if not (may_be_serial or in_kernel):
+        if not in_kernel and replays.must_repeat(loops[0], op.array):
             continue
-        steps = from_the_region_in(launchers, op.array) if may_be_serial and in_kernel else ()
+        steps = from_the_region_in(launchers, op.array) if in_kernel else ()
+        if steps and replays.must_repeat(steps[0], op.array):
+            steps = ()
         if _may_pile_up(op, loops, inside, known) or (
             _piles_up_in(steps, _axes(op, inside, known), known)
             and not is_blocked_in_time(op.array, steps[0])

@@ -18,25 +18,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import NamedTuple
 
 from unspool.analysis.dependence import Dependences
 from unspool.analysis.hot_additions import Loops, Regions, float32_additions, launches
 from unspool.analysis.replays import Replays
 from unspool.ir import build, nodes, ops
-from unspool.ir.build import Values
 from unspool.ir.core import FALSE, Block, Const, Function, Op, Value, at, collect, emit
 from unspool.ir.traverse import Rewriter, definitions, walk
-from unspool.ir.types import F32, I32, I64
-from unspool.passes.editing import load_or_zero
-from unspool.passes.loops.blocked_sums import compensated_add
+from unspool.passes.memory import listed_totals
 from unspool.passes.memory.draws import UNKNOWN_TRIPS, drawn, is_chosen
-
-# A link is one of these, or `_FIRST` plus the flat index of the next element.
-_UNLISTED, _END, _FIRST = 0, 1, 2
-_MOST_ELEMENTS = 2**31 - _FIRST
-
-CleanUp = Callable[[Values, Block], None]  # Emits a kernel that runs even after an error.
+from unspool.passes.memory.listed_totals import GpuOperations
 
 
 def list_replayed_sums(function: Function) -> Function:
@@ -69,92 +60,12 @@ def list_sums(
     function: Function,
     regions: Mapping[Op, nodes.Repeat],
     known: Dependences,
-    clean_up: CleanUp | None = None,
+    gpu: GpuOperations | None = None,
 ) -> Function:
-    """Each of `regions` is a serial loop. Without `clean_up`, no argument is sampled."""
-    if not regions or not (lister := _Lister(function, regions, known, clean_up)).additions:
+    """Each region is a serial loop. Only on a `gpu` are arguments and shared elements sampled."""
+    if not regions or not (lister := _Lister(function, regions, known, gpu)).additions:
         return function
     return replace(function, body=lister.block(function.body))
-
-
-class _ListedTotals(NamedTuple):
-    """A total and a link for each element of `array`. Only a listed total has a value."""
-
-    array: Value
-    totals: Value
-    links: Value
-    exist: Value
-    cleared: Value | None  # A flag in an array, if the links are cleared for their first use.
-
-    @classmethod
-    def beside(cls, local: nodes.Alloc) -> _ListedTotals:
-        """For an array that a thread has just made."""
-        array, lengths = local.result, local.operands
-        totals = build.alloc(F32, lengths, name=f"{array.name}_totals")
-        links = build.alloc(I32, lengths, name=f"{array.name}_links")
-        cleared = build.alloc(I32, [1], zeroed=True, name="cleared")
-        return cls(array, totals, links, build.product(lengths) <= _MOST_ELEMENTS, cleared)
-
-    @classmethod
-    def on_the_host(cls, array: Value, depth: Value) -> _ListedTotals:
-        lengths = build.shape(array)
-        exist = (depth > nodes.Flush.TRIPS) & (build.product(lengths) <= _MOST_ELEMENTS)
-        lengths = (*(ops.select(exist, n, 0) for n in lengths[:1]), *lengths[1:])
-        totals = build.alloc(F32, lengths, name=f"{array.name}_totals")
-        links = build.alloc(I32, lengths, zeroed=True, name=f"{array.name}_links")
-        return cls(array, totals, links, exist, None)
-
-    def clear_once(self) -> None:
-        if (cleared := self.cleared) is None:
-            return
-
-        def clear() -> None:
-            build.each(build.shape(self.links), lambda *e: build.store(self.links, e, 0), True)
-            build.store(cleared, [0], 1)
-
-        build.if_(ops.eq(build.load(cleared, [0]), 0), clear)
-
-    def is_listed(self, element: Sequence[Value]) -> Value:
-        return ops.ne(build.load(self.links, element), _UNLISTED)
-
-    def move(self, element: Sequence[Value], head: Value) -> None:
-        def enlist() -> None:
-            flat = build.flat_index(element, build.shape(self.array))
-            build.store(self.links, element, build.load(head, [0]))
-            build.store(head, [0], build.cast(flat + _FIRST, I32))
-
-        old = load_or_zero(is_listed := self.is_listed(element), self.totals, element)
-        build.if_(~is_listed, enlist)
-        total, lost = compensated_add(old, build.load(self.array, element))
-        build.store(self.totals, element, total)
-        build.store(self.array, element, lost)
-
-    def add_back(self, element: Sequence[Value]) -> None:
-        whole = build.load(self.totals, element) + build.load(self.array, element)
-        build.store(self.array, element, whole)
-        build.store(self.links, element, _UNLISTED)
-
-    def element_at(self, flat: Value) -> Sequence[Value]:
-        return build.unflatten(flat, lengths) if (lengths := build.shape(self.array)) else ()
-
-    def add_list_back(self, head: Value) -> None:
-        def follow(link: Value) -> list[Value]:
-            element = self.element_at(build.cast(link, I64) - _FIRST)
-            following = build.load(self.links, element)
-            self.add_back(element)
-            return [following]
-
-        build.while_(lambda link: ops.ne(link, _END), [build.load(head, [0])], follow)
-
-    def add_all_back(self, launch: CleanUp) -> None:
-        """After a kernel in which a thread may have failed, and left its list."""
-
-        def one(flat: Value) -> None:
-            element = self.element_at(flat)
-            build.if_(self.is_listed(element), partial(self.add_back, element))
-
-        size = build.product(build.shape(self.array))
-        build.if_(self.exist, lambda: launch((size,), build.block([Value(I64)], one)))
 
 
 class _Lister:
@@ -163,9 +74,9 @@ class _Lister:
         function: Function,
         regions: Mapping[Op, nodes.Repeat],
         known: Dependences,
-        clean_up: CleanUp | None,
+        gpu: GpuOperations | None,
     ) -> None:
-        self.function, self.regions, self.known, self.clean_up = function, regions, known, clean_up
+        self.function, self.regions, self.known, self.gpu = function, regions, known, gpu
         self.around: dict[Op, Loops] = dict(float32_additions(function.body.ops))
         self.definitions = definitions(function.body.ops)
         # The additions to sample, by their region, and by where their array is given its totals.
@@ -180,12 +91,15 @@ class _Lister:
                 self.sites[site][array].append(op)
                 if not isinstance(site, nodes.Alloc):
                     self.divided[thread][array] = None
-        self.listed: dict[Value, _ListedTotals] = {}
+        self.listed: dict[Value, listed_totals.ListedTotals] = {}
         self.owned: Iterable[Value] = ()  # The divided arrays of the current kernel.
         self.lists: dict[Op, tuple[Value, Value]] = {}  # For each addition: `used`, and a head.
 
     def is_argument(self, array: Value) -> bool:
         return not self.known.aliases.roots(array).isdisjoint(self.function.body.params)
+
+    def may_share(self, thread: nodes.Repeat, array: Value) -> bool:
+        return isinstance(thread, nodes.Parallel) and not self.known.owns(thread, array)
 
     def site(self, op: Op, thread: nodes.Repeat) -> Op | None:
         """The allocation after which, or the loop before which, the totals can be made."""
@@ -193,11 +107,13 @@ class _Lister:
         is_inside = array in self.known.footprint(thread).inside
         if is_inside and isinstance(made := self.definitions[array], nodes.Alloc):
             return made
-        if is_kernel and (is_inside or not self.known.owns(thread, array)):
+        if is_kernel and is_inside:
             return None
+        if self.may_share(thread, array):
+            return thread if self.gpu else None
         if self.is_argument(array):  # After an error it must get its totals back.
             calls_back = any(isinstance(inner, nodes.Callback) for inner in walk([thread]))
-            if is_inside or calls_back or self.clean_up is None:
+            if is_inside or calls_back or self.gpu is None:
                 return None
         return next(k for k in self.around[op] if array not in self.known.footprint(k).inside)
 
@@ -250,29 +166,33 @@ class _Lister:
             # Once a thread follows a list, nothing shows any more that it needs no atomics.
             build.store(op.array, op.indices, op.value + build.load(op.array, op.indices))
         elif isinstance(op, nodes.Alloc) and op in self.sites:
-            self.listed[emit(op).result] = _ListedTotals.beside(op)
+            self.listed[emit(op).result] = listed_totals.beside(op)
         elif isinstance(op, nodes.Repeat):
             self.loop(op)
         else:
             emit(self.copy(op))
 
     def loop(self, loop: nodes.Repeat) -> None:
+        outer = dict(self.listed)
         for array, additions in self.sites.get(loop, {}).items():
-            self.listed[array] = _ListedTotals.on_the_host(array, self.depth(additions, loop))
+            wanted = self.depth(additions, loop) > nodes.Flush.TRIPS
+            if self.gpu and self.may_share(loop, array):
+                self.listed[array] = listed_totals.for_one_launch(array, wanted, loop, self.gpu)
+            else:
+                self.listed[array] = listed_totals.on_the_host(array, wanted)
         divided = self.divided.get(loop, {})
         if loop in self.additions:
             self.region(loop)
         elif isinstance(loop, nodes.Parallel):
-            self.owned = divided
+            self.owned = [array for array in divided if not self.may_share(loop, array)]
             emit(self.copy(loop))
             self.owned = ()
         else:
             emit(self.copy(loop))
         for array in filter(self.is_argument, divided):
-            if self.clean_up and any(
-                op.effects().raises or op.effects().tapes for op in walk([loop])
-            ):
-                self.listed[array].add_all_back(self.clean_up)
+            if self.gpu and any(op.effects().raises or op.effects().tapes for op in walk([loop])):
+                self.listed[array].add_all_back(self.gpu)
+        self.listed = outer
 
     def region(self, loop: nodes.Repeat) -> None:
         arrays = self.additions[loop]
@@ -282,9 +202,8 @@ class _Lister:
         }
 
         def sampled(put: Callable[[Op], Sequence[Value]]) -> Sequence[Value]:
-            heads = {array: build.alloc(I32, [1], name="head") for array in arrays}
+            heads = {array: listed_totals.new_list() for array in arrays}
             for array, head in heads.items():
-                build.store(head, [0], _END)
                 self.lists |= dict.fromkeys(arrays[array], (used[array], head))
             results = put(self.copy(loop))
             for array, head in heads.items():
@@ -297,7 +216,7 @@ class _Lister:
         # Lanes that share a tape must stay in one loop.
         wanted = reduce(ops.or_, used.values())
         tapes = any(op.effects().tapes for op in walk([loop]))
-        if self.clean_up or tapes or isinstance(wanted, Const):
+        if self.gpu or tapes or isinstance(wanted, Const):
             sampled(lambda op: emit(op).results)
             return
         arms = partial(sampled, Rewriter().copy), lambda: Rewriter().copy(self.copy(loop))
@@ -309,7 +228,6 @@ class _Lister:
 
         def move(op: Op) -> None:
             array, *element, _ = op.operands
-            self.listed[array].clear_once()
             self.listed[array].move(element, self.lists[op][1])
 
         def move_all() -> None:

@@ -28,7 +28,7 @@ from unspool.analysis.hot_additions import (
     hot_additions,
     launches,
 )
-from unspool.backends.gpu.kernel import Cleanup, Features, ThreadIndex
+from unspool.backends.gpu.kernel import AtomicClaim, AtomicTake, Cleanup, Features, ThreadIndex
 from unspool.backends.gpu.lower.cascade import (
     Cascade,
     Element,
@@ -38,18 +38,23 @@ from unspool.backends.gpu.lower.cascade import (
 )
 from unspool.backends.gpu.lower.contention import scatters, shared_additions
 from unspool.ir import build, nodes, ops
-from unspool.ir.build import Values
-from unspool.ir.core import Block, Function, Op, Value, at, collect, emit
+from unspool.ir.core import Function, Op, Value, at, collect, emit
 from unspool.ir.traverse import definitions, edited, walk
 from unspool.ir.types import F32, I64
 from unspool.passes.memory.draws import UNKNOWN_TRIPS
 from unspool.passes.memory.listed_sums import list_sums, replayed_regions
+from unspool.passes.memory.listed_totals import GpuOperations
 
 _NEIGHBOUR_BITS = 7  # So many iterations in a row, as a power of two, share a copy.
 _COUNTS = (16, 128, 1024, 8192, 65536)
 _COUNTS_FOR_GROUPS = _COUNTS[:2]
 _MOST_ELEMENTS = 2**20  # Of all copies together.
 _SUMMED_IN_TURN = 256
+_OPERATIONS = GpuOperations(
+    clean_up=lambda extents, body: emit(Cleanup(operands=extents, blocks=(body,))),
+    take=lambda *element: emit(AtomicTake(operands=element, results=(Value(F32),))).result,
+    claim=lambda *operands: emit(AtomicClaim(operands=operands)),
+)
 
 
 def shard_sums(function: Function, features: Features, frugal: bool = False) -> Function:
@@ -74,11 +79,7 @@ def _sample_inside_threads(function: Function, frugal: bool) -> Function:
             for op, region in regions.items()
             if op.operands[0] in known.footprint(_thread(around[op])).inside
         }
-
-    def clean_up(extents: Values, body: Block) -> None:
-        emit(Cleanup(operands=extents, blocks=(body,)))
-
-    return list_sums(function, regions, known, clean_up)
+    return list_sums(function, regions, known, _OPERATIONS)
 
 
 def _thread(around: Loops) -> nodes.Repeat:
