@@ -92,7 +92,7 @@ class HotElements(Record):
 class SampleClock(Record):
     countdown = Field()  # Additions before the next sample. It is negative during one.
     random = Field()
-    spilled = Field(PTR)  # Where the latest spill was.
+    spilled = Field()  # The `_name` of the first element of the latest spill.
     hurry = Field()  # Short gaps to come.
     delay = Field()  # Of the next sample.
 
@@ -154,9 +154,9 @@ def _make_room(address: Reg, places: Reg) -> None:
     table.room = table.length // _PLACES_PER_MARK
 
 
-@routine(None, PTR, PTR, PTR, I64)
-def _spill_lanes(address: Reg, clock: Reg, first: Reg, lanes: Reg) -> None:
-    SampleClock(clock).spilled, left = first, flow.variable(lanes)
+@routine(None, PTR, PTR, I64)
+def _spill_lanes(address: Reg, first: Reg, lanes: Reg) -> None:
+    left = flow.variable(lanes)
     with flow.loop() as leave_if:
         bits = left.get()
         element = offset(first, F32, intrinsic("cttz", bits, TRUE))
@@ -176,10 +176,13 @@ def _exceeds(times: float, first: Reg, terms: Reg) -> Reg:
     return (size > 0.0) & (intrinsic("fabs", held) > size * times)
 
 
-def _is_at_spill(clock: SampleClock, first: Reg, width: int) -> Reg:
+def _name(place: Reg, share: Operand) -> Reg:
+    return place + (i64(share) + 1 << 48)
+
+
+def _is_at_spill(clock: SampleClock, name: Reg, width: int) -> Reg:
     """Whether so many elements overlap those of the latest spill."""
-    distance, reach = convert(first, I64) - convert(clock.spilled, I64), (width - 1) * F32.bytes
-    return below(distance + reach, 2 * reach + 1)
+    return below(name - clock.spilled + (width - 1), 2 * width - 1)
 
 
 def _marks_of(terms: Reg, place: Reg) -> Reg:
@@ -208,14 +211,13 @@ def _write_mark(
     is_warm = _exceeds(_WARM, first, terms)
     store(own, select(is_warm, new, old))
     table.room -= intrinsic("ctpop", _lanes(is_warm & old.ne(new)))
-    recurs = _lanes(old.eq(new)).ne(0)
+    recurs, name = _lanes(old.eq(new)).ne(0), _name(place, share)
     clock.delay += select(recurs, i64(-2 * _DELAY), _DELAY)
-    clock.hurry = select(
-        recurs & _is_at_spill(clock, first, width), i64(_HURRIED_GAPS), clock.hurry
-    )
+    clock.hurry = select(recurs & _is_at_spill(clock, name, width), i64(_HURRIED_GAPS), clock.hurry)
     hot = _lanes(((old ^ new) & _AGREED).eq(0) & _exceeds(_HOT, first, terms))
     with flow.when(hot.ne(0), rare=True):
-        _spill_lanes(address, timer, first, hot)
+        clock.spilled = name
+        _spill_lanes(address, first, hot)
 
 
 @routine(None, PTR, PTR, PTR, PTR, I64, I64, I64)
@@ -228,14 +230,14 @@ def look(table: HotElements, clock: SampleClock, first: Reg, terms: Reg, key: Ke
     """At the adjacent elements that have just got `terms`."""
     assert terms.lanes <= _MOST_LANES
     is_warm = _lanes(_exceeds(_WARM, first, terms)).ne(0)
-    with flow.when(is_warm | _is_at_spill(clock, first, terms.lanes), rare=True):
+    share = (key.array << _SHARE_BITS) // key.arrays  # Where the marks of its array start.
+    with flow.when(is_warm | _is_at_spill(clock, _name(key.place, share), terms.lanes), rare=True):
         code = (
             _mark.address
             if terms.lanes == 1
             else system.helper(_mark, f"mark.{terms.lanes}", partial(_write_mark, terms.lanes))
         )
         store(slot := stack(terms.lanes * F32.bytes), terms)
-        share = (key.array << _SHARE_BITS) // key.arrays  # Where the marks of its array start.
         _mark.call_at(code, table.address, clock.address, first, slot, key.place, share, key.arrays)
 
 
