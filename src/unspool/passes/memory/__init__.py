@@ -9,6 +9,7 @@ snapshots         copy propagation for arrays
 rows              a local copy of a row that an iteration revisits
 lazy_zeros        clearing a stack only as far as it is used
 blocked_arrays    long float32 sums into arrays
-listed_sums       the same within one thread, by sampling, with `draws` and `listed_totals`
+summed_arrays     turning sums into the form that it knows
+listed_sums       long sums within one thread, by sampling, with `draws` and `listed_totals`
 list_room         the capacity of the lists in a kernel
 """
