@@ -56,6 +56,17 @@ RARITIES = [
     "    $[int(count[#])] = $.get(int(count[#]), {f}) * 0.5 + x[#]\n"
     "for @ in $:\n    total += squash($[@]) * @",
 ]
+# Each is summed in a way of its own, but only in float32.
+LONG_SUMS = [
+    "for # in parallel(r):\n    $, $_state = np.zeros(100 * r), 1.0\n    for @ in range(n):\n"
+    "        $[idx[@] % 3] += squash(x[@]) ** 2 / n\n"
+    "        $_state = math.sin(0.5 * $_state + y[@])\n"
+    "    total += np.sum(np.abs($[:3] - 0.3137)) + $_state",
+    "$ = np.zeros(min(n, 99))\nfor @ in range(100 * r):\n"
+    "    $ = $ + np.cos(x[:99] * math.sin(@)) / 100\ntotal += np.sum(np.sin($)) / 99",
+    "for @ in range(100 * r):\n    for # in parallel(min(n, 9)):\n"
+    "        total += squash(table.reshape(-1)[8 * # % table.size] * math.cos(@)) / 900",
+]
 # fmt: on
 
 
@@ -180,9 +191,9 @@ total += np.sum({new} * np.cos(order))"""
             lines.append(f"total += np.mean(np.sin({view}))")
         return lines
 
-    def rarity(self, scope):
+    def rarity(self, scope, templates=RARITIES):
         names = {"array": self.name("rare"), "other": self.name("k"), "index": self.name("i")}
-        return self.named(self.pick(RARITIES), scope, **names)
+        return self.named(self.pick(templates), scope, **names)
 
     def many_calls(self, scope):
         name, a = self.helper(scope.inner(trips=scope.trips * 3), writes=False), self.name("a")

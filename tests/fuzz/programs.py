@@ -6,7 +6,7 @@ import random
 from dataclasses import replace
 
 from fuzz import world
-from fuzz.idioms import CONTEXT, Idioms, indented
+from fuzz.idioms import CONTEXT, LONG_SUMS, Idioms, indented
 from fuzz.scope import Buffer, Scope
 
 IMPORTS = """\
@@ -449,11 +449,13 @@ class Writer(Idioms):
         call = f"vmap({name})({rows}, {{array}}, {{k}}, {{p}}, {CONTEXT})"
         return self.result_of(self.pick([f"np.mean({call})", call + "[{column}]"]), scope)
 
-    def program(self, races):
+    def program(self, races, long_sum):
         """Its result is a loss that reads the written arrays, or a tuple that holds one."""
         result = self.pick(["", "", "", ", x", ", y, m"])
         scope = Scope(buffers("x", "y", "z", "m"), None if races else result)
         body = self.block(scope, ["total = 0.0"])
+        if long_sum:
+            body += indented(self.rarity(scope, LONG_SUMS))
         if races:
             body += indented(self.race(scope))
         reads = [f"{name}[i, i % 3]" if name == "m" else f"{name}[i]" for name in "xyzm"]
@@ -477,11 +479,11 @@ def statements(source):
     )
 
 
-def program(seed, sizes=SIZES):
+def program(seed, sizes=SIZES, long_sum=False):
     rng, (least, most) = random.Random(seed), sizes
     races = rng.random() < 0.04
     most = rng.choice([least + (most - least) // 4] * 3 + [most])
     while True:
-        source = Writer(rng, rng.randint(1, most // 2)).program(races)
+        source = Writer(rng, rng.randint(1, most // 2)).program(races, long_sum)
         if least <= statements(source) <= most:
             return source

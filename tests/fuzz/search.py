@@ -122,7 +122,7 @@ class Search:
 
     def attempt(self, seed, trial):
         """Examine one program. If it fails, give it as a fault, shrunk if that is of a new kind."""
-        source = programs.program(seed, self.sizes)
+        source = programs.program(seed, self.sizes, long_sum=trial.dtype == "float32")
         outcome = self.outcome(source, trial)
         with self.lock:
             if isinstance(outcome, Success):
