@@ -1,5 +1,8 @@
 """Counters, compaction and scattered minima give what CPython gives, in parallel where they can."""
 
+import math
+import re
+
 import numpy as np
 import pytest
 from support.optimizer import Backwards, outcome
@@ -10,6 +13,7 @@ from unspool.ir import nodes
 from unspool.ir.notes import Legalization
 from unspool.ir.traverse import walk
 from unspool.passes import optimize
+from unspool.passes.lowering import counters
 
 split, serial = Programs(), Programs()
 CELLS = 5
@@ -98,6 +102,17 @@ def one_counter_on_a_grid(x, k):
             out[n[0]] = x[i] + j
             n[0] += 1
     return out, n
+
+
+@split
+def ranked_on_a_grid(x, k):
+    n, out, total = np.zeros(CELLS, int), np.zeros((CELLS, 2 * len(x) ** 2)), 1.0
+    for i, j, side in parallel((len(x), len(x), 2)):
+        if k[i] > side:
+            out[k[j], n[k[j]]] = x[i] - side
+            n[k[j]] += 1
+            total += x[j]
+    return out, n, total
 
 
 @split
@@ -377,6 +392,61 @@ def test_native_code_and_both_modes_on_many_chunks(function):
 @pytest.mark.parametrize("function", [sums_written_out, running_totals, extremes, bounded_bins])
 def test_gradients(function):
     check_grad(weighted(function), device="interpreter")(*inputs(8))
+
+
+@pytest.mark.parametrize(
+    "function", [pairs, splatted, expanded_in_an_inner_loop, long_rows, ranked_on_a_grid]
+)
+def test_strips_of_a_few_iterations_keep_the_order(function, monkeypatch):
+    monkeypatch.setattr(counters, "_CPU_STRIP", 7)
+    monkeypatch.setattr(counters, "_SPARE_ROWS", 1)  # So that some strips run serially.
+    optimised = optimize(traced(function, *inputs(30))[0].function)
+    for count in (1, 2, 3, 11):
+        got = outcome(optimised, inputs(count), Backwards)[:-2]
+        assert_same(tuple(got), function(*inputs(count)))
+
+
+def peaks_of_all_pairs(x, count):
+    peaks = np.zeros(CELLS)
+    for i, j in parallel((count // 500, 500)):
+        peaks[(i + j) % CELLS] = max(peaks[(i + j) % CELLS], x[j] * math.sin(i))
+    return peaks @ peaks
+
+
+def pairs_that_are_kept(x, count):
+    kept, n = np.zeros(len(x)), 0
+    for i in parallel(count):
+        if i % (count // 50) == 0:
+            kept[n] = x[i % len(x)] ** 2
+            n += 1
+    return kept @ x
+
+
+def splats(x, count):
+    depth = np.zeros(len(x))
+    for i in parallel(count // 10):
+        for j in range(8 + i % 5):
+            np.minimum.at(depth, (7 * i + j) % len(x), x[j] * math.sin(i))
+    return depth @ x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        peaks_of_all_pairs,
+        *(pytest.param(f, marks=pytest.mark.exhaustive) for f in (pairs_that_are_kept, splats)),
+    ],
+)
+def test_logs_count_as_history_and_keep_to_the_budget(function):
+    x, budget = inputs(500)[0], 2**24
+    bounded, run = grad(function, memory=budget), jit(function)
+    for count in (500_000, 5_000_000):
+        held = re.search(r"history: (\d+) bytes", str(bounded.explain(x, count)))
+        assert 2**19 < int(held[1]) <= budget
+    count, step = 300_000, 1e-7 * np.sin(np.arange(len(x)))
+    assert run(x, count) == pytest.approx(function(x, count))
+    wanted = run(x + step, count) - run(x - step, count)
+    assert 2 * bounded(x, count) @ step == pytest.approx(wanted, rel=1e-5)
 
 
 def test_each_spelling_of_a_maximum_treats_nan_as_python_does():

@@ -13,8 +13,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 
+from unspool.analysis.affine import before_wrapping
 from unspool.analysis.dependence import Dependences, apart
 from unspool.analysis.numbering import Numbering
 from unspool.analysis.summaries import effects_of
@@ -22,13 +23,16 @@ from unspool.analysis.updates import Updates, only_combines
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import Block, Const, Op, Primitive, Value, emit
-from unspool.ir.traverse import Rewriter, walk
+from unspool.ir.traverse import Rewriter, definitions, walk
 from unspool.ir.types import BOOL, I64
 from unspool.passes.loops.serialize import serial_inside, serial_loops
+from unspool.passes.loops.strip_mining import strip_mine
 from unspool.passes.lowering.logs import AccessLog, LogPlayer, neutral
 from unspool.passes.lowering.lookahead import Lookahead, Visitor, shared_reads
 
-# Inner loops can make far more updates than the program has elements. Those are not logged.
+# Updates can far outnumber the program's elements, so they are logged a strip at a time.
+_CPU_STRIP, _GPU_STRIP = 2**17, 2**22
+# Beyond this many in inner loops, a log costs more than running in parallel gains.
 _MOST_ROWS_EACH, _SPARE_ROWS = 32, 2**20
 
 _DEPENDENT = "an update may depend on what an earlier one left"
@@ -50,7 +54,7 @@ class Splitter:
         known: Dependences,
         for_gpu: bool,
     ) -> None:
-        self.for_gpu = for_gpu
+        self.for_gpu, self._arguments = for_gpu, (updates, arrays, known, for_gpu)
         loop = serial_inside(loop)
         self.loop, self.known, self.footprint = loop, known, known.footprint(loop)
         self.numbering = Numbering(loop.body)
@@ -104,19 +108,62 @@ class Splitter:
 
     def emit(self) -> Values:
         """Emit the loops, and give what stands for the results."""
-        count = build.product([ops.maximum(extent, 0) for extent in self.loop.extents])
+        if not self.logged or self._follows_an_array():
+            return self._emit_iterations()
+        return strip_mine(
+            self.loop, self._rows_at_once(), lambda strip, _: self._for(strip)._emit_iterations()
+        )
+
+    def _for(self, strip: nodes.Parallel) -> Splitter:
+        return Splitter(strip, *self._arguments)
+
+    def _follows_an_array(self) -> bool:
+        """Whether some array has an element for each iteration, and so is as long as a log."""
+        inside = definitions([self.loop])
+
+        def counters(op: nodes.Access) -> Iterator[Value]:
+            for index in op.indices:
+                form = self.known.forms[before_wrapping(index, inside, modulo=False)[0]]
+                moving = [atom for atom in form.terms if atom in self.footprint.inside]
+                yield from moving if len(moving) == 1 else ()
+
+        accesses = (op for found in self.footprint.accesses.values() for op in found)
+        return any(set(self.loop.counters) <= set(counters(op)) for op in accesses)
+
+    def _rows_at_once(self) -> Value:
+        """Enough to pay for the launches of a strip, and for a checkpoint of the arrays."""
+        sizes = (build.product(build.shape(array)) for array in self.logged)
+        return reduce(ops.maximum, sizes, build.i64(_GPU_STRIP if self.for_gpu else _CPU_STRIP))
+
+    def _count(self) -> Value:
+        return build.product([ops.maximum(extent, 0) for extent in self.loop.extents])
+
+    def _emit_iterations(self) -> Values:
+        """For a loop that can afford a few words for each iteration."""
+        count = self._count()
         if set(self.recorded) <= set(_outside_loops(self.loop.body)):
             return self._emit_with_logs(count, None)
-        starts, rows = self._first_rows(count)
-        return build.if_(
-            rows <= count * _MOST_ROWS_EACH + _SPARE_ROWS,
-            lambda: self._emit_with_logs(rows, starts),
-            lambda: Rewriter().copy(serial_loops(self.loop))[1:],
-        )
+        starts, total = self._first_rows(count)
+        usual = self._rows_at_once()
+        is_worth_it = total <= count * _MOST_ROWS_EACH + _SPARE_ROWS
+        each = ops.maximum((total + count - 1) // ops.maximum(count, 1), 1)
+
+        def launch(strip: nodes.Parallel, first: Value) -> Values:
+            part, base = self._for(strip), build.load(starts, [first])
+            rows = build.load(starts, [first + part._count()]) - base
+            return build.if_(
+                rows <= usual + _SPARE_ROWS,
+                lambda: part._emit_with_logs(
+                    rows, lambda k: build.load(starts, [first + k]) - base
+                ),
+                lambda: Rewriter().copy(serial_loops(strip))[1:],
+            )
+
+        return strip_mine(self.loop, ops.select(is_worth_it, usual // each, count), launch)
 
     def _first_rows(self, count: Value) -> Values:
         """In an inner loop each access takes a row of the logs. This is itself a counter."""
-        sizes, starts = build.alloc(I64, [count], zeroed=True), build.alloc(I64, [count])
+        sizes, starts = build.alloc(I64, [count + 1], zeroed=True), build.alloc(I64, [count + 1])
 
         def visitor(*indices: Value) -> Visitor:
             def visit(op: nodes.Access, _: Rewriter) -> None:
@@ -131,10 +178,10 @@ class Splitter:
             AccessLog((), starts, None, is_load=True),
             AccessLog((), sizes, None, is_load=False),
         ]
-        LogPlayer(total, ops.add, logs, count).emit(self.for_gpu)
+        LogPlayer(total, ops.add, logs, count + 1).emit(self.for_gpu)
         return starts, build.load(total, ())
 
-    def _emit_with_logs(self, rows: Value, starts: Value | None) -> Values:
+    def _emit_with_logs(self, rows: Value, starts: Callable[[Value], Value] | None) -> Values:
         def new_log(op: nodes.Access) -> AccessLog:
             full = self.homes[op] is self.loop.body if starts is None else len(self.recorded) == 1
             return AccessLog(
@@ -148,7 +195,7 @@ class Splitter:
             position = build.flat_index(indices, self.loop.extents)
             if starts is None:
                 return lambda: position
-            build.store(cell := build.alloc(I64, ()), (), build.load(starts, [position]))
+            build.store(cell := build.alloc(I64, ()), (), starts(position))
 
             def next_row() -> Value:
                 build.store(cell, (), (row := build.load(cell, ())) + 1)
