@@ -6,7 +6,8 @@
         pop the state
 
 A stretch is sized by the last one's tape. If its trips turn out to tape more, it ends early and
-*waits* on the tape, while the trips after it are reversed in half the room.
+*waits* on the tape, while the trips after it are reversed. So a stretch of uneven trips may fill
+only half of what is free.
 
 The state is the carried values and what the loop's arrays hold, which is restored in place. SIMD
 lanes follow the schedule of the longest among them, so that they can share one tape.
@@ -82,7 +83,9 @@ def _lone_stacks(
 
 class _Allowance(NamedTuple):
     trips: Value  # Of the longest lane.
-    room: Value  # Bytes for the tape of one stretch.
+    room: Value  # Bytes for the tape of one stretch of even trips.
+    ceiling: Value  # Of the history, with the checkpoints.
+    checkpoint_bytes: Value
     least_room: Value
     first_stretch: Value  # In trips.
     checkpoints: Value
@@ -97,7 +100,6 @@ class _Progress(NamedTuple):
     first: Value
     stretch: Value
     free: Value  # Checkpoints.
-    waiting: Value  # Stretches.
     is_taped: Value  # Whether the trips from `first` on are one that has waited.
 
 
@@ -220,12 +222,9 @@ class _Rerun:
         contents = ops.maximum(self.state_bytes(inits), self.state_bytes(ends))
         size = (contents + tape_sizes.record_bytes([trips, *inits])) * lanes
         least = schedule.least_checkpoints(trips)
-        if self.is_uneven:
-            # Kept back from each half: for bisection, and for stretches that wait in little room.
-            room = ops.maximum(room - least * size, 0)
-        checkpoints = schedule.checkpoint_count(least, room, size)
-        if self.is_uneven:
-            room >>= 1  # Stretches that wait take a half, a quarter and so on.
+        ceiling = schedule.history_used() + room * 2
+        for_bisection = least * size if self.is_uneven else 0
+        checkpoints = schedule.checkpoint_count(least, ops.maximum(room - for_bisection, 0), size)
 
         # A tape smaller than one checkpoint saves nothing, however small the budget.
         room = ops.maximum(room, contents)
@@ -238,7 +237,16 @@ class _Rerun:
             stretch = ops.maximum(stretch, nodes.MAX_DEPTH)
         # Until the stretch is known, they might land on every one of many cheap trips.
         early = least if per_trip is None and self.changing else checkpoints
-        return _Allowance(trips, room, contents, stretch, early, checkpoints - early, least)
+        reserve = checkpoints - early
+        return _Allowance(trips, room, ceiling, size, contents, stretch, early, reserve, least)
+
+    def room(self, plan: _Allowance, stretch: Value) -> Value:
+        """The bytes that a stretch may tape now. If it has to wait, its other trips need some."""
+        if not self.is_uneven:
+            return plan.room
+        for_bisection = (schedule.least_checkpoints(stretch) - 1) * plan.checkpoint_bytes
+        free = plan.ceiling - schedule.history_used() - for_bisection
+        return ops.maximum(free >> 1, plan.least_room)
 
     def advance(
         self, plan: _Allowance, now: _Progress, is_taped: Value, carried: Sequence[Value]
@@ -267,14 +275,11 @@ class _Rerun:
         """Tape the last stretch that is left, and reverse it unless it has to wait."""
         is_taped = now.is_taped if self.is_uneven else FALSE
         free, first, *carried = self.advance(plan, now, is_taped, carried)
-
-        def room(waiting: Value) -> Value:
-            return ops.maximum(plan.room >> waiting, plan.least_room)
-
+        room = self.room(plan, now.stretch)
         copier = self.copier(first, now.end, carried)
         count = copier[self.count]
         copier.bind([self.count], [ops.select(is_taped, 0, count)])
-        trips, taped = self.tape(copier, room(now.waiting) if self.is_uneven else None)
+        trips, taped = self.tape(copier, room if self.is_uneven else None)
         copier.bind([self.count], [count])
         reached = now.end
         if self.is_uneven:
@@ -283,9 +288,8 @@ class _Rerun:
 
         def wait() -> list[Value]:
             build.push(self.slot, [TRUE, first, *carried])
-            waiting = now.waiting + 1
-            stretch = schedule.next_stretch(now.stretch, room(waiting), per_trip)
-            later = _Progress(now.end, reached, stretch, free, waiting, FALSE)
+            stretch = schedule.next_stretch(now.stretch, self.room(plan, now.stretch), per_trip)
+            later = _Progress(now.end, reached, stretch, free, FALSE)
             return [*later, *copier.map(self.stretch.results[1:]), *pending]
 
         def reverse() -> list[Value]:
@@ -293,12 +297,11 @@ class _Rerun:
             waits, start, *saved = build.if_(
                 first > 0, self.pop_state, lambda: [FALSE, first, *carried]
             )
-            waiting = ops.select(is_taped, now.waiting - 1, now.waiting)
-            stretch = schedule.next_stretch(now.stretch, room(waiting), per_trip)
+            stretch = schedule.next_stretch(now.stretch, room, per_trip)
             stretch = ops.select(is_taped, now.end - first, stretch)
             freed = ops.select(waits, free, free + 1)
             freed += ops.select(ops.eq(now.end, plan.trips), plan.reserve, 0)
-            return [*_Progress(first, start, stretch, freed, waiting, waits), *saved, *earlier]
+            return [*_Progress(first, start, stretch, freed, waits), *saved, *earlier]
 
         return build.if_(reached < now.end if self.is_uneven else FALSE, wait, reverse)
 
@@ -313,7 +316,7 @@ class _Rerun:
         self.program.note(self.loop, Recording.CHECKPOINTED)
 
         plan = self.plan(schedule.lockstep(self.trips))
-        start = _Progress(plan.trips, zero, plan.first_stretch, plan.checkpoints, zero, FALSE)
+        start = _Progress(plan.trips, zero, plan.first_stretch, plan.checkpoints, FALSE)
 
         def step(*values: Value) -> Sequence[Value]:
             now, rest = _Progress(*values[: len(start)]), values[len(start) :]
