@@ -113,6 +113,16 @@ def rows_in_place_in_a_kernel(x, steps):
     return np.sum(u * u)
 
 
+def rows_at_each_time_step(x, steps):
+    u = np.ones((3, 2, 3 + len(x) % 2))
+    for t in range(2):
+        for i in parallel(2):
+            for s in range(steps):
+                k = s % u.shape[2]
+                u[t + 1, i, k] += 0.01 * math.sin(u[t + 1, i, k - 1] * x[i] + u[t, i, k])
+    return np.sum(u * u)
+
+
 def sweeps_in_place(x, steps):
     for _ in range(steps):
         for i in range(1, len(x)):
@@ -150,6 +160,58 @@ def test_checkpoints_keep_to_the_budget_and_change_no_gradient(function, steps, 
     gradient, bounded = measure(function, X, steps, memory)
     assert bounded.peak <= memory < unbounded.peak / 2
     np.testing.assert_allclose(gradient, wanted, rtol=1e-12)
+
+
+def test_rows_that_are_reworked_at_each_time_step_keep_to_the_budget():
+    for steps in (30, 300):
+        gradient, meter = measure(rows_at_each_time_step, X, steps, memory=2000)
+        assert meter.peak <= 2000
+    assert_is_the_slope(gradient, rows_at_each_time_step, X, 300)
+
+
+def one_pass_over_each_row(x, steps):
+    u = np.outer(x[:2], x)
+    for i in parallel(2):
+        for s in range(steps):
+            u[i, s * 7 % len(x)] = math.sin(u[i, s * 3 % len(x)])
+    return np.sum(u * u)
+
+
+def test_a_row_is_not_checkpointed_where_its_tape_is_smaller():
+    for length in (20, 200):
+        x = np.linspace(0.1, 0.9, length)
+        assert measure(one_pass_over_each_row, x, length, memory=1)[1].peak <= 2 * x.nbytes
+
+
+def a_window_of_each_row(x, steps):
+    u = np.outer(x[:2], x)
+    for t in range(steps):
+        for i in parallel(2):
+            s = 0
+            while s < 9 + u[i, t]:
+                k = t + min(s, 2)
+                u[i, k + 1] += 0.1 * math.sin(u[i, k])
+                s += 1
+    return np.sum(u * u)
+
+
+def a_few_places_of_each_row(x, steps):
+    u = np.outer(x[:3], x)
+    for t in range(steps):
+        for i in parallel(2):
+            for s in range(2 + t % 2):
+                k = (t + s) * 7919 % len(x)
+                u[i, k] += 0.1 * math.sin(u[i, k - 1])
+    return np.sum(u * u)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("function", [a_window_of_each_row, a_few_places_of_each_row])
+def test_a_launch_that_reworks_little_of_a_long_row_does_not_copy_it(function):
+    x = np.sin(np.arange(1.0, 601.0))
+    (gradient, few), (_, more) = (measure(function, x, n, memory=10**7) for n in (22, 42))
+    assert_is_the_slope(gradient, function, x, 22)
+    assert (more.stores - few.stores) / 20 < len(x) / 2
 
 
 def test_the_least_history_is_logarithmic_and_costs_few_sweeps():

@@ -5,8 +5,9 @@
                                            loop: row[j] = f(row[k])
                                            u[i] = row
 
-An iteration can wind a local array back to a checkpoint, but not a shared one. A parallel loop
-that is launched repeatedly is left alone, since copying long rows could take quadratic time.
+An iteration can wind a local array back to a checkpoint, but not a shared one. Copying long rows at
+each of many launches could take quadratic time. So the copy is only of the range that the loop can
+reach, and a launch whose trips are known to be few beside that range is taped instead.
 """
 
 from __future__ import annotations
@@ -16,33 +17,59 @@ from dataclasses import replace
 from functools import partial
 
 from unspool.ad.reverse import tape_sizes
+from unspool.ad.reverse.regions import span
 from unspool.analysis.affine import Affine, before_wrapping
 from unspool.analysis.dependence import Dependences
 from unspool.analysis.effects import touched
-from unspool.ir import build, nodes
-from unspool.ir.core import Function, Op, Value, at, collect
-from unspool.ir.traverse import definitions, edited, outermost_loops
-from unspool.passes.editing import in_bounds
+from unspool.analysis.single_assignment import single_assignment_arrays
+from unspool.ir import build, nodes, ops
+from unspool.ir.core import TRUE, Function, Op, Value, collect
+from unspool.ir.traverse import Rewriter, definitions, edited, outermost_loops
+from unspool.passes.editing import edit, in_bounds
+from unspool.passes.lowering.bounds import Bounds, Measuring
+from unspool.passes.lowering.inspector import Inspector
+
+_TRIPS_PER_ELEMENT = 4  # The tape of fewer is smaller than the checkpoints of the row would be.
+_VERY_MANY = 2**31  # Counts of trips stop here, so that their products fit.
 
 _Row = dict[int, Affine]  # The index on each axis that is fixed within an iteration.
 
 
 def copy_own_rows(function: Function) -> Function:
-    known, copied = Dependences(function), list[Value]()
+    known, lasting = Dependences(function), single_assignment_arrays(function)
 
-    def change(op: Op) -> Sequence[Op] | None:
+    def change(op: Op) -> Sequence[Value] | None:
         if not isinstance(op, nodes.Parallel):
-            return [op] if isinstance(op, nodes.Loop) else None
-        arrays = known.footprint(op).written
+            return None
+        arrays = (a for a in known.footprint(op).written if a not in lasting)
         rows = {a: row for a in arrays if _is_reworked(op, a) and (row := _own_row(op, a, known))}
-        with collect() as before, at(op.location):
-            for array, row in rows.items():
-                op = _with_copy(op, array, row)
-        copied.extend(rows)
-        return [*before, op]
+        if not rows:
+            return None
+        bounds, copying, size = Bounds(Inspector(op, lambda _: True), ()), op, build.i64(0)
+        for array, row in rows.items():
+            free = (axis for axis in range(array.array.rank) if axis not in row)
+            accesses = known.footprint(op).accesses[array]
+            spans = {k: span(array, k, build.dim(array, k), accesses, bounds) for k in free}
+            size += build.product([length for _, length in spans.values()])
+            copying = _with_copy(copying, array, row, spans)
+        trips = _most_trips(op.body.ops, bounds)
+        pays = (
+            TRUE if trips is None else trips >= ops.minimum(size * _TRIPS_PER_ELEMENT, _VERY_MANY)
+        )
+        return build.if_(pays, lambda: Rewriter().copy(copying), lambda: Rewriter().copy(op))
 
-    body = replace(function.body, ops=edited(function.body.ops, change))
-    return replace(function, body=body) if copied else function
+    return edit(function, change)
+
+
+def _most_trips(code: Sequence[Op], bounds: Bounds) -> Value | None:
+    """Emit a bound on the trips of all its loops, plus one. None if there is none."""
+    total = build.i64(1)
+    for loop in outermost_loops(code):
+        own, inner = bounds.upper(loop.limit, Measuring.NONE), _most_trips(loop.body.ops, bounds)
+        if own is None or inner is None:
+            return None
+        total = ops.minimum(total + ops.minimum(own, _VERY_MANY) * inner, _VERY_MANY)
+    return total
 
 
 def _is_reworked(kernel: nodes.Parallel, array: Value) -> bool:
@@ -75,15 +102,17 @@ def _own_row(kernel: nodes.Parallel, array: Value, known: Dependences) -> _Row |
     return row if told_apart.issuperset(kernel.counters) and len(row) < array.array.rank else None
 
 
-def _with_copy(kernel: nodes.Parallel, array: Value, row: _Row) -> nodes.Parallel:
-    free = [axis for axis in range(array.array.rank) if axis not in row]
-    lengths = [build.dim(array, axis) for axis in free]
+def _with_copy(
+    kernel: nodes.Parallel, array: Value, row: _Row, spans: dict[int, tuple[Value, Value]]
+) -> nodes.Parallel:
+    """`spans` has the start and the length of the copy on each of the other axes."""
+    starts, lengths = zip(*spans.values(), strict=True)
     with collect() as opening:
         local = build.alloc(array.array.element, lengths, name=array.name)
         fixed = {axis: form.emit() for axis, form in row.items()}
 
     def move(is_back: bool, *indices: Value) -> None:
-        places = fixed | dict(zip(free, indices, strict=True))
+        places = fixed | dict(zip(spans, map(ops.add, indices, starts), strict=True))
         whole = [places[axis] for axis in sorted(places)]
         if is_back:
             build.store(array, whole, build.load(local, indices))
@@ -101,7 +130,9 @@ def _with_copy(kernel: nodes.Parallel, array: Value, row: _Row) -> nodes.Paralle
         if not (isinstance(op, nodes.Access) and op.array is array):
             return None
         term = op.operands[1 + len(op.indices) :]
-        return [replace(op, operands=(local, *(op.indices[axis] for axis in free), *term))]
+        with collect() as code:
+            indices = [op.indices[axis] - start for axis, (start, _) in spans.items()]
+        return [*code, replace(op, operands=(local, *indices, *term))]
 
     code = (*opening, *copying(False), *edited(kernel.body.ops, redirect), *copying(True))
     return replace(kernel, blocks=(replace(kernel.body, ops=code),))

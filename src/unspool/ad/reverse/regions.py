@@ -28,12 +28,35 @@ class ArrayRegion:
         return [axis for axis, index in enumerate(self.fixed) if index is None]
 
 
+def span(
+    array: Value, axis: int, length: Value, accesses: Sequence[nodes.Access], bounds: Bounds
+) -> tuple[Value, Value]:
+    """Emit the first index that `accesses` can reach along `axis`, and how many follow."""
+    everything = build.i64(0), length
+    if array.array.shape[axis] is not None or any(op.array is not array for op in accesses):
+        return everything
+    inside = bounds.inspector.definitions
+    written = (before_wrapping(op.indices[axis], inside, modulo=False)[0] for op in accesses)
+    ends, rests = [], []
+    for index in dict.fromkeys(map(bounds.form, written)):
+        end = bounds.upper(index + 1, Measuring.NONE)
+        rest = bounds.upper(Affine({length: 1}) - index, Measuring.NONE)
+        if end is None or rest is None:
+            return everything
+        ends.append(end)
+        rests.append(rest)
+    start, end = length - reduce(ops.maximum, rests), reduce(ops.maximum, ends)
+    end = ops.select(start < 0, length, ops.minimum(end, length))  # A negative index wraps.
+    start = ops.maximum(start, 0)
+    return start, ops.maximum(end - start, 0)
+
+
 class Snapshot:
     """A copy of the part of a region that `loads` can reach. Making one emits the copying."""
 
     def __init__(self, region: ArrayRegion, loads: Sequence[nodes.Load], bounds: Bounds) -> None:
         self.region, self.shape = region, build.shape(region.array)
-        spans = [self._span(axis, loads, bounds) for axis in region.free]
+        spans = [span(region.array, axis, self.shape[axis], loads, bounds) for axis in region.free]
         self.starts, self.lengths = [start for start, _ in spans], [length for _, length in spans]
         self.save()
 
@@ -52,27 +75,6 @@ class Snapshot:
     @property
     def is_whole(self) -> bool:
         return tuple(self.lengths) == self.shape
-
-    def _span(self, axis: int, loads: Sequence[nodes.Load], bounds: Bounds) -> tuple[Value, Value]:
-        """The first index that can be read along `axis`, and how many follow."""
-        array, length = self.region.array, self.shape[axis]
-        everything = build.i64(0), length
-        if array.array.shape[axis] is not None or any(load.array is not array for load in loads):
-            return everything
-        inside = bounds.inspector.definitions
-        written = (before_wrapping(load.indices[axis], inside, modulo=False)[0] for load in loads)
-        ends, rests = [], []
-        for index in dict.fromkeys(map(bounds.form, written)):
-            end = bounds.upper(index + 1, Measuring.NONE)
-            rest = bounds.upper(Affine({length: 1}) - index, Measuring.NONE)
-            if end is None or rest is None:
-                return everything
-            ends.append(end)
-            rests.append(rest)
-        start, end = length - reduce(ops.maximum, rests), reduce(ops.maximum, ends)
-        end = ops.select(start < 0, length, ops.minimum(end, length))  # A negative index wraps.
-        start = ops.maximum(start, 0)
-        return start, ops.maximum(end - start, 0)
 
     def locate(self, indices: Sequence[Value]) -> list[Value]:
         """Where the copy has an element of the array."""
