@@ -370,6 +370,29 @@ def test_any_order_of_iterations_gives_the_answer_of_python(function):
         assert_same(checked(*inputs(20)), function(*inputs(20)))
 
 
+def halved_where_greater(x, k):
+    a = x.copy()
+    for i in parallel(len(k)):
+        if x[i] > -1 and a[k[i]] > x[i] / 2:
+            a[k[i]] = x[i] / 2
+    return (a,)
+
+
+@pytest.mark.parametrize("function", [halved_where_greater, linked_cells, first_to_claim])
+def test_an_informal_update_is_serial_only_if_iterations_meet(function):
+    class Counting(Backwards):
+        def execute(self, op, operands):
+            loops.append(isinstance(op, nodes.Loop))
+            return super().execute(op, operands)
+
+    x = np.array([0.5, 0.9, -0.2, 0.3, 0.7])
+    optimised = optimize(traced(function, *inputs(30))[0].function)
+    for keys, meet in (([3, 0, 4, 1, 2], False), ([3, 0, 4, 1, -1], True), ([1, 1, 1, 1, 1], True)):
+        loops, given = [], (x, np.array(keys))
+        assert_same(tuple(outcome(optimised, given, Counting)[:-2]), function(*given))
+        assert any(loops) == meet
+
+
 def weighted(function):
     def loss(x, k):
         first = function(x, k)[0].ravel()

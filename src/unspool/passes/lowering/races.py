@@ -33,7 +33,7 @@ from unspool.passes.lowering.counters import Splitter, Unsplittable
 from unspool.passes.lowering.identities import Identities
 from unspool.passes.lowering.inspector import Inspector
 from unspool.passes.lowering.lookahead import Lookahead, shared_reads
-from unspool.passes.lowering.watch import Kind, clash, watch
+from unspool.passes.lowering.watch import Kind, are_apart, clash, watch
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
 from unspool.passes.scalars.simplify import simplify
 
@@ -206,11 +206,33 @@ class _Resolver:
                 ).emit()
         except Unsplittable as reason:
             text = f"{reason}, and the updates of {names} must be in order"
+            owns_elements = self._owns_elements()
+            text += "" if owns_elements is FALSE else ", unless a test finds that none meet"
             self.notes.append(Legalization.SERIAL.at(loop.location, text))
-            return Rewriter().copy(serial_loops(loop))[1:]
+            return build.if_(
+                owns_elements,
+                lambda: _trusted(self.loop),
+                lambda: Rewriter().copy(serial_loops(loop))[1:],
+            )
         emit_all(emitted)
         self.notes.append(Legalization.RANKED.at(loop.location, names))
         return results
+
+    def _owns_elements(self) -> Value:
+        """Emit a test for informal updates, whose iterations may well own their elements."""
+        footprint, writes = self.footprint, self.updates.writes
+        is_informal = any(u.is_informal and op.array in self.contended for op, u in writes.items())
+        if not is_informal or not all(
+            array not in footprint.inside and footprint.is_only_route_to(array)
+            for array in self.contended
+        ):
+            return FALSE
+
+        def changes(array: Value) -> bool:
+            return not self.known.is_local(self.loop, array) and footprint.may_write(array)
+
+        ahead = Lookahead(self.loop, self.known.aliases, shared_reads(self.loop, changes), {})
+        return are_apart(ahead, [op for a in self.contended for op in footprint.accesses[a]])
 
     def _any(self, cases: Sequence[System]) -> Value:
         """Emit the test whether one of these systems holds."""
