@@ -58,6 +58,7 @@ class Taints:
         self._hazards: dict[tuple[Hazard, frozenset[Hashable]], Location] = {}
         self._arrays: dict[int, tuple[Object, Taint | None]] = {}  # By identity, and kept alive.
         self._memory: dict[Value, Taint] = {}  # For the views that a join makes anew.
+        self._picks: dict[int, Object] = {}  # Kept alive, so that their identities stay apart.
         self._in_library = False
 
     def caveats(self, leaves: Sequence[Hashable]) -> tuple[Caveat, ...]:
@@ -146,11 +147,19 @@ class Taints:
             elif taint and name in ("transpose", "squeeze"):
                 taint = _turned(taint)
             elif taint and name in _MOVING:
-                taint = replace(taint, slices=(*taint.slices, name))
+                picks = map(self._identity, (*args[1:], *kwargs.values()))
+                taint = replace(taint, slices=(*taint.slices, (name, *picks)))
         result = self.untracked(lambda: entry(self.cx, *args, **options))
         if not any(result is operand for operand in (*args, *kwargs.values())):
             return self.mark(result, taint)
         return result if self.of(result) == taint else self.mark(copy.copy(result), taint)
+
+    def _identity(self, pick: Object) -> Hashable:
+        """Two moves give the same labels only if they pick the same elements."""
+        if isinstance(pick, Number):
+            return pick.value
+        self._picks[id(pick)] = pick
+        return id(pick)
 
     def untracked(self, action: Callable[[], Object]) -> Object:
         before, self._in_library = self._in_library, True
