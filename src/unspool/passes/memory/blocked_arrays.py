@@ -238,7 +238,9 @@ class _ArrayBlocker(CellRewriter):
         return results
 
     def open(self, array: Value, loop: nodes.Loop) -> None:
-        size = build.product(lengths := build.shape(self[array]))
+        # The lengths of a view that was hoisted have yet to be checked.
+        lengths, whole = build.shape(self[array]), self[self.known.aliases.underlying(array)]
+        size = build.product(build.shape(whole))
         flat, totals = build.reshape(self[array], [size]), build.alloc(F32, [size], name="totals")
 
         def box(period: int, in_time: bool) -> _Box:
