@@ -101,7 +101,7 @@ def _rebinding(loop: nodes.Loop, carry: nodes.Carry, used: Counter[Value]) -> _R
     if old.array.gradient or (used[old], used[new]) != (1, 2):
         return None
     alloc = next((op for op in loop.body.ops if new in op.results), None)
-    if not isinstance(alloc, nodes.Alloc) or alloc.history:
+    if not isinstance(alloc, nodes.Alloc):
         return None
     if not set(captures([alloc])) <= set(captures([loop])):
         return None
