@@ -82,7 +82,7 @@ def bursts(nest: Nest, order: Sequence[int], shared: Sequence[SharedArray]) -> l
         first = next((k for k, counter in enumerate(counters) if counter in atoms), len(counters))
         return any(is_long[k] and counters[k] not in atoms for k in range(first, len(counters)))
 
-    return list(filter(comes_in_bursts, _float32_sums(shared)))
+    return [op for op in _float32_sums(shared) if comes_in_bursts(op)]
 
 
 def overlaps(nest: Nest, shared: Sequence[SharedArray]) -> dict[Op, list[list[Value]]]:
