@@ -58,7 +58,8 @@ class Taints:
         self._hazards: dict[tuple[Hazard, frozenset[Hashable]], Location] = {}
         self._arrays: dict[int, tuple[Object, Taint | None]] = {}  # By identity, and kept alive.
         self._memory: dict[Value, Taint] = {}  # For the views that a join makes anew.
-        self._picks: dict[int, Object] = {}  # Kept alive, so that their identities stay apart.
+        self._picks: dict[int, tuple[Object, Hashable]] = {}  # By identity, and kept alive.
+        self._expressions: dict[Hashable, object] = {}  # Value numbering, so equal masks are one.
         self._in_library = False
 
     def caveats(self, leaves: Sequence[Hashable]) -> tuple[Caveat, ...]:
@@ -120,7 +121,7 @@ class Taints:
             has_moved = taint.kind is Labels.FRAME or any(taint.slices)
             from_the_end = any(isinstance(i, Number) and (i.known or 0) < 0 for i in indices)
             self.note(Hazard.ALWAYS if has_moved or from_the_end else Hazard.INDEX, taint)
-        slices = tuple(_start(i) for i in indices if not isinstance(i, Number))
+        slices = (self._start(i) for i in indices if not isinstance(i, Number))
         dropped = tuple(isinstance(i, Number) for i in indices)
         is_trailing = dropped == tuple(sorted(dropped, reverse=True))  # As broadcasting counts.
         taint = replace(taint, slices=taint.slices + tuple(filter(None, slices)))
@@ -134,9 +135,11 @@ class Taints:
             return entry(self.cx, *args, **kwargs)
         prefix, dot, name = entry.name.rpartition(".")
         is_method, options, taint = bool(dot) and not prefix, dict(kwargs), None
+        is_operator = prefix == "operator" or function in (abs, pow)
+        is_elementwise = is_operator or isinstance(function, np.ufunc)
         if name == "matmul" or (name == "dot" and is_method):
             taint = self._product(args)
-        elif isinstance(function, np.ufunc) or prefix == "operator" or function in (abs, pow):
+        elif is_elementwise:
             taint = self.combined(args)
         elif function is sum and args and isinstance(args[0], tuple | list):
             taint = self.combined([*args[0], *args[1:]])
@@ -151,15 +154,25 @@ class Taints:
                 taint = replace(taint, slices=(*taint.slices, (name, *picks)))
         result = self.untracked(lambda: entry(self.cx, *args, **options))
         if not any(result is operand for operand in (*args, *kwargs.values())):
+            if is_elementwise and isinstance(result, ArrayValue):
+                expression = (entry.name, *map(self._identity, args))
+                self._picks[id(result)] = result, self._expressions.setdefault(expression, object())
             return self.mark(result, taint)
         return result if self.of(result) == taint else self.mark(copy.copy(result), taint)
 
     def _identity(self, pick: Object) -> Hashable:
         """Two moves give the same labels only if they pick the same elements."""
         if isinstance(pick, Number):
-            return pick.value
-        self._picks[id(pick)] = pick
-        return id(pick)
+            return pick.value if pick.known is None else pick.known
+        return self._picks.setdefault(id(pick), (pick, object()))[1]
+
+    def _start(self, index: Object) -> Hashable:
+        """What decides the labels that an index keeps, or None if they stay in their positions."""
+        if not isinstance(index, slice):
+            return None if index is Ellipsis else self._identity(index)
+        start, step = (getattr(n, "value", None) for n in (index.start, index.step))
+        starts_first = start is None or index.start.known == 0
+        return None if starts_first and step is None else (start, step)
 
     def untracked(self, action: Callable[[], Object]) -> Object:
         before, self._in_library = self._in_library, True
@@ -211,12 +224,3 @@ class Taints:
 
 def _turned(taint: Taint) -> Taint:
     return taint if taint.kind is Labels.SERIES else replace(taint, axes=(*taint.axes, _TURNED))
-
-
-def _start(index: Object) -> Hashable:
-    """What decides the labels that an index keeps, or None if they stay in their positions."""
-    if not isinstance(index, slice):
-        return None if index is Ellipsis else "selection"
-    start, step = (getattr(n, "value", None) for n in (index.start, index.step))
-    starts_first = start is None or index.start.known == 0
-    return None if starts_first and step is None else (start, step)

@@ -40,7 +40,8 @@ def list_replayed_sums(function: Function) -> Function:
 
 def replayed_regions(function: Function, known: Dependences) -> Regions:
     """The additions that a back end's own sampling must leave, as it cannot repeat its draws."""
-    replays, found = Replays(function, known), {}
+    replays = Replays(function, known)
+    found: Regions = {}
     for op, around in float32_additions(function.body.ops):
         for loop in around:
             footprint = known.footprint(loop)

@@ -67,7 +67,7 @@ def shard_sums(function: Function, features: Features, frugal: bool = False) -> 
 def _sample_inside_threads(function: Function, frugal: bool) -> Function:
     """A cascade needs a kernel after its region. These regions end while their thread goes on."""
     known = Dependences(function)
-    around = dict(float32_additions(function.body.ops))
+    around: dict[Op, Loops] = dict(float32_additions(function.body.ops))
     hot = hot_additions(function, known)
     regions = {
         op: region for op, region in hot.items() if not _ends_on_the_host(region, around[op])
@@ -96,7 +96,7 @@ class _Sharder:
         self.params = function.body.params
         self.hot = hot_additions(function, self.known)
         self.scattered = set(self.hot)  # `arrays_of` adds others.
-        self.around = dict(float32_additions(function.body.ops))
+        self.around: dict[Op, Loops] = dict(float32_additions(function.body.ops))
         self.definitions = definitions(function.body.ops)
         self.regions: dict[nodes.Repeat, dict[Value, None]] = defaultdict(dict)  # With arrays.
         for addition, region in self.hot.items():
