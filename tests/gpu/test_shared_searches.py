@@ -134,6 +134,37 @@ def test_no_thread_is_left_with_a_whole_search(function, driver):
     assert deepest(unspool.jit(function, device="cuda"), np.tile(rows(), 10), np.inf) < 10_000
 
 
+def test_a_tie_with_the_start_gives_the_sign_of_a_zero(cuda):
+    def least(x, best):
+        for j in range(len(x)):
+            if x[j] <= best:
+                best = x[j]
+        return best
+
+    compiled, x = unspool.jit(least, device=cuda), np.ones(5000)
+    x[100] = -0.0
+    for start in 0.0, 0.5, -1.0, np.inf, np.nan:
+        assert_equal(compiled(x, start), least(x, start))
+
+
+def test_a_flag_may_gather_those_of_an_inner_loop(cuda):
+    def has_positive_row(x):
+        found = np.zeros(len(x), bool)
+        for i in parallel(len(x)):
+            some = False
+            for j in range(x.shape[1]):
+                every = True
+                for k in range(x.shape[2]):
+                    every &= x[i, j, k] > 0
+                some |= every
+            found[i] = some
+        return found
+
+    x = np.ones((3, 2000, 4))
+    x[:, :, 2], x[1, 1234] = -1, 1
+    assert_equal(unspool.jit(has_positive_row, device=cuda)(x), [False, True, False])
+
+
 def chamfer(x, y):
     """Python's `min` splits the gradient in a tie."""
     total = 0.0

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from unspool.analysis.dependence import Dependences
 from unspool.analysis.reductions import only_reduces
 from unspool.analysis.searches import search_in
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE, Apply, Function, Op, Primitive, Value, at, collect
+from unspool.ir.core import FALSE, Apply, Block, Function, Op, Primitive, Value, at, collect, emit
 from unspool.ir.traverse import Rewriter, captures, definitions, edited, outermost_loops, uses, walk
 from unspool.ir.types import BOOL, I32
 from unspool.passes.array_lowering.long_products import only_reads
@@ -101,14 +100,20 @@ def _with_integer_flags(loop: Op) -> Sequence[Value] | None:
     def widened(value: Value) -> Value:
         return build.cast(value, I32) if value.type is BOOL else value
 
-    class FlagWidener(Rewriter):
-        def rewrite(self, op: Op) -> Sequence[Value]:
-            return (
-                [links[op](*map(widened, self.map(op.operands)))] if op in links else self.copy(op)
-            )
-
-    inits, trip = list(map(widened, loop.operands[1:])), partial(FlagWidener().inline, loop.body)
-    results = build.loop(loop.limit, inits, lambda *params: trip(params), loop.descending)
+    # Nothing is copied, since `edit` has yet to rename the results of the loops inside.
+    wide = {param: Value(I32) for param in loop.body.params if param.type is BOOL}
+    with collect() as code:
+        for op in loop.body.ops:
+            if op in links:
+                wide[op.result] = links[op](*(widened(wide.get(v, v)) for v in op.operands))
+            else:
+                emit(op)
+    params, nexts = (
+        tuple(wide.get(v, v) for v in values) for values in (loop.body.params, loop.body.yields)
+    )
+    operands, body = tuple(map(widened, loop.operands)), Block(params, tuple(code), nexts)
+    results = build.fresh(params)
+    emit(replace(loop, operands=operands, blocks=(body,), results=results))
     return [
         new if new.type == old.type else ops.ne(new, 0)
         for new, old in zip(results, loop.results, strict=True)

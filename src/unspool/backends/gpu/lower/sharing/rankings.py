@@ -101,14 +101,16 @@ def _rank(limit: Value, search: ExtremeSearch, step: Block) -> Values:
     (best, *others), started = search.carries, search.started
     worst, nowhere = build.neutral(search.extreme, best.param.scalar), build.i64(nodes.ENDLESS)
     witness = next((carry for carry in others if carry in search.set_by_a_tie), best)
+    # If a tie only changes the sign of a zero, a trip that lost to the start would look like one.
+    hides_ties = witness is best and search.set_by_a_tie
+    rival = worst if started or hides_ties else best.init
 
     def tried(
         k: Value, wanted: Sequence[nodes.Carry], mark: int, has_started: Value = TRUE
     ) -> Values:
         marks = (has_started if c is started else const(c.param.scalar, mark) for c in others)
         yields = tuple(step.yields[search.carries.index(carry)] for carry in wanted)
-        state = [worst if started else best.init, *marks]
-        return Rewriter().inline(prune(replace(step, yields=yields)), [k, *state])
+        return Rewriter().inline(prune(replace(step, yields=yields)), [k, rival, *marks])
 
     def trip(k: Value, record: Value, earliest: Value, first: Value, last: Value) -> Values:
         term, outcome = tried(k, [best, witness], 0)
