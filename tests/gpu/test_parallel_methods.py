@@ -176,6 +176,40 @@ def test_the_last_store_to_an_element_wins(device):
         compiled(got, *given)
 
 
+def test_an_extreme_with_an_outdated_element_is_a_plain_store(cuda):
+    def assign(places, values):
+        y = np.zeros(64)
+        for k in range(len(places)):
+            old = y[place := places[k] & 63]
+            for j in range(values.shape[1]):
+                y[place] = np.maximum(old, values[k, j])
+        return y
+
+    given = np.arange(2000), uniform(2000, 3)
+    assert_array_equal(unspool.jit(assign, device=cuda)(*given), assign(*given))
+
+
+@exhaustive
+def test_an_infinity_that_no_extreme_reaches_keeps_its_gradient(cuda):
+    def raised(start, places, values):
+        y = start.copy()
+        np.maximum.at(y, places, values)
+        return np.sum(y)
+
+    given = np.full(4, -np.inf), np.arange(2000) % 2, uniform(2000)
+    assert_array_equal(unspool.grad(raised, wrt="start", device=cuda)(*given), [0, 0, 1, 1])
+
+
+@pytest.mark.parametrize("length", [1, 5, pytest.param(1100, marks=exhaustive)])
+def test_a_complex_running_product_starts_from_its_first_factor(length, cuda):
+    z = np.exp(1j * uniform(4, length))
+    z[:3, 0] = np.inf, complex(1, np.nan), complex(np.inf, -np.inf)
+    for device in "cpu", cuda:
+        got = unspool.jit(lambda z: np.cumprod(z, axis=1), device=device)(z)
+        with np.errstate(all="ignore"):
+            assert_allclose(got.view(float), np.cumprod(z, axis=1).view(float), atol=1e-9)
+
+
 def test_the_first_of_equal_extremes_over_several_axes_wins(cuda):
     def least(x):
         return np.sum(np.min(x, axis=(0, 2, 3)))

@@ -76,6 +76,8 @@ class Scan(_ByRows, ArrayOperation):
             filler.emit(in_kernel, lambda: filler.reduce_then_scan(x.load, None, ops.mul))
         else:
             filler.emit(in_kernel, lambda: filler.scan_then_propagate(self.combiner, x.load))
+        if self.combiner is ops.mul and x.element.is_complex:
+            _restart_product(x, y, in_kernel)
 
     def forward(
         self, inputs: Windows, outputs: Windows, tangents: Derivatives, into: Derivatives
@@ -157,6 +159,19 @@ class Recurrence(_ByRows, ArrayOperation):
                 _add(da, lambda at: ops.mulzz(adjoint.load(at), _previous(y, at, 0)))
             if db:
                 _add(db, adjoint.load)
+
+
+def _restart_product(x: Window, y: Window, in_kernel: bool) -> None:
+    """Start from the first complex factor, since 1 * (inf + 0j) has a NaN.
+
+    After three elements that makes no difference, for both parts are NaN either way.
+    """
+
+    def step(before: Value, at: Values) -> Value:
+        return ops.select(at[-1] > 0, before * x.load(at), x.load(at))
+
+    head = replace(y, shape=(*y.shape[:-1], ops.minimum(y.shape[-1], 3)))
+    _RowFiller(head, build.zero(y.element), step).emit(in_kernel, lambda: FALSE)
 
 
 def _backwards(link: _Element, g: Window) -> Window:

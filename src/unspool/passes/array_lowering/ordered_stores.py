@@ -78,7 +78,8 @@ def _scatter_in(loop: nodes.Loop, known: Dependences) -> _OrderedStores | None:
     if not footprint.inside.isdisjoint([stores[0].array, *(each.limit for each in nest)]):
         return None
     made = definitions(code)
-    if update := len(stores) == 1 and _update_by(stores[0], made):
+    # An element that an outer loop loaded would not have the updates since.
+    if update := len(stores) == 1 and _update_by(stores[0], definitions(nest[-1].body.ops)):
         code = list(prune(Block((), tuple(code), (update.operands[1], *stores[0].indices))).ops)
     if not only_reads([op for op in code if not isinstance(op, nodes.Index)]):
         return None

@@ -119,9 +119,13 @@ class LogPlayer:
         def sweep(logs: Sequence[AccessLog]) -> None:
             build.parallel([chunks.count], lambda c: self._run(logs, table, (c,), *chunks.span(c)))
 
+        def joined(_: Value, held: Value, own: Value) -> Value:
+            """A chunk with no term must not tie with an infinity, and take half its gradient."""
+            total = self._combined(held, own)
+            return ops.select(ops.eq(own, nothing), held, total) if self._has_ties else total
+
         def scan(*key: Value) -> None:
-            start = build.load(self.array, key)
-            end = chunks.scan(table, key, start, lambda _, held, own: self._combined(held, own))
+            end = chunks.scan(table, key, build.load(self.array, key), joined)
             build.store(self.array, key, end)
 
         build.parallel([chunks.count, *shape], lambda *cell: build.store(table, cell, nothing))
@@ -148,10 +152,13 @@ class LogPlayer:
 
         build.for_(count, (), trip)
 
+    @property
+    def _has_ties(self) -> bool:
+        return self.combiner in (ops.minimum, ops.maximum) and self.array.array.element.is_float
+
     def _combined(self, held: Value, term: Value) -> Value:
-        total = self.combiner(held, term)
-        has_ties = self.combiner in (ops.minimum, ops.maximum) and total.scalar.is_float
-        return ops.split_tie(total, held, term, self.combiner is ops.maximum) if has_ties else total
+        total, is_max = self.combiner(held, term), self.combiner is ops.maximum
+        return ops.split_tie(total, held, term, is_max) if self._has_ties else total
 
 
 class _SortedEntries:
