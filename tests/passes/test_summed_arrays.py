@@ -60,6 +60,20 @@ def test_a_view_that_does_not_fit_fails_only_on_a_trip(device):
             compiled(x, rows, 1)
 
 
+@pytest.mark.parametrize("memory", [None, 1])
+def test_the_gradient_of_the_array_that_starts_a_sum(memory):
+    def loss(x, n):
+        total = x
+        for _ in range(n):
+            total = total + 0.1 * x
+        return np.sum(total)
+
+    compiled, x = value_and_grad(loss, memory=memory), np.ones(30, np.float32)
+    for n in (0, 1, 100_000):
+        value, slopes = compiled(x, n)
+        np.testing.assert_allclose([value / 30, *slopes], 1 + 0.1 * n, rtol=1e-5)
+
+
 def repeated_means(x, rounds, n):
     y = x.copy()
     for _ in range(rounds):

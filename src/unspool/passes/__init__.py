@@ -54,6 +54,7 @@ from unspool.passes.memory.local_arrays import dissolve_small_arrays
 from unspool.passes.memory.needless_writes import drop_unread_writes, skip_zero_fills
 from unspool.passes.memory.reuse import merge_writes, reuse_loads
 from unspool.passes.memory.rows import stage_rows
+from unspool.passes.memory.summed_arrays import sum_in_place
 from unspool.passes.scalars.branches import flatten_branches
 from unspool.passes.scalars.rounding import (
     cancel_squared_roots,
@@ -101,7 +102,7 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
         function = _phase(function, scan_complex_products)
     function = _phase(function, unroll_short_axes, fuse_parallel_loops)
     function = _phase(function, share_array_operations, reuse_loads, hoist_invariants)
-    function = _phase(function, cancel_squared_roots)
+    function = _phase(function, cancel_squared_roots, sum_in_place)
     function = _phase(function, merge_writes, carry_fixed_addresses, multiply_by_inverse_roots)
     return _run(function, remove_dead_code)
 

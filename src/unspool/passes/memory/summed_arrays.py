@@ -139,7 +139,8 @@ def _emit_in_place(loop: nodes.Loop, sums: Mapping[nodes.Carry, _Rebinding]) -> 
                 alloc.result, store.indices, -term if addition.primitive is ops.sub else term
             )
         changes |= {alloc: (), load: (), addition: (), store: added}
-    kept = [0, *(k for k, carry in enumerate(loop.carries, 1) if carry not in sums)]
+    summed = {carry.param for carry in sums}
+    kept = [k for k, param in enumerate(loop.body.params) if param not in summed]
 
     def rest(values: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(values[k] for k in kept)
