@@ -808,6 +808,19 @@ def test_the_gradients_of_a_convolution():
         assert_sums(of_w, n - window + 1)
 
 
+def test_a_hot_entry_that_is_read_between_launches():
+    def weighted(w, picks, x):
+        s = 0.0
+        for t in range(len(picks)):
+            s += w[picks[t]] * np.sum(x * np.cos(x * (t % 1)))
+        return s
+
+    x = np.zeros(40, np.float32)
+    x[0] = TENTH
+    slopes = grad(weighted)(ones(1_000_000), np.arange(200_000) % 2, x)
+    assert_sums(slopes[:2], 100_000)
+
+
 def test_a_histogram_beside_one_that_an_inner_loop_fills():
     def both(out, index, count):
         for _ in range(count):

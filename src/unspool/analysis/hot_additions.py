@@ -39,6 +39,10 @@ def hot_additions(function: Function, known: Dependences, inner_views: bool = Fa
     for op, around in float32_additions(function.body.ops):
         launchers = tuple(filter(is_launcher, around))
         loops = from_the_region_in(around[len(launchers) :], op.array)
+        if not function.for_gpu and not any(isinstance(loop, nodes.Parallel) for loop in around):
+            # The CPU's host samples its own additions, between the launches too.
+            wider = from_the_region_in(around, op.array)
+            loops = loops if wider and replays.must_repeat(wider[0], op.array) else wider
         if not loops:
             continue
         # A replay of a serial loop samples other terms, and must not round differently.
