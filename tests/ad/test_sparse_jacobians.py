@@ -186,5 +186,5 @@ def test_it_is_only_for_python_to_call():
     jacobian = sparse(banded)
     with pytest.raises(unspool.CompileError, match="sparse=True"):
         unspool.jit(lambda x: jacobian(x))(np.ones(5))
-    with pytest.raises(TypeError, match="last"):
+    with pytest.raises(TypeError, match="Jacobian"):
         unspool.jvp(jacobian)

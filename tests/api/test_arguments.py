@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.diagnostics import Diagnostic, Refusal, code_in
 
 from unspool import grad, jit, jvp, parallel, value_and_grad
 
@@ -139,25 +140,24 @@ def first_area(mesh):
 
 
 @pytest.mark.parametrize(
-    ("area", "words"),
+    ("area", "kind", "hint"),
     [
-        (np.ma.masked_array([1.0, 2.0], [0, 1]), "masked array"),
-        (np.ones(2, np.float16), "float16"),
-        (np.array([None]), "object"),
-        ([[1.0], [[2.0], [3.0]]], "ragged list"),
-        ({1.0}, "set"),
+        pytest.param(np.ma.masked_array([1.0, 2.0], [0, 1]), [], "`.filled(...)`", id="masked"),
+        pytest.param(np.ones(2, np.float16), ["float16"], "float32", id="float16"),
+        pytest.param(np.array([None]), ["object"], "float32", id="object"),
+        pytest.param([[1.0], [[2.0], [3.0]]], ["list"], (), id="ragged"),
+        pytest.param({1.0}, ["set"], (), id="set"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_unsupported_arguments_are_refused_with_their_name_and_line(area, words):
-    with pytest.raises(TypeError, match=rf"(?s)`mesh.area` is .*{words}.*scale \* mesh.area\[0\]"):
+def test_unsupported_arguments_are_refused_with_their_name_and_line(area, kind, hint):
+    with Refusal(TypeError, "`mesh.area`", *kind, at="scale * mesh.area[0]", hint=hint):
         jit(first_area)(Mesh(area))
 
 
 def test_an_object_that_contains_itself_is_refused():
     mesh = Mesh(None)
     mesh.area = mesh
-    with pytest.raises(TypeError, match="contains itself"):
+    with Refusal(TypeError, "`mesh.area`", at="scale * mesh.area[0]", hint=()):
         jit(first_area)(mesh)
 
 
@@ -171,7 +171,7 @@ def test_an_int_beyond_64_bits_is_refused():
 def test_overlap_with_a_written_argument_is_refused():
     x, items = np.arange(8.0), [1.0, 2.0]
     for a, b in [(x, x), (x[:5], x[3:]), (x[::2], x[2:6]), (items, items)]:
-        with pytest.raises(ValueError, match=r"(?s)`a` and `b` share memory.*a\[i\] = b"):
+        with Refusal(ValueError, "`a`", "`b`", at="a[i] = b[i - 1]"):
             shift(a, b)
     assert_array_equal(x, np.arange(8.0))
 
@@ -190,7 +190,7 @@ def test_overlap_with_a_captured_array_is_refused():
         for i in parallel(3):
             out[i] = table[2 - i]
 
-    with pytest.raises(ValueError, match="`out` and `table`"):
+    with Refusal(ValueError, "`out`", "`table`", at="out[i] = table[2 - i]"):
         jit(reverse)(table)
 
 
@@ -200,34 +200,35 @@ def test_writing_a_read_only_array_is_refused_before_anything_runs():
         b[0] = 1.0
 
     a = np.zeros(2)
-    with pytest.raises(ValueError, match=r"(?s)`b` is read-only.*b\[0\] = 1.0"):
+    with Refusal(ValueError, "`b`", at="b[0] = 1.0"):
         jit(both)(a, np.broadcast_to(0.0, 2))
     assert not a.any()
 
 
 def test_writing_an_array_that_overlaps_itself_is_refused():
     windows = np.lib.stride_tricks.sliding_window_view(np.ones(5), 3, writeable=True)
-    with pytest.raises(ValueError, match="`m` has elements that share memory"):
+    with Refusal(ValueError, "`m`", at="m[i, j] *= 2"):
         double(windows)
 
 
 @pytest.mark.parametrize("wrt", ["n", "xx", ("x", "n"), 0])
 def test_a_wrong_wrt_lists_what_can_be_differentiated(wrt):
-    with pytest.raises(TypeError, match=r"can name `x`, `gain`$"):
+    with pytest.raises(TypeError) as caught:
         grad(lambda x, n, gain: x[0] * n * gain, wrt=wrt)(np.ones(1), 2, 3.0)
+    assert code_in(Diagnostic(caught.value).hint) == ["wrt", "x", "gain"]
 
 
 @pytest.mark.parametrize(
-    ("f", "words"),
+    ("f", "refusal"),
     [
-        (lambda x: x, "1-dimensional array of float64"),
-        (lambda x: len(x), "an integer"),
-        (lambda x: None, "None"),
-        (lambda x: (x[0], x[0]), "has_aux"),
+        (lambda x: x, Refusal(TypeError, 1, "float64", hint="`jacobian`")),
+        (lambda x: len(x), Refusal(TypeError, "integer", at="len(x)")),
+        (lambda x: None, Refusal(TypeError, "None")),
+        (lambda x: (x[0], x[0]), Refusal(TypeError, "tuple", hint="`has_aux=True`")),
     ],
 )
-def test_a_loss_that_is_not_one_float_is_described(f, words):
-    with pytest.raises(TypeError, match=words):
+def test_a_loss_that_is_not_one_float_is_described(f, refusal):
+    with refusal:
         grad(f)(np.ones(1))
 
 
@@ -270,7 +271,7 @@ def test_a_written_list_keeps_the_numbers_that_were_not_written():
 
 
 def test_a_written_list_may_not_hold_one_row_twice():
-    with pytest.raises(ValueError, match="`rows` has rows that are one and the same list"):
+    with Refusal(ValueError, "`rows`", "list", hint=()):
         first_row([[0.0, 0.0]] * 2, np.ones(1))
 
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.diagnostics import Diagnostic, Refusal, code_in
 
 from unspool import CheckError, check_grad, check_races, custom_gradient, grad, parallel
 
@@ -40,8 +41,7 @@ def flawed(m):
 def test_one_wrong_element_is_named(rows):
     m = np.random.default_rng(0).random((rows, 6))
     m[rows - 2, 4] = 6.0
-    wanted = rf"(?s)wrong derivative.*`m\[{rows - 2}, 4\]` is 12.12.*give 12\n.*custom_gradient"
-    with pytest.raises(CheckError, match=wanted):
+    with Refusal(CheckError, f"`m[{rows - 2}, 4]`", 12.12, 12, hint="`custom_gradient`"):
         check_grad(flawed)(m)
 
 
@@ -53,11 +53,12 @@ def test_kinks_and_jumps_are_reported_and_not_blamed():
     report = check_grad(rough)(np.array([0.0, 1.0, 2.0, 0.0, 1e-9]))
     assert [kink.split("`")[1] for kink in report.kinks] == ["x[0]", "x[1]", "x[2]"]
     assert report.elements == 2
-    assert "-1 from the left and 1 from the right" in str(report)
+    Diagnostic(report.kinks[0]).assert_shows("`x[0]`", -1, 1)
+    assert report.kinks[0] in str(report)
 
 
 def test_a_branch_that_hides_the_slope_is_a_wrong_derivative():
-    with pytest.raises(CheckError, match=r"wrong derivative.*`x` is 0.*give 3"):
+    with Refusal(CheckError, "`x`", 0, 3):
         check_grad(lambda x: 0.0 if x == 0 else 3 * x)(0.0)
 
 
@@ -75,7 +76,7 @@ def spread(x):
 
 
 def test_a_gradient_that_is_not_finite_is_traced_to_its_line():
-    with pytest.raises(CheckError, match=r"(?s)`x\[1\]` is nan.*= math\.cbrt\(x\[i\] \* x\[i\]\)"):
+    with Refusal(CheckError, "`x[1]`", "nan", at="= math.cbrt(x[i] * x[i])"):
         check_grad(spread)(np.array([1.0, 0.0, 2.0]))
 
 
@@ -92,8 +93,9 @@ def test_a_nan_in_the_forward_sweep_is_traced_to_where_it_began():
 
 
 def test_a_nan_among_the_arguments_is_named_as_such():
-    with pytest.raises(CheckError, match="reads an argument that is not finite"):
+    with Refusal(CheckError, "`x[0]`", "nan", at="x[0] * x[1]") as caught:
         check_grad(lambda x: x[0] * x[1])(np.array([1.0, np.nan]))
+    assert code_in(Diagnostic(caught.value).hint) == ["if"]  # Not the cure for a singular point.
 
 
 @check_races
@@ -109,7 +111,7 @@ def test_a_race_names_the_element_and_the_users_iterations():
     assert scatter(x, idx, out) is out
     assert_array_equal(out[:-2], x[:1:-1])
     idx[150_000] = idx[7]
-    with pytest.raises(CheckError, match=rf"iterations 7 and 150000 .* `out\[{count - 8}\]`"):
+    with Refusal(CheckError, 7, 150_000, f"`out[{count - 8}]`"):
         scatter(x, idx, out)
 
 
@@ -122,8 +124,7 @@ def test_a_race_names_both_lines():
             a, b = b, a
 
     check_races(chase)(np.ones(3), np.ones(3), np.arange(3), 3)
-    wanted = r"(?s)iterations 0 and 2 .*2 adds to it.*b\[i\] \+= seen.*0 reads it.*seen = b\[idx"
-    with pytest.raises(CheckError, match=wanted):
+    with Refusal(CheckError, 0, 2, "`b[2]`", 2, at=["b[i] += seen", "seen = b[idx[i]]"]):
         check_races(chase)(np.ones(3), np.ones(3), np.array([2, 1, 2]), 3)
 
 
@@ -144,7 +145,7 @@ def test_races_in_a_nested_loop_are_found():
                 out[i, idx[i, j]] = 1.0
 
     check_races(rows)(np.array([[0, 0, 1], [0, 1, 0]]), np.zeros((2, 2)))
-    with pytest.raises(CheckError, match=r"\(1, 1\) and \(1, 2\) .* `out\[1, 0\]`"):
+    with Refusal(CheckError, (1, 1), (1, 2), "`out[1, 0]`"):
         check_races(rows)(np.array([[0, 0, 1], [0, 0, 0]]), np.zeros((2, 2)))
 
 

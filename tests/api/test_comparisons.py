@@ -72,7 +72,7 @@ def test_the_warning_names_the_comparison_even_when_the_code_is_cached(transform
     ],
 )
 def test_any_way_of_only_comparing_is_warned_of(function, argument):
-    with pytest.warns(UserWarning, match="only through comparisons"):
+    with pytest.warns(UserWarning, match=r"(?s)^[^`]*`(a|s\.limit)`.*\nhint: .*`stop_gradient`"):
         grad(function, **ON)(argument)
 
 

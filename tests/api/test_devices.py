@@ -6,6 +6,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.diagnostics import Refusal
 from support.shaders import vulkan
 
 from unspool import check_grad, check_races, grad, jit, jvp, parallel, to_device, vjp
@@ -51,11 +52,11 @@ def test_the_checks_take_arrays_on_a_device(x):
 
 
 def test_an_array_on_a_device_never_reaches_code_for_the_cpu(x):
-    with pytest.raises(ValueError, match="`x` is on vulkan"):
+    with Refusal(ValueError, "`x`", "vulkan", "cpu", hint="`unspool.to_device`"):
         jit(squares, device="cpu")(x)
-    with pytest.raises(ValueError, match="`x` is on vulkan"):
+    with Refusal(ValueError, "`x`", "vulkan", hint="`device=`"):
         jit(lambda y: y[0] * x[0])(X)
-    with pytest.raises(ValueError, match="share memory"):
+    with Refusal(ValueError, "`x`", "`out`", at="out[i] = x[i] * x[i]"):
         jit(square_into)(x, x)
     assert_allclose(jvp(squares)(X, tangents=x), (14, 28))
 

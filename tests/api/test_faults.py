@@ -154,6 +154,41 @@ def test_history_that_the_address_space_cannot_hold_is_checkpointed(tmp_path, me
     assert printed == ["True"]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("threads", [6, 60])
+def test_private_gradients_are_a_few_copies_at_any_size(tmp_path, monkeypatch, threads):
+    monkeypatch.setenv("UNSPOOL_NUM_THREADS", str(threads))
+    budget, sizes = 2**23, (400_000, 4_000_000)
+    printed = in_a_process(
+        tmp_path,
+        f"""
+        from pathlib import Path
+
+        def gather(table, index):
+            total = 0.0
+            for i in parallel(len(index)):
+                total += np.sin(table[index[i]]) ** 2
+            return total
+
+        def peak():
+            return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+        slopes = grad(gather, memory={budget})
+        slopes(np.ones(99), np.arange(99))
+        for size in {sizes}:
+            table, index = np.ones(size), np.arange(size) * 7919 % size
+            Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+            before = peak()
+            gradient = slopes(table, index)
+            print(peak() - before)
+            assert np.allclose(gradient, np.sin(2))
+        """,
+    )
+    for size, held in zip(sizes, printed, strict=True):
+        assert int(held) <= budget + 7 * 8 * size  # The gradient, and six copies.
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_many_calls_leak_nothing():
     def resident():

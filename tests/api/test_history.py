@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from unspool import grad, jit, parallel, value_and_grad
+from unspool.ir.notes import Recording
 
 START = np.linspace(0.1, 1.0, 64)
 
@@ -57,7 +58,7 @@ def test_explain_measures_the_history_and_leaves_the_arguments_alone():
 
 def test_explain_says_when_it_checkpoints():
     text = grad(relax, memory=2**15).explain(START.copy(), 1000)
-    assert "checkpointed" in text
+    assert Recording.CHECKPOINTED.value in text
     assert history_bytes(text) <= 2**15
 
 

@@ -111,7 +111,7 @@ def test_each_call_is_tested_and_loops_keep_their_labels():
         return a.sum()
 
     assert quietly(compound, S, S, 2) == 73
-    with pytest.warns(UserWarning, match="`a` and `b`"):
+    with pytest.warns(UserWarning, match=r"(?s)`a`.*`b`.*a = a \* b.*\.to_numpy\(\)"):
         compound(S, BACKWARDS, 2)
 
 

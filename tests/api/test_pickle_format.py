@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from support import pickled
+from support.diagnostics import Diagnostic, Refusal
 
 import unspool
 
@@ -38,7 +39,8 @@ def test_each_kind_of_compiled_function_comes_back_whole(format):
     assert_allclose(f["rule"](X, 2.0), X)
     with pytest.raises(unspool.CheckError):
         f["check_races"](np.zeros(2), np.zeros(2, int))
-    assert "agrees with finite differences at 2 elements" in str(f["report"])
+    assert (f["report"].elements, f["report"].kinks) == (2, [])
+    Diagnostic(f["report"]).assert_shows(2)
     assert (type(f["error"]), str(f["error"])) == (unspool.CompileError, "no\nhint: yes")
     assert [each for each in f["public"] if each is not getattr(unspool, each.__name__)] == []
 
@@ -92,5 +94,5 @@ def test_a_function_that_names_its_compiled_self_keeps_its_defaults():
 
 def test_a_version_from_the_future_is_refused():
     loader, (version, *rest) = unspool.jit(pickled.cubes).__reduce__()
-    with pytest.raises(pickle.UnpicklingError, match="a newer unspool made this pickle"):
+    with Refusal(pickle.UnpicklingError, version + 1, version, hint="unspool"):
         loader(version + 1, *rest)

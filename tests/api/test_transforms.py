@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.diagnostics import Refusal
 
 import unspool
 from unspool import grad, hvp, jacobian, jit, jvp, parallel, value_and_grad, vjp
@@ -205,16 +206,16 @@ def test_tangents_take_the_form_of_a_gradient():
 
 
 @pytest.mark.parametrize(
-    ("tangents", "error", "words"),
+    ("tangents", "error", "terms"),
     [
-        ((V[:2], 1.0), ValueError, r"`tangents\[0\]` must have shape \(3,\)"),
-        (V, TypeError, "must match a tuple"),
-        ((V, None), TypeError, r"`tangents\[1\]` must be a float"),
-        ((V * 1j, 1.0), TypeError, "complex"),
+        ((V[:2], 1.0), ValueError, ["`tangents[0]`", (3,), (2,)]),
+        (V, TypeError, ["`tangents`", "tuple", "ndarray"]),
+        ((V, None), TypeError, ["`tangents[1]`", "float", "None"]),
+        ((V * 1j, 1.0), TypeError, ["`tangents[0]`", "complex128"]),
     ],
 )
-def test_tangents_that_do_not_fit_are_refused(tangents, error, words):
-    with pytest.raises(error, match=words):
+def test_tangents_that_do_not_fit_are_refused(tangents, error, terms):
+    with Refusal(error, *terms):
         jvp(cubes, wrt=("x", "gain"))(X, tangents=tangents)
 
 
@@ -263,9 +264,9 @@ def test_a_scalar_function_has_gradients_of_any_order():
 
 
 def test_compositions_without_a_meaning_are_refused():
-    with pytest.raises(TypeError, match="apply `vjp` last"):
+    with Refusal(TypeError, "`vjp`"):
         grad(vjp(cubes))
-    with pytest.raises(TypeError, match="already takes `tangents`"):
+    with Refusal(TypeError, "`tangents`", "`jvp`", hint="`hvp`"):
         jvp(jvp(cubes))
 
 

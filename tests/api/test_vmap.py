@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import assert_same
 
 import unspool
@@ -111,16 +112,16 @@ def overwrite(x, out):
 
 
 @pytest.mark.parametrize(
-    ("call", "error", "words"),
+    ("call", "error", "terms"),
     [
-        (lambda: vmap(shuffled, over=("x", "gain"))(X, W[1:]), ValueError, "19 rows and of 18"),
-        (lambda: vmap(shuffled, over="gain")(X, 0.5), TypeError, "`gain`.* has no rows"),
-        (lambda: vmap(shuffled, over="y")(X), CompileError, "not a parameter"),
-        (lambda: vmap(lambda n: np.ones(n))(np.array([2, 3])), ValueError, "one shape"),
-        (lambda: vmap(overwrite)(X, W.copy()), CompileError, "`out`"),
-        (lambda: unspool.vmap(shuffled, wrt="x"), TypeError, "wrt"),
+        (lambda: vmap(shuffled, over=("x", "gain"))(X, W[1:]), ValueError, ["`vmap`", 19, 18]),
+        (lambda: vmap(shuffled, over="gain")(X, 0.5), TypeError, ["`vmap`", "`gain`", "float"]),
+        (lambda: vmap(shuffled, over="y")(X), CompileError, ["`over`", "'y'"]),
+        (lambda: vmap(lambda n: np.ones(n))(np.array([2, 3])), ValueError, ["`vmap`", 2, 3]),
+        (lambda: vmap(overwrite)(X, W.copy()), CompileError, ["`out[0]`"]),
+        (lambda: unspool.vmap(shuffled, wrt="x"), TypeError, ["'wrt'"]),
     ],
 )
-def test_a_misuse_names_its_cause(call, error, words):
-    with pytest.raises(error, match=words):
+def test_a_misuse_names_its_cause(call, error, terms):
+    with Refusal(error, *terms):
         call()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.bridged import Law, Spring, fill, gather, relax, roughness, steps, stretched
+from support.diagnostics import Refusal
 
 import unspool
 
@@ -85,7 +86,7 @@ def test_a_shape_that_depends_on_data_is_refused_with_its_line():
     def first(x, count):
         return np.zeros(count[0]) + x[0]
 
-    with pytest.raises(unspool.CompileError, match=r"(?s)shape.*np\.zeros\(count\[0\]\)"):
+    with Refusal(unspool.CompileError, "shape", at="np.zeros(count[0])"):
         function(first)(jnp.ones(1), jnp.array([2]))
 
 
@@ -99,7 +100,7 @@ def test_a_function_whose_writes_would_be_lost_is_refused():
     def clear(out):
         out[0] = 0.0
 
-    with pytest.raises(TypeError, match="end it with `return out`"):
+    with Refusal(TypeError, "`out`", at="out[0] = 0.0", hint="`return out`"):
         function(clear)(X)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.bridged import clipped, count_sweeps, relax, roughness, with_callbacks
+from support.diagnostics import Refusal
 
 import unspool
 from unspool import solvers
@@ -124,9 +125,9 @@ SINGULAR_FIRST = jnp.stack([jnp.ones((2, 2)), jnp.eye(2), 2 * jnp.eye(2)])
 
 
 def test_a_failed_factorisation_names_the_way_to_nans():
-    with pytest.raises(Exception, match=r'(?s)LinAlgError: Singular.*errors="nan"'):
+    with Refusal(Exception, "LinAlgError", at="np.linalg.solve", hint='errors="nan"'):
         function(solved)(SINGULAR_FIRST[0], X[:2]).block_until_ready()
-    with pytest.raises(ValueError, match='"raise" or "nan"'):
+    with Refusal(ValueError, "`errors`", '"raise"', '"nan"', "'ignore'"):
         function(solved, errors="ignore")
 
 
@@ -156,5 +157,5 @@ def test_nans_in_nested_batches_and_from_solvers():
 
 @pytest.mark.exhaustive
 def test_other_errors_are_still_raised_with_nans():
-    with pytest.raises(Exception, match="square"):
+    with Refusal(Exception, "LinAlgError", 9, 8, at="np.linalg.solve"):
         function(solved, errors="nan")(jnp.ones((9, 8)), jnp.ones(9)).block_until_ready()

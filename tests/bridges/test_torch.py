@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from support.bridged import Law, fill, gather, relax, roughness, steps
+from support.diagnostics import Refusal
 
 torch = pytest.importorskip("torch")
 
@@ -67,7 +68,7 @@ def test_a_tensor_changed_between_the_passes_raises():
     idx = torch.tensor([0, 1])
     loss = function(gather)(random(3), idx)
     idx[0] = 2
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"version \d+.*set_detect_anomaly"):
         loss.backward()
 
 
@@ -94,9 +95,9 @@ def test_writes_without_gradients_still_count_as_changes():
     product = (x * out).sum()
     assert filled(x.detach(), out) is out
     same(out, x.detach() ** 2 + 2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"version \d+.*set_detect_anomaly"):
         product.backward()
-    with pytest.raises(ValueError, match="`x` and `out` share memory"):
+    with Refusal(ValueError, "`x`", "`out`", at="out[i] ="):
         filled(out, out)
 
 
@@ -116,7 +117,7 @@ def test_torch_func_transformations():
 def test_errors_are_pythons():
     with pytest.raises(IndexError, match=r"x\[idx\[i\]\]"):
         function(gather)(random(3), torch.tensor([3]))
-    with pytest.raises(TypeError, match="`x` is a tensor of dtype float8_e5m2"):
+    with Refusal(TypeError, "`x`", "float8_e5m2"):
         rough(torch.ones(3, dtype=torch.float8_e5m2), 1.0, 1)
 
 
@@ -229,7 +230,7 @@ def test_functional_transforms_inside_a_compiled_graph():
 
 
 def test_a_compiled_graph_refuses_one_tensor_for_an_input_and_an_output():
-    with pytest.raises(RuntimeError, match="`out` and `x` share memory"):
+    with pytest.raises(RuntimeError, match=r"(?s)`out`.*`x`.*out\[i\] ="):
         in_one_graph(lambda x: filled(x, x))(random(3, grad=False))
 
 
@@ -253,7 +254,7 @@ def test_a_write_by_a_plain_compiled_function_is_noticed_by_autograd():
     weights = random(4, grad=False)
     loss = (random(4) * weights).sum()
     jit(fill)(np.ones(4), weights)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"version \d+.*set_detect_anomaly"):
         loss.backward()
 
 

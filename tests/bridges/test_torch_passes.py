@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.bridged import clipped, count_sweeps, orbit, roughness, with_callbacks
+from support.diagnostics import Refusal
 
 import unspool
 
@@ -48,7 +49,7 @@ def test_a_loss_takes_one_run_whatever_its_cotangent(monkeypatch):
     assert sweeps == ["forward"]
     wanted = torch.from_numpy(unspool.grad(roughness)(x.detach().numpy(), 2.0, 1))
     same(found, [wanted, -2 * wanted, 3 * wanted])
-    with pytest.raises(RuntimeError, match="a second time"):
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
         loss.backward()
 
 
@@ -64,7 +65,7 @@ def test_repeated_calls_agree_with_the_first(count):
     loss = rough(x, gain, 1)
     with torch.no_grad():
         x += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"version \d+.*set_detect_anomaly"):
         loss.backward()
 
 
@@ -105,7 +106,7 @@ def test_a_gradient_that_fails_is_for_the_backward_pass_to_report():
 
     loss = function(through_python)(start())
     same(loss, start().sin().sum())
-    with pytest.raises(unspool.CompileError, match="pass through this callback"):
+    with Refusal(unspool.CompileError, at="unspool.callback(np.sin", hint="`custom_gradient`"):
         loss.backward()
 
 

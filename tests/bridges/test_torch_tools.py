@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.bridged import fill, roughness
+from support.diagnostics import Refusal
 
 import unspool
 
@@ -37,7 +38,7 @@ def test_a_half_tensor_can_be_written():
     out = torch.ones(8, dtype=torch.bfloat16)
     assert filled(X, out) is out
     same(out, (X * X + 2).bfloat16())
-    with pytest.raises(ValueError, match="share memory"):
+    with Refusal(ValueError, "`x`", "`out`", at="out[i] ="):
         filled(out[:4], out[2:6])
 
 
@@ -115,7 +116,7 @@ def test_a_saved_program_has_its_function_or_says_why_not(monkeypatch):
     same(reloaded(with_effects, monkeypatch)(X), with_effects(X))
     lock = threading.Lock()
     locked = function(lambda x: x[0] * unspool.callback(lock.locked, like=False))
-    with pytest.raises(RuntimeError, match="could not be saved"):
+    with Refusal(RuntimeError, "`<lambda>`", "_thread.lock", hint=()):
         reloaded(locked, monkeypatch)(X)
 
 

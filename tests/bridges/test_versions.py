@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+from support.diagnostics import Refusal
 
 from unspool.bridges import versions
 
@@ -25,10 +26,10 @@ def framework(name, version):
 def test_an_old_framework_is_refused_before_anything_of_it_is_used(name, version, monkeypatch):
     monkeypatch.setitem(sys.modules, name, framework(name, version))
     monkeypatch.delitem(sys.modules, f"unspool.{name}", raising=False)
-    with pytest.raises(ImportError, match=f"needs {name} .* or later") as refusal:
-        importlib.import_module(f"unspool.{name}")
     (requirement,) = (r for r in PROJECT["optional-dependencies"][name] if r.startswith(name))
-    assert version in str(refusal.value) and f'"{requirement}"' in str(refusal.value)
+    oldest = requirement.partition(">=")[2]
+    with Refusal(ImportError, name, oldest, version, hint=f'"{requirement}"'):
+        importlib.import_module(f"unspool.{name}")
 
 
 @pytest.mark.parametrize(

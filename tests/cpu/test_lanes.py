@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from support import random_kernels
+from support.diagnostics import Refusal
 from support.processors import PROCESSORS, compiled, overrate_work
 
 from unspool import maths
@@ -119,7 +120,7 @@ def test_the_first_bad_index_is_reported_whichever_thread_meets_it(processor):
     run = compiled(gather_sum(F32), processor)
     positions = np.zeros(100_000, np.int64)
     positions[[40_003, 40_005, 90_000]] = [2**32 + 1, -11, 77]
-    with pytest.raises(IndexError, match=f"index {2**32 + 1} of 10"):
+    with Refusal(IndexError, 2**32 + 1, 10):
         run([np.ones(10, np.float32), positions], MEMORY)
     assert run([np.ones(10, np.float32), positions[:40_003]], MEMORY) == [40_003]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import assert_same
 
 import unspool
@@ -127,7 +128,7 @@ def test_one_object_under_two_names_is_refused():
 
     compiled, clock = unspool.jit(copy_time, device="interpreter"), Clock()
     assert compiled(clock, Clock()) == 0
-    with pytest.raises(ValueError, match="`a` and `b` are one object"):
+    with Refusal(ValueError, "`a`", "`b`", at="a.time += 1"):
         compiled(clock, clock)
     assert clock.time == 1
 
@@ -137,5 +138,5 @@ def test_iterations_cannot_each_assign_one_field():
         for i in parallel(len(x)):
             clock.time = x[i]
 
-    with pytest.raises(CompileError, match="one iteration of a parallel loop"):
+    with Refusal(CompileError, "`time`", at="for i in parallel", hint="`range`"):
         unspool.jit(last)(Clock(), np.ones(3))

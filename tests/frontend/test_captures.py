@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import assert_matches_python, run, traced
 
 from unspool import CompileError
@@ -129,5 +130,5 @@ def test_an_unsupported_global_is_named():
     def draw(x):
         return x[0] + next(iter(SETTINGS.unused))
 
-    with pytest.raises(CompileError, match=r"`SETTINGS\.unused` is a set"):
+    with Refusal(CompileError, "`SETTINGS.unused`", "set"):
         run(draw, X)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from support.counting import counted
+from support.diagnostics import Refusal
 
 import unspool
 from unspool import CompileError, custom_gradient, parallel, stop_gradient
@@ -164,15 +165,15 @@ def rule_gives_too_few(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "reason"),
+    ("function", "refusal"),
     [
-        (writes_its_argument, "must not write"),
-        (takes_a_float_by_closure, "from a closure"),
-        (rule_gives_too_few, "for a tuple of 2"),
+        (writes_its_argument, Refusal(CompileError, "`helper`", at="return helper(x[0])")),
+        (takes_a_float_by_closure, Refusal(CompileError, "`gain`", at="v * gain")),
+        (rule_gives_too_few, Refusal(CompileError, "float64", "tuple", 2, at="a * b")),
     ],
 )
-def test_a_rule_that_could_not_be_right_is_refused(function, reason):
-    with pytest.raises(CompileError, match=reason):
+def test_a_rule_that_could_not_be_right_is_refused(function, refusal):
+    with refusal:
         gradient(function, X)
 
 

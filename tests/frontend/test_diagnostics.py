@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import assert_matches_python, run
 
 from unspool import CompileError, parallel
@@ -13,47 +14,46 @@ from unspool import CompileError, parallel
 MISTAKES, LEGAL = [], []
 
 
-def raises(kind, *phrases):
-    """The error must show the phrases, and each line that is marked `# here`."""
-    return lambda function: MISTAKES.append(
-        pytest.param(function, kind, phrases, id=function.__name__)
-    )
+def raises(kind, *terms, hint=None):
+    """The error must show the terms, and each line that is marked `# here`."""
+    refusal = Refusal(kind, *terms, hint=hint)
+    return lambda function: MISTAKES.append(pytest.param(function, refusal, id=function.__name__))
 
 
-@raises(CompileError, "every iteration", "`out[0]`", "+=")
+@raises(CompileError, "`out[0]`", hint="`+=`")
 def store_to_one_element(x, out, idx, n):
     for i in parallel(n):
         out[0] = x[i]  # here
 
 
-@raises(CompileError, "the same element of `out`")
+@raises(CompileError, "`out`", hint="`+=`")
 def store_ignores_one_index_of_a_grid(x, out, idx, n):
     for i, j in parallel((n, n)):
         out[idx[i]] = x[j]  # here
 
 
-@raises(CompileError, "every iteration")
+@raises(CompileError, "`out[0]`", hint="`+=`")
 def store_goes_to_one_of_two_shared_arrays(x, out, idx, n):
     for i in parallel(n):
         target = out if n > 2 else x
         target[0] = i  # here
 
 
-@raises(CompileError, "read and overwrite `x`", "second array")
+@raises(CompileError, "`x`", hint="`range`")
 def read_of_a_neighbour(x, out, idx, n):
     for i in parallel(1, n):
         before = x[i - 1]  # here
         x[i] = before * x[i]  # here
 
 
-@raises(CompileError, "read and overwrite `x`")
+@raises(CompileError, "`x`", hint="`range`")
 def read_of_a_neighbour_through_views(x, out, idx, n):
     behind, ahead = x[:-1], x[1:]
     for i in parallel(n - 1):
         ahead[i] = behind[i]  # here
 
 
-@raises(CompileError, "read and overwrite `x`")
+@raises(CompileError, "`x`", hint="`range`")
 def read_of_all_elements_in_an_inner_loop(x, out, idx, n):
     for i in parallel(n):
         pull = 0.0
@@ -62,19 +62,19 @@ def read_of_all_elements_in_an_inner_loop(x, out, idx, n):
         x[i] = pull  # here
 
 
-@raises(CompileError, "read and overwrite `x`")
+@raises(CompileError, "`x`", hint="`range`")
 def read_of_a_periodic_neighbour(x, out, idx, n):
     for i in parallel(n):
         x[i] = x[(i + 1) % len(x)]  # here
 
 
-@raises(CompileError, "read and overwrite `x`")
+@raises(CompileError, "`x`", hint="`range`")
 def normalising_by_an_element(x, out, idx, n):
     for i in parallel(n):
         x[i] /= x[0]  # here
 
 
-@raises(CompileError, "`total` has no defined value until")
+@raises(CompileError, "`total`", hint="`total += v`")
 def reduction_is_read(x, out, idx, n):
     total = 0.0
     for i in parallel(n):
@@ -82,7 +82,7 @@ def reduction_is_read(x, out, idx, n):
     return total
 
 
-@raises(CompileError, "`total += v`", "`total = max(total, v)`")
+@raises(CompileError, "`total`", hint=["`total += v`", "`total = max(total, v)`"])
 def update_is_no_reduction(x, out, idx, n):
     total = 1.0
     for i in parallel(n):
@@ -90,7 +90,7 @@ def update_is_no_reduction(x, out, idx, n):
     return total
 
 
-@raises(CompileError, "one kind to a loop")
+@raises(CompileError, "`total`", hint=["`total += v`", "`total = max(total, v)`"])
 def reductions_are_mixed(x, out, idx, n):
     total = 0.0
     for i in parallel(n):
@@ -101,7 +101,7 @@ def reductions_are_mixed(x, out, idx, n):
     return total
 
 
-@raises(CompileError, "`force += v`", "in place")
+@raises(CompileError, "`force`", hint="`force += v`")
 def array_is_rebound_by_iterations(x, out, idx, n):
     force = np.zeros(2)
     for i in parallel(n):
@@ -109,28 +109,28 @@ def array_is_rebound_by_iterations(x, out, idx, n):
     return force
 
 
-@raises(CompileError, "`idx` is both accumulated and read")
+@raises(CompileError, "`idx`", hint="`range`")
 def sum_is_read_by_a_neighbour(x, out, idx, n):
     for i in parallel(n):
         out[i] = idx[i - 1]  # here
         idx[i] += 1  # here
 
 
-@raises(CompileError, "`return` cannot leave", "`continue`")
+@raises(CompileError, "`return`", hint="`continue`")
 def return_from_a_parallel_loop(x, out, idx, n):
     for i in parallel(n):
         for _ in range(2):
             return x[i]  # here
 
 
-@raises(CompileError, "`break` cannot leave")
+@raises(CompileError, "`break`", hint="`continue`")
 def break_from_a_parallel_loop(x, out, idx, n):
     for i in parallel(n):
         if x[i] > 1.5:
             break  # here
 
 
-@raises(CompileError, "`last` belongs to one iteration")
+@raises(CompileError, "`last`", hint=["`+=`", "`range`"])
 def private_variable_outlives_its_loop(x, out, idx, n):
     last = 0.0
     for i in parallel(n):  # here
@@ -138,14 +138,14 @@ def private_variable_outlives_its_loop(x, out, idx, n):
     return last  # here
 
 
-@raises(CompileError, "`i` belongs to one iteration")
+@raises(CompileError, "`i`", hint=["`+=`", "`range`"])
 def index_outlives_its_loop(x, out, idx, n):
     for i in parallel(n):  # here
         out[i] = 1.0
     return i  # here
 
 
-@raises(UnboundLocalError, "`last` was last assigned by another iteration")
+@raises(UnboundLocalError, "`last`", "parallel", hint="`last`")
 def value_would_come_from_another_iteration(x, out, idx, n):
     last = 0.0
     for i in parallel(n):
@@ -154,7 +154,7 @@ def value_would_come_from_another_iteration(x, out, idx, n):
         out[i] = last  # here
 
 
-@raises(CompileError, "`tmp[0]`", "move its allocation into the loop")
+@raises(CompileError, "`tmp[0]`", hint="`tmp`")
 def scratch_is_shared(x, out, idx, n):
     tmp = np.zeros(3)
     for i in parallel(n):
@@ -162,30 +162,30 @@ def scratch_is_shared(x, out, idx, n):
         out[i] = tmp[0] ** 2
 
 
-@raises(IndexError, "index 5", "`x`", "size 5")
+@raises(IndexError, 5, 0, "`x`", 5)
 def index_past_the_end(x, out, idx, n):
     for i in parallel(n):
         out[i] = x[i + 1]  # here
 
 
-@raises(IndexError, "index 2", "axis 1 of `m`", "size 2")
+@raises(IndexError, 2, 1, "`m`", 2)
 def one_axis_is_out_of_range(x, out, idx, n):
     m = np.zeros((4, 2))
     m[0, 2] = x[0]  # here
 
 
-@raises(IndexError, "index 2", "`window`", "size 2")
+@raises(IndexError, 2, 0, "`window`", 2)
 def index_is_in_the_base_but_not_in_the_view(x, out, idx, n):
     window = x[1:3]
     return window[2]  # here
 
 
-@raises(CompileError, "an index of `x`", "`//`", "`int(...)`")
+@raises(CompileError, "`x`", "float", hint=["`//`", "`int(...)`"])
 def float_index(x, out, idx, n):
     return x[n / 2]  # here
 
 
-@raises(ValueError, "must not be zero")
+@raises(ValueError, "range()", 3)
 def zero_stride(x, out, idx, n):
     for k in range(0, n, idx[0]):  # here
         out[k] = 1.0
@@ -198,7 +198,7 @@ def assigned_on_one_path(x, out, idx, n):
     return y  # here
 
 
-@raises(CompileError, "`negative` can end without a value")
+@raises(CompileError, "`negative`", hint="`return None`")
 def path_without_a_return(x, out, idx, n):
     def negative(x):
         if x[0] < 0.0:
@@ -207,13 +207,13 @@ def path_without_a_return(x, out, idx, n):
     return negative(x) + 1.0  # here
 
 
-@raises(TypeError, "is None")
+@raises(TypeError, "None", hint="`is not None`")
 def none_is_used_as_a_number(x, out, idx, n):
     found = x[0] if n > 9 else None
     return found + 1.0  # here
 
 
-@raises(CompileError, "`y` is an array", "a number")
+@raises(CompileError, "`y`", hint="`np.zeros`")
 def kinds_meet(x, out, idx, n):
     y = x[0]  # here
     if n > 2:
@@ -221,65 +221,65 @@ def kinds_meet(x, out, idx, n):
     return y  # here
 
 
-@raises(TypeError, "the argument `x`", "1 axis", "2 indices")
+@raises(TypeError, "`x`", 1, "`x`", 2)
 def argument_has_too_few_axes(x, out, idx, n):
     return x[0, 1]  # here
 
 
-@raises(TypeError, "the argument `x`", "1 axis")
+@raises(TypeError, "`x`", 1, 2)
 def shape_is_unpacked_into_too_many(x, out, idx, n):
     rows, columns = x.shape  # here
     return rows * columns
 
 
-@raises(TypeError, "the argument `x`", "1 axis", "`x[0]`")
+@raises(TypeError, "`x`", 1, "`x[0]`")
 def element_is_indexed(x, out, idx, n):
     return x[0][1]  # here
 
 
-@raises(TypeError, "the argument `x`", "`total` is a number")
+@raises(TypeError, "`x`", "`total`", hint="`np.zeros`")
 def array_is_added_to_a_reduction(x, out, idx, n):
     total = 0.0
     for _ in parallel(n):
         total = max(total, x)  # here
 
 
-@raises(TypeError, "the argument `x`", "1 axis")
+@raises(TypeError, "`x`", 1, hint="NumPy")
 def array_expression_is_used_as_a_number(x, out, idx, n):
     return math.tanh(2.0 * x)  # here
 
 
-@raises(TypeError, "the argument `x`", "truth value")
+@raises(TypeError, "`x`", hint=["`.any()`", "`.all()`"])
 def array_expression_is_used_as_a_condition(x, out, idx, n):
     return 1.0 if x > 0 else 0.0  # here
 
 
-@raises(TypeError, "the argument `n` is an int")
+@raises(TypeError, "`n`", "int")
 def number_is_written_to(x, out, idx, n):
     n[0] = 1.0  # here
 
 
-@raises(TypeError, "the argument `n` is an int")
+@raises(TypeError, "`n`", "int")
 def number_is_indexed(x, out, idx, n):
     return n[0]  # here
 
 
-@raises(TypeError, "the argument `x`", "1 axis", "`x.shape`")
+@raises(TypeError, "`x`", 1, "`x.shape`")
 def length_of_a_missing_axis(x, out, idx, n):
     return x.shape[1]  # here
 
 
-@raises(TypeError, "the argument `x`", "axis 1 is out of bounds")
+@raises(TypeError, "`x`", 1, 1, 1)
 def sum_along_a_missing_axis(x, out, idx, n):
     return x.sum(axis=1)  # here
 
 
-@raises(TypeError, "the argument `n` is an int", "`@`")
+@raises(TypeError, "`n`", "int", "`@`", hint="`*`")
 def product_with_a_number(x, out, idx, n):
     return x @ n  # here
 
 
-@raises(CompileError, "array of bool", "integers")
+@raises(CompileError, "bool", hint="`|=`")
 def flags_are_added_to(x, out, idx, n):
     seen = np.zeros(n, np.bool_)
     for i in parallel(n):
@@ -287,13 +287,13 @@ def flags_are_added_to(x, out, idx, n):
     return seen
 
 
-@raises(ValueError, "5 values into 3 names")
+@raises(ValueError, 5, 3)
 def row_is_unpacked_into_too_few(x, out, idx, n):
     a, b, c = x  # here
     return a + b + c
 
 
-@raises(CompileError, "cannot call `id`")
+@raises(CompileError, "`id`")
 def unknown_function(x, out, idx, n):
     def smallest(values):
         return id(values)[0]  # here
@@ -301,7 +301,7 @@ def unknown_function(x, out, idx, n):
     return smallest(x)  # here
 
 
-@raises(CompileError, "cannot call `np.genfromtxt`")
+@raises(CompileError, "`np.genfromtxt`")
 def unknown_function_of_numpy(x, out, idx, n):
     return np.genfromtxt(x)  # here
 
@@ -314,7 +314,7 @@ def exceptions_are_caught(x, out, idx, n):
         return 0.0
 
 
-@raises(CompileError, "cannot assign `LEGAL`")
+@raises(CompileError, "`LEGAL`")
 def global_is_assigned(x, out, idx, n):
     global LEGAL
     LEGAL = n  # here
@@ -324,16 +324,14 @@ def arguments():
     return np.linspace(0.5, 2.0, 5), np.zeros(5), np.array([0, 3, 1, 4, 2]), 5
 
 
-@pytest.mark.parametrize(("function", "kind", "phrases"), MISTAKES)
-def test_a_mistake_is_explained(function, kind, phrases):
-    with pytest.raises(kind) as caught:
+@pytest.mark.parametrize(("function", "refusal"), MISTAKES)
+def test_a_mistake_is_explained(function, refusal):
+    with refusal as caught:
         run(function, *arguments())
     message = str(caught.value)
     lines, first = inspect.getsourcelines(function)
     marked = {first + n for n, line in enumerate(lines) if line.endswith("# here\n")}
     assert marked <= set(map(int, re.findall(rf'"{re.escape(__file__)}", line (\d+)', message)))
-    assert [phrase for phrase in phrases if phrase not in message] == []
-    assert "hint: " in message or not isinstance(caught.value, CompileError)
 
 
 @LEGAL.append

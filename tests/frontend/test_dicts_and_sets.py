@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal, as_in_python
 from support.tracing import Programs, assert_matches_python, assert_same, run
 
 import unspool
@@ -201,10 +202,10 @@ def test_errors_are_cpythons():
 
     with pytest.raises(KeyError, match="7"):
         run(lookup, 3, 7, False)
-    with pytest.raises(RuntimeError, match="changed size"):
+    with as_in_python(lookup, 3, 0, True, at="for k in table:"):
         run(lookup, 3, 0, True)
 
 
 def test_the_order_of_a_set_is_refused():
-    with pytest.raises(CompileError, match=r"(?s)through a set.*list\(set\(x\)\).*sorted"):
+    with Refusal(CompileError, "set", at="list(set(x))", hint="sorted"):
         run(lambda x: list(set(x)), np.arange(20))

@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import Programs, assert_matches_python, run
 
 import unspool
@@ -124,7 +125,7 @@ def test_an_extreme_that_decides_anything_else_is_refused():
                 count[i] = 1
         return count
 
-    with pytest.raises(CompileError, match="not a reduction"):
+    with Refusal(CompileError, "`best`", at="if x[i] > best:", hint="`best = max(best, v)`"):
         run(records, POINTS[:, 0])
 
 
@@ -160,9 +161,8 @@ def test_a_float_that_may_not_be_whole_does_not():
         cells[0] += x[1]
         out[:] = cells
 
-    with pytest.raises(CompileError, match="truncates") as refusal:
+    with Refusal(CompileError, "int64", at="out[:] = cells", hint="`int(...)`"):
         run(spoiled, POINTS, np.zeros((7, 3), int))
-    assert "out[:] = cells" in str(refusal.value)
     with pytest.raises(ValueError, match="NaN"):
         run(elementwise, POINTS * math.nan, np.zeros((7, 3), int))
 
@@ -180,5 +180,5 @@ def test_a_field_that_cannot_be_taken_matters_only_if_it_is_used():
     others = [{1}, threading.Lock(), logging.getLogger("a.b"), np.array(["a"]), [[1], [2, 3], b""]]
     for model in (cyclic, *(Model(3.0, other) for other in others)):
         assert slope(model).weight == slope(model).weight == 6.0
-    with pytest.raises(TypeError, match=r"`model.other` is a set"):
+    with Refusal(TypeError, "`model.other`", "set"):
         unspool.jit(lambda model: len(model.other))(Model(1.0, {1}))

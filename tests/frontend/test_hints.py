@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 from scipy.linalg import logm
+from support.diagnostics import Diagnostic, code_in
 from support.tracing import run
 
 from unspool import CompileError, grad
@@ -14,25 +15,25 @@ from unspool import CompileError, grad
 def message_of(function):
     with pytest.raises(CompileError) as caught:
         run(function, np.ones(3))
-    first, *_, last = str(caught.value).splitlines()
-    return first, last
+    return Diagnostic(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("function", "name", "hint"),
+    ("function", "name", "nearest"),
     [
-        (lambda x: np.unique_values(x), "np.unique_values", "`np.unique`"),
-        (lambda x: np.polynomial.Legendre(x), "np.polynomial.Legendre", "outside"),
-        (lambda x: scipy.optimize.brentq(x), "scipy.optimize.brentq", "`unspool.solvers.root`"),
-        (lambda x: logm(x), "scipy.linalg.logm", "outside"),
-        (lambda x: list(map(np.roots, [x])), "np.roots", "outside"),
-        (lambda x: np.random.rand(3), "np.random.rand", "`unspool.random`"),
-        (lambda x: os.path.join(x), "os.path.join", "outside"),
+        (lambda x: np.unique_values(x), "np.unique_values", ["np.unique"]),
+        (lambda x: np.polynomial.Legendre(x), "np.polynomial.Legendre", []),
+        (lambda x: scipy.optimize.brentq(x), "scipy.optimize.brentq", ["unspool.solvers.root"]),
+        (lambda x: logm(x), "scipy.linalg.logm", []),
+        (lambda x: list(map(np.roots, [x])), "np.roots", []),
+        (lambda x: np.random.rand(3), "np.random.rand", ["unspool.random"]),
+        (lambda x: os.path.join(x), "os.path.join", []),
     ],
 )
-def test_an_unsupported_function(function, name, hint):
-    first, last = message_of(function)
-    assert first.endswith(f"cannot call `{name}`") and hint in last
+def test_an_unsupported_function(function, name, nearest):
+    message = message_of(function)
+    assert code_in(message.reason) == [name]
+    assert message.hint and code_in(message.hint) == nearest
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_an_unsupported_function(function, name, hint):
     ],
 )
 def test_a_habit_from_a_framework(function, hint):
-    assert hint in message_of(function)[1]
+    assert hint in message_of(function).hint
 
 
 def test_explain_gives_no_blank_name_to_a_temporary():

@@ -6,6 +6,7 @@ import types
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import run
 
 from unspool import CompileError
@@ -56,7 +57,7 @@ def test_a_function_of_the_command_line_compiles():
 def test_a_function_at_the_prompt_is_found_in_the_history_or_refused(monkeypatch):
     lines, typed = ["y = 1", "def f(x):", "    return 4.0 * x[0]", "f([1])"], {}
     exec(compile("\n".join(lines[1:3]), "<stdin>", "exec"), typed)
-    with pytest.raises(CompileError, match="put the function in a file"):
+    with Refusal(CompileError, "`f`", hint="IPython"):
         run(typed["f"], X)
     history = types.SimpleNamespace(
         get_current_history_length=lambda: len(lines), get_history_item=lambda k: lines[k - 1]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import assert_matches_python, run
 
 from unspool import CompileError, parallel
@@ -52,22 +53,27 @@ def test_a_sum_over_a_generator_takes_any_kind_of_item(function):
 
 
 def test_a_sum_of_no_arrays_has_no_shape():
-    with pytest.raises(ValueError, match="empty"):
+    run(of_rows, X, 1)
+    with Refusal(ValueError, at="return sum("):
         run(of_rows, X, 0)
 
 
 def test_an_error_inside_a_sum_is_its_own():
-    with pytest.raises(CompileError, match="has no attribute `nothing`"):
+    with Refusal(CompileError, "`nothing`"):
         run(lambda x, n: sum(x[k].nothing for k in range(n)), X, 4)
 
 
 @pytest.mark.parametrize(
-    "function",
-    [lambda x: np.sum(x, axis=2), lambda x: np.nansum(x, axis=2), lambda x: x[0].mT],
+    ("function", "axis", "rank"),
+    [
+        (lambda x: np.sum(x, axis=2), 2, 2),
+        (lambda x: np.nansum(x, axis=2), 2, 2),
+        (lambda x: x[0].mT, -2, 1),
+    ],
     ids=["primitive", "composed", "attribute"],
 )
-def test_a_missing_axis_is_blamed_on_the_argument(function):
-    with pytest.raises(TypeError, match=r"the argument `x` .* axis -?2 is out of bounds"):
+def test_a_missing_axis_is_blamed_on_the_argument(function, axis, rank):
+    with Refusal(TypeError, "`x`", X.ndim, axis, rank):
         run(function, X)
 
 
@@ -78,5 +84,5 @@ def test_print_takes_none_for_its_defaults(capsys):
 
 def test_a_dict_is_made_of_pairs_only():
     assert run(lambda x: dict([["a", x], ("b", 1.0)], b=2 * x), 3.0) == {"a": 3.0, "b": 6.0}
-    with pytest.raises(CompileError, match="cannot iterate over a float"):
+    with Refusal(CompileError, "`x`", "float", at="dict([x])", hint="`range`"):
         run(lambda x: dict([x]), 3.0)

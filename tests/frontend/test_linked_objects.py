@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import Programs, assert_matches_python
 
 import unspool
@@ -290,6 +291,6 @@ def test_a_tree_cannot_be_returned():
             tree.add(key)
         return tree
 
-    with pytest.raises(CompileError, match="this Tree links to others") as refusal:
+    with Refusal(CompileError, "Tree", at="def grown(x):") as refusal:
         unspool.jit(grown)(POINTS)
     assert __file__ in str(refusal.value)

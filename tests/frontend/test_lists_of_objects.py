@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal, code_in
 from support.tracing import Programs, assert_same
 
 import unspool
@@ -249,9 +250,10 @@ def test_what_changes_cannot_be_passed_twice():
     twice, sharing = balls(2) * 2, balls(3)
     sharing[2].x = sharing[0].x[::-1]
     assert interpreted(fields_are_read)(twice) == pytest.approx(fields_are_read(twice))
-    with pytest.raises(ValueError, match="passed twice"):
+    with Refusal(ValueError, hint=()) as caught:
         interpreted(fields_are_assigned_under_two_names)(twice)
-    with pytest.raises(ValueError, match="share memory"):
+    assert code_in(str(caught.value)) == ["items"]
+    with Refusal(ValueError, "`items`", "`items`", hint=()):
         interpreted(arrays_are_written_and_objects_compared)(sharing)
 
 
@@ -269,8 +271,14 @@ def item_that_was_replaced(spins):
     return spins[0].angle
 
 
-@pytest.mark.parametrize("function", [item_in_two_lists_that_moves, item_that_was_replaced])
-def test_a_second_name_for_an_item_from_python_that_changes_is_refused(function):
-    with pytest.raises(CompileError, match=r"an object whose|two lists") as refusal:
+@pytest.mark.parametrize(
+    ("function", "line"),
+    [
+        (item_in_two_lists_that_moves, "spins.reverse()"),
+        (item_that_was_replaced, "spins[0] = spins[-1]"),
+    ],
+)
+def test_a_second_name_for_an_item_from_python_that_changes_is_refused(function, line):
+    with Refusal(CompileError, at=line) as refusal:
         interpreted(function)([Spin(1.0), Spin(2.0)])
     assert function.__name__ in str(refusal.value)

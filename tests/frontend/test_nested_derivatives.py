@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from support.counting import counted
+from support.diagnostics import Refusal
 from support.tracing import Programs, assert_same
 
 import unspool
@@ -418,7 +419,7 @@ def test_races_are_found_in_a_function_that_is_differentiated():
 
     checked = unspool.check_races(lambda x, places: grad(scattered)(x, places) * 2)
     assert_same(checked(X, np.arange(5)), 4 * X)
-    with pytest.raises(unspool.CheckError, match="iterations 1 and 3"):
+    with Refusal(unspool.CheckError, 1, 3, "`out[1]`", at="out[places[i]] ="):
         checked(X, np.array([0, 1, 2, 1, 4]))
 
 
@@ -442,21 +443,21 @@ def writes_through_another_name(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "error", "words"),
+    ("function", "error", "terms"),
     [
-        (assigns_outside, CompileError, "assigns `count`"),
-        (writes_through_another_name, CompileError, "may share memory"),
-        (lambda x: grad(spring, wrt="y")(x, 1.0), CompileError, "not a parameter"),
-        (lambda x: grad(iterated, wrt="n")(x[0], 2), TypeError, "has no gradient"),
-        (lambda x: grad(np.sin)(x), TypeError, "needs one float"),
-        (lambda x: jvp(spring)(x, 1.0), CompileError, "tangents"),
-        (lambda x: jvp(spring)(x, 1.0, tangents=1.0), CompileError, "`tangents` must be"),
-        (lambda x: jvp(spring)(x, 1.0, tangents=x[1:]), ValueError, "length 5, not 4"),
-        (lambda x: grad(spring, has_aux=True)(x, 1.0), CompileError, "no option `has_aux`"),
+        (assigns_outside, CompileError, ["`count`"]),
+        (writes_through_another_name, CompileError, ["`x`", "`a`"]),
+        (lambda x: grad(spring, wrt="y")(x, 1.0), CompileError, ["`wrt`", "'y'"]),
+        (lambda x: grad(iterated, wrt="n")(x[0], 2), TypeError, ["`n`"]),
+        (lambda x: grad(np.sin)(x), TypeError, [1, "float64"]),
+        (lambda x: jvp(spring)(x, 1.0), CompileError, ["`tangents`"]),
+        (lambda x: jvp(spring)(x, 1.0, tangents=1.0), CompileError, ["`tangents`", "float64"]),
+        (lambda x: jvp(spring)(x, 1.0, tangents=x[1:]), ValueError, ["`tangents`", 5, 4]),
+        (lambda x: grad(spring, has_aux=True)(x, 1.0), CompileError, ["`grad`", "`has_aux`"]),
     ],
 )
-def test_a_misuse_is_refused_at_its_line(function, error, words):
-    with pytest.raises(error, match=words) as caught:
+def test_a_misuse_is_refused_at_its_line(function, error, terms):
+    with Refusal(error, *terms) as caught:
         run(unspool.jit, function, X.copy())
     assert __file__ in str(caught.value)
 

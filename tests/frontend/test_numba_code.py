@@ -5,6 +5,7 @@ import math
 import numba
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 
 import unspool
 from unspool import CompileError
@@ -240,7 +241,7 @@ def test_guvectorize_without_signatures_writes_its_outputs():
     out = np.zeros(2)
     interpreted(lambda a, b, out: dot(a, b, out))(np.eye(2, 5), np.arange(5.0), out)
     assert list(out) == [0, 1]
-    with pytest.raises(ValueError, match="core axis"):
+    with Refusal(ValueError, at="dot(a, b, out)"):
         interpreted(lambda a, b, out: dot(a, b, out))(np.eye(2, 5), np.ones(1), out)
 
 

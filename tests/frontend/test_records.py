@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import Programs
 
 import unspool
@@ -121,5 +122,5 @@ def test_aligned_fields_are_not_copied():
 def test_a_field_of_text_matters_only_if_it_is_used():
     a = np.array([("ant", 2.0), ("bee", 3.0)], [("name", "U3"), ("m", "f8")])
     assert unspool.grad(lambda a: a[1]["m"] ** 2, device="interpreter")(a)["m"].tolist() == [0, 6]
-    with pytest.raises(CompileError, match=r"`a.name` is an array of dtype"):
+    with Refusal(CompileError, "`a.name`", a["name"].dtype.name):
         unspool.jit(lambda a: a[0]["name"])(a)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support.diagnostics import Diagnostic, Refusal, code_in
 from support.tracing import Programs, assert_matches_python, run, traced
 
 import unspool
@@ -386,7 +387,7 @@ def test_an_argument_that_changes_its_kind_for_ever_is_refused():
     def walk(path, k):
         return len(path) if k == 0 else walk((*path, k), k - 1)
 
-    with pytest.raises(CompileError, match=r"(?s)another kind of `path`.*walk\(\(\*path.*hint"):
+    with Refusal(CompileError, "`walk`", "`path`", at="walk((*path, k), k - 1)"):
         run(lambda k: walk((), k), 3)
 
 
@@ -423,7 +424,7 @@ def test_a_certain_race_in_a_recursion_is_refused():
         for i in parallel(len(out)):
             mark(out, i)
 
-    with pytest.raises(CompileError, match=r"(?s)writes `out\[0\]`.*mark\(out, i\).*out\[0\] = k"):
+    with Refusal(CompileError, "`out[0]`", at=["mark(out, i)", "out[0] = k"], hint="`+=`"):
         run(outer, X.copy())
 
 
@@ -436,15 +437,16 @@ def derived(v, k):
 
 
 @pytest.mark.parametrize(
-    ("function", "words"),
+    ("function", "names"),
     [
-        (lambda v, k: continued(k, lambda u: u * v), "`continued` calls itself.*kind of `then`"),
-        (derived, "`derived` calls itself.*inside a derivative"),
+        (lambda v, k: continued(k, lambda u: u * v), ["continued", "then"]),
+        (derived, ["derived"]),
     ],
 )
-def test_a_recursion_that_needs_new_code_at_each_level_is_refused_briefly(function, words):
-    with pytest.raises(CompileError, match=words) as caught:
+def test_a_recursion_that_needs_new_code_at_each_level_is_refused_briefly(function, names):
+    with Refusal(CompileError, at=f"{names[0]}(") as caught:
         run(function, 1.0, 3)
+    assert code_in(Diagnostic(caught.value).reason) == names
     assert str(caught.value).count("File") <= 2
 
 

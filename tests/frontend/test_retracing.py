@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import assert_matches_python, traced
 
 from unspool import CompileError, frontend, parallel
@@ -69,7 +70,7 @@ def test_a_branch_that_a_short_length_rules_out_need_not_compile():
         return w if len(v) == 3 else {1, 2}
 
     assert_matches_python(only_vectors, np.arange(3.0))
-    with pytest.raises(CompileError, match="a set"):
+    with Refusal(CompileError, "float64", "set", at="else {1, 2}"):
         traced(only_vectors, np.arange(5.0))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import Programs, assert_matches_python, run, traced
 
 import unspool
@@ -360,9 +361,8 @@ def test_a_certain_race_is_seen_through_a_call(eager):
             put(out, i, x[i])
             put(out, i + 1, x[i])
 
-    with pytest.raises(
-        CompileError, match=r"(?s)more than one iteration.*put\(out, i.*out\[i\] = v"
-    ):
+    lines = "put(out, i + 1, x[i])", "out[i] = v", "put(out, i, x[i])", "out[i] = v"
+    with Refusal(CompileError, "`out`", at=lines, hint="`+=`"):
         run(outer, X.copy(), X)
 
 

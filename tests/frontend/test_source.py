@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.tracing import assert_matches_python, run, traced
 
 from unspool import CompileError, grad
@@ -111,7 +112,7 @@ def test_a_notebook_cell_compiles(monkeypatch):
 
 
 def test_missing_source_is_named():
-    with pytest.raises(CompileError, match="source code of `<lambda>` is not available"):
+    with Refusal(CompileError, "`<lambda>`", hint="`eval`"):
         run(eval("lambda x: x[0]"), X)
 
 
@@ -128,7 +129,7 @@ def test_a_file_that_was_edited_after_loading_is_not_believed(load, edited):
     with open(f.__code__.co_filename, "w") as file:
         file.write(edited)
     os.utime(f.__code__.co_filename, (0, 0))
-    with pytest.raises(CompileError, match="has changed since Python loaded it"):
+    with Refusal(CompileError, "`f`", at=edited.splitlines()[0]):
         run(f, X)
 
 
@@ -163,14 +164,14 @@ def test_a_program_beyond_the_limits_is_refused(load):
         return load(f"def g0(v): return v * 2\n{''.join(levels)}f = g{height}\n")
 
     assert len(list(walk(traced(tower(39, "g(v)"), 1.0)[0].function.body.ops))) == 1
-    with pytest.raises(CompileError, match="nested more than 40 deep"):
+    with Refusal(CompileError, 40, at="def g41"):
         run(tower(41, "g(v)"), 1.0)
-    with pytest.raises(CompileError, match="more than 10,000 calls"):
+    with Refusal(CompileError, "10,000", at="def g30"):
         run(tower(30, "g(g(v))"), 1.0)
 
 
 def test_a_function_that_is_too_long_is_refused_before_it_is_parsed(load, monkeypatch):
     f = load("def f(v):\n" + f"    v = {' * '.join('v' * 100)}\n" * 2001 + "    return v\n")
     monkeypatch.setattr(source, "_definitions", lambda text: pytest.fail("it was parsed"))
-    with pytest.raises(CompileError, match=r"(?s)200,000 operations.*line 1, in f"):
+    with Refusal(CompileError, "200,000", at="def f(v):"):
         run(f, 1.0)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.diagnostics import Refusal
 
 import unspool
 from unspool import parallel
@@ -92,7 +93,7 @@ def test_one_device_array_may_not_be_written_under_two_names(device):
 def test_an_array_over_the_limit_is_refused_with_a_way_out(device, monkeypatch):
     gpu = unspool.to_device(np.zeros(1), device).backend.device
     monkeypatch.setattr(gpu, "limits", replace(gpu.limits, buffer_bytes=4096))
-    with pytest.raises(MemoryError, match=r"8,000 bytes.*limit of 4,096(?s:.*)hint"):
+    with Refusal(MemoryError, "8,000", "4,096", hint='device="cpu"'):
         unspool.jit(energy, device=device)(np.zeros(1000))
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import stand_in
 from numpy.testing import assert_allclose, assert_array_equal
+from support.diagnostics import Refusal
 from support.tools import require
 
 import unspool
@@ -85,7 +86,7 @@ def test_each_constant_is_the_one_in_nvidias_header(header):
 
 def test_a_missing_driver_is_named(driver, monkeypatch, tmp_path):
     monkeypatch.setattr(binding, "_LIBRARY", str(tmp_path / "absent.so"))
-    with pytest.raises(RuntimeError, match=r"no NVIDIA driver(?s:.*)hint"):
+    with Refusal(RuntimeError, "NVIDIA", "absent.so", hint='device="cpu"'):
         unspool.jit(energy, device="cuda")(np.ones(3))
 
 
@@ -97,7 +98,7 @@ def test_a_driver_without_a_gpu_is_named(driver):
 
 def test_a_gpu_that_is_too_old_is_refused(driver):
     driver.capability = 61
-    with pytest.raises(RuntimeError, match=r"capability 6\.1, and unspool needs 7\.0"):
+    with Refusal(RuntimeError, 6.1, 7.0, hint='device="vulkan"'):
         unspool.to_device(np.ones(3), "cuda")
 
 
@@ -125,7 +126,7 @@ def test_a_kernel_that_faults_is_reported(driver):
     backend = cuda_backends.backend()
     run = backend.load(backend.compile(unchecked_load()), {})
     try:
-        with pytest.raises(DeviceError, match=r"CUDA_ERROR_ILLEGAL_ADDRESS(?s:.*)restarted"):
+        with Refusal(DeviceError, "CUDA_ERROR_ILLEGAL_ADDRESS", hint="CUDA"):
             run([np.ones(3)], 0)
     finally:
         stand_in.library().stand_in_recover()
@@ -219,7 +220,7 @@ def test_one_column_of_a_matrix_is_written_from_another(driver):
     add_sines(wanted[:, 0], wanted[:, 2])
     assert_allclose(np.asarray(target.owner), wanted)
     assert_allclose(np.asarray(gradient), 2 * wanted[:, 0] * np.cos(wanted[:, 2]))
-    with pytest.raises(ValueError, match="`target` and `source` share memory"):
+    with Refusal(ValueError, "`target`", "`source`", at="target[i] +="):
         unspool.jit(add_sines)(target, reversed_target)
 
 
@@ -227,7 +228,7 @@ def test_one_column_of_a_matrix_is_written_from_another(driver):
 def test_an_array_with_repeated_elements_is_read_but_not_written(strides, driver):
     array = Foreign(np.arange(6.0), lambda x: np.lib.stride_tricks.as_strided(x, (3, 3), strides))
     assert unspool.jit(energy)(array) == energy(array.view)
-    with pytest.raises(ValueError, match="`m` has elements that share memory"):
+    with Refusal(ValueError, "`m`", at="m[i, j] *= factor"):
         unspool.jit(scale)(array, 2.0)
     assert_array_equal(np.asarray(array.owner), np.arange(6.0))
 
@@ -243,7 +244,7 @@ def test_the_gradient_of_a_borrowed_array_can_be_checked(driver):
 
 
 def test_a_borrowed_array_of_halves_is_refused_by_name(driver):
-    with pytest.raises(TypeError, match="`m` is an array of dtype float16"):
+    with Refusal(TypeError, "`m`", "float16"):
         unspool.jit(energy)(Foreign(np.ones((2, 2), np.float16)))
 
 
@@ -256,7 +257,7 @@ def test_an_array_whose_memory_does_not_hold_its_values_is_refused(driver):
 
     negated = type("Tensor", (Foreign,), {"__module__": "torch", "is_neg": lambda _: True})
     for kind in Unallocated, negated:
-        with pytest.raises(TypeError, match=r"`m` is an? \w+ with no data to share"):
+        with Refusal(TypeError, "`m`", kind.__name__, hint="`unspool.torch.function(f)`"):
             unspool.jit(energy)(kind(np.ones((2, 2))))
 
 
@@ -287,13 +288,13 @@ def test_a_borrowed_array_is_held_while_in_use_and_then_given_back(driver):
 def test_a_read_only_array_is_not_written(driver):
     array = Foreign(np.ones((2, 2)))
     array.view.flags.writeable = False
-    with pytest.raises(ValueError, match="read-only"):
+    with Refusal(ValueError, "`m`", at="m[i, j] *= factor"):
         unspool.jit(scale)(array, 2.0)
 
 
 def test_an_array_of_jax_is_not_written(driver):
     array = type("ArrayImpl", (Foreign,), {"__module__": "jaxlib._jax"})(np.ones((2, 2)))
-    with pytest.raises(ValueError, match="read-only"):
+    with Refusal(ValueError, "`m`", at="m[i, j] *= factor"):
         unspool.jit(scale)(array, 2.0)
 
 
@@ -315,7 +316,7 @@ def test_kernels_run_on_the_lenders_stream(library, default, driver, monkeypatch
 def test_a_call_runs_on_the_gpu_that_holds_its_arrays(driver):
     first, second = (Foreign(np.ones((2, 2)), ordinal=ordinal) for ordinal in (0, 1))
     assert unspool.grad(energy)(second).__dlpack_device__() == (dlpack.CUDA, 1)
-    with pytest.raises(ValueError, match="one device"):
+    with Refusal(ValueError, "device 1", "device 0", hint=()):
         unspool.jit(lambda a, b: a[0, 0] + b[0, 0])(first, second)
 
 

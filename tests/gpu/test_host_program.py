@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import stand_in
 from numpy.testing import assert_allclose, assert_array_equal
+from support.diagnostics import Refusal
 
 import unspool
 from unspool import parallel
@@ -52,7 +53,7 @@ def test_a_call_waits_once_and_a_steady_state_allocates_nothing(driver):
         assert during.allocations == 0 or turn == 0
 
     resident, call = unspool.to_device(inputs(700)[:2], "cuda"), Since(driver)
-    with pytest.raises(IndexError, match="index 3"):
+    with Refusal(IndexError, 3):
         compiled(*resident, np.full(700, 3), 4)
     assert call.waits == 1
     del compiled, resident

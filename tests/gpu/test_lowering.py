@@ -260,7 +260,7 @@ def test_output_that_does_not_fit_says_so(device, capsys):
 
     unspool.jit(flood, device=device)(200_000)
     *numbers, last = capsys.readouterr().out.splitlines()
-    assert "more than its buffer holds" in last
+    assert last.startswith("[unspool: ")
     assert 50_000 < len(numbers) == len({int(n) for n in numbers if 0 <= int(n) < 200_000})
 
 

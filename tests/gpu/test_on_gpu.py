@@ -33,7 +33,7 @@ def test_it_goes_on_past_a_crash_and_writes_the_table(driver, tmp_path):
     assert status == 1 and "Simulated" in table
     assert "- nbody (JAX), nbody (PyTorch), nbody (Warp): crashed" in table
     assert "- with_numba.py: ImportError: NumPy is too new" in table
-    assert "| The corpus, to second order | 1 of 1 |" in table
+    assert "| 1 of 1 |" in table
     assert re.search(r"\| nbody \| [\d,.]+ \| [\d,.]+ \| failed \| failed \| failed \|", table)
 
 
@@ -50,7 +50,7 @@ def test_what_has_no_time_is_listed_in_the_tables(monkeypatch, tmp_path):
     session.races()
     table = (tmp_path / "gpu.md").read_text()
     assert f"| 0 of {len(corpus.load())} |" in table and "| rigid_ant | failed |" in table
-    assert table.count("\n- ") == 1 and table.endswith(": out of time\n")
+    assert table.count("\n- ") == 1 and table.endswith(f": {sys.modules['on_gpu'].Late()}\n")
 
 
 def test_a_time_does_not_count_if_a_replay_gives_other_numbers(monkeypatch, tmp_path):
@@ -59,7 +59,8 @@ def test_a_time_does_not_count_if_a_replay_gives_other_numbers(monkeypatch, tmp_
     for last in 2 * right, right * np.nan, right[:2]:
         session.raced["wave", "unspool"] = 0.25, last, right
         table, _ = session.report()
-        assert "| wave | failed | 500.00 |" in table and "took 250.00 ms, but differs" in table
+        assert "| wave | failed | 500.00 |" in table
+        assert re.search(r"- wave \(unspool\): .*250\.00.* (\de[+-]\d+|nan|inf)\n", table)
 
 
 @pytest.mark.exhaustive

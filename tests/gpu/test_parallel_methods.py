@@ -6,6 +6,7 @@ import scipy.linalg
 import stand_in
 from numpy.testing import assert_allclose, assert_array_equal
 from support import shaders
+from support.diagnostics import Refusal
 
 import unspool
 from unspool import parallel
@@ -172,7 +173,7 @@ def test_the_last_store_to_an_element_wins(device):
         compiled(got, *given), assign(wanted, *given)
         assert_array_equal(got, wanted)
     given[1][[40, 2000, 2999]] = 901, -999, 5000
-    with pytest.raises(IndexError, match="index 901 is out of bounds"):
+    with Refusal(IndexError, 901, "`y`", 900):
         compiled(got, *given)
 
 

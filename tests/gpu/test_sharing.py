@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import stand_in
 from numpy.testing import assert_allclose
+from support.diagnostics import Refusal
 
 import unspool
 from unspool import parallel
@@ -184,7 +185,7 @@ def test_a_row_that_wraps_round_is_stored_in_order(device):
     compiled = unspool.jit(fill, device=device)
     compiled(got, starts, counts), fill(wanted, starts, counts)
     assert_alike(got, wanted)
-    with pytest.raises(IndexError, match="index 4000 is out of bounds"):
+    with Refusal(IndexError, 4000, "`out`", 4000, at="out[i, e] = e"):
         compiled(got, starts, np.array([0, 3994, 0]))
 
 
@@ -253,7 +254,7 @@ def test_an_index_error_in_a_shared_loop_is_raised(device):
 
     picks = np.zeros(5000, np.int64)
     picks[4000] = 8
-    with pytest.raises(IndexError, match="index 10 is out of bounds"):
+    with Refusal(IndexError, 10, "`x`", 10, at="x[picks[j] + i]"):
         unspool.jit(picked, device=device)(np.ones(10), picks)
 
 

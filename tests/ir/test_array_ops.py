@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.oneliners import compiled
 from support.optimizer import numbers
 
@@ -321,5 +322,5 @@ def test_the_verifier_holds_it_to_its_shapes():
         matrix = Window.of(x, build.shape(x))
         Contraction("ik,kj->ij").emit([matrix, matrix], [Window.new(F64, matrix.shape[:1])])
 
-    with pytest.raises(InvalidIR, match="ranks"):
+    with Refusal(InvalidIR, [(F64, 1)], [(F64, 2)], "ArrayOp"):
         verify(build.function("f", [Array(F64, (None, None))], body))

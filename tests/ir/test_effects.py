@@ -32,9 +32,9 @@ def test_an_operation_that_declares_nothing_stops_the_analyses():
         pass
 
     function = build.function("f", [F64], lambda x: emit(Forgetful(results=(x.fresh(),))).results)
-    with pytest.raises(NotImplementedError, match="Forgetful does not declare its flows"):
+    with pytest.raises(NotImplementedError, match=r"Forgetful.*\bflows\b"):
         Aliases(function)
-    with pytest.raises(NotImplementedError, match="Forgetful does not declare its effects"):
+    with pytest.raises(NotImplementedError, match=r"Forgetful.*\beffects\b"):
         effects_of(function.body.ops[0])
 
 

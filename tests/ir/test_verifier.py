@@ -1,11 +1,12 @@
 """The verifier refuses IR with any of the three faults that unspool exists to rule out."""
 
 import pytest
+from support.diagnostics import Refusal
 
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import FALSE, Apply, Value, const, emit
 from unspool.ir.types import F64, I16, I64, Array
-from unspool.ir.verifier import InvalidIR, verify
+from unspool.ir.verifier import InvalidIR, Level, verify
 
 VECTOR = Array(F64, (None,))
 
@@ -54,11 +55,16 @@ def test_reverse_code_that_asks_for_each_trips_values_is_accepted():
 
 
 def test_a_counter_rebuilt_from_a_value_out_of_scope_is_refused():
+    used = []
+
     def trip(values, k):
+        used.append(values["position"])
         values["position"] + k
 
-    with pytest.raises(InvalidIR, match="not in scope"):
-        verify(forward_then_reverse(trip))
+    function = forward_then_reverse(trip)
+    with Refusal(InvalidIR, *used, "Apply") as caught:
+        verify(function)
+    assert "primal" not in str(caught.value)
 
 
 def test_a_counter_rebuilt_at_the_wrong_width_is_refused():
@@ -66,7 +72,7 @@ def test_a_counter_rebuilt_at_the_wrong_width_is_refused():
         narrow = build.cast(primal(values["start"]), I16)
         emit(Apply(primitive=ops.add, operands=(narrow, k), results=(Value(I64),)))
 
-    with pytest.raises(InvalidIR, match="have types"):
+    with Refusal(InvalidIR, "add", [I16, I64, I64], [I16] * 3):
         verify(forward_then_reverse(trip))
 
 
@@ -74,7 +80,7 @@ def test_a_slope_taken_at_the_last_trips_value_is_refused():
     def trip(values, k):
         values["last"] * values["last"]
 
-    with pytest.raises(InvalidIR, match="without `primal`"):
+    with Refusal(InvalidIR, F64, "`primal`", "Apply"):
         verify(forward_then_reverse(trip))
 
 
@@ -82,7 +88,7 @@ def test_a_trips_value_asked_for_outside_the_mirror_of_its_loop_is_refused():
     def trip(values, k):
         primal(values["y"])
 
-    with pytest.raises(InvalidIR, match="outside the mirror"):
+    with Refusal(InvalidIR, "`primal`", F64, "Primal"):
         verify(forward_then_reverse(trip))
 
 
@@ -90,24 +96,21 @@ def test_an_operand_read_again_from_memory_by_reverse_code_is_refused():
     def trip(values, k):
         build.load(primal(values["x"]), [k])
 
-    with pytest.raises(InvalidIR, match="may be stale"):
+    with Refusal(InvalidIR, "Load"):
         verify(forward_then_reverse(trip))
 
 
-@pytest.mark.parametrize(
-    ("type", "complaint"),
-    [(F64, "is not an array"), (Array(F64, ()), "a gradient is accumulated into")],
-    ids=["by value", "primal memory"],
-)
-def test_a_gradient_added_to_where_its_argument_lives_is_refused(type, complaint):
+@pytest.mark.parametrize("type", [F64, Array(F64, ())], ids=["by value", "primal memory"])
+def test_a_gradient_added_to_where_its_argument_lives_is_refused(type):
     def body(gain, count):
         def iteration(i):
             emit(nodes.Accumulate(operands=(gain, const(F64, 1))))
 
         build.parallel([count], iteration)
 
-    with pytest.raises(InvalidIR, match=complaint):
-        verify(build.function("f", [type, I64], body))
+    function = build.function("f", [type, I64], body)
+    with Refusal(InvalidIR, function.body.params[0], "Accumulate"):
+        verify(function)
 
 
 def test_a_kernel_cannot_choose_between_arrays():
@@ -117,8 +120,10 @@ def test_a_kernel_cannot_choose_between_arrays():
 
         build.parallel([2], iteration)
 
-    with pytest.raises(InvalidIR, match="must be scalars"):
-        verify(build.function("f", [VECTOR, VECTOR], body))
+    function = build.function("f", [VECTOR, VECTOR], body)
+    verify(function, Level.TRACED)
+    with Refusal(InvalidIR, "If"):
+        verify(function)
 
 
 def test_a_pop_has_the_types_of_its_push():
@@ -127,5 +132,5 @@ def test_a_pop_has_the_types_of_its_push():
         build.push(slot, [x])
         return build.pop(slot, [Value(I64)])
 
-    with pytest.raises(InvalidIR, match="a slot's fields"):
+    with Refusal(InvalidIR, [I64], [F64], "Pop"):
         verify(build.function("f", [F64], body))

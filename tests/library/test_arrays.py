@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal, as_in_python
 from support.oneliners import assert_same, compiled, interpreted
 
 import unspool
@@ -204,36 +205,39 @@ def test_array_code_in_a_parallel_loop_matches_numpy_and_has_its_gradient(text):
     assert np.sum(dp * up) + np.sum(dw * uw) == pytest.approx(rise, rel=1e-6)
 
 
+SINGULAR = as_in_python(np.linalg.inv, [[0.0]])
+
+
 @pytest.mark.parametrize(
-    ("text", "error", "words"),
+    ("text", "refusal"),
     [
-        ("x + m", ValueError, r"\(7,\) \(6, 5\)"),
-        ("x[:3] = y; x", ValueError, r"\(7,\) into shape \(3,\)"),
-        ("x += m; x", ValueError, "broadcast"),
-        ("m @ x", ValueError, "not aligned"),
-        ("np.dot(np.ones(3), np.ones(2))", unspool.CompileError, r"\(3,\) and \(2,\)"),
-        ("x.reshape(2, -1)", ValueError, "reshape"),
-        ("np.zeros(k[2])", ValueError, "negative"),
-        ("x[:0].max()", ValueError, "empty"),
-        ("x[k * 3]", IndexError, "index 9 .* size 7"),
-        ("x[m[0] > 0]", IndexError, "boolean index"),
-        ("x[y]", unspool.CompileError, "integer"),
-        ("k[0] = 0.3 * x[0]; k", unspool.CompileError, "truncates"),
-        ("k += 0.5; k", unspool.CompileError, "truncates"),
-        ("1 if x > 0 else 0", unspool.CompileError, "ambiguous"),
-        ("math.sin(x)", (unspool.CompileError), "NumPy's function"),
-        ("np.sum(m, axis=2)", unspool.CompileError, "axis 2"),
-        ("np.zeros(3, np.float16)", unspool.CompileError, "float16"),
-        ("np.prod(x, where=x > 0)", unspool.CompileError, "where"),
-        ("np.linalg.inv(np.ones((2, 2)) * x[0])", np.linalg.LinAlgError, "Singular"),
-        ("np.take_along_axis(x, k, 5)", np.exceptions.AxisError, "out of bounds"),
-        ("np.bincount(x * x)", TypeError, "integers"),
-        ("np.average(x, weights=0 * x)", ZeroDivisionError, "sum to zero"),
-        ("np.linalg.solve(0 * m[:5], x[:5])", np.linalg.LinAlgError, "Singular"),
+        ("x + m", Refusal(ValueError, (7,), (6, 5))),
+        ("x[:3] = y; x", Refusal(ValueError, (7,), (3,))),
+        ("x += m; x", Refusal(ValueError, (6, 5), (7,))),
+        ("m @ x", Refusal(ValueError, (6, 5), (7,))),
+        ("np.dot(np.ones(3), np.ones(2))", Refusal(unspool.CompileError, (3,), (2,))),
+        ("x.reshape(2, -1)", Refusal(ValueError, (7,), (2, -1))),
+        ("np.zeros(k[2])", Refusal(ValueError, -1)),
+        ("x[:0].max()", Refusal(ValueError)),
+        ("x[k * 3]", Refusal(IndexError, 9, "`x`", 7)),
+        ("x[m[0] > 0]", Refusal(IndexError)),
+        ("x[y]", Refusal(unspool.CompileError, "`x`", hint="`.astype(int)`")),
+        ("k[0] = 0.3 * x[0]; k", Refusal(unspool.CompileError, "int64", hint="`int(...)`")),
+        ("k += 0.5; k", Refusal(unspool.CompileError, "int64", hint="`int(...)`")),
+        ("1 if x > 0 else 0", Refusal(unspool.CompileError, "`x`", hint="`.any()`")),
+        ("math.sin(x)", Refusal(unspool.CompileError, "`x`", hint="NumPy")),
+        ("np.sum(m, axis=2)", Refusal(unspool.CompileError, "`m`", 2, 2)),
+        ("np.zeros(3, np.float16)", Refusal(unspool.CompileError, "float16")),
+        ("np.prod(x, where=x > 0)", Refusal(unspool.CompileError, "`np.prod`", "'where'")),
+        ("np.linalg.inv(np.ones((2, 2)) * x[0])", SINGULAR),
+        ("np.take_along_axis(x, k, 5)", Refusal(np.exceptions.AxisError, "`axis`")),
+        ("np.bincount(x * x)", Refusal(TypeError, "np.bincount")),
+        ("np.average(x, weights=0 * x)", as_in_python(np.average, [1.0], None, [0.0])),
+        ("np.linalg.solve(0 * m[:5], x[:5])", SINGULAR),
     ],
 )
-def test_a_mistake_is_reported_with_its_line(text, error, words):
-    with pytest.raises(error, match=words) as caught:
+def test_a_mistake_is_reported_with_its_line(text, refusal):
+    with refusal as caught:
         interpreted(compiled(text, PARAMETERS))(*arguments())
     assert text.split("; ")[0] in str(caught.value)
 

@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 import pytest
 import scipy.special
+from support.diagnostics import Refusal
 from support.oneliners import assert_same, compiled, interpreted
 
 import unspool
@@ -87,7 +88,7 @@ def test_each_operator_matches_cpython_on_its_own_numbers(python):
                 kernel(*operands)
             continue
         if python is operator.pow and type(wanted) is float and float not in map(type, operands):
-            with pytest.raises(ValueError, match="negative power"):
+            with Refusal(ValueError, operands[1], hint="`2.0 ** k`"):
                 kernel(*operands)
         else:
             assert_same(

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 from numpy.linalg import multi_dot
+from support.diagnostics import Refusal
 from support.optimizer import Optimized, count, loops, numbers
 from support.tracing import Programs, assert_matches_python, traced
 
@@ -314,9 +315,9 @@ def test_the_race_checks_see_what_a_product_reads():
         for i in parallel(len(x)):
             x[i, 0] = (a @ x[rows[i]])[0]
 
-    with pytest.raises((CompileError, CheckError), match="iteration"):
+    with Refusal((CompileError, CheckError), at=["x[i] = (a @ x)[i]"] * 2, hint="`range`"):
         unspool.check_races(certain, device="interpreter")(numbers(N, N), numbers(N))
-    with pytest.raises(CheckError, match="conflict at `x"):
+    with Refusal(CheckError, 1, 3, "`x[1, 0]`", at=["a @ x[rows[i]]"] * 2):
         checked = unspool.check_races(possible, device="interpreter")
         checked(numbers(N, N), numbers(N, N), np.arange(N)[::-1].copy())
 

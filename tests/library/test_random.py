@@ -52,5 +52,5 @@ def test_arrays_of_counters_broadcast():
 def test_an_empty_range_and_a_float_counter_are_refused(wrap):
     with pytest.raises(ValueError, match="low < high"):
         wrap(lambda n: random.integers(0, 0, n, n))(3)
-    with pytest.raises((TypeError, unspool.CompileError), match="integer"):
+    with pytest.raises((TypeError, unspool.CompileError), match=r"'float'|`int\(\.\.\.\)`"):
         wrap(lambda x: random.uniform(0, x))(0.5)

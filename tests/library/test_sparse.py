@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from scipy.sparse.linalg import factorized, splu, spsolve
+from support.diagnostics import Refusal, as_in_python
 
 import unspool
 from unspool import CompileError, parallel
@@ -106,7 +107,7 @@ def test_matrices_are_joined_as_scipy_joins_them():
         return sp.bmat([[A, None], [D, D]]), sp.block_diag([A.T, D]), sp.triu(A, 1)
 
     assert_as_scipy(joined, untidy(sp.coo_array), RNG.random((2, 6)))
-    with pytest.raises(ValueError, match="incompatible"):
+    with Refusal(ValueError, at="sp.hstack([A, A.T])"):
         unspool.jit(lambda A: sp.hstack([A, A.T]), device="interpreter")(untidy(sp.coo_array))
 
 
@@ -156,8 +157,9 @@ def test_every_transformation_takes_and_gives_sparse_matrices():
         lambda A, B: unspool.jvp(squared, device="interpreter")(A, tangents=B),
         lambda A, B: unspool.vjp(lambda M: 2 * M, device="interpreter")(A)[1](B),
     ):
-        for run in (call, unspool.jit(call, **options)):
-            with pytest.raises(ValueError, match="pattern"):
+        for run, at, hint in (call, (), "`.data`"), (unspool.jit(call, **options), "A, B", None):
+            run(A, A)
+            with Refusal(ValueError, at=at, hint=hint):
                 run(A, other)
 
 
@@ -217,12 +219,12 @@ def assemble(row):
 def test_bad_indices_and_shapes_raise_at_the_users_line(index):
     A = untidy(sp.csr_array)
     product = unspool.jit(multiply, device="interpreter")
-    with pytest.raises(ValueError, match=r"(?s)dimension mismatch.*return A @ x"):
+    with Refusal(ValueError, 6, 5, at="return A @ x"):
         product(A, np.ones(5))
     A.indices[2] = index
-    with pytest.raises(ValueError, match=r"(?s)out of range.*return A @ x"):
+    with Refusal(ValueError, index, 6, at="return A @ x"):
         product(A, np.ones(6))
-    with pytest.raises(ValueError, match=r"(?s)out of range.*return sp.csr_array"):
+    with Refusal(ValueError, index, 3, at="return sp.csr_array"):
         unspool.jit(assemble, device="interpreter")(np.array([0, index]))
 
 
@@ -261,7 +263,7 @@ def test_one_factorisation_serves_every_step_and_its_reverse(monkeypatch):
     assert len(calls) == 1
     rise = diffused(A + step * direction, u, 4) - diffused(A - step * direction, u, 4)
     assert slope == pytest.approx(rise / (2 * step), rel=1e-6)
-    with pytest.raises(RuntimeError, match="singular"):
+    with as_in_python(diffused, 0 * A, u, 4, at="factorized(A)"):
         gradient(0 * A, u, 4)
 
 
@@ -279,7 +281,7 @@ def test_spsolve_has_implicit_derivatives_in_both_modes(cls, columns):
     assert_as_scipy(lambda A, b: (spsolve(A, b), spsolve(A, b.reshape(5, -1)[:, :1])), A, b)
     report = unspool.check_grad(compliance, wrt=("A", "b"), order=2, device="interpreter")(A, b)
     assert report.elements >= A.nnz + b.size
-    with pytest.raises(ValueError, match="square"):
+    with Refusal(ValueError, (4, 5), at="spsolve(A, b)"):
         unspool.jit(compliance, device="interpreter")(A[:4], b)
 
 

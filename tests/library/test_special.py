@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 from support.accuracy import mp
+from support.diagnostics import Refusal
 from support.oneliners import assert_same, compiled, interpreted
 
 import unspool
@@ -41,7 +42,8 @@ def test_literal_orders_and_functions_of_whole_arrays():
     text = "special.jn(1, x), special.kv(2.0, x), special.multigammaln(x + 1, 3), np.i0(x)"
     function = with_scipy(text, "x")
     assert_same(interpreted(function)(X[5:-1]), function(X[5:-1]))
-    with pytest.raises(unspool.CompileError, match="integer"):
+    interpreted(with_scipy("special.kv(1, x)", "x"))(X)
+    with Refusal(unspool.CompileError, at="special.kv(1.5, x)"):
         interpreted(with_scipy("special.kv(1.5, x)", "x"))(X)
 
 

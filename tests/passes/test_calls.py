@@ -5,6 +5,7 @@ import importlib.util
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.optimizer import count, loops, numbers
 from support.shaders import vulkan
 from support.tracing import traced
@@ -256,7 +257,7 @@ def test_a_recursion_through_a_derivative_is_refused():
     def nth(x, n):
         return np.sin(x) if n == 0 else grad(lambda y: nth(y, n - 1))(x)
 
-    with pytest.raises(CompileError, match=r"(?s)inside a derivative.*return np.sin.*hint"):
+    with Refusal(CompileError, "`nth`", at=["grad(lambda y: nth(y, n - 1))"] * 2):
         jit(nth)(0.5, 3)
 
 

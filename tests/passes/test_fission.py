@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.optimizer import numbers
 from support.tracing import traced
 
@@ -162,5 +163,5 @@ def test_a_light_product_stays_in_its_loop():
 def test_shapes_that_do_not_fit_matter_only_where_they_meet():
     compiled, w, x = unspool.jit(routed, device="interpreter"), numbers(7, 7), numbers(5, 5, 6)
     assert compiled(w, -np.abs(x) / 9, 2) == 0
-    with pytest.raises(ValueError, match=r"(?s)not aligned.*w @ y"):
+    with Refusal(ValueError, (7, 7), (6,), at="w @ y"):
         compiled(w, np.abs(x) / 9, 2)

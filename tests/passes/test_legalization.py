@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.optimizer import count
 from support.shaders import vulkan
 from support.tracing import Programs, assert_same, traced
@@ -14,6 +15,7 @@ from unspool.ir.notes import Legalization
 from unspool.ir.traverse import Rewriter, definitions, walk
 from unspool.ir.types import F64, I64, Array
 from unspool.ir.verifier import InvalidIR, Level, verify
+from unspool.passes.lowering.handles import _OUTGROWN
 
 X = np.random.default_rng(0).uniform(0.1, 1.0, (3, 6))
 
@@ -246,7 +248,7 @@ def test_a_forward_rule_works_on_an_array_with_room_to_spare():
 def test_a_length_that_trips_keep_needs_no_spare_room():
     legal = passes.legalize_kernels(traced(for_each_row(shuffled), X)[0].function)
     checks = (op for op in walk(legal.body.ops) if isinstance(op, nodes.Check))
-    assert not any("foreseen" in op.failure.message for op in checks)
+    assert not any(op.failure.message == _OUTGROWN.message for op in checks)
 
 
 def pairs_of_neighbours(x, radius):
@@ -352,6 +354,6 @@ def test_the_verifier_knows_both_levels():
 
     function = build.function("nest", [I64], nest)
     verify(function, Level.TRACED)
-    with pytest.raises(InvalidIR, match="a kernel holds a parallel loop"):
+    with Refusal(InvalidIR, "Parallel"):
         verify(function)
     verify(passes.legalize_kernels(function))

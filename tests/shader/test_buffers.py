@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.shaders import PLATFORMS, WITHOUT_FLOAT64, kernel_of, launch, thread, wgpu_device
 
 from unspool.backends.gpu.device import DeviceError, Limits
@@ -156,7 +157,7 @@ def test_a_kernel_may_have_more_buffers_than_the_device_has_bindings(platform, b
 
 def test_buffers_that_fit_no_arrangement_are_refused():
     arrays, kernel = many_arrays("wgsl")
-    with pytest.raises(DeviceError, match="split the loop"):
+    with Refusal(DeviceError, 4, "2,048", hint=()):
         launch("wgsl", kernel, arrays, bindings=4, limits=Limits(buffer_bytes=2048, threads=128))
 
 
@@ -164,7 +165,7 @@ def test_shared_float64_sums_are_refused_without_wide_atomics():
     x = np.zeros(1)
     kernel = kernel_of(lambda a: atomic_add(a, 0, build.load(a, [0])), [x], atomic=[0])
     device = wgpu_device(abilities=Abilities(int64=True, float64=True))
-    with pytest.raises(DeviceError, match="64-bit atomics"):
+    with Refusal(DeviceError, "float64", 64, hint="float32"):
         device.compile([kernel])
 
 

@@ -1,5 +1,6 @@
 """A device that is missing, lesser or faulty gets an error with a way out."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -7,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
 from support.shaders import vulkan, vulkan_means, wgpu_device
 
 import unspool
@@ -49,13 +51,13 @@ def test_without_wgpu_the_error_says_what_to_install(tmp_path):
 @pytest.mark.skipif(sys.platform == "darwin", reason="this machine has Metal")
 def test_a_missing_device_is_never_replaced_by_the_cpu():
     vulkan()
-    with pytest.raises(RuntimeError, match=r"(?s)no Metal device.*hint"):
+    with Refusal(RuntimeError, "Metal", hint="device='vulkan'"):
         unspool.jit(total, device="metal")(np.ones(3, np.float32))
 
 
 def test_a_software_driver_is_not_passed_off_as_a_gpu():
     if vulkan().is_software and sys.platform != "darwin":
-        with pytest.warns(RuntimeWarning, match="software driver"):
+        with pytest.warns(RuntimeWarning, match=f"device='gpu'.*{re.escape(vulkan().description)}"):
             assert shader.backend("gpu") is shader.backend("vulkan")
 
 
@@ -69,8 +71,8 @@ def test_a_device_without_float64_refuses_it_and_runs_float32(monkeypatch):
 
 def test_an_array_beyond_the_devices_limit_is_refused(monkeypatch):
     vulkan_means(monkeypatch, "wgsl", limits=replace(vulkan().limits, buffer_bytes=1 << 16))
-    with pytest.raises((RuntimeError, MemoryError), match="hint"):
-        unspool.jit(total, device="vulkan")(np.ones(1 << 14))
+    with Refusal(MemoryError, "131,072", "65,536", hint='device="cpu"'):
+        unspool.jit(total, device="vulkan")(np.ones(1 << 15, np.float32))
 
 
 def measured_with(monkeypatch, **instructions):
@@ -84,7 +86,7 @@ def measured_with(monkeypatch, **instructions):
 
 
 def test_a_driver_that_cuts_loops_short_is_refused(monkeypatch):
-    with pytest.raises(DeviceError, match="ends long loops early"):
+    with Refusal(DeviceError, hint="VK_ICD_FILENAMES"):
         measured_with(monkeypatch, **{"less i64": "{0} < min({1}, 65535li)"})
 
 

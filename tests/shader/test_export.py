@@ -9,6 +9,7 @@ import corpus
 import numpy as np
 import pytest
 from check import narrow, rebuild
+from support.diagnostics import Refusal
 from support.shaders import embed, require_glslang, vulkan, vulkan_means
 from support.tools import require
 
@@ -189,7 +190,7 @@ def test_metal_refuses_float64_at_the_users_line():
 
 def test_spirv_names_the_tool_that_it_lacks(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(RuntimeError, match="install glslang"):
+    with Refusal(RuntimeError, "glslangValidator", "PATH", hint="glslang"):
         unspool.jit(energy).export(X, 0.7, target="spirv")
 
 

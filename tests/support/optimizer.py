@@ -1,6 +1,7 @@
 """Holds the optimiser to the interpreter's run of the same program, unoptimised."""
 
 import copy
+import traceback
 
 import numpy as np
 
@@ -47,7 +48,8 @@ def outcome(function, arguments, interpreter=Interpreter):
     except WrongAssumption:
         return Declined(arguments)
     except (IndexError, ValueError, ArithmeticError, AssertionError) as error:
-        assert "unchecked access" not in str(error)
+        if traceback.extract_tb(error.__traceback__)[-1].line.startswith("assert "):
+            raise  # The interpreter's own, as for an unchecked access out of bounds.
         return f"{type(error).__name__}: {error}"
 
 
