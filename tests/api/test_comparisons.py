@@ -44,6 +44,22 @@ def halve(a, low=0.0, high=4.0):
     return halve(a, low, middle) if middle * middle > a else halve(a, middle, high)
 
 
+def bracketed(a):
+    low, high = 0.0, max(a, 1.0)
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (low, middle) if middle * middle > a else (middle, high)
+    return low
+
+
+def sparsemax(a):
+    low, high = a.min() - 1, a.max()
+    for _ in range(50):
+        level = (low + high) / 2
+        low, high = (level, high) if np.maximum(a - level, 0).sum() > 1 else (low, level)
+    return np.sum(np.maximum(a - low, 0) ** 2)
+
+
 def in_parallel(a):
     out = np.zeros(3)
     for i in unspool.parallel(3):
@@ -64,11 +80,15 @@ def test_the_warning_names_the_comparison_even_when_the_code_is_cached(transform
     [
         (halve, 2.0),
         (in_parallel, 2.0),
+        (bracketed, 2.0),
+        (sparsemax, np.array([0.5, 0.75])),
+        (lambda a: a * bisect(a), 2.0),
+        (lambda a: a[0] * bisect(a[1]), np.array([1.0, 2.0])),
         (lambda a: 1.5 - np.copysign(0.25, 1.5**2 - a), 2.0),
         (lambda a: GRID[np.argmin(np.abs(GRID**2 - a))], 2.0),
         (lambda a: np.mean(a < GRID), 2.0),
         (lambda s: s.scale * bisect(s.limit), Settings(1.0, 2.0)),
-        (lambda x: x * grad(bisect)(x), 2.0),
+        (lambda a: a * grad(bisect)(a), 2.0),
     ],
 )
 def test_any_way_of_only_comparing_is_warned_of(function, argument):
@@ -82,8 +102,26 @@ def ruled(a):
 
 
 def polished(a):
-    x = bisect(a)
+    x = bracketed(a)
     return x - (x * x - a) / (2 * x)
+
+
+def bouncing(start):
+    height, speed = start
+    for _ in range(100):
+        height, speed = height + 0.01 * speed, speed - 0.1
+        if height < 0:
+            height, speed = -height, -0.8 * speed
+    return height
+
+
+def backtracking(a):
+    step = 1.0
+    for _ in range(30):
+        if (a - 2 * a * step) ** 2 <= a * a * (1 - step):
+            break
+        step /= 2
+    return a * step
 
 
 def counted(a):
@@ -99,6 +137,8 @@ def counted(a):
     [
         (lambda a: ruled(a), 2.0),
         (polished, 2.0),
+        (bouncing, np.ones(2)),
+        (backtracking, 2.0),
         (counted, 2.0),
         (lambda a: float(np.sum(a < GRID)) + np.floor(a), 2.0),
         (lambda a: bisect(stop_gradient(a)), 2.0),
@@ -126,8 +166,10 @@ def special_case(x):
     return math.sin(x)
 
 
+@pytest.mark.filterwarnings("ignore:.* only through comparisons")
 @pytest.mark.parametrize(
-    ("function", "argument", "text"), [(newton, 1.0, "while"), (special_case, 0.0, "if")]
+    ("function", "argument", "text"),
+    [(newton, 1.0, "while"), (special_case, 0.0, "if"), (bracketed, 2.0, "> a")],
 )
 def test_check_grad_names_the_likely_cause(function, argument, text):
     with pytest.raises(CheckError, match=f"line {line_of(function, text)},"):

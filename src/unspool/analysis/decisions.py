@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import TypeGuard
 
 from unspool.analysis.graphs import inverted, reachable
 from unspool.analysis.summaries import effects_of
@@ -66,6 +67,50 @@ class Decisions:
         """Whether it chooses what it compares in a later trip."""
         return comparison.result in reachable(comparison.operands, self._with_branches)
 
+    def blind_searches(self, inputs: Sequence[Value]) -> Iterator[Apply]:
+        """The comparisons that steer a loop's floats, if no trip computes those from `inputs`.
+
+        The inputs may still give the first bracket, or reach the results by another way.
+        """
+        moving = self.computed_from(inputs)
+        for loop in self._ops:
+            if not isinstance(loop, nodes.Loop) or self.computing.isdisjoint(loop.body.params):
+                continue
+            body = list(walk_module(loop.body.ops))
+            tests = list(filter(_is_comparison, body))
+            inside = {value for op in body for value in _defined_by(op)} if tests else set()
+            uses = inverted({value: self._floats.get(value, []) for value in inside})
+            used = {*uses, *(operand for op in tests for operand in op.operands)}
+            given = reachable((used & moving) - inside.union(loop.body.params), uses)
+            if not self.computing.isdisjoint(given & inside):
+                continue
+            tried = reachable(self.computing.intersection(loop.body.params), uses)
+            for op in tests:
+                if (
+                    not (given.isdisjoint(op.operands) or tried.isdisjoint(op.operands))
+                    and self.is_search(op)
+                    and op not in self.tolerance_tests(inputs)
+                    and not self._is_polished(loop, inputs)
+                ):
+                    yield op
+
+    def _is_polished(self, loop: nodes.Loop, inputs: Sequence[Value]) -> bool:
+        """Whether a Newton step may follow, as `f(x, input) / slope(x)` of its result `x`."""
+        carried = {*loop.body.params, *loop.results}
+        around = {
+            node: [use for use in uses if use not in carried]
+            for node, uses in self._float_uses.items()
+        }
+        later, direct = reachable(loop.results, around), reachable(inputs, around)
+        return any(
+            isinstance(op, Apply)
+            and op.primitive is ops.div
+            and op.result in self.computing
+            and op.operands[0] in direct
+            and later.issuperset(op.operands)
+            for op in self._ops
+        )
+
     def tolerance_tests(self, inputs: Iterable[Value]) -> list[Apply]:
         """The comparisons that end a loop, of floats that the loop itself computes."""
         candidates, found = set(self.comparisons_of(inputs)), []
@@ -102,8 +147,7 @@ class Decisions:
 
     @cached_property
     def _comparisons(self) -> list[Apply]:
-        applies = (op for op in self._ops if isinstance(op, Apply) and op.primitive in COMPARISONS)
-        return [op for op in applies if all(map(_is_finite_float, op.operands))]
+        return list(filter(_is_comparison, self._ops))
 
     @cached_property
     def _deciding(self) -> set[Hashable]:
@@ -134,6 +178,11 @@ def _defined_by(op: Op) -> Iterator[Value]:
     yield from op.results
     for block in (op.callee.body,) if isinstance(op, nodes.Call) else op.blocks:
         yield from block.params
+
+
+def _is_comparison(op: Op) -> TypeGuard[Apply]:
+    compares = isinstance(op, Apply) and op.primitive in COMPARISONS
+    return compares and all(map(_is_finite_float, op.operands))
 
 
 def _is_float(node: Hashable) -> bool:

@@ -25,6 +25,8 @@ _AT_KINK: dict[Primitive, Callable[..., Value]] = {
 }
 _KINK = "at these arguments this is at a kink or a tie, where it has no derivative"
 _TOLERANCE = "this ends a loop on a tolerance: the value may converge before its derivative does"
+_COMPARED = "the result follows it through comparisons, such as this one, which have no slope"
+_POLISH = "give a search a `custom_gradient`, or follow it with one Newton step"
 
 
 def diagnosis(
@@ -37,6 +39,8 @@ def diagnosis(
     function = Serializer().function(remove_calls(function, share=False))
     decisions = Decisions(function.body, function.body.yields[:1])
     inputs = [function.body.params[place]]
+    if searches := list(decisions.blind_searches(inputs)):
+        return describe(reason, notes=_notes(searches, _COMPARED), hint=_POLISH)
     tests = decisions.tolerance_tests(inputs)
     deciding = decisions.comparisons_of(inputs)
     active = decisions.computed_from(inputs) & decisions.computing
@@ -53,9 +57,7 @@ def diagnosis(
     elif tests:
         hint = "run some trips more, or give the solver a `custom_gradient`"
     elif deciding and inputs[0] not in active:
-        note = "the result depends on it only through comparisons, such as this one"
-        hint = "give a search a `custom_gradient`, or follow it with one Newton step"
-        return describe(reason, notes=_notes(deciding, note), hint=hint)
+        return describe(reason, notes=_notes(deciding, _COMPARED), hint=_POLISH)
     elif any(isinstance(op, Apply) and op.primitive is ops.stop_gradient for op in everything):
         hint = "finite differences do not obey `stop_gradient`"
     else:
