@@ -23,12 +23,20 @@ SPREAD = 2 * (GAPS / (np.linalg.norm(GAPS, axis=-1) + np.eye(3))[..., None]).sum
         "np.sqrt(np.einsum('ijk,ijk->ij', d, d))",
         "np.hypot(d[..., 0], d[..., 1])",
         "np.sqrt(np.maximum(np.mean(2 * d * d, -1), 0))",
+        "np.cbrt(np.sum(d * d, -1) ** 1.5)",
         "np.sqrt(np.sum(d * (d @ np.eye(2)), -1))",
         "np.sum(np.abs(d) ** (len(x) - 1.0), -1) ** (1 / (len(x) - 1.0))",
     ],
 )
 def test_all_pairs_may_include_the_diagonal(distances):
     function = compiled(f"d = x[:, None] - x[None]; np.sum({distances})", "x")
+    np.testing.assert_allclose(grad(function, **ON)(POINTS), SPREAD)
+
+
+@pytest.mark.parametrize("root", ["np.sqrt(np.maximum(s, 0))", "s.clip(min=0) ** 0.5"])
+def test_distances_from_a_gram_matrix_may_include_the_diagonal(root):
+    squares = "g = x @ x.T; s = np.diag(g)[:, None] + np.diag(g) - 2 * g"
+    function = compiled(f"{squares}; np.sum({root})", "x")
     np.testing.assert_allclose(grad(function, **ON)(POINTS), SPREAD)
 
 

@@ -13,7 +13,7 @@ from typing import TypeGuard
 from unspool.ad.activity import derivative_flows
 from unspool.analysis.graphs import reachable
 from unspool.ir import ops
-from unspool.ir.core import Apply, Const, Function, Value
+from unspool.ir.core import Apply, Const, Function, Value, is_const
 from unspool.ir.traverse import walk
 
 _DEPTH = 4  # How many curved operations are followed, as in `sqrt(c * sum(w * d**2) / n)`.
@@ -53,7 +53,7 @@ class Radicands:
             exponent = op.operands[1]
             if isinstance(exponent, Const) and not 0 < exponent.value < 1:
                 return False
-        elif op.primitive not in (ops.sqrt, ops.root):
+        elif op.primitive not in (ops.sqrt, ops.cbrt, ops.root):
             return False
         total = self.producers.get(op.operands[0])
         terms = total.operands if total and total.primitive is ops.add else ()
@@ -65,6 +65,11 @@ def is_product(op: Apply | None) -> TypeGuard[Apply]:
     if op is None or op.primitive is not ops.mul:
         return False
     return not any(isinstance(operand, Const) for operand in op.operands)
+
+
+def is_clamp_at_zero(op: Apply) -> bool:
+    """As in `sqrt(max(a @ a + b @ b - 2 * a @ b, 0))`, whose terms cancel where `a` is `b`."""
+    return op.primitive is ops.split_tie and any(is_const(side, 0) for side in op.operands[1:3])
 
 
 def _is_curved(op: Apply | None) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
+from unspool.ad.norms import is_clamp_at_zero
 from unspool.ad.partials import root_adjoint, scaled, slopes
 from unspool.ad.reverse.sweep import Sweep
 from unspool.ir import build, nodes, ops
@@ -18,7 +20,12 @@ def _apply(sweep: Sweep, op: Apply) -> None:
         found = slopes(op, [primals[value] for value in op.operands], primals[op.result])
         # x * x has one slope twice. Doubling the adjoint serves all the squares of a sum at once.
         repeats = Counter(zip(op.operands, found, strict=True))
-        times = ops.mulzz if op.result in sweep.program.under_roots else ops.mulz
+        is_under_root = op.result in sweep.program.under_roots
+        times = ops.mulzz if is_under_root else ops.mulz
+        if is_under_root and is_clamp_at_zero(op):
+            # At the tie one side is infinitely steep, so take the flat one.
+            is_steep = ops.eq(primals[op.result], 0) & ops.eq(ops.absolute(adjoint), math.inf)
+            adjoint = ops.select(is_steep, 0, adjoint)
         terms = [
             (operand, scaled(adjoint * n if n > 1 else adjoint, slope, operand.scalar, times))
             for (operand, slope), n in repeats.items()
