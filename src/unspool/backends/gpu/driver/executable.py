@@ -135,8 +135,7 @@ class GpuExecutable:
                 results[k] = whole = known[result.allocation]
                 if whole is not result and tuple(whole.shape) != result.shape:
                     reshaped.append((k, result))
-        if self.can_fail:
-            space.finish(results)
+        space.finish(results)
         for place in copies:
             np.copyto(arguments[place], copies[place])
         for k, result in reshaped:  # Only now, since this may copy an argument.
