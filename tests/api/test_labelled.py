@@ -38,6 +38,7 @@ def quietly(function, *args):
         ("t = 2 * a; t.std() + np.asarray(t).std() + a.values.std()", S, S),
         ("(np.eye(3) @ a).std() + sum([a, b]).std() + np.exp(a).std()", S, S),
         ("t = np.zeros(3); t += a; u = np.add(t, b, out=t); u.std()", S, S),
+        ("divmod(a, 3)[1].std() + np.modf(a / 3)[0].std()", S, S),
         ("np.repeat(a, 2).std() + np.flip(a).std()", S, S),
         ("np.sum(a[(2 * a > 3) & (b < 99)] * b[(2 * a > 3) & (b < 99)])", S, S),
         (
@@ -88,6 +89,10 @@ SQUARE = np.arange(4.0).reshape(2, 2)
         ("a.sum()", DataArray([1, np.nan], "x"), S),
         ("a * b", DataArray([1.0, 2], "x"), DataArray([1.0, 2], "y")),
         ("a * b", DataArray([1.0, 2], "x", x=[0, 1]), DataArray([1.0, 2], "x", x=[1, 0])),
+        ("t = np.zeros(3); t += a; t.sum()", GAPPED, S),
+        ("t = np.zeros(3) if b[0] > 9 else np.ones(3) * a; t.sum()", GAPPED, S),
+        ("a @ a", DataArray(SQUARE, "x", "y"), S),
+        ("a[[0, 1], [1, 0]]", DataArray(SQUARE, "x", "y"), S),
         ("a * a.T", DataArray(SQUARE, "x", "y"), S),
         ("a[1:] - a[:-1]", DataArray([1.0, 2], "x", x=[0, 1]), S),
     ],
@@ -98,7 +103,9 @@ def test_labels_that_matter_are_warned_of(text, a, b):
 
 
 def test_axes_that_line_up_are_not_warned_of():
-    function = compiled("np.sum(a * b) + a[1, 0] + b.std() + np.sum(b[1:] - b[:-1])", "a, b")
+    function = compiled(
+        "np.sum(a * b) + a[1, 0] + b.std() + np.sum(b[1:] - b[:-1]) + np.sum(a @ b)", "a, b"
+    )
     a, b = DataArray(SQUARE, "x", "y", x=[5, 7]), DataArray([1.0, 2], "y")
     assert quietly(interpreted(function), a, b) == function(a.values, b.values)
 

@@ -114,6 +114,7 @@ class Join:
         """The lists are shared, since the head of a loop is built before its sources are known."""
         first, later = self._sources[label, False], self._sources[label, True]
         handle, site = copy.maps[0].base, (self.site, label)
+        self.cx.parameters.taints.merged(handle, [*first, *later])
         if self.at_loop_head:
             self.cx.copies.append(Copy(site, handle, filled_by, first, later))
         else:

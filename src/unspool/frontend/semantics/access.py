@@ -290,8 +290,7 @@ def updated(cx: Tracer, old: Object, function: operators.Operator, operand: Obje
     old = old if isinstance(old, Shared) else objects.ready(cx, old)
     if isinstance(old, View):
         operators.ask_for_lists(cx, function, old, operand)
-        if cx.parameters.taints.of(old):
-            cx.parameters.taints.combined([old, operand])
+        cx.parameters.taints.updated(old, operand)
         library.update(cx, old, function, _as_operand(cx, operand))
         return old
     if isinstance(old, list):

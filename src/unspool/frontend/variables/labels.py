@@ -73,8 +73,10 @@ class Taints:
             return None
         if id(thing) in self._arrays:
             return self._arrays[id(thing)][1]
-        maps = thing.maps if isinstance(thing, View) else ()
-        origins = (origin for m in maps for origin in self.cx.origins(m.base))
+        return self._in_memory([m.base for m in thing.maps] if isinstance(thing, View) else ())
+
+    def _in_memory(self, handles: Sequence[Value]) -> Taint | None:
+        origins = (origin for handle in handles for origin in self.cx.origins(handle))
         found = [self._memory[origin] for origin in origins if origin in self._memory]
         return replace(found[0], certain=False) if found else None
 
@@ -84,6 +86,17 @@ class Taints:
             if taint and isinstance(thing, View):
                 self._memory.setdefault(thing.maps[0].base, taint)
         return thing
+
+    def merged(self, handle: Value, sources: Sequence[Value]) -> None:
+        """A join has copied one of the arrays `sources` to `handle`."""
+        if self._arrays and (taint := self._in_memory(sources)):
+            self._memory[handle] = taint
+
+    def updated(self, array: Object, operand: Object) -> None:
+        """After `array += series` the variable is a Series, but no other name for the array is."""
+        taint = self.combined([array, operand])
+        if taint and not self.of(array):
+            self.mark(array, replace(taint, certain=False))
 
     def stripped(self, thing: Object) -> Object:
         return self.mark(copy.copy(thing), None)
@@ -107,7 +120,7 @@ class Taints:
             self.note(Hazard.SHIFT, joint)
         if len(joint.leaves) > len(taints[0].leaves):
             self.note(Hazard.ALIGNMENT, joint)
-        return replace(joint, certain=all(taint.certain for taint in taints))
+        return replace(joint, certain=any(taint.certain for taint in taints))
 
     def indexed(self, array: Object, indices: Sequence[Object]) -> Taint | None:
         """Of `array[indices]`, to read or to write."""
@@ -121,6 +134,8 @@ class Taints:
             has_moved = taint.kind is Labels.FRAME or any(taint.slices)
             from_the_end = any(isinstance(i, Number) and (i.known or 0) < 0 for i in indices)
             self.note(Hazard.ALWAYS if has_moved or from_the_end else Hazard.INDEX, taint)
+        if taint.certain and sum(isinstance(i, ArrayValue | list) for i in indices) > 1:
+            self.note(Hazard.ALWAYS, taint)  # xarray takes the outer product of the indices.
         slices = (self._start(i) for i in indices if not isinstance(i, Number))
         dropped = tuple(isinstance(i, Number) for i in indices)
         is_trailing = dropped == tuple(sorted(dropped, reverse=True))  # As broadcasting counts.
@@ -135,7 +150,7 @@ class Taints:
             return entry(self.cx, *args, **kwargs)
         prefix, dot, name = entry.name.rpartition(".")
         is_method, options, taint = bool(dot) and not prefix, dict(kwargs), None
-        is_operator = prefix == "operator" or function in (abs, pow)
+        is_operator = prefix == "operator" or function in (abs, divmod, pow)
         is_elementwise = is_operator or isinstance(function, np.ufunc)
         if name == "matmul" or (name == "dot" and is_method):
             taint = self._product(args)
@@ -153,6 +168,8 @@ class Taints:
                 picks = map(self._identity, (*args[1:], *kwargs.values()))
                 taint = replace(taint, slices=(*taint.slices, (name, *picks)))
         result = self.untracked(lambda: entry(self.cx, *args, **options))
+        if is_elementwise and isinstance(result, tuple):
+            return tuple(self.mark(part, taint) for part in result)
         if not any(result is operand for operand in (*args, *kwargs.values())):
             if is_elementwise and isinstance(result, ArrayValue):
                 expression = (entry.name, *map(self._identity, args))
@@ -184,13 +201,15 @@ class Taints:
     def _product(self, operands: Sequence[Object]) -> Taint | None:
         """It aligns the last axis of the first with the first axis of the second."""
         left, right = (*map(self.of, operands), None, None)[:2]
-        if left and right:
+        is_vector = getattr(operands[-1], "rank", 1) == 1
+        if left and right and left.kind is Labels.NAMED_AXES and is_vector:
+            self.combined(operands)  # xarray sums over all the dimensions that they share.
+        elif left and right:
             by_rows = left.kind is Labels.SERIES or left.axes[-1:] == (_TURNED,)
             joint = replace(left, leaves=left.leaves | right.leaves)
             is_plain = by_rows and left.slices == right.slices
-            by_name = left.kind is Labels.NAMED_AXES
-            self.note(Hazard.ALIGNMENT if is_plain or by_name else Hazard.ALWAYS, joint)
-        is_vector = getattr(operands[-1], "rank", 1) == 1
+            is_plain &= left.kind is not Labels.NAMED_AXES
+            self.note(Hazard.ALIGNMENT if is_plain else Hazard.ALWAYS, joint)
         if left and left.kind is Labels.FRAME and is_vector and _TURNED not in left.axes:
             return replace(left, kind=Labels.SERIES, axes=())
         others = (taint for taint in (left, right) if taint and taint.kind is not Labels.SERIES)
