@@ -23,7 +23,6 @@ SPREAD = 2 * (GAPS / (np.linalg.norm(GAPS, axis=-1) + np.eye(3))[..., None]).sum
         "np.sqrt(np.einsum('ijk,ijk->ij', d, d))",
         "np.hypot(d[..., 0], d[..., 1])",
         "np.sqrt(np.maximum(np.mean(2 * d * d, -1), 0))",
-        "np.cbrt(np.sum(d * d, -1) ** 1.5)",
         "np.sqrt(np.sum(d * (d @ np.eye(2)), -1))",
         "np.sum(np.abs(d) ** (len(x) - 1.0), -1) ** (1 / (len(x) - 1.0))",
     ],

@@ -53,7 +53,7 @@ class Radicands:
             exponent = op.operands[1]
             if isinstance(exponent, Const) and not 0 < exponent.value < 1:
                 return False
-        elif op.primitive not in (ops.sqrt, ops.cbrt, ops.root):
+        elif op.primitive not in (ops.sqrt, ops.root):
             return False
         total = self.producers.get(op.operands[0])
         terms = total.operands if total and total.primitive is ops.add else ()
