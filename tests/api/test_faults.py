@@ -133,8 +133,11 @@ def test_a_failed_allocation_is_a_memory_error(n):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("memory", [None, 2**40])
-def test_history_that_the_address_space_cannot_hold_is_checkpointed(tmp_path, memory):
+@pytest.mark.parametrize(("memory", "threads"), [(None, 64), (2**40, 2)])
+def test_history_that_the_address_space_cannot_hold_is_checkpointed(
+    tmp_path, monkeypatch, memory, threads
+):
+    monkeypatch.setenv("UNSPOOL_NUM_THREADS", str(threads))
     printed = in_a_process(
         tmp_path,
         f"""
@@ -145,13 +148,20 @@ def test_history_that_the_address_space_cannot_hold_is_checkpointed(tmp_path, me
                 x = np.sin(x)
             return x.sum()
 
-        wanted = grad(decay, memory=2**24)(x, 1500)
+        y, wanted = x[::1000], 1.0
+        for _ in range(1500):
+            y, wanted = np.sin(y), wanted * np.cos(y)
+        slopes(x[:9], 2)
         in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**29, resource.RLIM_INFINITY))
-        print(np.allclose(grad(decay, memory={memory})(x, 1500), wanted, rtol=1e-12, atol=0))
+        print(np.allclose(grad(decay, memory={memory})(x, 1500)[::1000], wanted, 1e-10, 0))
+        try:
+            jit(lambda x, n: [x * k for k in range(n)][n // 2].sum())(x, 1500)
+        except MemoryError:
+            print(np.ones(2**24).all())  # What the call took is free again.
         """,
     )
-    assert printed == ["True"]
+    assert printed == ["True", "True"]
 
 
 @pytest.mark.exhaustive

@@ -13,6 +13,8 @@ import llvmlite.binding as llvm
 
 from unspool.errors import SettingError
 
+_ADDRESSES_PER_THREAD = (8 + 64) << 20  # Its stack, and the arena that glibc reserves for it.
+
 
 @dataclass(frozen=True)
 class Target:
@@ -53,11 +55,19 @@ def host_target() -> Target:
 
 def thread_count() -> int:
     setting = os.environ.get("UNSPOOL_NUM_THREADS", "").strip()
-    if not setting:
-        return _usable_processors()
-    if not setting.isdecimal() or int(setting) < 1:
+    if setting and (not setting.isdecimal() or int(setting) < 1):
         raise SettingError(f"UNSPOOL_NUM_THREADS must be a positive integer, not {setting!r}")
-    return min(int(setting), sys.maxsize)
+    return min(int(setting) if setting else _usable_processors(), _threads_that_fit())
+
+
+def _threads_that_fit() -> int:
+    """Under `ulimit -v` threads may take a quarter of the address space."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return sys.maxsize if limit < 0 else 1 + limit // 4 // _ADDRESSES_PER_THREAD
 
 
 def _usable_processors() -> int:

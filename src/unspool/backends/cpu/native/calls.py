@@ -44,8 +44,8 @@ def run(address: Reg, host: Reg, checkpointed: Reg, details: Reg) -> None:
     call.peak_history = maximum(call.peak_history, context.deepest)
     arrays.release_all(call)
     tapes.close(context)
-    with flow.when(call.status.eq(Status.HISTORY_OVERFLOW)):
-        buffers.free_idle()  # The run that follows has the same budget, and needs other sizes.
+    with flow.when(call.status.eq(Status.HISTORY_OVERFLOW) | call.status.eq(Status.NO_MEMORY)):
+        buffers.free_idle()  # What follows needs other sizes, and room to compile.
 
 
 def module(triple: str) -> Module:
