@@ -102,6 +102,72 @@ def buffers_chosen_apart(x, k):
         target[i] = 0.5 * source[i - 1]
 
 
+@decided_by_arguments
+def buffers_renewed_but_not_swapped(x, k):
+    old, new = x.copy(), x.copy()
+    for _ in range(k // 2):
+        for i in parallel(1, len(x)):
+            new[i] = 0.5 * old[i - 1]
+        old = new = new * 1.5
+    x[:] = new
+
+
+@decided_by_arguments
+def chosen_by_a_scalar(x, k):
+    other = x.copy()
+    for i in parallel(1, len(x)):
+        source = x if k % 2 else other
+        target = other if k % 3 else x
+        target[i] = 0.5 * source[i - 1]
+
+
+@decided_by_arguments
+def chosen_by_the_index(x, k):
+    arrays = (x, x[:11].copy(), x[:10].copy())
+    for i in parallel(6):
+        arrays[i % 3][i] = 2 * arrays[(i + k) % 3][(i + 1) % 6]
+
+
+@decided_by_arguments
+def shared_or_private(x, k):
+    for i in parallel(4):
+        scratch = x if k % 2 else np.zeros(3)
+        scratch[0] = i
+        x[i + 1] = scratch[0]
+
+
+@decided_by_arguments
+def swapped_in_the_iteration(x, k):
+    other = x.copy()
+    for i in parallel(1, len(x)):
+        a, b = x, other
+        for _ in range(k // 2):
+            a[i] = b[i - 1] * 2
+            a, b = b, a
+
+
+@decided_by_arguments
+def reshaped_in_the_iteration(x, k):
+    for i in parallel(3):
+        x.reshape(3, -1)[i, 0] = x[k + 1] + 1
+
+
+@decided_by_arguments
+def a_shape_for_each_iteration(x, k):
+    for i in parallel(1, 3):
+        x.reshape(-1, 4 - i * (k % 2) * (i - 1))[i, 0] = i
+
+
+@decided_by_arguments
+def items_of_a_ragged_list(x, k):
+    rows = []
+    for length in range(2, len(x) - 4):
+        rows.append(x[:length].copy())
+    for i in parallel(1, len(rows)):
+        rows[i][0] = 2 * rows[i - 1][k % 2]
+    x[0] = rows[-1][0]
+
+
 def test_an_array_under_two_shapes_is_tested_as_one():
     def first_column(x, k):
         rows = x.reshape(-1, k)
@@ -123,12 +189,13 @@ class Watched(np.ndarray):
     """Notes which iteration reads and writes each element, by the element's address."""
 
     log: list = []  # noqa: RUF012
-    iteration = None
+    iteration = None  # The run of the loop, and its index.
 
     def note(self, index, writes):
-        if not isinstance(index, slice):
-            place = self.ctypes.data + index % len(self) * self.itemsize
-            self.log.append((place, Watched.iteration, writes))
+        parts = index if isinstance(index, tuple) else (index,)
+        if (element := self.view(np.ndarray)[(*parts, ...)]).ndim == 0 and self.iteration:
+            place = element.ctypes.data
+            self.log.append(((place, self.iteration[0]), self.iteration[1], writes))
 
     def __getitem__(self, index):
         self.note(index, False)
@@ -141,8 +208,11 @@ class Watched(np.ndarray):
 
 def conflicts_in_python(function, x, k, monkeypatch):
     def watched_range(*bounds):
-        for Watched.iteration in range(*bounds):
-            yield Watched.iteration
+        run = len(Watched.log)
+        for index in range(*bounds):
+            Watched.iteration = run, index
+            yield index
+        Watched.iteration = None
 
     with monkeypatch.context() as patch:
         patch.setitem(globals(), "parallel", watched_range)
@@ -160,7 +230,9 @@ def test_a_loop_is_refused_exactly_if_it_conflicts(function, monkeypatch):
         got, wanted = start.copy(), start.copy()
         verdicts.add(conflicts := conflicts_in_python(function, wanted, k, monkeypatch))
         if conflicts:
-            with pytest.raises(CheckError, match=rf"(?s)`\w+\[\d+\]`.*in {function.__name__}"):
+            with pytest.raises(
+                CheckError, match=rf"(?s)`[^`]+\[[\d, ]+\]`.*in {function.__name__}"
+            ):
                 compiled(got, k)
         else:
             compiled(got, k)
@@ -178,6 +250,34 @@ def test_native_code_and_its_gradient_are_tested_too():
     np.testing.assert_allclose(grad(total)(x, 20_000), 3 * x * (np.arange(len(x)) < 20_000))
     with pytest.raises(CheckError, match=r"\[19999\]"):
         grad(total)(x, 19_999)
+
+
+@never
+def alternate_arrays_chosen_inside(u, n):
+    a, b = u[0].copy(), u[1].copy()
+    for t in range(n):
+        for i in parallel(1, len(a)):
+            (a if t % 2 else b)[i] = (b if t % 2 else a)[i - 1]
+    return a
+
+
+@never
+def a_row_under_two_shapes(u, n):
+    cube = np.ones((n, *u.shape))
+    for i in parallel(n):
+        cube[i].ravel()[n] = cube[i, 1, 1] + i
+    return cube
+
+
+@never
+def each_item_of_a_ragged_list(u, n):
+    rows = []
+    for length in range(n):
+        rows.append(np.ones(length + 2))
+    for i in parallel(n):
+        for j in range(1, len(rows[i])):
+            rows[i][j] = 2 * rows[i][j - 1]
+    return rows[-1]
 
 
 @never
@@ -259,12 +359,24 @@ def test_a_loop_that_cannot_conflict_gets_no_test(function):
     assert not [note for note in optimised.notes if isinstance(note.decision, Legalization)]
 
 
-def test_explain_lists_what_depends_on_contents():
-    def scatter(x, places, out, copy):
-        for i in parallel(len(x)):
-            copy[i] = x[i]
-            out[places[i]] = x[i]
+def scatter(x, places, out, copy):
+    for i in parallel(len(x)):
+        copy[i] = x[i]
+        out[places[i]] = x[i]
 
+
+def moving_average(x, places, out, copy):
+    for i in parallel(len(x)):
+        out[places[i]] = 0.9 * out[places[i]] + x[i]
+
+
+def relaxed(x, places, out, copy):
+    for i in parallel(len(x)):
+        out[places[i]] += 0.1 * (x[i] - out[places[i]])
+
+
+@pytest.mark.parametrize("scatter", [scatter, moving_average, relaxed])
+def test_explain_lists_what_depends_on_contents(scatter):
     arguments = np.ones(5), np.array([0, 1, 2, 1, 4]), np.zeros(5), np.zeros(5)
     text = jit(scatter, device="interpreter").explain(*arguments)
     assert re.findall(r": (\w+)\[.*\n.*`check_races`", text) == ["out"]

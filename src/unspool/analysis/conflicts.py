@@ -17,9 +17,9 @@ from itertools import islice
 
 from unspool.analysis.affine import Affine
 from unspool.analysis.constraints import AllOf, AnyOf, Formula, Solver, System, Zero, atoms_of
+from unspool.analysis.dependence import varying_in
 from unspool.ir import nodes, ops
 from unspool.ir.core import Apply, Block, Const, Op, Value
-from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import BOOL, I64
 
 # These bound the time of a test.
@@ -29,17 +29,15 @@ _DEPTH = 24
 
 _ALWAYS, _NEVER = AllOf(), AnyOf()
 
+Pairs = tuple[tuple[Value, Value], ...]  # Of an integer in one iteration, and one in the other.
+
 
 class Conflicts:
     """`producers` has the definitions of the whole function."""
 
     def __init__(self, loop: nodes.Parallel, producers: Mapping[Value, Op]) -> None:
         self._loop, self._producers = loop, producers
-        self._varying = set(definitions([loop]))
-        for op in walk(loop.body.ops):
-            repeatable = isinstance(op, Apply | nodes.Dim | nodes.Index)
-            if repeatable and self._varying.isdisjoint(op.operands):
-                self._varying.difference_update(op.results)
+        self._varying = varying_in(loop)
         self._nests = dict(_nests(loop.body, ((loop, loop.body),)))
         self._forms: dict[tuple[Value, int], Affine] = {}
         self._unknowns: dict[Hashable, Value] = {}
@@ -50,20 +48,25 @@ class Conflicts:
         self._answers: dict[Hashable, list[System]] = {}
         self._steps = _STEPS_PER_LOOP
 
-    def when(self, first: nodes.Access, second: nodes.Access, exact: bool = True) -> list[System]:
+    def when(
+        self, first: nodes.Access, second: nodes.Access, equal: Pairs, exact: bool = True
+    ) -> list[System]:
         """Systems of which one holds if the accesses meet in different iterations.
 
-        With none they never do. Unless `exact`, that is all that the answer says.
+        Where they meet, the pairs are `equal`. With no systems they never do. Unless `exact`, that
+        is all that the answer says.
         """
-        key = (first.indices, self._nests[first], second.indices, self._nests[second], exact)
-        if key not in self._answers:
+        places = (first.indices, self._nests[first], second.indices, self._nests[second])
+        if (key := (places, equal, exact)) not in self._answers:
             solver = Solver(allowed := min(self._steps, _STEPS_PER_PAIR))
-            cases = self._solve(solver, first, second)
+            cases = self._solve(solver, first, second, equal)
             self._answers[key] = list(cases) if exact else [() for _ in islice(cases, 1)]
             self._steps -= allowed - solver.steps
         return self._answers[key]
 
-    def _solve(self, solver: Solver, first: nodes.Access, second: nodes.Access) -> Iterator[System]:
+    def _solve(
+        self, solver: Solver, first: nodes.Access, second: nodes.Access, equal: Pairs
+    ) -> Iterator[System]:
         steps = [self._form(k, 1) - self._form(k, 0) for k in self._loop.counters]
         orders = [
             AllOf(*map(Zero, steps[:axis]), step * sign - 1)
@@ -71,7 +74,7 @@ class Conflicts:
             for sign in ((1,) if first is second else (1, -1))
         ]
         parts: list[Formula] = [*self._reached(first, 0), *self._reached(second, 1)]
-        for a, b in zip(first.indices, second.indices, strict=True):
+        for a, b in equal:
             parts.append(Zero(self._form(a, 0) - self._form(b, 1)))
             parts += self._multiples(self._unwrapped(a, 0) - self._unwrapped(b, 1))
         parts.append(AnyOf(*orders))

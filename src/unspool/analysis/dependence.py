@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
+from itertools import takewhile
 
 from unspool.analysis.affine import Affines
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import keeps_history
+from unspool.analysis.lengths import Axis, Lengths
 from unspool.analysis.reductions import only_reduces
 from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes
-from unspool.ir.core import Function, Op, Value
+from unspool.ir.core import Apply, Function, Op, Value
 from unspool.ir.effects import NO_EFFECTS
-from unspool.ir.traverse import walk
+from unspool.ir.traverse import definitions, walk
 
 
 def apart(first: Sequence[Value], second: Sequence[Value], forms: Affines) -> bool:
@@ -49,6 +51,15 @@ def separates(
 
 def only_adds(accesses: Iterable[Op]) -> bool:
     return all(isinstance(access, nodes.AddTo) for access in accesses)
+
+
+def varying_in(loop: nodes.Repeat) -> set[Value]:
+    """The values of `loop`, less the arithmetic that could be done before it."""
+    varying = set(definitions([loop]))
+    for op in walk(loop.body.ops):
+        if isinstance(op, Apply | nodes.Dim | nodes.Index) and varying.isdisjoint(op.operands):
+            varying.difference_update(op.results)
+    return varying
 
 
 class Footprint:
@@ -129,6 +140,10 @@ class Dependences:
         return Affines(self._function)
 
     @cached_property
+    def lengths(self) -> Lengths:
+        return Lengths(self._function)
+
+    @cached_property
     def replays(self) -> bool:
         """Whether some code runs again in reverse, and must then round as it did."""
         return keeps_history(self._function)
@@ -157,6 +172,29 @@ class Dependences:
             scatters and self.footprint(loop).only_adds_to(array)
             for array in self.shared_writes(loop)
         )
+
+    def matching_axes(self, loop: nodes.Repeat, a: Value, b: Value) -> list[tuple[int, int]]:
+        """The axes of two handles whose indices are equal where two trips reach one element."""
+        graph, ranks = self.aliases.graph, (a.array.rank, b.array.rank)
+        leading = [(axis, axis) for axis in range(min(ranks))]
+        makers = (
+            graph.handles[h].op for h in graph.behind(a) + graph.behind(b) if h in graph.handles
+        )
+        is_fixed = a is b and a not in self.footprint(loop).inside
+        if is_fixed or not any(isinstance(op, nodes.Reshape) for op in makers):
+            return leading
+        varying = varying_in(loop)
+
+        def agree(axes: tuple[int, int]) -> bool:
+            ours, theirs = (
+                self.lengths.origins(Axis(*each)) for each in zip((a, b), axes, strict=True)
+            )
+            return len(ours) == 1 and ours == theirs and ours[0] not in varying
+
+        trailing = [(ranks[0] - 1 - k, ranks[1] - 1 - k) for k, _ in leading]
+        found = sorted({*takewhile(agree, leading), *takewhile(agree, trailing)})
+        # The sizes are equal, so a last pair of axes cannot differ.
+        return leading if ranks[0] == ranks[1] <= len(found) + 1 else found
 
     def may_meet(self, a: nodes.Access, b: nodes.Access) -> bool:
         if a.array is b.array:

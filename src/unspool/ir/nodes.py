@@ -228,7 +228,13 @@ class Access(_DataclassOp):
 
 
 class Load(Access):
-    """Operands: the array, then its indices."""
+    """Operands: the array, then its indices.
+
+    One that is `placing` reads the table of a list whose arrays lie in one pool. A row of the table
+    has an offset and then a shape, and the arrays of different rows do not overlap.
+    """
+
+    placing: bool = False
 
     def flows(self) -> Sequence[Flow]:
         result, operands = self.results[0], self.operands

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from unspool.analysis.aliases import Aliases
+from unspool.analysis.dataflow import is_array
 from unspool.analysis.summaries import effects_of
 from unspool.ir import build, nodes
 from unspool.ir.core import Block, Op, Value, emit
+from unspool.ir.effects import Via
 from unspool.ir.traverse import Rewriter, block_captures, definitions, walk
 from unspool.passes.dead_code import prune
 
 # Emits what is to happen in place of an access. It may give the value of a load.
 Visitor = Callable[[nodes.Access, Rewriter], Value | None]
+
+_OF_HANDLES = (Via.COPY, Via.VIEW, Via.SHAPE)  # No element takes part in these flows.
 
 
 class Lookahead:
@@ -30,33 +34,43 @@ class Lookahead:
         self.unknown = set(unknown)
         self._aliases, self._inside = aliases, set(definitions([loop]))
         self._dependent: set[Hashable] = set()  # Values, and operations that may not be reached.
+        self._tainted: set[Value] = set()  # The local arrays that hold such values.
         size = -1
-        while size < (size := len(self._dependent)):
+        while size < (size := len(self._dependent) + len(self._tainted)):
             self._spread(loop.body.ops, False)
 
     def is_shared(self, array: Value) -> bool:
         return not self._aliases.roots(array) <= self._inside
 
     def knows(self, *nodes: Hashable) -> bool:
-        """Whether these values can be computed, and whether these operations are reached."""
+        """Whether these values can be computed, and whether these operations are reached.
+
+        Of an array it says whether its identity and its shape are known.
+        """
+        return self._dependent.isdisjoint(nodes)
+
+    def _roots(self, nodes: Iterable[Hashable]) -> set[Value]:
         arrays = (node for node in nodes if isinstance(node, Value) and node.is_array)
-        roots = [root for array in arrays for root in self._aliases.roots(array)]
-        return self._dependent.isdisjoint([*nodes, *roots])
+        return {root for array in arrays for root in self._aliases.roots(array)}
 
     def _spread(self, code: Sequence[Op], uncertain: bool) -> None:
         for op in code:
             if uncertain:
                 self._dependent.add(op)
-            flows = op.flows() if op not in self.forwarded else ()
-            reached = [target for _, target, sources in flows if not self.knows(*sources)]
-            if op in self.unknown or not self.knows(op, self.forwarded.get(op)):
-                reached += (*op.results, *effects_of(op).writes)
-                reached += (param for block in op.blocks for param in block.params)
-            for target in reached:
-                if not (isinstance(target, Value) and target.is_array):
+            writes = effects_of(op).writes
+            spoilt: list[Hashable] = [a for a in writes if self.is_shared(a) or not self.knows(a)]
+            for via, target, sources in op.flows() if op not in self.forwarded else ():
+                elements = () if via in _OF_HANDLES else (target, *sources)
+                if self.knows(*sources) and self._tainted.isdisjoint(self._roots(elements[1:])):
+                    continue
+                if elements and is_array(target):
+                    spoilt.append(target)
+                else:
                     self._dependent.add(target)
-                elif target in self._inside:
-                    self._dependent.update({target, *self._aliases.roots(target)} & self._inside)
+            if op in self.unknown or not self.knows(op, self.forwarded.get(op)):
+                self._dependent.update(op.results, *(block.params for block in op.blocks))
+                spoilt += writes
+            self._tainted |= self._roots(spoilt) & self._inside
             for block in op.blocks:
                 self._spread(block.ops, not self.knows(op))
 

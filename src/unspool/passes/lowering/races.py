@@ -16,15 +16,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.analysis.affine import Affine, Affines
-from unspool.analysis.conflicts import Conflicts
+from unspool.analysis.conflicts import Conflicts, Pairs
 from unspool.analysis.constraints import System
 from unspool.analysis.dependence import Dependences, only_adds, separates
 from unspool.analysis.updates import Updates
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import FALSE, TRUE, Function, Op, Value, collect, emit_all
+from unspool.ir.core import FALSE, TRUE, Function, Op, Value, collect, emit_all, is_const
 from unspool.ir.notes import Legalization, Note
-from unspool.ir.traverse import Rewriter, definitions, edited, walk
+from unspool.ir.traverse import Rewriter, captures, definitions, edited, walk
 from unspool.ir.types import I64
 from unspool.passes.array_lowering.lowering import lower_small_array_ops
 from unspool.passes.editing import edit, noted
@@ -33,7 +33,7 @@ from unspool.passes.lowering.counters import Splitter, Unsplittable
 from unspool.passes.lowering.identities import Identities
 from unspool.passes.lowering.inspector import Inspector
 from unspool.passes.lowering.lookahead import Lookahead, shared_reads
-from unspool.passes.lowering.watch import Kind, are_apart, clash, watch
+from unspool.passes.lowering.watch import Kind, are_apart, clash, watch, watch_handles
 from unspool.passes.memory.local_arrays import dissolve_small_arrays
 from unspool.passes.scalars.simplify import simplify
 
@@ -59,9 +59,9 @@ def resolve_races(function: Function) -> Function:
     def change(op: Op) -> Sequence[Value] | None:
         if not (isinstance(op, nodes.Parallel) and op.unproven):
             return None
-        resolver = _Resolver(op, known, producers, notes, function.for_gpu)
+        resolver = _Resolver(op, known, producers, identities, notes, function.for_gpu)
         rewritten.append(bool(resolver.contended or resolver.watched))
-        return resolver.emit(identities)
+        return resolver.emit()
 
     resolved = edit(plain, change)
     return noted(resolved if any(rewritten) else edit(function, _trusted), notes)
@@ -111,7 +111,12 @@ class _Screen:
             footprint.is_only_route_to(array)
             and (
                 only_adds(footprint.accesses[array])
-                or separates(loop.counters, footprint.accesses[array], footprint.inside, self.forms)
+                or (
+                    separates(
+                        loop.counters, footprint.accesses[array], footprint.inside, self.forms
+                    )
+                    and len(self.known.matching_axes(loop, array, array)) == array.array.rank
+                )
             )
             for array in footprint.written
             if not self.known.is_local(loop, array)
@@ -124,21 +129,23 @@ class _Resolver:
         loop: nodes.Parallel,
         known: Dependences,
         producers: Mapping[Value, Op],
+        identities: Identities,
         notes: list[Note],
         for_gpu: bool,
     ) -> None:
         self.loop, self.known, self.notes, self.for_gpu = loop, known, notes, for_gpu
-        self.footprint = known.footprint(loop)
+        self.footprint, self.identities = known.footprint(loop), identities
         self.conflicts, self.updates = Conflicts(loop, producers), Updates(loop.body)
         contents = shared_reads(loop, lambda array: not known.is_local(loop, array))
-        self.ahead = Lookahead(loop, known.aliases, contents, {})
-        behind = {
-            h: map(producers.get, known.aliases.graph.behind(h)) for h in self.footprint.accesses
+        # Where an array of a list lies is none of the user's data.
+        self.places = {
+            op.result: op
+            for op in contents
+            if isinstance(op, nodes.Load) and op.placing and not self.footprint.may_write(op.array)
         }
-        self.reshaped = {
-            h for h in behind if any(isinstance(op, nodes.Reshape) for op in behind[h])
-        }
+        self.ahead = Lookahead(loop, known.aliases, set(contents) - {*self.places.values()}, {})
         # For each array, when its updates can meet, and when other accesses can, and which.
+        # The handles that an iteration makes are watched together, under the empty key.
         self.contended: dict[Value, list[System]] = {}
         self.watched: dict[tuple[Value, ...], tuple[list[System], dict[nodes.Access, Kind]]] = {}
         for array in known.shared_writes(loop):
@@ -161,15 +168,12 @@ class _Resolver:
                 yield first, second
 
     def _classify(self, first: nodes.Access, second: nodes.Access) -> None:
-        array, pair = first.array, (first, second)
-        arithmetic = all(self.ahead.knows(op, *op.indices) for op in pair)
+        pair = (first, second)
+        arithmetic = all(self.ahead.knows(op, op.array, *op.indices) for op in pair)
         in_order = not clash(self._kind(first), self._kind(second))
         in_order |= not arithmetic and self.updates.accesses.issuperset(pair)
-        if array is not second.array and (array in self.reshaped or second.array in self.reshaped):
-            cases: list[System] = [()]
-        else:
-            placed = self.ahead.knows(*first.indices, *second.indices)
-            cases = self.conflicts.when(first, second, exact=placed if in_order else arithmetic)
+        exact = self.ahead.knows(*first.indices, *second.indices) if in_order else arithmetic
+        cases = self.conflicts.when(first, second, self._equal(first, second), exact)
         if not cases:
             return
         if in_order:
@@ -177,8 +181,9 @@ class _Resolver:
             cases = [tuple(row for row in case if min(row.terms.values()) < 0) for case in cases]
             for op in pair:
                 self.contended.setdefault(op.array, []).extend(cases)
-        elif arithmetic and self.footprint.inside.isdisjoint(op.array for op in pair):
+        elif arithmetic:
             handles = tuple(dict.fromkeys(op.array for op in pair))
+            handles = handles if self.footprint.inside.isdisjoint(handles) else ()
             known_order = handles[::-1] if handles[::-1] in self.watched else handles
             conditions, kinds = self.watched.setdefault(known_order, ([], {}))
             conditions += cases
@@ -187,12 +192,37 @@ class _Resolver:
         else:
             self.notes += [Legalization.UNTESTED.at(op.location, op.array.name) for op in pair]
 
-    def emit(self, identities: Identities) -> Values:
+    def _equal(self, first: nodes.Access, second: nodes.Access) -> Pairs:
+        """What is the same for both if they reach one element."""
+        a, b = first.array, second.array
+        axes = self.known.matching_axes(self.loop, a, b)
+        equal = [(first.indices[j], second.indices[k]) for j, k in axes]
+        ours, theirs = map(self._offset, (first, second))
+        if ours and theirs and ours.array is theirs.array:
+            equal += [(ours.indices[0], theirs.indices[0]), (ours.result, theirs.result)]
+        if not self.footprint.inside.isdisjoint((a, b)):  # Or else that is tested before the loop.
+            equal.append((self.identities.tag(a), self.identities.tag(b)))
+        return tuple(equal)
+
+    def _offset(self, op: nodes.Access) -> nodes.Load | None:
+        """If `op` is to an array of a list, the load of where in the pool that array starts."""
+        atoms = self.known.forms[op.indices[0]].terms if op.indices else {}
+        loads = (self.places[atom] for atom in atoms if atom in self.places)
+        return next((load for load in loads if is_const(load.indices[1], 0)), None)
+
+    def _watch(self, handles: Values, kinds: Mapping[nodes.Access, Kind]) -> None:
+        if len(handles) == 1:
+            return watch(self.ahead, kinds)
+        behind = {h for op in kinds for h in self.known.aliases.graph.behind(op.array)}
+        arrays = handles[:1] or [value for value in captures([self.loop]) if value in behind]
+        return watch_handles(self.ahead, kinds, arrays, self.identities)
+
+    def emit(self) -> Values:
         for handles, (cases, kinds) in self.watched.items():
             may_conflict = self._any(cases)
             if len(handles) > 1:
-                may_conflict &= identities.are_same(*handles)
-            build.if_(may_conflict, functools.partial(watch, self.ahead, kinds))
+                may_conflict &= ops.eq(*map(self.identities.tag, handles))
+            build.if_(may_conflict, functools.partial(self._watch, handles, kinds))
         contention = self._any([case for cases in self.contended.values() for case in cases])
         return build.if_(contention, self._in_order, lambda: _trusted(self.loop))
 

@@ -32,7 +32,8 @@ from unspool.frontend.variables import identity, list_sites, objects
 from unspool.frontend.variables.state import Tracer
 from unspool.ir import build, nodes
 from unspool.ir.build import Values, i64
-from unspool.ir.core import Value, emit
+from unspool.ir.core import Op, Value, collect, emit, emit_all
+from unspool.ir.traverse import edited
 from unspool.ir.types import I64, Array, Scalar
 from unspool.structure import Leaf, Node, Structure, leaves
 
@@ -190,7 +191,7 @@ class ListStorage:
         def size_at(k: Value) -> Value:
             return build.product(_place(places, head + k)[1:])
 
-        def collect() -> Values:
+        def compact() -> Values:
             (live,) = build.for_(count, [size], lambda k, total: [total + size_at(k)])
             new = _growable(pool.element, [2 * live + count], name=_base(pool).name)
 
@@ -205,7 +206,7 @@ class ListStorage:
             return _base(new), *build.for_(count, [ZERO], move)
 
         handle, used = build.if_(
-            used + size > pool.shape[0], collect, lambda: (_of_any_length(pool), used)
+            used + size > pool.shape[0], compact, lambda: (_of_any_length(pool), used)
         )
         return Pooled(View.of(handle), integer(used), places)
 
@@ -293,7 +294,13 @@ def _held(columns: Sequence[Column]) -> Object:
 
 
 def _place(places: View, row: Value) -> list[Value]:
-    return [places.at([row, i64(k)]) for k in range(_base(places).array.shape[1] or 0)]
+    def marked(op: Op) -> list[Op] | None:
+        return [replace(op, placing=True)] if isinstance(op, nodes.Load) else None
+
+    with collect() as code:
+        place = [places.at([row, i64(k)]) for k in range(_base(places).array.shape[1] or 0)]
+    emit_all(edited(code, marked))
+    return place
 
 
 def _in_pool(pool: Value, offset: Value, shape: Sequence[Value]) -> View:
