@@ -66,6 +66,9 @@ LONG_SUMS = [
     "    $ = $ + np.cos(x[:99] * math.sin(@)) / 100\ntotal += np.sum(np.sin($)) / 99",
     "for @ in range(100 * r):\n    for # in parallel(min(n, 9)):\n"
     "        total += squash(table.reshape(-1)[8 * # % table.size] * math.cos(@)) / 900",
+    "$, $_other = x, y\nfor @ in range(100 * r):\n"
+    "    total += np.sum(np.cos($[:99] * math.sin(@))) * squash(z[idx[@ % n]]) / 9900\n"
+    "    if @ % 3:\n        $, $_other = $_other, $",
 ]
 # fmt: on
 

@@ -808,7 +808,7 @@ def test_the_gradients_of_a_convolution():
         assert_sums(of_w, n - window + 1)
 
 
-def test_a_hot_entry_that_is_read_between_launches():
+def test_a_hot_entry_that_is_read_between_launches(device):
     def weighted(w, picks, x):
         s = 0.0
         for t in range(len(picks)):
@@ -817,8 +817,9 @@ def test_a_hot_entry_that_is_read_between_launches():
 
     x = np.zeros(40, np.float32)
     x[0] = TENTH
-    slopes = grad(weighted)(ones(1_000_000), np.arange(200_000) % 2, x)
-    assert_sums(slopes[:2], 100_000)
+    steps = 100_000 if device == "cpu" else 3000
+    slopes = grad(weighted, device=device)(ones(1_000_000), np.arange(2 * steps) % 2, x)
+    assert_sums(slopes[:2], steps)
 
 
 def test_a_histogram_beside_one_that_an_inner_loop_fills():

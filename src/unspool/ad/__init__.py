@@ -9,7 +9,6 @@
 What those are made of:
 
     activity, taint     which values have a derivative, and which depend on its seeds
-    shadows             a tangent or a gradient array beside each value
     extremes, winners   the one term that wins a minimum or maximum, in a parallel or serial loop
     norms, kinks        sums of squares under roots; second derivatives at those and at ties
     closures            the elements that an inner derivative captures

@@ -16,11 +16,11 @@ from unspool.ad.extremes import select_extremes
 from unspool.ad.marks import resolve_marks
 from unspool.ad.partials import root_with_tangent, scaled, slopes
 from unspool.ad.rules import RuleInliner, only_used_by
-from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.effects import written_parameters
 from unspool.ir import build, nodes, ops
 from unspool.ir.array_ops import Window, windows_of
 from unspool.ir.core import Apply, Function, Op, Value, emit
+from unspool.ir.shadows import ShadowRewriter
 from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import holds_floats
 from unspool.passes.dead_code import remove_dead_code

@@ -18,12 +18,12 @@ from functools import reduce
 
 from unspool.ad import arrays
 from unspool.ad.batches import starts_of
-from unspool.ad.shadows import ShadowRewriter
 from unspool.ad.taint import TaintAnalysis
 from unspool.analysis.effects import touched, written_parameters
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
 from unspool.ir.core import FALSE, TRUE, Apply, Block, Function, Op, Value, emit
+from unspool.ir.shadows import ShadowRewriter
 from unspool.ir.traverse import Rewriter, block_captures, captures, walk
 from unspool.ir.types import BOOL, I64, Array, element_of
 from unspool.passes.dead_code import remove_dead_code

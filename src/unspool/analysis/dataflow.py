@@ -90,6 +90,14 @@ class DataFlow:
                     found.append(source)
         return found
 
+    def passes(self, handle: Value) -> list[PassedOn]:
+        """Each step by which an array can have been passed on to `handle`."""
+        return [self.handles[value] for value in self.behind(handle) if value in self.handles]
+
+    def is_reshaped(self, handle: Value) -> bool:
+        """Whether it can have other lengths than the array behind it."""
+        return any(isinstance(each.op, nodes.Reshape) for each in self.passes(handle))
+
 
 def underlying(handle: Value, definitions: Mapping[Value, Op]) -> Value:
     """The handle of which `handle` is certainly a view, as far as `definitions` show."""

@@ -24,7 +24,7 @@ Loops = tuple[nodes.Repeat, ...]  # Those around an operation, outermost first.
 
 
 def hot_additions(function: Function, known: Dependences, inner_views: bool = False) -> Regions:
-    """With `inner_views`, a region may add through a view of its array that it makes itself."""
+    """With `inner_views`, a region may make views of its array, as collapsed loops do."""
     inside = definitions(function.body.ops)
     is_launcher, replays = cache(launches), Replays(function, known)
     is_blocked_in_time = cache(partial(_is_blocked_in_time, known=known))
@@ -32,15 +32,15 @@ def hot_additions(function: Function, known: Dependences, inner_views: bool = Fa
     @cache
     def from_the_region_in(loops: Loops, array: Value) -> Loops:
         array = known.aliases.underlying(array) if inner_views else array
-        depths = (k for k, loop in enumerate(loops) if _only_adds(loop, array, known))
+        depths = (k for k, loop in enumerate(loops) if only_adds_in(loop, array, known))
         return loops[next(depths, len(loops)) :]
 
     found: Regions = {}
     for op, around in float32_additions(function.body.ops):
         launchers = tuple(filter(is_launcher, around))
         loops = from_the_region_in(around[len(launchers) :], op.array)
-        if not function.for_gpu and not any(isinstance(loop, nodes.Parallel) for loop in around):
-            # The CPU's host samples its own additions, between the launches too.
+        if not any(isinstance(loop, nodes.Parallel) for loop in around):
+            # Additions outside kernels are sampled across the launches between them.
             wider = from_the_region_in(around, op.array)
             loops = loops if wider and replays.must_repeat(wider[0], op.array) else wider
         if not loops:
@@ -62,6 +62,13 @@ def hot_additions(function: Function, known: Dependences, inner_views: bool = Fa
 
 def launches(loop: nodes.Repeat) -> bool:
     return any(isinstance(op, nodes.Parallel) for op in walk(loop.body.ops))
+
+
+def summed_arrays(block: Sequence[Op]) -> set[Value]:
+    """The float32 arrays that it adds to."""
+    return {
+        array for op in walk(block) for array in op.effects().adds if array.array.element is F32
+    }
 
 
 def float32_additions(
@@ -96,15 +103,16 @@ def estimated_terms(
     return reduce(ops.add, terms)
 
 
-def _only_adds(loop: nodes.Repeat, array: Value, known: Dependences) -> bool:
-    footprint, underlying = known.footprint(loop), known.aliases.underlying
+def only_adds_in(loop: nodes.Repeat, array: Value, known: Dependences) -> bool:
+    """Whether all that `loop` does with an outer array is to add, through whatever handle."""
+    footprint = known.footprint(loop)
 
     def is_harmless(op: Op) -> bool:
         if isinstance(op, nodes.Flush):  # It moves whatever it finds to a total.
             return True
         effects = effects_of(op)
-        own = Counter(h for h in effects.adds if underlying(h) is underlying(array))
-        if any(footprint.reaches(h, array) for h in Counter(effects.reads + effects.writes) - own):
+        others = Counter(effects.reads + effects.writes) - Counter(effects.adds)
+        if any(footprint.reaches(handle, array) for handle in others):
             return False
         return all(is_harmless(inner) for block in op.blocks for inner in block.ops)
 

@@ -7,6 +7,7 @@ derivative_types     the types of a derivative's seeds and results
 array_ops            the table of operations on whole arrays
 special              what defines the primitives that NumPy lacks
 build, traverse      writing IR; reading and rewriting it
+shadows              rewriting it with a second value beside some, such as a tangent
 notes                the decisions that `explain` reports
 printer, verifier    showing it, and checking it
 """

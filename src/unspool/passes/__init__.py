@@ -46,6 +46,7 @@ from unspool.passes.loops.unroll import unroll_short_axes, unroll_short_loops
 from unspool.passes.loops.unswitch import unswitch_unlikely
 from unspool.passes.lowering import as_kernel_code, legalize_kernels, resolve_races
 from unspool.passes.memory.blocked_arrays import block_array_sums
+from unspool.passes.memory.chosen_sums import unswitch_sums
 from unspool.passes.memory.fixed_addresses import carry_fixed_addresses
 from unspool.passes.memory.lazy_zeros import zero_stacks_lazily
 from unspool.passes.memory.list_room import make_room_for_lists
@@ -55,6 +56,7 @@ from unspool.passes.memory.needless_writes import drop_unread_writes, skip_zero_
 from unspool.passes.memory.reuse import merge_writes, reuse_loads
 from unspool.passes.memory.rows import stage_rows
 from unspool.passes.memory.summed_arrays import sum_in_place
+from unspool.passes.memory.summed_views import hoist_summed_views
 from unspool.passes.scalars.branches import flatten_branches
 from unspool.passes.scalars.rounding import (
     cancel_squared_roots,
@@ -139,6 +141,7 @@ def finish(
     function = _phase(function, dissolve_small_arrays, stage_rows, hoist_invariants)
     if finite_slopes:
         function = _run(function, assume_finite_slopes)
+    function = _phase(function, unswitch_sums, hoist_summed_views)
     function = _phase(function, block_array_sums, list_replayed_sums)
     function = _run(function, skip_zero_fills, fuse_multiply_adds, remove_dead_code)
     function = _run(function, multiply_up_powers)

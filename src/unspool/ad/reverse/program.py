@@ -13,12 +13,12 @@ from unspool.ad.marks import resolve_marks
 from unspool.ad.norms import Radicands
 from unspool.ad.reverse.fixed_sums import fix_sums
 from unspool.ad.reverse.splitting import SplitFunction, loops_to_split, split_inner_loops
-from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.single_assignment import single_assignment_arrays
 from unspool.ir import build, nodes
 from unspool.ir.core import Function, Op, Value
 from unspool.ir.notes import Note, Recording
+from unspool.ir.shadows import ShadowRewriter
 from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import Array
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unspool.ad.shadows import ShadowRewriter
 from unspool.analysis.effects import touched
 from unspool.ir import build, nodes
 from unspool.ir.array_ops import emit_body
 from unspool.ir.core import Function, Op, Value
+from unspool.ir.shadows import ShadowRewriter
 from unspool.ir.traverse import Rewriter, walk_module
 from unspool.ir.types import Array, Scalar
 from unspool.passes.loops.serialize import serial_loops

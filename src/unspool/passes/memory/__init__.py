@@ -10,6 +10,8 @@ rows              a local copy of a row that an iteration revisits
 lazy_zeros        clearing a stack only as far as it is used
 blocked_arrays    long float32 sums into arrays
 summed_arrays     turning sums into the form that it knows
+summed_views      the same for sums through a view that a loop makes
+chosen_sums       and for those into an array that a loop chooses
 listed_sums       long sums within one thread, by sampling, with `draws` and `listed_totals`
 list_room         the capacity of the lists in a kernel
 """

@@ -35,7 +35,6 @@ from unspool.ir.types import F32, I64, Array
 from unspool.passes.editing import load_or_zero
 from unspool.passes.loops.blocked_sums import compensated_add
 from unspool.passes.memory.cells import Cell, CellRewriter
-from unspool.passes.memory.summed_arrays import hoist_summed_views
 
 _ZERO, _ONE = build.i64(0), build.i64(1)
 _FEW_LAUNCHES = 16
@@ -47,7 +46,6 @@ _Ends = Callable[[int], Sequence[Value] | None]  # Indices that enclose a launch
 
 
 def block_array_sums(function: Function) -> Function:
-    function = hoist_summed_views(function)
     known = Dependences(function)
     arguments = {v for v in function.body.params if v.is_array and not v.array.gradient}
     replays = Replays(function, known)

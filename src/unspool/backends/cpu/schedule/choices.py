@@ -61,7 +61,7 @@ class Schedule:
 def schedule_kernel(loop: nodes.Parallel, facts: FunctionFacts) -> list[Schedule]:
     """The usual schedule, and perhaps one for few iterations, or for rows too long to pack."""
     nest = Nest(loop, facts)
-    options = list(_options(loop, nest))
+    options = [each for each in _options(loop, nest) if _lanes_share_shapes(each.vectors)]
     chosen = [_cheapest(options, loop)]
     extent_is_known = isinstance(loop.extents[chosen[0].order[-1]], Const)
     if chosen[0].lanes > 1 and len(nest.ops) <= _MOST_OPS_TO_REPEAT:
@@ -72,6 +72,12 @@ def schedule_kernel(loop: nodes.Parallel, facts: FunctionFacts) -> list[Schedule
             for_few = [schedule for schedule in inner if _has_long_inner_vectors(schedule)]
             chosen += for_few or options[-1:] * _has_long_tape(nest)
     return [_completed(schedule, loop) for schedule in chosen]
+
+
+def _lanes_share_shapes(vectors: VectorPlan | None) -> bool:
+    """A view has one set of lengths for a whole group."""
+    views = (op for op in vectors.ops if isinstance(op, nodes.Reshape)) if vectors else ()
+    return all(vectors and vectors.uniformity_at(op).uniform(*op.operands[1:]) for op in views)
 
 
 def _cheapest(options: Sequence[Schedule], loop: nodes.Parallel) -> Schedule:
@@ -169,7 +175,7 @@ def schedule_host_loops(facts: FunctionFacts) -> dict[nodes.Loop, VectorPlan]:
             sum(Estimator(nest, choice).unit().typical() for nest in nests)
             for choice in (vectors, None)
         )
-        if 2 * across < alone * vectors.lanes:
+        if 2 * across < alone * vectors.lanes and _lanes_share_shapes(vectors):
             schedules.update(dict.fromkeys(loops, vectors))
     return schedules
 

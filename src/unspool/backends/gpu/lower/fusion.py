@@ -170,9 +170,7 @@ class _KernelFuser:
 
     def are_unreshaped(self, *handles: Value) -> bool:
         """Whether none is reshaped, so that equal indices mean one element of one array."""
-        graph = self.known.aliases.graph
-        passed = (graph.handles.get(each) for handle in handles for each in graph.behind(handle))
-        return not any(copy and isinstance(copy.op, nodes.Reshape) for copy in passed)
+        return not any(map(self.known.aliases.graph.is_reshaped, handles))
 
     def without_atomics(self, kernel: nodes.Parallel) -> nodes.Parallel:
         """The kernel with loads and stores for the additions that need no atomics.
