@@ -30,6 +30,7 @@ ON_VECTORS = """
     np.average(np.arange(4.0), weights=x + np.eye(4)[0] * 3), np.bincount(np.arange(4) % 2, x)
     np.interp(x, np.arange(-3.0, 4.0), np.arange(7.0) * 2), np.interp(1.0, np.arange(4.0), x)
     np.linspace(x[0], x[1], 3), np.logspace(x[0], x[1], 3), np.trapezoid(x, x), np.gradient(x)
+    np.polyval(np.polymul(x, x + 2), 0.5)
     np.convolve(x, x), np.kron(x, x), np.cross(x[:3], x[1:]), np.select([x < 9], [x])
     logsumexp(np.arange(4.0), b=x + np.eye(4)[0] * 3), logsumexp(x), softmax(x), log_softmax(x)
     np.linalg.det(x.reshape(2, 2)), np.linalg.det(np.diag(np.append(x, np.arange(5.0) + 1)))

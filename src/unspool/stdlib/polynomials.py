@@ -15,6 +15,7 @@ from unspool.frontend.library.registry import composes, implements
 from unspool.frontend.symbolic.context import Context
 from unspool.frontend.symbolic.values import Object, Operand
 from unspool.stdlib.searching import as_table, at_each
+from unspool.stdlib.sparse.structs import is_differentiated
 
 
 def _horner(coefficients: Any, x: Any) -> Any:
@@ -49,11 +50,16 @@ def _polysub(a1: Any, a2: Any) -> Any:
     return np.subtract(*_aligned(a1, a2))
 
 
+def _trimmed(p: Any) -> Any:
+    """Without its leading zeros, unless they may have a slope."""
+    if is_differentiated() and p.dtype.kind in "fc":
+        return p
+    return p[np.argmax(np.append(p[:-1] != 0, True)) :]
+
+
 @composes(np.polymul)
 def _polymul(a1: Any, a2: Any) -> Any:
-    p, q = np.atleast_1d(a1), np.atleast_1d(a2)
-    first, second = [np.argmax(np.append(c[:-1] != 0, True)) for c in (p, q)]
-    return np.convolve(p[first:], q[second:])
+    return np.convolve(_trimmed(np.atleast_1d(a1)), _trimmed(np.atleast_1d(a2)))
 
 
 @composes(np.polyder)
