@@ -348,6 +348,88 @@ def short_slices_written_out(x, k):
     return (a,)
 
 
+@serial
+def exchanged_floats(x, k):
+    last, before = np.zeros(CELLS), np.zeros(len(x))
+    for i in parallel(len(x)):
+        before[i] = last[k[i]]
+        last[k[i]] = x[i]
+    return before, last
+
+
+@serial
+def hashed_by_compare_and_swap(x, k):
+    keys, totals = np.full(8, -1), np.zeros(8)
+    for i in parallel(len(x)):
+        place = k[i] % 2
+        while True:
+            if (old := keys[place]) == -1:
+                keys[place] = k[i]
+            if old == -1 or old == k[i]:
+                break
+            place += 1
+        totals[place] += x[i]
+    return totals, keys
+
+
+@serial
+def flags_by_or_and_and(x, k):
+    some, every = np.zeros(CELLS, bool), np.ones(CELLS, bool)
+    for i in parallel(len(x)):
+        some[k[i]] = some[k[i]] or x[i] > 1
+        every[k[i]] = x[i] > -1 and every[k[i]]
+    return some, every
+
+
+@serial
+def depth_buffer(x, k):
+    depth, colour = np.full(CELLS, 9.0), np.zeros(CELLS)
+    for i in parallel(len(x)):
+        old = depth[k[i]]
+        depth[k[i]] = min(old, x[i])
+        if x[i] < old:
+            colour[k[i]] = i
+    return depth, colour
+
+
+@serial
+def ring_buffer(x, k):
+    ring, n = np.zeros(7), 0
+    for i in parallel(len(x)):
+        ring[n % 7] = x[i]
+        n += 1  # noqa: SIM113
+    return (ring,)
+
+
+@serial
+def clamped_slots(x, k):
+    count, bins = np.zeros(CELLS, int), np.zeros((CELLS, 3))
+    for i in parallel(len(x)):
+        bins[k[i], min(count[k[i]], 2)] = x[i]
+        count[k[i]] += 1
+    return (bins,)
+
+
+@split
+def slots_as_slices_and_as_rows(x, k):
+    runs, grid, used, n = np.zeros(CELLS * len(x)), np.zeros((len(x), 4)), 0, 0
+    for i in parallel(len(x)):
+        runs[used : used + k[i]] = x[i]
+        grid[n // 4, n % 4] = x[i]
+        used += k[i]
+        n += 1  # noqa: SIM113
+    return runs, grid
+
+
+OVERWRITING = (
+    compacted_in_place,
+    compacted_without_a_branch,
+    depth_buffer,
+    ring_buffer,
+    clamped_slots,
+)
+
+
 def inputs(count):
     rng = np.random.default_rng(count)
     return rng.normal(size=count), rng.integers(0, CELLS, count)
@@ -363,7 +445,7 @@ def test_any_order_of_iterations_gives_the_answer_of_python(function):
         got = outcome(optimised, inputs(count), Backwards)[:-2]
         assert_same(tuple(got), function(*inputs(count)))
     checked = check_races(function, device="interpreter")
-    if function in (compacted_in_place, compacted_without_a_branch):  # Their slots are not free.
+    if function in OVERWRITING:  # They are put in order, but iterations do write one element.
         with pytest.raises(CheckError):
             checked(*inputs(20))
     else:
@@ -378,7 +460,9 @@ def halved_where_greater(x, k):
     return (a,)
 
 
-@pytest.mark.parametrize("function", [halved_where_greater, linked_cells, first_to_claim])
+@pytest.mark.parametrize(
+    "function", [halved_where_greater, linked_cells, first_to_claim, exchanged_floats]
+)
 def test_an_informal_update_is_serial_only_if_iterations_meet(function):
     class Counting(Backwards):
         def execute(self, op, operands):

@@ -20,7 +20,7 @@ from unspool.analysis.graphs import reachable
 from unspool.analysis.numbering import HopefulNumbering, Numbering
 from unspool.analysis.reductions import LINKS, Chain
 from unspool.ir import nodes, ops
-from unspool.ir.core import Apply, Block, Op, Primitive, Value
+from unspool.ir.core import FALSE, TRUE, Apply, Block, Op, Primitive, Value
 from unspool.ir.effects import Via
 from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import BOOL
@@ -151,12 +151,14 @@ class Updates:
     def _exchange(
         self, write: nodes.Write, olds: Sequence[nodes.Load], order: Sequence[nodes.Access]
     ) -> Update | None:
-        """`after[i] = head[k]; head[k] = i`, or a claim: `if owner[k] < 0: owner[k] = i`."""
-        if not (olds and write.value.scalar.is_integer and isinstance(write, nodes.Store)):
+        """`after[i] = head[k]; head[k] = i`, or a claim: `if owner[k] < 0: owner[k] = key[i]`."""
+        if not (olds and isinstance(write, nodes.Store)):
             return None
         parts = [write.value]
         for value in parts:
-            if isinstance(op := self._inside.get(value), Apply):
+            op = self._inside.get(value)
+            is_given = isinstance(op, nodes.Load) and op in order and op.array is not write.array
+            if op and (is_given or isinstance(op, Apply | nodes.Index | nodes.Dim)):
                 parts += [operand for operand in op.operands if operand not in parts]
             elif op is not None:
                 return None
@@ -187,6 +189,10 @@ class Updates:
             ends = [arm.yields[op.results.index(value)] for arm in op.blocks]
             extreme = _extreme(ends, self._inside.get(op.condition), numbering.number)
             yield from ((end, extreme) for end in ends)
+            if value.type is BOOL and ends[0] in (TRUE, op.condition):
+                yield from ((operand, ops.or_) for operand in (op.condition, ends[1]))
+            elif value.type is BOOL and ends[1] in (FALSE, op.condition):
+                yield from ((operand, ops.and_) for operand in (op.condition, ends[0]))
         elif isinstance(op, nodes.Loop):
             for via, target, sources in op.flows():
                 if via is Via.COPY and target is value:

@@ -22,7 +22,7 @@ from unspool.analysis.summaries import effects_of
 from unspool.analysis.updates import Updates, only_combines
 from unspool.ir import build, nodes, ops
 from unspool.ir.build import Values
-from unspool.ir.core import Block, Const, Op, Primitive, Value, emit
+from unspool.ir.core import Apply, Block, Const, Op, Primitive, Value, emit
 from unspool.ir.traverse import Rewriter, definitions, walk
 from unspool.ir.types import BOOL, I64
 from unspool.passes.loops.serialize import serial_inside, serial_loops
@@ -287,6 +287,7 @@ class Splitter:
             if not only_combines(homes[sink], old, self.updates[store].combiner, sink):
                 raise Unsplittable(_DEPENDENT)
         self._require_slots_to_be_free(Lookahead(self.loop, self.known.aliases, self.fetches, {}))
+        self._require_no_winners()
         neutrals = {old: self._start(store) for store, old in olds.values()}
         self._ahead.launch(Rewriter(neutrals).block(body))
 
@@ -301,6 +302,35 @@ class Splitter:
                 raise Unsplittable(f"it reads `{array.name}` while it fills it")
             if any(self.homes[op] is self.loop.body for op in ranked) and not self._always_moves():
                 raise Unsplittable(f"it may write a slot of `{array.name}` without taking it")
+            if any(self._folds_slots(op, unranked) for op in ranked):
+                raise Unsplittable(f"several slots may be one element of `{array.name}`")
+
+    def _folds_slots(self, store: nodes.Store, unranked: Lookahead) -> bool:
+        """As in `ring[slot % room]` or `bins[min(slot, room - 1)]`, but not in a `divmod`."""
+        inside, steps = definitions([self.loop]), set[Primitive]()
+        for index in store.indices:
+            position, _ = before_wrapping(index, inside, modulo=False)
+            for atom in self.known.forms[position].terms:
+                if isinstance(op := inside.get(atom), Apply) and not unranked.knows(atom):
+                    # The start of a slice is a minimum too, but it goes through no `Index`.
+                    is_slice = op.primitive is ops.minimum and position is index
+                    steps.update([] if is_slice else [op.primitive])
+        folds = not steps.isdisjoint((ops.mod, ops.and_, ops.minimum))
+        return folds and steps.isdisjoint((ops.floordiv, ops.shr))
+
+    def _require_no_winners(self) -> None:
+        """Each iteration that beats the extreme so far may write, as to a depth buffer's colour."""
+        extremes = (
+            op for op in self.fetches if self.logged[op.array] in (ops.minimum, ops.maximum)
+        )
+        undecided = Lookahead(self.loop, self.known.aliases, extremes, {})
+        for array in self.known.shared_writes(self.loop):
+            stores = [op for op in self.footprint.accesses[array] if isinstance(op, nodes.Store)]
+            is_flag = all(
+                isinstance(op.value, Const) and op.value is stores[0].value for op in stores
+            )
+            if not (array in self.logged or is_flag or undecided.knows(*stores)):
+                raise Unsplittable(f"an extreme decides which iterations write `{array.name}`")
 
     def _always_moves(self) -> bool:
         """Whether every iteration adds a literal to some counter."""
