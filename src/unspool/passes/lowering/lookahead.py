@@ -58,12 +58,14 @@ class Lookahead:
             if uncertain:
                 self._dependent.add(op)
             writes = effects_of(op).writes
+            # The slice drops a write that may be to a shared array, even if it is to a local one.
             spoilt: list[Hashable] = [a for a in writes if self.is_shared(a) or not self.knows(a)]
             for via, target, sources in op.flows() if op not in self.forwarded else ():
-                elements = () if via in _OF_HANDLES else (target, *sources)
-                if self.knows(*sources) and self._tainted.isdisjoint(self._roots(elements[1:])):
+                of_elements = via not in _OF_HANDLES
+                is_tainted = of_elements and not self._tainted.isdisjoint(self._roots(sources))
+                if self.knows(*sources) and not is_tainted:
                     continue
-                if elements and is_array(target):
+                if of_elements and is_array(target):
                     spoilt.append(target)
                 else:
                     self._dependent.add(target)
