@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from support.diagnostics import Refusal
+from support.shaders import vulkan
 
-from unspool import jit, parallel, value_and_grad
+from unspool import grad, jit, parallel, value_and_grad
 
 
 def from_an_argument(x, n):
@@ -22,23 +24,211 @@ def two_with_an_exit(x, n):
     return gains - losses
 
 
-def from_an_array_that_changes(x, n):
-    start = x.copy()
-    total = start
-    for _ in range(min(n, 3)):
-        start[0] += 1
-        total = total + x
+def in_branches_and_inner_loops(x, n):
+    total = x
+    for k in range(n):
+        if k % 5 == 0:
+            continue
+        total = total + x + 2 * x if k % 2 else total - x / 4
+        for _ in range(k % 3):
+            total = np.where(x > 0, x + total, total)
     return total
 
 
-@pytest.mark.parametrize(
-    "function", [from_an_argument, two_with_an_exit, from_an_array_that_changes]
-)
-def test_an_array_that_each_trip_rebinds_to_its_sum(function):
-    compiled, x = jit(function), np.full((20, 30), 0.1, np.float32)
-    for n in (0, 1, 3000):
-        np.testing.assert_allclose(compiled(x, n), function(x.astype(np.float64), n), rtol=1e-5)
+def of_a_generator(x, n):
+    return sum(x * 3 for k in range(n + 1) for j in range(2) if (j + k) % 3)
+
+
+def from_a_number(x, n):
+    total = 0.0
+    for k in range(n + 2):
+        if k % 3:
+            total = total + x
+            total += x
+    return total
+
+
+def from_none(x, n):
+    total = None
+    for _ in range(n):
+        term = 3 * x
+        total = term if total is None else total + term
+    return x if total is None else total
+
+
+def of_points(x, n):
+    total = np.zeros((len(x) - 1, 3), x.dtype)
+    for _ in range(n):
+        total = total + x[1:, None]
+    return total
+
+
+def by_assignment(x, n):
+    total = np.zeros((2, len(x)), x.dtype)
+    for k in range(n):
+        total[k % 2] = total[k % 2] + x
+        total[0, k % 3] = x[0] + total[0, k % 3]
+    return total
+
+
+def of_slices_from_a_number(x, n):
+    total = 0
+    for _ in range(n + 1):
+        total = total + x[1:]
+    return total
+
+
+def of_small_vectors(x, n):
+    return sum(np.array([x[0], 3 * x[1]]) for k in range(n + 2) if k % 3)
+
+
+def in_a_kernel(x, n):
+    out = np.zeros((2, len(x)), x.dtype)
+    for i in parallel(2):
+        out[i] = sum(x * (i + 1) for _ in range(n + 1))
+    return out
+
+
+SUMS = [
+    *(from_an_argument, two_with_an_exit, in_branches_and_inner_loops, of_a_generator),
+    *(from_a_number, from_none, of_points, by_assignment),
+    *(of_slices_from_a_number, of_small_vectors, in_a_kernel),
+]
+
+
+def check_sum(function, device, many):
+    """Each function is linear, and treats the elements of `x` alike."""
+
+    def loss(x, n):
+        return np.sum(function(x, n)) / 10
+
+    x = np.full(40, 0.1, np.float32)
+    value, slopes = jit(function, device=device), grad(loss, device=device)
+    for n in (0, 1, many):
+        expected = function(x.astype(np.float64), n)
+        np.testing.assert_allclose(value(x, n), expected, rtol=1e-5)
+        np.testing.assert_allclose(slopes(x, n).sum(dtype=float), expected.sum(), rtol=1e-5)
     assert np.all(x == np.float32(0.1))
+
+
+@pytest.mark.parametrize("function", SUMS)
+def test_an_array_that_each_trip_rebinds_to_its_sum(function):
+    check_sum(function, "cpu", 5000)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("function", [in_branches_and_inner_loops, from_a_number, in_a_kernel])
+def test_a_sum_of_arrays_on_a_gpu(function):
+    vulkan()
+    check_sum(function, "vulkan", 3000)
+
+
+def from_an_array_that_changes(x, n):
+    start = x.copy()
+    total = start
+    for _ in range(n):
+        start[0] += 1
+        total = total + x
+    return total, start
+
+
+def changed_after_the_loop(x, n):
+    start = x.copy()
+    total = start
+    for k in range(n):
+        if k > 1:
+            total = total + x
+    total[0] = 7
+    return total, start
+
+
+def added_to_while_it_is_the_start(x, n):
+    start = x.copy()
+    total = start
+    for k in range(n):
+        if k > 1:
+            total = total + x
+        total += 1
+    return total, start
+
+
+def with_a_name_for_an_earlier_total(x, n):
+    total = earlier = np.zeros_like(x)
+    for k in range(n):
+        if k == 2:
+            earlier = total
+        total = total + x
+    return total, earlier
+
+
+def from_one_start_each_time(x, n):
+    start, out = x.copy(), np.zeros_like(x)
+    for _ in range(n):
+        total = start
+        for _ in range(n):
+            total = total + x
+        out += total
+    return out, x
+
+
+def that_starts_again(x, n):
+    total = None
+    for k in range(n):
+        total = 2 * x if total is None or k == 2 else total + x
+    return x if total is None else total, x
+
+
+def from_a_term_that_is_read_later(x, n):
+    total, seen = None, np.zeros_like(x)
+    for _ in range(n):
+        term = 2 * x
+        total = term if total is None else total + term
+        total += 1
+        seen += term
+    return x if total is None else total, seen
+
+
+def with_an_update_that_is_lost(x, n):
+    total = np.zeros_like(x)
+    for k in range(n):
+        old = total[k % 2]
+        total[k % 3] += 1
+        total[k % 2] = old + x[k]
+    return total, x
+
+
+def with_a_vector_that_starts_again(x, n):
+    total = None
+    for k in range(n):
+        term = np.array([x[k], x[1]])
+        total = term if total is None or k == 2 else total + term
+    return x[:2].copy() if total is None else total, x
+
+
+def that_grows_by_broadcasting(x, n):
+    total = x[: min(n, 1)].copy()
+    for _ in range(n):
+        total = total + x
+    return total, x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(from_an_array_that_changes, changed_after_the_loop, added_to_while_it_is_the_start),
+        *(with_a_name_for_an_earlier_total, from_one_start_each_time, that_starts_again),
+        *(from_a_term_that_is_read_later, with_an_update_that_is_lost, that_grows_by_broadcasting),
+        with_a_vector_that_starts_again,
+    ],
+)
+def test_no_other_name_can_tell(function):
+    compiled, x = jit(function), np.arange(40, dtype=np.float32)
+    for n in range(6):
+        np.testing.assert_equal(compiled(x, n), function(x, n))
+
+
+def test_a_long_sum_of_negative_zeros():
+    assert np.signbit(jit(from_an_argument)(np.full(40, -0.0, np.float32), 1000)).all()
 
 
 def through_a_view(x, rows, n):
@@ -56,7 +246,7 @@ def test_a_view_that_does_not_fit_fails_only_on_a_trip(device):
     assert compiled(x, 2, 300).tolist() == [0, 300, 0, 0] * 2
     for rows in (-3, 10**13):
         assert not compiled(x, rows, 0).any()
-        with pytest.raises(ValueError, match="cannot reshape"):
+        with Refusal(ValueError, (8,), (rows, 4), at="total.reshape(rows, 4)"):
             compiled(x, rows, 1)
 
 

@@ -54,12 +54,16 @@ class RunningSums:
         self._earlier = {v: _continued_by(v, op) for v, op in self._inside.items()}
         self._later = inverted(self._earlier)
 
+    def path(self, carry: nodes.Carry) -> set[Value]:
+        """The values through which additions lead from the variable to its next value."""
+        return reachable([carry.next], self._earlier) & reachable([carry.param], self._later)
+
     def stages(self, carry: nodes.Carry) -> dict[Value, Sequence[Value]]:
         """Each value that the sum has during a trip, with the terms that it has just gained.
 
         It is empty if the variable is no such sum. A term may still depend on the sum itself.
         """
-        path = reachable([carry.next], self._earlier) & reachable([carry.param], self._later)
+        path = self.path(carry)
         found: dict[Value, Sequence[Value]] = {carry.param: ()} if path else {}
         for value in path - {carry.param}:
             op = self._inside[value]

@@ -166,6 +166,7 @@ class Alloc(_DataclassOp):
     history: bool = False
     stack: bool = False  # A hint: its rows are used from the first upwards, and mostly few.
     elastic: bool = False  # A variant may give it more rows, once it has raised `ListOverflow`.
+    placeholder: bool = False  # Nothing looks at its lengths or its elements.
 
     def flows(self) -> Sequence[Flow]:
         return [(Via.SHAPE, self.result, self.operands)]

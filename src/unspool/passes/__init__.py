@@ -40,6 +40,7 @@ from unspool.passes.loops.collapse import collapse_nests
 from unspool.passes.loops.forward_substitution import substitute_temporaries
 from unspool.passes.loops.fusion import fuse_parallel_loops
 from unspool.passes.loops.hoist import hoist_invariants
+from unspool.passes.loops.late_starts import add_first_terms, size_placeholders
 from unspool.passes.loops.parallelize import parallelize_host_loops
 from unspool.passes.loops.running_powers import multiply_up_powers
 from unspool.passes.loops.unroll import unroll_short_axes, unroll_short_loops
@@ -55,7 +56,7 @@ from unspool.passes.memory.local_arrays import dissolve_small_arrays
 from unspool.passes.memory.needless_writes import drop_unread_writes, skip_zero_fills
 from unspool.passes.memory.reuse import merge_writes, reuse_loads
 from unspool.passes.memory.rows import stage_rows
-from unspool.passes.memory.summed_arrays import sum_in_place
+from unspool.passes.memory.summed_arrays import sum_in_place, sum_in_place_in_kernels
 from unspool.passes.memory.summed_views import hoist_summed_views
 from unspool.passes.scalars.branches import flatten_branches
 from unspool.passes.scalars.rounding import (
@@ -89,8 +90,10 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
     """
     function = _run(function, remove_calls, resolve_races, unswitch_unlikely, level=Level.TRACED)
     function = _run(function, batch_products, level=Level.TRACED)
+    function = _run(function, add_first_terms, sum_in_place_in_kernels, level=Level.TRACED)
     function = _run(function, legalize_kernels, flatten_branches, simplify)
     function = _phase(function, lower_small_array_ops, unroll_short_loops, dissolve_small_arrays)
+    function = _run(function, add_first_terms)  # Small arrays have now become scalars.
     if optimistic:
         for _ in range(2):  # Knowing some lengths can make others computable on entry.
             function = _phase(function, assume_equal_lengths)
@@ -104,7 +107,8 @@ def optimize(function: Function, optimistic: bool = False) -> Function:
         function = _phase(function, scan_complex_products)
     function = _phase(function, unroll_short_axes, fuse_parallel_loops)
     function = _phase(function, share_array_operations, reuse_loads, hoist_invariants)
-    function = _phase(function, cancel_squared_roots, sum_in_place)
+    function = _phase(function, cancel_squared_roots, size_placeholders)
+    function = _phase(_run(function, remove_dead_code), sum_in_place)
     function = _phase(function, merge_writes, carry_fixed_addresses, multiply_by_inverse_roots)
     return _run(function, remove_dead_code)
 

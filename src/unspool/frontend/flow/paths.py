@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from unspool.frontend.variables.state import Exit, Fork, Path, Tracer, ends_in_failure
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import FALSE, TRUE, Apply, Block, Op, Value, at, collect, emit, emit_all
-from unspool.ir.types import BOOL, Array, Type
+from unspool.ir.core import FALSE, TRUE, Apply, Block, Op, Value, at, collect, const, emit, emit_all
+from unspool.ir.types import BOOL, F32, Array, Type
 
 Row: TypeAlias = Sequence[Value | None]  # None where any value will do.
 _Pair: TypeAlias = tuple[Value | None, Value | None]
@@ -49,10 +49,13 @@ def defined(code: Sequence[Op]) -> set[Value]:
 
 
 def placeholder(type: Type) -> Value:
-    """A value that nothing will look at."""
-    if isinstance(type, Array):
-        return build.retype(build.alloc(type.element, [n or 0 for n in type.shape]), type)
-    return build.zero(type)
+    """A value that nothing will look at. A float32 is the empty sum, so a term can be added."""
+    if not isinstance(type, Array):
+        return const(F32, -0.0) if type is F32 else build.zero(type)
+    lengths = tuple(n or 0 for n in type.shape)
+    array = Value(Array(type.element, lengths))
+    emit(nodes.Alloc(operands=tuple(map(build.i64, lengths)), results=(array,), placeholder=True))
+    return build.retype(array, type)
 
 
 def completed(row: Row, types: Sequence[Type]) -> list[Value]:

@@ -10,4 +10,5 @@ forward_substitution   a temporary array's elements computed by their readers
 hoist                  loop-invariant code motion
 running_powers         a power of the counter as a running product
 blocked_sums           long float32 sums
+late_starts            the first term of one that starts as `None`
 """

@@ -32,7 +32,7 @@ from unspool.ir.array_ops import Window, windows_of
 from unspool.ir.core import FALSE, Block, Const, Function, Op, Value, emit
 from unspool.ir.traverse import definitions, walk
 from unspool.ir.types import F32, I64, Array
-from unspool.passes.editing import load_or_zero
+from unspool.passes.editing import empty_sum
 from unspool.passes.loops.blocked_sums import compensated_add
 from unspool.passes.memory.cells import Cell, CellRewriter
 
@@ -189,7 +189,9 @@ def _move(
     def move(*indices: Value) -> None:
         rows = (k * axis.stride for k, axis in zip(indices[:-1], axes, strict=False))
         e = sum(rows, first) + indices[-1]
-        old = load_or_zero(moved, each.totals, [e])
+        (old,) = build.if_(
+            moved, lambda: [build.load(each.totals, [e])], lambda: [empty_sum(each.flat)]
+        )
         total, lost = compensated_add(old, build.load(each.flat, [e]))
         build.store(each.totals, [e], total)
         build.store(each.flat, [e], lost)

@@ -1,174 +1,149 @@
-"""Gives a float32 sum over launches the form that blocking knows: additions to an outer array."""
+"""Gives a float32 sum the form that blocking and sampling know: additions to an outer array."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cache, partial
+from itertools import chain
 
+from unspool.analysis.array_sums import ArraySum, Lifetimes, updates
 from unspool.analysis.dependence import Dependences
-from unspool.analysis.hot_additions import launches
 from unspool.analysis.replays import Replays
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Apply, Block, Const, Function, Op, Value, at, collect, emit
-from unspool.ir.traverse import captures, edited, uses, walk
+from unspool.ir.core import Block, Function, Op, Value, const, emit
+from unspool.ir.traverse import Rewriter, walk
 from unspool.ir.types import F32
-from unspool.passes.editing import in_bounds, load_or_zero
-
-
-def hoist_summed_views(function: Function) -> Function:
-    """Reshape a float32 array before the launches that add to it, which can then be blocked.
-
-    A loop with no trips has not checked the lengths. So nothing may speculate after this.
-    """
-    added_to = (array for op in walk(function.body.ops) for array in op.effects().adds)
-    summed = {array for array in added_to if array.array.element is F32}
-
-    def change(op: Op) -> list[Op] | None:
-        if not isinstance(op, nodes.Loop) or not launches(op):
-            return None
-        inner = edited(op.body.ops, change)
-        varying = {*op.body.params, *(result for each in inner for result in each.results)}
-        views = [
-            each
-            for each in inner
-            if isinstance(each, nodes.Reshape)
-            and each.result in summed
-            and varying.isdisjoint(each.operands)
-        ]
-        moved.extend(views)
-        body = replace(op.body, ops=tuple(each for each in inner if each not in views))
-        return [*views, replace(op, blocks=(body,))]
-
-    moved: list[Op] = []
-    body = replace(function.body, ops=edited(function.body.ops, change))
-    return replace(function, body=body) if moved else function
-
-
-class _Rebinding(NamedTuple):
-    """The operations of `total = total + term`, where `total` is an array that a loop carries."""
-
-    alloc: nodes.Alloc
-    load: nodes.Load
-    addition: Apply
-    store: nodes.Store
+from unspool.passes.editing import empty_sum, in_bounds, outermost_kernels
+from unspool.passes.loops.blocked_sums import is_one_block
 
 
 def sum_in_place(function: Function) -> Function:
-    """Add to one copy of an array, in place of making a new array on each trip.
+    """Turn the sums of `analysis.array_sums` into additions to one array.
 
     loop(a = a0):                                   b = copy(a0)
-        b = alloc                            ->     loop: parallel i: b[i] += f(i)
-        parallel i: b[i] = a[i] + f(i)              a = b if trips > 0 else a0
-        a = b
+        b = alloc                            ->     loop(a = a0):
+        parallel i: b[i] = a[i] + f(i)                  parallel i: b[i] += f(i)
+        a = b                                           a = b
+
+    loop: a[k] = a[k] + v                    ->     loop: a[k] += v
     """
+    return _in_place(function, function.body.ops)
+
+
+def sum_in_place_in_kernels(function: Function) -> Function:
+    """This comes before they are legalised, which puts the arrays in rotating buffers."""
+    kernels = outermost_kernels(function.body.ops)
+    return _in_place(function, [op for kernel in kernels for op in kernel.body.ops])
+
+
+def _in_place(function: Function, code: Sequence[Op]) -> Function:
     known = Dependences(function)
-    replays = Replays(function, known)
-
-    def may_copy(loop: nodes.Loop, carry: nodes.Carry) -> bool:
-        footprint = known.footprint(loop)
-        if any(footprint.reaches(v, carry.init) for v in footprint.written if v is not carry.next):
-            return False
-        # A replay that reads the sum on the way would round it differently.
-        return not (function.checkpointed and replays.must_repeat(loop, carry.next))
-
-    def change(op: Op) -> Sequence[Op] | None:
-        if not isinstance(op, nodes.Loop) or not launches(op):
-            return None
-        loop = replace(op, blocks=(replace(op.body, ops=edited(op.body.ops, change)),))
-        used = Counter(uses(loop))
-        sums = {
-            carry: rebinding
-            for carry in loop.carries
-            if (rebinding := _rebinding(loop, carry, used)) and may_copy(op, carry)
-        }
-        found.extend(sums)
-        with collect() as emitted, at(op.location):
-            _emit_in_place(loop, sums)
-        return emitted
-
-    found: list[nodes.Carry] = []
-    body = replace(function.body, ops=edited(function.body.ops, change))
-    return replace(function, body=body) if found else function
-
-
-def _rebinding(loop: nodes.Loop, carry: nodes.Carry, used: Counter[Value]) -> _Rebinding | None:
-    old, new = carry.param, carry.next
-    if not (old.is_array and old.array.element is F32 and old.type == new.type == carry.init.type):
-        return None
-    # The old array is only loaded, and the new one only stored to and yielded.
-    if old.array.gradient or (used[old], used[new]) != (1, 2):
-        return None
-    alloc = next((op for op in loop.body.ops if new in op.results), None)
-    if not isinstance(alloc, nodes.Alloc):
-        return None
-    if not set(captures([alloc])) <= set(captures([loop])):
-        return None
-    for kernel in loop.body.ops:
-        if not isinstance(kernel, nodes.Parallel) or not _same(kernel.extents, alloc.operands):
+    replays, lifetimes = Replays(function, known), cache(partial(Lifetimes, function))
+    rewriter, taken = _Adder(), set[Value]()
+    for loop in walk(code):
+        if not isinstance(loop, nodes.Loop):
             continue
-        own = {
-            op.array: op
-            for op in kernel.body.ops
-            if isinstance(op, nodes.Access) and _same(op.indices, kernel.counters)
-        }
-        load, store = own.get(old), own.get(new)
-        if not (isinstance(load, nodes.Load) and isinstance(store, nodes.Store)):
-            continue
-        addition = next((op for op in kernel.body.ops if store.value in op.results), None)
-        if not isinstance(addition, Apply) or (used[load.result], used[store.value]) != (1, 1):
-            continue
-        places = {ops.add: 2, ops.sub: 1}.get(addition.primitive, 0)
-        if any(operand is load.result for operand in addition.operands[:places]):
-            return _Rebinding(alloc, load, addition, store)
-    return None
+        for carry in loop.carries:
+            if not _is_summable(carry.param) or carry.param in taken:
+                continue
+            found = ArraySum(loop, carry, known, lifetimes())
+            # A replay that reads the sum on the way would round it differently.
+            if found.is_valid and not replays.must_repeat(loop, carry.next):
+                taken |= found.versions
+                rewriter.expect(loop, found)
+        if not is_one_block(loop) or any(isinstance(op, nodes.Loop) for op in walk(loop.body.ops)):
+            for array in filter(_is_summable, known.footprint(loop).written):
+                accesses = _updated_elements(loop, array, known)
+                if accesses and not replays.must_repeat(loop, array):
+                    rewriter.updates.update(accesses)
+    return rewriter.function(function) if rewriter.sums or rewriter.updates else function
 
 
-def _same(first: Sequence[Value], second: Sequence[Value]) -> bool:
-    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))
+def _is_summable(value: Value) -> bool:
+    return value.is_array and value.array.element is F32 and not value.array.gradient
 
 
-def _emit_in_place(loop: nodes.Loop, sums: Mapping[nodes.Carry, _Rebinding]) -> None:
-    changes: dict[Op, Sequence[Op]] = {}
-    for carry, (alloc, load, addition, store) in sums.items():
-        _emit_copy(alloc, carry.init)
-        with collect() as added, at(store.location):
-            (term,) = (operand for operand in addition.operands if operand is not load.result)
-            build.add_to(
-                alloc.result, store.indices, -term if addition.primitive is ops.sub else term
+def _updated_elements(loop: nodes.Loop, array: Value, known: Dependences) -> list[nodes.Access]:
+    """The updates of an outer array that trip after trip adds to, and does nothing else with."""
+    footprint = known.footprint(loop)
+    others = [op for op in footprint.accesses.get(array, ()) if not isinstance(op, nodes.AddTo)]
+    if not others or 2 * sum(isinstance(op, nodes.Load) for op in others) != len(others):
+        return []
+    if (
+        array in footprint.inside
+        or known.owns(loop, array)
+        or not footprint.is_only_route_to(array)
+    ):
+        return []
+    blocks = (block for op in walk([loop]) for block in op.blocks)
+    found = [access for block in blocks for access in updates(block, array, array, known)]
+    return found if len(found) == len(others) else []
+
+
+class _Adder(Rewriter):
+    """A variable still passes through its loop, so it is its start until it has had a term."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sums: dict[Op, list[ArraySum]] = defaultdict(list)
+        self.updates: set[Op] = set()
+        self.totals: dict[Value, Value] = {}  # The array that holds each version of a sum.
+
+    def expect(self, loop: nodes.Loop, found: ArraySum) -> None:
+        self.sums[loop].append(found)
+        self.updates.update(found.updates)
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, nodes.Alloc) and op.result in self.totals:
+            return [self.totals[op.result]]
+        if isinstance(op, nodes.Access) and op in self.updates:
+            if not isinstance(op, nodes.Store):
+                return [empty_sum(op.result)]
+            total = self.totals.get(op.array, self[op.array])
+            build.add_to(total, self.map(op.indices), self[op.value])
+            return ()
+        if isinstance(op, nodes.AddTo | nodes.ArrayOp):
+            return self.copy(
+                replace(op, operands=tuple(self.totals.get(v, v) for v in op.operands))
             )
-        changes |= {alloc: (), load: (), addition: (), store: added}
-    summed = {carry.param for carry in sums}
-    kept = [k for k, param in enumerate(loop.body.params) if param not in summed]
+        ends = {each.carry.result: self.begin(each) for each in self.sums.get(op, ())}
+        results = zip(op.results, self.copy(op), strict=True)
+        return [new if (total := ends.get(old)) is None else total for old, new in results]
 
-    def rest(values: Sequence[Value]) -> tuple[Value, ...]:
-        return tuple(values[k] for k in kept)
+    def begin(self, found: ArraySum) -> Value | None:
+        """Emit the array of a sum. Give it, if the variable is sure to end as that."""
+        init, model = found.carry.init, found.model
+        total = self[init]
+        if init not in found.owned:
+            # The loop has yet to check the lengths.
+            lengths = tuple(ops.maximum(n, 0) for n in self.map(model.operands))
+            total = emit(replace(model.fresh(lengths, ()), zeroed=False)).result
+        if found.late_starts or init not in found.owned:
+            start = None if found.late_starts else self[init]
+            build.parallel(build.shape(total), lambda *k: build.store(total, k, _term(start, k)))
+        self.totals.update(dict.fromkeys(found.versions, total))
+        return total if found.owned.issuperset(found.starts) else None
 
-    body = loop.body
-    body = replace(
-        body, params=rest(body.params), ops=edited(body.ops, changes.get), yields=rest(body.yields)
-    )
-    emit(replace(loop, operands=rest(loop.operands), blocks=(body,), results=rest(loop.results)))
-    for carry in sums:
-        arms = Block((), (), (carry.next,)), Block((), (), (carry.init,))
-        emit(nodes.If(operands=(loop.trips > 0,), blocks=arms, results=(carry.result,)))
+    def inline(self, block: Block, arguments: Sequence[Value] = ()) -> tuple[Value, ...]:
+        yields = list(super().inline(block, arguments))
+        for found in chain.from_iterable(self.sums.values()):
+            if (place := found.late_starts.get(block)) is not None:
+                total = self.totals[found.carry.param]
+                build.parallel(build.shape(total), partial(_add, total, yields[place]))
+                if block.yields[place] in found.owned:
+                    yields[place] = total
+        return tuple(yields)
 
 
-def _emit_copy(alloc: nodes.Alloc, source: Value) -> None:
-    """The loop has yet to check that the lengths agree."""
+def _add(total: Value, start: Value, *indices: Value) -> None:
+    build.add_to(total, indices, _term(start, indices))
 
-    def copy(*indices: Value) -> None:
-        build.store(
-            alloc.result, indices, load_or_zero(in_bounds(source, indices), source, indices)
-        )
 
-    emit(
-        replace(
-            alloc,
-            operands=tuple(
-                n if isinstance(n, Const) else ops.maximum(n, 0) for n in alloc.operands
-            ),
-        )
-    )
-    build.parallel(alloc.operands, copy)
+def _term(start: Value | None, indices: Sequence[Value]) -> Value:
+    nothing = const(F32, -0.0)
+    if start is None:
+        return nothing
+    inside = in_bounds(start, indices)
+    return build.if_(inside, lambda: [build.load(start, indices)], lambda: [nothing])[0]
