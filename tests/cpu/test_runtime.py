@@ -18,13 +18,14 @@ import psutil
 import pytest
 from support.processors import compiled
 
-from unspool import grad
+from unspool import ad, frontend, grad, parallel, passes
 from unspool.backends.cpu import linker
 from unspool.backends.cpu.target import host_target, thread_count
 from unspool.errors import HistoryOverflow
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import emit
 from unspool.ir.types import F64, I8, I64, Array
+from unspool.structure import Leaf
 
 MEMORY = 2**30
 VECTOR = Array(F64, (None,))
@@ -149,6 +150,28 @@ def test_a_tape_grows_within_its_budget_or_beyond_it_if_checkpointed():
     assert run([count], MEMORY) == wanted
     assert 8 * count <= run.peak_history <= MEMORY
     assert compiled(replace(function, checkpointed=True))([count], 1) == wanted
+
+
+def ensemble(x, steps):
+    total = 0.0
+    for i in parallel(40):
+        u = x + i
+        for _ in range(steps):
+            u = np.sin(u)
+        total += u.sum()
+    return total
+
+
+def test_lanes_do_not_multiply_the_checkpoints_of_a_large_local_array():
+    x, steps = np.linspace(0, 1, 10_000), 20
+    parameters = {"x": Leaf(VECTOR), "steps": Leaf(I64, weak=True)}
+    traced = frontend.trace(ensemble, parameters, [x.shape, ()], F64).function
+    run = compiled(passes.finish(ad.gradient(passes.optimize(traced), [0], 0, True)), threads=1)
+    u, slopes = x + np.arange(40)[:, None], 1.0
+    for _ in range(steps):
+        u, slopes = np.sin(u), slopes * np.cos(u)
+    np.testing.assert_allclose(run([x, steps], 1)[-1], slopes.sum(axis=0), atol=1e-11)
+    assert 0 < run.peak_history <= 20 * x.nbytes  # The narrowest vector would double it.
 
 
 def spin(limit):

@@ -17,7 +17,7 @@ from unspool.backends.cpu.codegen.memory import update
 from unspool.backends.cpu.codegen.serial import ScalarEmitter
 from unspool.backends.cpu.native import jobs, privatization, system
 from unspool.backends.cpu.records import WORD
-from unspool.backends.cpu.schedule.choices import Schedule
+from unspool.backends.cpu.schedule.choices import Schedule, tapes_large_arrays
 from unspool.backends.cpu.schedule.costs import Work
 from unspool.backends.cpu.schedule.sharing import Band, IndexRange, SharedArray
 from unspool.backends.llvm import flow, primitives
@@ -40,6 +40,8 @@ _TERMS_PER_BLOCK = 256
 # Guessed trips multiply up to this. Deep nests, as of checkpoints, are mostly of a trip or two.
 _MOST_GUESSED = 512
 _WORTH_A_CHANGE = 1.3  # How much sooner the schedule for few iterations must promise to end.
+_SHARE_FOR_SCRATCH = 4  # The checkpoints of local arrays take a few times as much as they do.
+_SMALL_SCRATCH = 1 << 18  # Bytes that a thread may take under any budget.
 
 
 def _write_per_lane_drain(
@@ -72,6 +74,8 @@ def launch(
         if others:
             (few,) = others
             faster = (few.duration() * _WORTH_A_CHANGE < first.duration()) | first.has_long_rows()
+            if tapes_large_arrays(first.nest):
+                faster |= first.outgrows_budget()
             flow.if_(faster, lambda: few.run(partials), lambda: first.run(partials))
         else:
             first.run(partials)
@@ -120,6 +124,13 @@ class _Launch:
         return (
             reduce(minimum, lengths) // self.schedule.lanes**2 >= self.units if lengths else FALSE
         )
+
+    def outgrows_budget(self) -> Reg:
+        """Whether the lanes' local arrays, and the fewest checkpoints of them, may not fit."""
+        _, scratch = kernel.scratch_layout(self.schedule, self.host)
+        call = self.host.services.call
+        running = maximum(minimum(call.threads, self.units), 1)
+        return scratch > maximum(call.memory // _SHARE_FOR_SCRATCH // running, _SMALL_SCRATCH)
 
     def has_large_window(self) -> Reg:
         """Whether a convolution may give an element more terms than a float32 is trusted with."""

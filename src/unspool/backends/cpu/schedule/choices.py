@@ -59,7 +59,7 @@ class Schedule:
 
 
 def schedule_kernel(loop: nodes.Parallel, facts: FunctionFacts) -> list[Schedule]:
-    """The usual schedule, and perhaps one for few iterations, or for rows too long to pack."""
+    """The usual schedule, and perhaps one for few iterations, long rows or little memory."""
     nest = Nest(loop, facts)
     options = [each for each in _options(loop, nest) if _lanes_share_shapes(each.vectors)]
     chosen = [_cheapest(options, loop)]
@@ -71,7 +71,17 @@ def schedule_kernel(loop: nodes.Parallel, facts: FunctionFacts) -> list[Schedule
         elif not extent_is_known:
             for_few = [schedule for schedule in inner if _has_long_inner_vectors(schedule)]
             chosen += for_few or options[-1:] * _has_long_tape(nest)
+    if chosen[-1].lanes > 1 and facts.function.checkpointed and tapes_large_arrays(nest):
+        narrow = [schedule for schedule in options if schedule.lanes == 1]
+        chosen += [_cheapest(narrow, loop)] if narrow else []
     return [_completed(schedule, loop) for schedule in chosen]
+
+
+def tapes_large_arrays(nest: Nest) -> bool:
+    """Whether each lane may need much memory for its local arrays, and more for their history."""
+    arrays = (op.result.array for op in nest.ops if isinstance(op, nodes.Alloc) and not op.stack)
+    may_be_large = any(None in array.shape for array in arrays)
+    return nest.holds(nodes.Push) and (may_be_large or _local_elements(nest) > _MOST_LOCAL_ELEMENTS)
 
 
 def _lanes_share_shapes(vectors: VectorPlan | None) -> bool:
