@@ -1,5 +1,7 @@
 """Statements of several lines that chance would hardly put together, and that a pass looks for."""
 
+import re
+
 from fuzz.expressions import Expressions
 from fuzz.scope import Buffer
 
@@ -109,7 +111,8 @@ class Idioms(Expressions):
         inner, i = self.reading_kernel(scope, buffer.memory)
         trips, body = self.pick(RACES)
         lines = self.named(body, inner, array=buffer.name, other=self.name("k"), index=i)
-        return [f"for {i} in parallel({trips}):", *indented(lines)]
+        loop = [f"for {i} in parallel({trips}):", *indented(lines)]
+        return [re.sub(rf"\b{i}\b", "racer", line) for line in loop]
 
     def stencil(self, scope):
         new, i = self.name("b"), self.name("i")

@@ -281,7 +281,10 @@ class Subject:
         try:
             self.derive(trial, self.small)
         except (unspool.CompileError, unspool.CheckError) as error:
-            if "iteration" not in str(error):
+            loops = (node for node in ast.walk(ast.parse(self.source)) if isinstance(node, ast.For))
+            (race,) = (loop for loop in loops if ast.unparse(loop.target) == "racer")
+            quoted = map(int, re.findall(r", line (\d+), in program", str(error)))
+            if not any(race.lineno <= line <= race.end_lineno for line in quoted):
                 raise
             self.seen.add("race refused")
         else:

@@ -455,7 +455,7 @@ class Writer(Idioms):
         scope = Scope(buffers("x", "y", "z", "m"), None if races else result)
         body = self.block(scope, ["total = 0.0"])
         if long_sum:
-            body += indented(self.rarity(scope, LONG_SUMS))
+            body += indented(self.rarity(scope, [long_sum]))
         if races:
             body += indented(self.race(scope))
         reads = [f"{name}[i, i % 3]" if name == "m" else f"{name}[i]" for name in "xyzm"]
@@ -482,6 +482,7 @@ def statements(source):
 def program(seed, sizes=SIZES, long_sum=False):
     rng, (least, most) = random.Random(seed), sizes
     races = rng.random() < 0.04
+    long_sum = long_sum and LONG_SUMS[seed % len(LONG_SUMS)]  # In turn, as float32 is rare.
     most = rng.choice([least + (most - least) // 4] * 3 + [most])
     while True:
         source = Writer(rng, rng.randint(1, most // 2)).program(races, long_sum)

@@ -78,7 +78,7 @@ class Decisions:
                 continue
             body = list(walk_module(loop.body.ops))
             tests = list(filter(_is_comparison, body))
-            inside = {value for op in body for value in _defined_by(op)} if tests else set()
+            inside: set[Hashable] = {v for op in body for v in _defined_by(op)} if tests else set()
             uses = inverted({value: self._floats.get(value, []) for value in inside})
             used = {*uses, *(operand for op in tests for operand in op.operands)}
             given = reachable((used & moving) - inside.union(loop.body.params), uses)
