@@ -89,10 +89,25 @@ def in_a_kernel(x, n):
     return out
 
 
+def from_a_row(x, n):
+    rows = np.zeros((3, len(x)), x.dtype) + x
+    total = rows[0]
+    for k in range(n):
+        total = total + rows[k % 3]
+    return total
+
+
+def from_the_first_trip(x, n):
+    total = x
+    for k in range(n):
+        total = 3 * x if k == 0 else total + x
+    return total
+
+
 SUMS = [
     *(from_an_argument, two_with_an_exit, in_branches_and_inner_loops, of_a_generator),
     *(from_a_number, from_none, of_points, by_assignment),
-    *(of_slices_from_a_number, of_small_vectors, in_a_kernel),
+    *(of_slices_from_a_number, of_small_vectors, in_a_kernel, from_a_row, from_the_first_trip),
 ]
 
 

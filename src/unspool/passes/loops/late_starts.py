@@ -1,12 +1,12 @@
-"""Regularises a float32 sum that starts as `None`, or as a number that arrays are added to.
+"""Regularises a float32 sum whose first trip differs from the others.
 
-Its loop carries a tag and a placeholder, and the first term replaces the placeholder. So does the
-loop of `sum(arrays)`.
+If it starts as `None`, or as a number that arrays are added to, its loop carries a tag and a
+placeholder, which the first term replaces. So does the loop of `sum(arrays)`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from unspool.analysis.dataflow import DataFlow, underlying
@@ -14,9 +14,24 @@ from unspool.analysis.first_terms import are_first_terms
 from unspool.analysis.lengths import Axis, Lengths
 from unspool.analysis.reductions import RunningSums
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Block, Function, Op, Value, at, collect, const, emit, is_const
-from unspool.ir.traverse import definitions, edited, walk
-from unspool.ir.types import F32
+from unspool.ir.build import Values
+from unspool.ir.core import (
+    FALSE,
+    Apply,
+    Block,
+    Const,
+    Function,
+    Op,
+    Value,
+    at,
+    collect,
+    const,
+    emit,
+    is_const,
+)
+from unspool.ir.traverse import Rewriter, definitions, edited, walk
+from unspool.ir.types import BOOL, F32
+from unspool.passes.editing import edit
 
 
 def add_first_terms(function: Function) -> Function:
@@ -115,3 +130,40 @@ def size_placeholders(function: Function) -> Function:
 
 def _is_zero(origin: Value | Axis) -> bool:
     return isinstance(origin, Value) and is_const(origin, 0)
+
+
+def peel_first_trips(function: Function) -> Function:
+    """Loop peeling, where an array starts as a view, or under a test for the first trip.
+
+    loop(n, a = v) k: f(k, a)   ->   if n > 0: loop(n - 1, a = f(0, v)) k: f(k + 1, a)
+    """
+    found = {op for op in walk(function.body.ops) if isinstance(op, nodes.Loop) and _settles(op)}
+    innermost = {loop for loop in found if found.isdisjoint(walk(loop.body.ops))}
+
+    def change(op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, nodes.Loop) or op not in innermost:
+            return None
+
+        def trip(k: Value, *carried: Value) -> Values:
+            return Rewriter().inline(op.body, (k, *carried))[1:]
+
+        def trips() -> Values:
+            first = trip(build.i64(0), *op.operands[1:])
+            return (op.limit, *build.for_(op.limit - 1, first, lambda k, *v: trip(k + 1, *v)))
+
+        return build.if_(op.limit > 0, trips, lambda: (build.i64(0), *op.operands[1:]))
+
+    return edit(function, change)
+
+
+def _settles(loop: nodes.Loop) -> bool:
+    """Whether it loads from a float32 array variable, and something holds from the second trip."""
+    arrays = {v for v in loop.body.params if v.is_array and v.array.element is F32}
+    if loop.stop is not FALSE or loop.descending or not arrays:
+        return False
+    code = list(walk(loop.body.ops))
+    compared = (op.operands for op in code if isinstance(op, Apply) and op.result.type is BOOL)
+    return any(isinstance(op, nodes.Load) and op.array in arrays for op in code) and (
+        any(isinstance(c.next, Const) and c.next is not c.init for c in loop.carries)
+        or any(set(sides) == {loop.counter, build.i64(0)} for sides in compared)
+    )

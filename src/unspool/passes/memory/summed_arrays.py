@@ -10,13 +10,17 @@ from itertools import chain
 
 from unspool.analysis.array_sums import ArraySum, Lifetimes, updates
 from unspool.analysis.dependence import Dependences
+from unspool.analysis.effects import keeps_history
 from unspool.analysis.replays import Replays
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Block, Function, Op, Value, const, emit
 from unspool.ir.traverse import Rewriter, walk
 from unspool.ir.types import F32
+from unspool.passes.dead_code import remove_dead_code
 from unspool.passes.editing import empty_sum, in_bounds, outermost_kernels
 from unspool.passes.loops.blocked_sums import is_one_block
+from unspool.passes.loops.late_starts import peel_first_trips
+from unspool.passes.scalars.simplify import simplify
 
 
 def sum_in_place(function: Function) -> Function:
@@ -28,8 +32,14 @@ def sum_in_place(function: Function) -> Function:
         a = b                                           a = b
 
     loop: a[k] = a[k] + v                    ->     loop: a[k] += v
+
+    Peeling doubles a loop's code, so it is kept only if it shows another sum.
     """
-    return _in_place(function, function.body.ops)
+    function = _in_place(function, function.body.ops)
+    if keeps_history(function) or (peeled := peel_first_trips(function)) is function:
+        return function
+    peeled = remove_dead_code(simplify(peeled))
+    return function if (summed := _in_place(peeled, peeled.body.ops)) is peeled else summed
 
 
 def sum_in_place_in_kernels(function: Function) -> Function:
