@@ -60,6 +60,14 @@ def sparsemax(a):
     return np.sum(np.maximum(a - low, 0) ** 2)
 
 
+def by_halved_steps(a):
+    x, step = 0.0, 2.0
+    for _ in range(50):
+        x += step if x * x < a else -step
+        step /= 2
+    return a * x
+
+
 def in_parallel(a):
     out = np.zeros(3)
     for i in unspool.parallel(3):
@@ -81,6 +89,7 @@ def test_the_warning_names_the_comparison_even_when_the_code_is_cached(transform
         (halve, 2.0),
         (in_parallel, 2.0),
         (bracketed, 2.0),
+        (by_halved_steps, 2.0),
         (sparsemax, np.array([0.5, 0.75])),
         (lambda a: a * bisect(a), 2.0),
         (lambda a: a[0] * bisect(a[1]), np.array([1.0, 2.0])),
@@ -124,6 +133,30 @@ def backtracking(a):
     return a * step
 
 
+def stable_step(a):
+    step = 1.0
+    for _ in range(30):
+        if a * step > 0.1:
+            step /= 2
+    return a * step
+
+
+def between_walls(start):
+    x, wall, speed = start[0] / 3, start[1], 1.0
+    for _ in range(100):
+        x, speed = x + 0.03 * speed, 0.99 * speed
+        if not 0 < x < wall:
+            speed = -speed
+    return x
+
+
+def along_cells(direction):
+    i, j = 1.0, 1.0
+    for _ in range(6):
+        i, j = (i + 1, j) if i * direction[1] < j * direction[0] else (i, j + 1)
+    return i * direction[1] + j * direction[0]
+
+
 def counted(a):
     count = 0.0
     for x in GRID:
@@ -139,6 +172,9 @@ def counted(a):
         (polished, 2.0),
         (bouncing, np.ones(2)),
         (backtracking, 2.0),
+        (stable_step, 2.0),
+        (between_walls, np.ones(2)),
+        (along_cells, np.array([0.3, 0.7])),
         (counted, 2.0),
         (lambda a: float(np.sum(a < GRID)) + np.floor(a), 2.0),
         (lambda a: bisect(stop_gradient(a)), 2.0),

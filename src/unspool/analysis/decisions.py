@@ -13,7 +13,7 @@ from typing import TypeGuard
 from unspool.analysis.graphs import inverted, reachable
 from unspool.analysis.summaries import effects_of
 from unspool.ir import nodes, ops
-from unspool.ir.core import Apply, Block, Const, Op, Value
+from unspool.ir.core import Apply, Block, Const, Op, Value, is_const
 from unspool.ir.effects import Flow, Via, pairwise
 from unspool.ir.traverse import walk, walk_module
 from unspool.ir.types import holds_floats
@@ -68,7 +68,7 @@ class Decisions:
         return comparison.result in reachable(comparison.operands, self._with_branches)
 
     def blind_searches(self, inputs: Sequence[Value]) -> Iterator[Apply]:
-        """The comparisons that steer a loop's floats, if no trip computes those from `inputs`.
+        """The comparisons that steer a loop to a point, if no trip computes it from `inputs`.
 
         The inputs may still give the first bracket, or reach the results by another way.
         """
@@ -84,7 +84,7 @@ class Decisions:
             given = reachable((used & moving) - inside.union(loop.body.params), uses)
             if not self.computing.isdisjoint(given & inside):
                 continue
-            tried = reachable(self.computing.intersection(loop.body.params), uses)
+            tried = reachable(self.computing.intersection(self._converging(loop)), uses)
             for op in tests:
                 if (
                     not (given.isdisjoint(op.operands) or tried.isdisjoint(op.operands))
@@ -93,6 +93,20 @@ class Decisions:
                     and not self._is_polished(loop, inputs)
                 ):
                     yield op
+
+    def _converging(self, loop: nodes.Loop) -> Iterator[Value]:
+        """The ends of a bracket, and the variables that move by a step that every trip halves.
+
+        Others, such as a step size or a bouncing ball, do not follow a small change of the inputs.
+        """
+        behind = {c.param: reachable([c.next], self._floats) for c in loop.carries}
+        kept = {c.param for c in loop.carries if c.param in reachable([c.next], self._choices)}
+        steps = {c.param for c in loop.carries if _halves(self._applies.get(c.next), c.param)}
+        for param, sources in behind.items():
+            others = sources - {param}
+            is_end = param in kept and any(param in behind[other] for other in kept & others)
+            if is_end or not steps.isdisjoint(others):
+                yield param
 
     def _is_polished(self, loop: nodes.Loop, inputs: Sequence[Value]) -> bool:
         """Whether a Newton step may follow, as `f(x, input) / slope(x)` of its result `x`."""
@@ -124,7 +138,7 @@ class Decisions:
     @cached_property
     def results_are_whole(self) -> bool:
         """Whether the results are whole numbers, such as counts, that only have a float's type."""
-        applies = {op.result: op.primitive for op in self._ops if isinstance(op, Apply)}
+        applies = {value: op.primitive for value, op in self._applies.items()}
         whole = {value for value, primitive in applies.items() if primitive in ops.ROUNDINGS}
         edges = {node: given for node, given in self._floats.items() if node not in whole}
         inside = {value for op in self._ops for value in _defined_by(op)}
@@ -136,6 +150,16 @@ class Decisions:
 
         behind = reachable(self._results, edges) - whole
         return all(may_be_whole(node) for node in behind if isinstance(node, Value))
+
+    @cached_property
+    def _applies(self) -> dict[Value, Apply]:
+        return {op.result: op for op in self._ops if isinstance(op, Apply)}
+
+    @cached_property
+    def _choices(self) -> _Edges:
+        """The flow of floats, where no arithmetic changes them."""
+        computed = {value for value, op in self._applies.items() if op.primitive is not ops.select}
+        return {node: given for node, given in self._floats.items() if node not in computed}
 
     @cached_property
     def _float_uses(self) -> dict[Hashable, list[Hashable]]:
@@ -178,6 +202,12 @@ def _defined_by(op: Op) -> Iterator[Value]:
     yield from op.results
     for block in (op.callee.body,) if isinstance(op, nodes.Call) else op.blocks:
         yield from block.params
+
+
+def _halves(op: Apply | None, value: Value) -> bool:
+    if op is None or op.primitive not in (ops.mul, ops.div) or value not in op.operands:
+        return False
+    return any(is_const(factor, 0.5 if op.primitive is ops.mul else 2) for factor in op.operands)
 
 
 def _is_comparison(op: Op) -> TypeGuard[Apply]:
