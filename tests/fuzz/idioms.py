@@ -71,6 +71,13 @@ LONG_SUMS = [
     "$, $_other = x, y\nfor @ in range(100 * r):\n"
     "    total += np.sum(np.cos($[:99] * math.sin(@))) * squash(z[idx[@ % n]]) / 9900\n"
     "    if @ % 3:\n        $, $_other = $_other, $",
+    "$ = sum(np.array([math.sin(x[@ % n]), y[@ % n]]) / 99 for @ in range(100 * r))\n"
+    "total += np.sum(np.sin($))",
+    "$ = 0.0\nfor @ in range(100 * r):\n"
+    "    $ = $ + np.cos(x[:99] * math.sin(@)) / 100\ntotal += np.sum(np.sin($)) / 99",
+    "$_size = min(n, 99)\nfor # in parallel(r):\n    $ = np.zeros($_size)\n"
+    "    for @ in range(100 * r):\n        $ = $ + math.cos(x[#] * @ / 99) / 100\n"
+    "    total += np.sum(np.sin($)) / 99",
 ]
 # fmt: on
 
