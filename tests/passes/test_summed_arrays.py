@@ -293,3 +293,18 @@ def test_a_sum_that_a_derivative_keeps_in_its_history():
     value, slopes = value_and_grad(repeated_means)(np.full(30, 0.1, np.float32), 2, 10_000)
     np.testing.assert_allclose(value, 30 * 0.1**3, rtol=1e-5)
     np.testing.assert_allclose(slopes, 3 * 0.1**2, rtol=1e-5)
+
+
+def test_a_variable_from_which_an_array_of_another_rank_is_filled():
+    def spread(x, n):
+        total, s = x.copy(), 0.0
+        for k in range(n):
+            table = np.empty((len(x), 20), x.dtype)
+            for i in parallel(len(x)):
+                table[i, k % 20] = total[i] + 1
+            s += table[k % len(x), k % 20]
+            total = total + x
+        return s
+
+    x = np.arange(30, dtype=np.float32)
+    assert jit(spread)(x, 25) == spread(x, 25)

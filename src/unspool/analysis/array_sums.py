@@ -154,6 +154,8 @@ class ArraySum:
         alloc = self._lifetimes.definitions.get(new)
         if not isinstance(alloc, nodes.Alloc) or alloc.zeroed or new in self.versions:
             return False
+        if new.array.rank != old.array.rank:
+            return False
         found = updates(kernel.body, old, new, self._known)
         pairs = combinations((store.indices for store in found[1::2]), 2)
         is_once = all(apart(first, second, self._known.forms) for first, second in pairs)

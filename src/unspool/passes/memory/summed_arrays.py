@@ -120,7 +120,7 @@ class _Adder(Rewriter):
             )
         ends = {each.carry.result: self.begin(each) for each in self.sums.get(op, ())}
         results = zip(op.results, self.copy(op), strict=True)
-        return [new if (total := ends.get(old)) is None else total for old, new in results]
+        return [new if (end := ends.get(old)) is None else end for old, new in results]
 
     def begin(self, found: ArraySum) -> Value | None:
         """Emit the array of a sum. Give it, if the variable is sure to end as that."""
