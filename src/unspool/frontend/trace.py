@@ -16,6 +16,7 @@ from unspool.errors import CompileError, Location
 from unspool.frontend.complexes import lower_complex
 from unspool.frontend.evaluation import expressions, statements
 from unspool.frontend.library.sign_checks import defer_sign_checks
+from unspool.frontend.procedures.append_only import mark_append_only
 from unspool.frontend.procedures.guesses import check_guesses
 from unspool.frontend.procedures.list_items import check_list_items
 from unspool.frontend.semantics import calls
@@ -175,7 +176,7 @@ def _attempt(
     check_guesses(cx, traced)
     cx.assumptions.confirm()
     check_list_items(cx, traced)
-    traced = defer_sign_checks(lower_complex(cx, traced))
+    traced = defer_sign_checks(lower_complex(cx, mark_append_only(cx, traced)))
     if verifying():
         verify(traced, Level.TRACED)
     lengths = tuple(

@@ -334,6 +334,8 @@ class If(_DataclassOp):
 
     likely: bool = False  # A hint to cost models: the second block seldom runs.
     equivalent: bool = False  # Whether the blocks differ only in how they round.
+    # Whether the first block only copies the arrays of an append-only list into longer ones.
+    grows_list: bool = False
 
     @property
     def condition(self) -> Value:

@@ -5,7 +5,7 @@ The sweep walks a scope backwards, and calls the rule of each operation:
     elements   arithmetic, loads and writes
     array_ops  the matrix product, and the other operations on whole arrays
     control    branches and serial loops; `checkpoints` bounds their tape, with `schedule`,
-               `state`, `tape_sizes`, `splitting` and `own_rows`;
+               `state`, `tape_sizes`, `splitting`, `own_rows` and `grown_lists`;
                `fixed_sums` makes its copies round alike
     parallel   parallel loops; `preserve` keeps what their replay reads, in `regions` or
                `sparse_snapshots`

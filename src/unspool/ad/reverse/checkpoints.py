@@ -21,13 +21,14 @@ from typing import NamedTuple
 
 from unspool.ad import arrays
 from unspool.ad.reverse import schedule, state, tape_sizes
+from unspool.ad.reverse.grown_lists import at_final_length
 from unspool.ad.reverse.program import ShadowedFunction
 from unspool.ad.reverse.sweep import Reversal, Sweep
 from unspool.analysis.aliases import Aliases
 from unspool.analysis.effects import touched, written_roots
 from unspool.analysis.overwrites import Overwrites
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import FALSE, TRUE, Apply, Block, Op, Value, collect
+from unspool.ir.core import FALSE, TRUE, Apply, Block, Op, Value, collect, emit
 from unspool.ir.effects import combined
 from unspool.ir.notes import Recording
 from unspool.ir.traverse import Rewriter, captures, definitions, edited, walk
@@ -48,24 +49,36 @@ def should_checkpoint(sweep: Sweep, loop: nodes.Loop) -> bool:
 
 def reverse_from_checkpoints(sweep: Sweep, loop: nodes.Loop) -> list[Op]:
     """The forward loop runs as it is, after a snapshot of what it is going to overwrite."""
+    repeated, columns = at_final_length(loop, sweep.program.aliases)
     stale, empty = sweep.stale_arrays(loop, [loop]), state.empty_stacks(sweep.scope, loop)
+    stale = [array for array in stale if all(array is not column.init for column in columns)]
     with collect() as forward:
         entry = {array: sweep.snapshot(array) for array in stale if array not in empty}
-    rerun, renewed = _Rerun(sweep, loop), empty | _lone_stacks(loop, stale, sweep.program)
+        emit(loop)
+        finals, read = {c.param: c.result for c in columns}, touched([repeated], nodes.Load)
+        for column in columns:
+            if column.param in read and sweep.overwrites.after(loop, column.result):
+                finals[column.param] = sweep.snapshot(column.result)
+    sweep.program.assigned_once |= {array for array in finals if not array.array.gradient}
+    rerun, renewed = _Rerun(sweep, repeated), empty | _lone_stacks(loop, stale, sweep.program)
 
     def body(*adjoints: Value) -> Sequence[Value]:
-        copier = Rewriter()
+        copier = Rewriter(finals)
         copier.run(renewed.values())  # A new stack is as good, and the old one need not be kept.
         for array, snapshot in entry.items():
             build.copy_into(copier[array], snapshot, sweep.setting.in_kernel)
-        return copier.inline(build.block(build.fresh(adjoints), rerun.reverse), adjoints)
+        adjoints = copier.inline(build.block(build.fresh(adjoints), rerun.reverse), adjoints)
+        for column in columns:
+            if column.param.array.gradient:
+                _move(column.result, column.init, build.shape(column.init))
+        return adjoints
 
     ends = [sweep.adjoint(v) for v in (*rerun.captured, *(c.result for c in rerun.active))]
     adjoints = sweep.replay(build.block(build.fresh(ends), body), ends)
     sweep.adjoints.update(zip(rerun.captured, adjoints, strict=False))
     for carry, adjoint in zip(rerun.active, adjoints[len(rerun.captured) :], strict=True):
         sweep.accumulate(carry.init, adjoint)
-    return [*forward, loop]
+    return forward
 
 
 def _lone_stacks(
@@ -174,7 +187,7 @@ class _Rerun:
 
         def move_shadows() -> None:
             for place, old in zip(self.remade, pending[len(self.seeds) :], strict=True):
-                _move(old, copier[self.loop.carries[place].result])
+                _move(old, copier[self.loop.carries[place].result], build.shape(old))
 
         build.if_(is_new, move_shadows)
         copier.bind(self.seeds, pending[: len(self.seeds)])
@@ -347,9 +360,14 @@ def _read_roots(loop: nodes.Loop, aliases: Aliases) -> set[Value]:
 def _needless_writes(loop: nodes.Loop, program: ShadowedFunction) -> set[Op]:
     """The writes to arrays that no trip reads, or that the first run has filled for good."""
     aliases, inside = program.aliases, definitions([loop])
-    read = _read_roots(loop, aliases) - program.assigned_once.difference(inside)
+    read, filled = _read_roots(loop, aliases), program.assigned_once.difference(inside)
     writes = (op for op in walk(loop.body.ops) if op.effects().writes)
-    return {op for op in writes if read.isdisjoint(written_roots([op], aliases))}
+    return {
+        op
+        for op in writes
+        if filled.issuperset(op.effects().writes)
+        or (read - filled).isdisjoint(written_roots([op], aliases))
+    }
 
 
 def _changing_arrays(stretch: nodes.Loop, program: ShadowedFunction) -> list[Value]:
@@ -368,7 +386,7 @@ def _changing_arrays(stretch: nodes.Loop, program: ShadowedFunction) -> list[Val
     ]
 
 
-def _move(old: Value, new: Value) -> None:
+def _move(old: Value, new: Value, lengths: Sequence[Value]) -> None:
     """Add `old` to `new` and clear it, in an order that is right if the two are one array."""
 
     def element(*at: Value) -> None:
@@ -376,4 +394,4 @@ def _move(old: Value, new: Value) -> None:
         build.store(old, at, 0)
         build.add_to(new, at, gathered)
 
-    build.each(build.shape(old), element, in_kernel=False)
+    build.each(lengths, element, in_kernel=False)

@@ -7,4 +7,5 @@ sharing      one trace of a helper for all the sites that have one signature
 literals     which literal arguments can be parameters
 guesses      the interprocedural check of what tracing guessed about aliases
 list_items   the same for the arrays that lists of run-time length copy
+append_only  which of those lists only ever gain items
 """

@@ -121,6 +121,8 @@ class ListRecords:
     # By its identity, each list that compiled code has made, and where it can have been made.
     sites: dict[int, tuple[Object, frozenset[Hashable]]] = field(default_factory=dict)
     events: dict[Op, ListEvent] = field(default_factory=dict)  # At a `Retype`, which costs nothing.
+    grown: set[Value] = field(default_factory=set)  # The results of branches that make room.
+    edited: set[Value] = field(default_factory=set)  # Columns whose rows may be written again.
     structs: set[Struct] = field(default_factory=set)  # Those that are copies of items, or copied.
     copies: dict[Struct, tuple[Struct, Way]] = field(default_factory=dict)  # Where each is from.
     references: list[Reference] = field(default_factory=list)

@@ -59,6 +59,7 @@ def new_in_heap(cx: Tracer, site: Hashable, count: Value | None) -> Struct:
     table = ListStorage(cx, table_of(cx))
     number = table.count
     table.reserve(number + 1)
+    table.note_edit()
     table.assign("<count>", number + 1)
     for column in table.rows:
         column.store([number], ZERO)

@@ -138,12 +138,18 @@ class ListStorage:
         """What is in a pool is never overwritten."""
         if traffic is Traffic.OVERWRITE:
             identity.replace_at(self.cx, self.struct, ())
+            self.note_edit()
         for place, column in enumerate(self.columns):
             if isinstance(column, Pooled):
                 kind = Traffic.MOVE if traffic is Traffic.OVERWRITE else traffic
                 self.mark(kind, place, _base(column.pool))
             elif column.rank > 1:
                 self.mark(traffic, place, _base(column))
+
+    def note_edit(self) -> None:
+        """The list is not append-only."""
+        pools = [column.pool for column in self.columns if isinstance(column, Pooled)]
+        self.cx.lists.edited.update(map(_base, (*self.rows, *pools)))
 
     # Growth
 
@@ -169,6 +175,7 @@ class ListStorage:
             lambda: [larger(view) for view in rows],
             lambda: [_of_any_length(view) for view in rows],
         )
+        self.cx.lists.grown.update(handles)
         grown = [
             View.of(h, (build.dim(h, 0), *v.shape[1:])) for h, v in zip(handles, rows, strict=True)
         ]
@@ -208,12 +215,14 @@ class ListStorage:
         handle, used = build.if_(
             used + size > pool.shape[0], compact, lambda: (_of_any_length(pool), used)
         )
+        self.cx.lists.grown.add(handle)
         return Pooled(View.of(handle), integer(used), places)
 
     # Rows
 
     def clear_rows(self, start: Value, count: Value) -> None:
         """Rows that have no item yet are still read, as when a pool is collected."""
+        self.note_edit()
         for rows in self.rows:
 
             def clear(at: Values, rows: View = rows) -> None:
@@ -260,6 +269,8 @@ class ListStorage:
     def store_leaf(self, place: int, row: Value, thing: Object, is_new: bool) -> None:
         cx, columns = self.cx, self.columns
         column = columns[place]
+        if not is_new:
+            self.note_edit()
         if isinstance(column, View) and isinstance(thing, Number):
             column.store([row], convert(thing, column.element))
             return
