@@ -309,21 +309,25 @@ class Subject:
         def exact(point, ulps=0):
             return self.derive(wide, point, ulps * EPSILON)
 
-        def at(point):
+        def in_each_element(seed):
+            point = Reference(self, n, seed=seed)
             got = self.run(trial, point)
             expect(what, got, exact(point)[2], tolerance(trial), lambda: exact(point, 8)[2])
 
-        try:
-            at(Reference(self, n))
-        except Mismatch:
-            at(Reference(self, n, seed=10))  # Once in a while rounding takes another branch.
-        if trial.large:
-            point = Point(self, HUGE)
+        def on_average(seed):
+            point = Point(self, HUGE, seed=seed)
             with contextlib.suppress(IllConditioned):
                 got = self.derive(trial, point)
                 again = functools.cache(lambda: self.derive_with_sums_moved(wide, point))
                 expect_on_average(what, got, exact(point), again)
                 self.seen.add("with a million float32 elements")
+
+        for check in [in_each_element, on_average][: 1 + trial.large]:
+            try:
+                check(seed=0)
+            except Mismatch:  # Once in a while rounding takes another branch, or another winner.
+                check(seed=10)
+                self.seen.add("float32 on second inputs")
 
     def derive_with_sums_moved(self, trial, point):
         """Moving the inputs alone would not show that the sine of a huge sum means nothing."""
