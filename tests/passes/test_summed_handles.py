@@ -70,10 +70,30 @@ def as_first_states(w, u, x, n):
     return s
 
 
+def chosen_twice(w, u, x, n):
+    s, first = 0.0, w if n < 0 else np.abs(w)
+    for t in range(2 * n):
+        s += np.sum((first if t % 2 else u) * x)
+    return s
+
+
+def renewed_in_rounds(w, u, x, n):
+    s = 0.0
+    for _ in range(2):
+        w = np.abs(w)
+        for t in range(2 * n):
+            s += np.sum((w if t % 2 else u) * x)
+    return s / 2
+
+
+LOSSES = [
+    *(by_the_result, swapped, with_a_bias, or_a_new_one, reshaped, as_first_states),
+    *(chosen_twice, renewed_in_rounds),
+]
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "loss", [by_the_result, swapped, with_a_bias, or_a_new_one, reshaped, as_first_states]
-)
+@pytest.mark.parametrize("loss", LOSSES)
 def test_the_gradients_of_arrays_that_a_loop_chooses_between(loss, device):
     slopes = grad(loss, wrt=("w", "u"), device=on(device))(ones(40), ones(40), TENTHS, STEPS)
     np.testing.assert_allclose(slopes, np.full((2, 40), 0.1 * STEPS), rtol=1e-5)
@@ -91,7 +111,10 @@ def test_an_array_from_an_earlier_trip_is_not_taken_for_the_latest():
             kept = new
         return s
 
-    assert jit(staggered)(ones(40), 4, 30) == staggered(ones(40), 4, 30)
+    compiled = jit(staggered)
+    assert compiled(ones(40), 4, 30) == staggered(ones(40), 4, 30)
+    expected = staggered(TENTHS.astype(float), 3, 2 * STEPS)
+    assert compiled(TENTHS, 3, 2 * STEPS) == pytest.approx(expected, rel=1e-5)
 
 
 def through_views(w, picks, widths):
