@@ -87,8 +87,13 @@ def renewed_in_rounds(w, u, x, n):
 
 
 LOSSES = [
-    *(by_the_result, swapped, with_a_bias, or_a_new_one, reshaped, as_first_states),
-    *(chosen_twice, renewed_in_rounds),
+    by_the_result,
+    swapped,
+    with_a_bias,
+    or_a_new_one,
+    reshaped,
+    as_first_states,
+    chosen_twice,
 ]
 
 
@@ -97,6 +102,12 @@ LOSSES = [
 def test_the_gradients_of_arrays_that_a_loop_chooses_between(loss, device):
     slopes = grad(loss, wrt=("w", "u"), device=on(device))(ones(40), ones(40), TENTHS, STEPS)
     np.testing.assert_allclose(slopes, np.full((2, 40), 0.1 * STEPS), rtol=1e-5)
+
+
+@pytest.mark.parametrize("memory", [None, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_the_gradient_of_a_chosen_array_that_an_outer_loop_renews(memory):
+    compiled = grad(renewed_in_rounds, wrt=("w", "u"), memory=memory)
+    np.testing.assert_allclose(compiled(ones(40), ones(40), TENTHS, 30_000), 3000, rtol=1e-5)
 
 
 def test_an_array_from_an_earlier_trip_is_not_taken_for_the_latest():
