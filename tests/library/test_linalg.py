@@ -115,6 +115,12 @@ def scaled_before_and_after_memory(f):
     return np.sum((terms[0] * np.exp(w[0]) + terms[1] * np.exp(w[1])) * WEIGHTS[:2, :2])
 
 
+def product_of_entries(f):
+    w, v = np.linalg.eigh(f + f.T)
+    exponential = (v * np.exp(w / 4)) @ v.T
+    return exponential[0, 0] * exponential[0, 1] + exponential[1, 0] / exponential[1, 1]
+
+
 def repeated(size):
     """The identity, and matrices with gaps on both sides of each threshold."""
     gaps = (0, 1e-12, 2e-8, 4e-6, 8e-6, 2e-4, 4e-4, 6e-3, 0.3)
@@ -189,6 +195,63 @@ def solved(a):
 @pytest.mark.parametrize("size", [3, 5])
 def test_a_system_with_zeros_on_its_diagonal_is_solved_by_pivoting(size):
     assert_two_derivatives(solved, np.roll(np.eye(size), 1, axis=0) + np.triu(np.ones(size), 2) / 9)
+
+
+def test_a_product_of_two_functions_of_a_matrix_has_two_derivatives_at_the_identity():
+    assert_two_derivatives(product_of_entries, np.eye(2))
+
+
+@pytest.mark.exhaustive
+def test_beside_a_third_value_the_second_derivative_errs_by_the_ratio_of_the_gaps():
+    product = transformed(unspool.hvp, elastic)
+    near, at = (with_values([1.0001, 1 + gap, 1.0]) for gap in (5e-6, 0))
+    wanted = product(at, tangents=WEIGHTS)
+    error = np.abs(product(near, tangents=WEIGHTS) - wanted).max()
+    assert error <= 5e-6 / 1e-4 * np.abs(wanted).max()
+
+
+def even_energy(a):
+    s = np.linalg.svdvals(a)
+    return np.sum(s**2) + np.sum(np.cos(s)) * np.sum(np.exp(-s * s))
+
+
+def filtered(a):
+    u, s, vt = np.linalg.svd(a, full_matrices=False)
+    odd, even = u * np.tanh(s) @ vt, u * (np.cos(s) - 1) @ u.T
+    weights = WEIGHTS[: len(a)]
+    return np.sum(odd * (odd + weights[:, : a.shape[1]])) + np.sum(even * weights[:, : len(a)])
+
+
+def of_low_rank(rows, columns):
+    rng = np.random.default_rng(4)
+    outer = np.outer(rng.normal(size=rows), rng.normal(size=columns)) / 2
+    return np.zeros_like(outer), outer, -1.0 * (outer == outer.max())
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "dtype"),
+    [
+        (even_energy, (3, 3), np.float64),
+        (filtered, (2, 2), np.float64),
+        slow(even_energy, (2, 4), np.float32),
+        slow(filtered, (3, 3), np.float32),
+        slow(filtered, (3, 2), np.float64),
+    ],
+)
+def test_derivatives_are_right_where_several_singular_values_are_zero(function, shape, dtype):
+    for matrix in of_low_rank(*shape):
+        assert_two_derivatives(function, matrix, dtype)
+
+
+def truncated_in_memory(a, least):
+    u, s, vt = np.linalg.svd(a * np.ones((5, 1, 1)))
+    return np.mean(np.sin(u * np.where(s > least, s, 0)[:, None] @ vt + WEIGHTS[:2, :2]))
+
+
+def test_stored_vectors_of_zeros_give_no_number_unless_they_are_unused():
+    slope, zeros = transformed(unspool.grad, truncated_in_memory), np.zeros((2, 2))
+    np.testing.assert_array_equal(slope(zeros, 1e-20), 0)
+    assert not np.isfinite(slope(zeros, -1.0)).all()
 
 
 def large_exponential(f):

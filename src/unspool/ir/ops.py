@@ -80,8 +80,8 @@ wrap = Primitive("wrap", "TTT", "i", lambda i, n: i + n if i < 0 else i)
 stop_gradient = Primitive("stop_gradient", "TT", _FLOAT, lambda x: x, 0)
 # In forward mode, the tangent of the operand as a plain value. Elsewhere it is zero.
 tangent = Primitive("tangent", "TT", _FLOAT, lambda x: 0, 0)
-# probe(weight, role) is zero, and marks a place for one of `staging.marks.RESOLVERS`.
-probe = Primitive("probe", "TiT", _FLOAT, lambda weight, role: 0, 0)
+# probe(weight, role, size) is zero, and marks a place for one of `staging.marks.RESOLVERS`.
+probe = Primitive("probe", "TiTT", _FLOAT, lambda weight, role, size: 0, 0)
 # split_tie(chosen, x, y, is_max) is `chosen`, their max or min. In a tie each has the slope 0.5.
 split_tie = Primitive("split_tie", "TTTbT", _FLOAT, lambda chosen, x, y, is_max: chosen, 0)
 # root(total, rate) is sqrt(total). A positive rate says that it is 0, and grows that fast.

@@ -9,6 +9,9 @@ That mixed derivative arises only where a value that depends on one probe is mul
 depends on the other. From there the ordinary chain rule carries it on. Probes are followed through
 arithmetic and branches. If they could meet beyond a loop or memory, the library is told to move
 equal values slightly apart instead, which costs half the digits.
+
+A second derivative sees the gap open, so it needs the quotient to first order in the gap's size.
+For that the rate by the angle is taken where the gap is closed, and the rate by the gap half way.
 """
 
 from __future__ import annotations
@@ -18,13 +21,14 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, IntEnum
 from functools import reduce
+from typing import NamedTuple
 
 from unspool.analysis.aliases import Aliases
 from unspool.ir import build, nodes, ops
-from unspool.ir.core import Apply, Block, Const, Function, Op, Value, const, emit
+from unspool.ir.core import Apply, Block, Const, Function, Op, Value, collect, const, emit, emit_all
 from unspool.ir.effects import Via
 from unspool.ir.traverse import Rewriter, definitions, walk
-from unspool.staging.marks import RESOLVERS, ChainRule
+from unspool.staging.marks import RESOLVERS, ChainRule, Differential
 
 
 class Role(IntEnum):
@@ -35,18 +39,24 @@ class Role(IntEnum):
     APART = 3  # This one becomes 1 if such values must be moved apart.
 
 
-_Probe = tuple[Value, Role]  # The two of a pair share their weight.
+class _Probe(NamedTuple):
+    weight: Value  # The two of a pair share it.
+    role: Role
+    and_gap: bool = False  # Stands for a second derivative: by this probe, and by the pair's gap.
+
+
 _PARTNERS = {Role.ANGLE: Role.GAP, Role.GAP: Role.ANGLE}
 _PRODUCTS = (ops.mul, ops.fma, ops.div)
 
 
 def _resolve_probes(function: Function, chain: ChainRule) -> Function:
-    """a = probe(w, ANGLE); b = probe(w, GAP); y = f(a) * g(b)   ->   y + w * f'(a) * g'(b)"""
+    """a = probe(w, ANGLE, 0); b = probe(w, GAP, 0); y = f(a) * g(b)  ->  y + w * f'(a) * g'(b)"""
     roles = set(filter(None, map(_role, walk(function.body.ops))))
     if not roles:
         return function
-    apart = roles >= _PARTNERS.keys() and _Tracker(function, chain).lost
-    return _MixedTermInserter(apart, chain).function(function)
+    are_paired = roles >= _PARTNERS.keys()
+    apart = are_paired and _Tracker(function, chain).lost
+    return _MixedTermInserter(apart, are_paired and not apart, chain).function(function)
 
 
 RESOLVERS.append(_resolve_probes)
@@ -140,15 +150,16 @@ class _Tracker:
             self.lost |= any({a, b} in _UNKNOWN_RATES for a in left for b in right)
             if left & _TURNS == right & _TURNS == {_Dependence.BASIS}:
                 return (left | right) - _TURNS | {_Dependence.PAIR} | self.of(op.operands[2:])
-        if op.primitive is ops.neg or _Dependence.ANGLE not in dependences:
+        if op.primitive in (ops.neg, ops.add, ops.sub) or _Dependence.ANGLE not in dependences:
             return dependences
         return dependences - _TURNS | {_Dependence.BASIS}
 
 
 class _MixedTermInserter(Rewriter):
-    def __init__(self, apart: bool, chain: ChainRule) -> None:
+    def __init__(self, apart: bool, follows: bool, chain: ChainRule) -> None:
         super().__init__()
-        self.apart, self.chain = apart, chain
+        self.apart, self.follows, self.chain = apart, follows, chain
+        self.sizes: dict[Value, Value] = {}  # Of the gaps that can open, by their weights.
         self.rates: dict[Value, dict[_Probe, Value]] = {}  # Of old values, by each probe.
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -159,8 +170,11 @@ class _MixedTermInserter(Rewriter):
         role = _role(op)
         if role is not None:
             type = op.result.scalar
-            if role is not Role.APART and not self.apart:
-                self.rates[op.result] = {(self[op.operands[0]], role): const(type, 1)}
+            if role is not Role.APART and self.follows:
+                weight, _, size = self.map(op.operands)
+                self.rates[op.result] = {_Probe(weight, role): const(type, 1)}
+                if not isinstance(size, Const):
+                    self.sizes[weight] = size
             return [const(type, role is Role.APART and self.apart)]
         (result,) = self.copy(op)
         if op.primitive not in self.chain.flat and not self.rates.keys().isdisjoint(op.operands):
@@ -170,23 +184,63 @@ class _MixedTermInserter(Rewriter):
         return [result]
 
     def follow(self, op: Apply, result: Value) -> None:
-        rates: dict[_Probe, Value] = {}
-        differentials = self.chain.differentials(op, self.map(op.operands), result)
-        for operand, differential in zip(op.operands, differentials, strict=True):
-            for probe, rate in self.rates.get(operand, {}).items():
-                if differential is not None:
-                    term = differential(rate)
-                    rates[probe] = rates[probe] + term if probe in rates else term
-        self.rates[op.result] = rates
+        given = [self.rates.get(operand, {}) for operand in op.operands]
+        rates = self.rates.setdefault(op.result, {})
+        with collect() as slopes:
+            differentials = self.chain.differentials(op, self.map(op.operands), result)
+        emit_all(slopes)
+        codes: dict[_Probe, list[Op]] = {}
+        for probe in dict.fromkeys(probe for each in given for probe in each if not probe.and_gap):
+            with collect(codes.setdefault(probe, [])):
+                rate = _total(differentials, [each.get(probe) for each in given])
+            emit_all(codes[probe])
+            if rate is not None:
+                rates[probe] = rate
+        for probe in [probe for probe in rates if probe.weight in self.sizes]:
+            gap, both = _Probe(probe.weight, Role.GAP), probe._replace(and_gap=True)
+            values = zip([*self.map(op.operands), result], [*given, rates], strict=True)
+            by_gap = {value: each[gap] for value, each in values if gap in each}
+            by_gap |= {each[probe]: each[both] for each in given if both in each}
+            self.differentiate([*slopes, *codes[probe]], by_gap)
+            if rates[probe] in by_gap:
+                rates[both] = by_gap[rates[probe]]
+
+    def differentiate(self, code: Sequence[Op], rates: dict[Value, Value]) -> None:
+        """Add to `rates` those of what `code` computes."""
+        for op in code:
+            assert isinstance(op, Apply)
+            given = [None if isinstance(v, Const) else rates.get(v) for v in op.operands]
+            is_flat = op.primitive in self.chain.flat or not op.result.scalar.is_float
+            if not is_flat and any(rate is not None for rate in given):
+                rate = _total(self.chain.differentials(op, op.operands, op.result), given)
+                if rate is not None:
+                    rates[op.result] = rate
 
     def mixed_terms(self, op: Apply) -> Iterator[Value]:
         left, right = (self.rates.get(operand, {}) for operand in op.operands[:2])
-        for (weight, role), rate in left.items():
-            if (weight, _PARTNERS[role]) in right:
-                mixed = rate * right[weight, _PARTNERS[role]]
-                if op.primitive is ops.div:
-                    mixed = -mixed / self[op.operands[1]] / self[op.operands[1]]
-                yield ops.mulz(build.cast(weight, mixed.scalar), mixed)
+        for probe in left:
+            partner = _Probe(probe.weight, _PARTNERS[probe.role])
+            if probe.and_gap or partner not in right:
+                continue
+            mixed = self.secant(left, probe) * self.secant(right, partner)
+            if op.primitive is ops.div:
+                closed = divisor = self[op.operands[1]]
+                if partner.role is Role.GAP and probe.weight in self.sizes:
+                    closed -= self.opening(probe.weight, right[partner])
+                mixed = -mixed / divisor / closed
+            yield ops.mulz(build.cast(probe.weight, mixed.scalar), mixed)
+
+    def secant(self, rates: dict[_Probe, Value], probe: _Probe) -> Value:
+        """The rate by an angle where the gap is closed, or that by the gap half way there."""
+        both = probe._replace(and_gap=True)
+        if both not in rates:
+            return rates[probe]
+        change = self.opening(probe.weight, rates[both])
+        return rates[probe] - (change if probe.role is Role.ANGLE else 0.5 * change)
+
+    def opening(self, weight: Value, rate: Value) -> Value:
+        """How much a value with this rate by a gap has changed since that was closed."""
+        return ops.mulz(build.cast(self.sizes[weight], rate.scalar), rate)
 
     def branch(self, op: nodes.If) -> Sequence[Value]:
         """Yield the rates too, by the probes that are in scope here."""
@@ -197,7 +251,7 @@ class _MixedTermInserter(Rewriter):
             for arm in op.blocks
             for place, value in enumerate(arm.yields)
             for probe in self.rates.get(value, ())
-            if probe[0] not in inside
+            if probe.weight not in inside
         )
 
         def widened(old: Block, new: Block) -> Block:
@@ -211,3 +265,12 @@ class _MixedTermInserter(Rewriter):
         for (place, probe), rate in zip(extra, results[len(op.results) :], strict=True):
             self.rates.setdefault(op.results[place], {})[probe] = rate
         return results[: len(op.results)]
+
+
+def _total(
+    differentials: Sequence[Differential | None], rates: Sequence[Value | None]
+) -> Value | None:
+    """The rate of a result, from those of its operands. None is zero."""
+    pairs = zip(differentials, rates, strict=True)
+    terms = [term(rate) for term, rate in pairs if term is not None and rate is not None]
+    return reduce(operator.add, terms) if terms else None

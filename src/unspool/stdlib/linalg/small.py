@@ -141,7 +141,7 @@ def svd(cx: Context, a: ArrayValue, full: bool, order: int) -> list[View]:
         # Columns of zeros make a tall matrix square, and never mix with the others.
         square = np.full((max(rows, columns),) * 2, build.zero(a.element))
         square[:, :rank] = matrix if rows >= columns else matrix.T
-        left, values, right = spectral.svd(square, order)
+        left, values, right = spectral.svd(square, order, rank)
         factors = (left, values, right.T) if rows >= columns else (right, values, left.T)
         return [x[*map(slice, shape)] for x, shape in zip(factors, shapes, strict=True)]
 
