@@ -20,13 +20,15 @@ from itertools import chain
 from typing import NamedTuple
 
 from unspool.analysis.dependence import Dependences
-from unspool.analysis.hot_additions import Loops, only_adds_in, summed_arrays
+from unspool.analysis.hot_additions import only_adds_in, summed_arrays
 from unspool.ir import build, nodes, ops
 from unspool.ir.core import Block, Function, Op, Value, emit
 from unspool.ir.shadows import ShadowRewriter
 from unspool.ir.traverse import Rewriter, captures
 from unspool.ir.types import I64
 from unspool.passes.loops.blocked_sums import is_one_block
+
+Loops = tuple[nodes.Loop, ...]
 
 _MOST_COPIES = 32  # Of one kernel.
 _TRIP_BITS = 48  # Of a tag. If the trips need more it is negative, and stands for many arrays.
