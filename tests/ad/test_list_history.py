@@ -120,6 +120,24 @@ def replaced(x, steps):
     return sum(trace)
 
 
+def cleared(x, steps):
+    v, trace = x[0], []
+    for t in range(steps):
+        if t % 19 == 18:
+            trace.clear()
+        trace.append(step(v, x))
+        v = trace[-1] * trace[len(trace) // 2] + 0.2
+    return v + sum(trace)
+
+
+def turned_round(x, steps):
+    trace = [x[0]]
+    for t in range(steps):
+        trace.append(math.cos(trace[-1] * trace[t // 2]))
+        trace.reverse()
+    return sum(trace)
+
+
 def written_through_an_item(x, steps):
     trace = [x.copy()]
     for _ in range(steps):
@@ -149,6 +167,7 @@ def scaled_afterwards(x, steps):
     "function",
     [
         *(popped, replaced, written_through_an_item),
+        *map(exhaustive, [cleared, turned_round]),
         *map(exhaustive, [a_list_for_each_run, with_an_item_kept, scaled_afterwards]),
     ],
 )

@@ -95,7 +95,7 @@ def _emit_with_room(cx: Tracer, code: Sequence[Op], found: dict[Struct, Appender
             emit(nodes.Retype(operands=(rows.maps[0].base,), results=(named.maps[0].base,)))
         emit(nodes.Alloc(results=(appender.cursor,)))
         build.store(appender.cursor, (), end)
-        storage.assign("<count>", storage.count + total)
+        storage.lengthen(storage.count + total)
     emit_all(code[place:])
 
 

@@ -54,8 +54,8 @@ def made_at(cx: Tracer, site: Hashable, items: list[Object]) -> Object:
         storage.reserve(plus(storage.head, i64(len(items))))
     for row, item in enumerate(items):
         columns.store(cx, made, plus(storage.head, i64(row)), item, is_new=True)
-        storage.assign("<count>", i64(row + 1))
-    storage.assign("<count>", i64(len(items)))
+        storage.lengthen(i64(row + 1))
+    storage.lengthen(i64(len(items)))
     return made
 
 

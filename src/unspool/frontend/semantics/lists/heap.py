@@ -59,7 +59,6 @@ def new_in_heap(cx: Tracer, site: Hashable, count: Value | None) -> Struct:
     table = ListStorage(cx, table_of(cx))
     number = table.count
     table.reserve(number + 1)
-    table.note_edit()
     table.assign("<count>", number + 1)
     for column in table.rows:
         column.store([number], ZERO)
@@ -89,7 +88,7 @@ class _HeapStorage(ListStorage):
     def version(self) -> tuple[Object, ...]:
         return (self.table.field("<changes>"),)
 
-    def assign(self, name: str, thing: Object | Value) -> None:
+    def _set(self, name: str, thing: Object | Value) -> None:
         assert isinstance(thing, Value)
         self.table.assign("<changes>", expect(Number, self.table.field("<changes>")).value + 1)
         self.table.rows[_SPAN.index(name)].store([self.number], thing)

@@ -106,7 +106,7 @@ def push(cx: Tracer, listed: Struct, thing: Object) -> None:
         return
     storage.reserve(plus(storage.head, storage.count) + 1)
     columns.store(cx, listed, plus(storage.head, storage.count), thing, is_new=True)
-    storage.assign("<count>", storage.count + 1)
+    storage.lengthen(storage.count + 1)
 
 
 def _is_compacted(cx: Tracer, storage: ListStorage) -> bool:

@@ -99,6 +99,15 @@ class ListStorage:
         return [c if isinstance(c, View) else c.places for c in self.columns]
 
     def assign(self, name: str, thing: Object | Value) -> None:
+        """After any change to the rows in use but `lengthen`, one may be written again."""
+        self._note_edit()
+        self._set(name, thing)
+
+    def lengthen(self, count: Value) -> None:
+        """Take the rows that have been appended into use."""
+        self._set("<count>", count)
+
+    def _set(self, name: str, thing: Object | Value) -> None:
         """A parallel loop that changes the length of an outer list runs in order."""
         cx, struct = self.cx, self.struct
         birth = min(each.birth for each in struct.originals or [struct])
@@ -113,7 +122,7 @@ class ListStorage:
             cx.store((twin, name), Invalid(lambda: cx.error(reason, hint, notes), remedy))
 
     def set_columns(self, columns: Sequence[Column]) -> None:
-        self.assign("<columns>", _held(columns))
+        self._set("<columns>", _held(columns))
 
     def learn(self, **changes: Any) -> None:
         sites = list_sites.sites_of(self.cx, self.struct)
@@ -138,7 +147,6 @@ class ListStorage:
         """What is in a pool is never overwritten."""
         if traffic is Traffic.OVERWRITE:
             identity.replace_at(self.cx, self.struct, ())
-            self.note_edit()
         for place, column in enumerate(self.columns):
             if isinstance(column, Pooled):
                 kind = Traffic.MOVE if traffic is Traffic.OVERWRITE else traffic
@@ -146,7 +154,7 @@ class ListStorage:
             elif column.rank > 1:
                 self.mark(traffic, place, _base(column))
 
-    def note_edit(self) -> None:
+    def _note_edit(self) -> None:
         """The list is not append-only."""
         pools = [column.pool for column in self.columns if isinstance(column, Pooled)]
         self.cx.lists.edited.update(map(_base, (*self.rows, *pools)))
@@ -222,7 +230,7 @@ class ListStorage:
 
     def clear_rows(self, start: Value, count: Value) -> None:
         """Rows that have no item yet are still read, as when a pool is collected."""
-        self.note_edit()
+        self._note_edit()
         for rows in self.rows:
 
             def clear(at: Values, rows: View = rows) -> None:
@@ -231,10 +239,12 @@ class ListStorage:
             self.cx.each((count, *rows.shape[1:]), clear)
 
     def move_row(self, target: Value, source: Value) -> None:
+        self._note_edit()
         for rows in self.rows:
             fill(self.cx, rows.item(target), rows.item(source))
 
     def swap_rows(self, a: Value, b: Value) -> None:
+        self._note_edit()
         for rows in self.rows:
 
             def swap(at: Values, rows: View = rows) -> None:
@@ -270,7 +280,7 @@ class ListStorage:
         cx, columns = self.cx, self.columns
         column = columns[place]
         if not is_new:
-            self.note_edit()
+            self._note_edit()
         if isinstance(column, View) and isinstance(thing, Number):
             column.store([row], convert(thing, column.element))
             return
