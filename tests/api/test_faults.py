@@ -200,6 +200,24 @@ def test_private_gradients_are_a_few_copies_at_any_size(tmp_path, monkeypatch, t
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_module_that_an_exception_kept_can_be_collected(tmp_path):
+    """The traceback of an interrupted compilation holds LLVM's objects in a cycle."""
+    in_a_process(
+        tmp_path,
+        """
+        import gc
+        from unspool.backends.llvm import toolchain
+
+        machine = toolchain.target_machine("x86_64-unknown-linux-gnu")
+        for _ in range(50):
+            cycle = [toolchain.optimized("define void @f() { ret void }", machine)]
+            cycle.append(cycle)
+            del cycle
+            gc.collect()
+        """,
+    )
+
+
 def test_many_calls_leak_nothing():
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096

@@ -484,6 +484,7 @@ def program(seed, sizes=SIZES, long_sum=False):
     races = rng.random() < 0.04
     long_sum = long_sum and LONG_SUMS[seed % len(LONG_SUMS)]  # In turn, as float32 is rare.
     most = rng.choice([least + (most - least) // 4] * 3 + [most])
+    most = max(most, SIZES[0]) if long_sum else most  # A short one would have no room for it.
     while True:
         source = Writer(rng, rng.randint(1, most // 2)).program(races, long_sum)
         if least <= statements(source) <= most:

@@ -26,6 +26,8 @@ def optimized(text: str, machine: Any) -> Any:
     """
     head = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
     module = llvm.parse_assembly(head + text, llvm.create_context())
+    # Its context frees it. Were both to, a garbage collection could run them in the wrong order.
+    module._owned = True
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
