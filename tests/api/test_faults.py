@@ -199,7 +199,6 @@ def test_private_gradients_are_a_few_copies_at_any_size(tmp_path, monkeypatch, t
         assert int(held) <= budget + 7 * 8 * size  # The gradient, and six copies.
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_module_that_an_exception_kept_can_be_collected(tmp_path):
     """The traceback of an interrupted compilation holds LLVM's objects in a cycle."""
     in_a_process(
@@ -218,6 +217,7 @@ def test_a_module_that_an_exception_kept_can_be_collected(tmp_path):
     )
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_many_calls_leak_nothing():
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
